@@ -1,0 +1,111 @@
+"""Logs that last as long as the process."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+from threading import Lock
+
+from treadle.sessions.store import Claim, SessionInfo, Store, deleted, numbered, superseded
+from treadle.types.events import Event
+from treadle.types.ids import SessionId
+
+
+class MemoryStore(Store):
+    def __init__(self) -> None:
+        super().__init__()
+        self._lock = Lock()
+        self._logs: dict[SessionId, list[Event]] = {}
+        self._index: dict[SessionId, SessionInfo] = {}
+        self._claims: dict[SessionId, Claim] = {}
+        self._epoch = 0
+        self._uses: dict[str, deque[float]] = {}
+        """When each use stops counting. The key that was used longest ago comes first."""
+
+    async def read(self, session: SessionId, after: int = 0) -> list[Event]:
+        return self._logs.get(session, [])[after:]
+
+    async def append(
+        self,
+        session: SessionId,
+        events: Sequence[Event],
+        *,
+        after: int,
+        claim: Claim | None = None,
+        exclusive: bool = False,
+        durable: bool = False,
+    ) -> list[Event]:
+        with self._lock:
+            if claim and self._claims.get(session) != claim:
+                raise superseded(session)
+            log = self._logs.get(session, [])
+            if len(log) < after:
+                raise deleted(session)
+            log += numbered(events, log[after:], after, exclusive)
+            self._logs[session] = log
+            return log[after:]
+
+    async def claim(self, session: SessionId) -> Claim | None:
+        with self._lock:
+            if session in self._claims:
+                return None
+            self._epoch += 1
+            claim = self._claims[session] = Claim(session, self._epoch)
+            return claim
+
+    async def release(self, claim: Claim) -> None:
+        with self._lock:
+            if self._claims.get(claim.session) == claim:
+                del self._claims[claim.session]
+
+    async def sessions(
+        self,
+        *,
+        owner: str | None = None,
+        parent: SessionId | None = None,
+        waiting: bool = False,
+        before: float | None = None,
+        limit: int | None = None,
+    ) -> list[SessionInfo]:
+        with self._lock:
+            for session, log in self._logs.items():  # Brought up to date here, off a run's path.
+                info = self._index.get(session) or SessionInfo(id=session)
+                self._index[session] = info.after(log[info.seq :])
+            return selected(self._index.values(), owner, parent, waiting, before)[:limit]
+
+    async def delete(self, session: SessionId) -> None:
+        with self._lock:
+            self._logs.pop(session, None)
+            self._index.pop(session, None)
+
+    async def take(self, key: str, limit: int, seconds: float) -> float:
+        now = time.monotonic()
+        with self._lock:
+            uses = self._uses.pop(key, deque())
+            while self._uses and self._uses[idle := next(iter(self._uses))][-1] <= now:
+                del self._uses[idle]
+            while uses and uses[0] <= now:
+                uses.popleft()
+            self._uses[key] = uses
+            if len(uses) >= limit:
+                return uses[-limit] - now
+            uses.append(now + seconds)
+            return 0.0
+
+
+def selected(
+    index: Iterable[SessionInfo],
+    owner: str | None,
+    parent: SessionId | None,
+    waiting: bool,
+    before: float | None,
+) -> list[SessionInfo]:
+    """The rows that `Store.sessions` asks for, in its order."""
+    rows = (
+        info
+        for info in index
+        if info.parent == parent
+        and owner in (None, info.owner)
+        and (info.waiting or not waiting)
+        and (before is None or info.updated_at < before)
+    )
+    return sorted(rows, key=lambda info: info.updated_at, reverse=True)

@@ -1,0 +1,54 @@
+"""Two ways to wait that asyncio lacks."""
+
+import asyncio
+from collections.abc import Awaitable
+from contextlib import suppress
+from threading import get_ident
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+async def uninterrupted(work: Awaitable[T]) -> T:
+    """Let `work` finish even if this task is cancelled, and only then pass the cancel on."""
+    future = asyncio.ensure_future(work)
+    cancel: asyncio.CancelledError | None = None
+    while not future.done():
+        try:
+            await asyncio.wait((future,))
+        except asyncio.CancelledError as error:
+            cancel = error
+    if cancel:
+        if not future.cancelled():
+            future.exception()  # Marks it as seen: the cancel is what the caller must hear.
+        raise cancel
+    return future.result()
+
+
+class Bell:
+    """Wakes one task, from any thread. A ring while nobody waits is kept for the next wait."""
+
+    __slots__ = ("_loop", "_rung", "_thread", "_waiter")
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._thread = get_ident()
+        self._rung = False
+        self._waiter: asyncio.Future[None] | None = None
+
+    def ring(self) -> None:
+        if self._rung:
+            return
+        if get_ident() != self._thread:
+            with suppress(RuntimeError):  # The loop has closed, so nobody waits.
+                self._loop.call_soon_threadsafe(self.ring)
+            return
+        self._rung = True
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def wait(self) -> None:
+        if not self._rung:
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        self._rung = False

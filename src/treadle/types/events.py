@@ -1,0 +1,253 @@
+"""The events of a session's log. Their tags and fields are the stored format."""
+
+import time
+from typing import Any, Literal
+
+from msgspec import field
+
+from treadle.types.data import Data
+from treadle.types.ids import AgentId, CallId, SessionId, new_id
+from treadle.types.messages import Content, Message, ToolCall, text_of
+from treadle.types.principal import Principal
+from treadle.types.reply import Reply, Source
+from treadle.types.settings import RunOptions, Setup
+from treadle.types.usage import Charge
+
+Outcome = Literal[
+    "ok",
+    "error",  # The tool raised.
+    "invalid",  # No such tool, or bad arguments.
+    "denied",  # By scope, policy or run target.
+    "rate_limited",
+    "rejected",
+    "expired",
+    "not_run",  # Withdrawn or cancelled before it started.
+    "interrupted",  # Started and never finished, and harmless to repeat.
+    "unknown",  # Started and never finished: it may have had its effect.
+]
+
+
+class Pending(Data, frozen=True, kw_only=True):
+    """A call that waits for someone. It shows the request, and none of the conversation."""
+
+    id: str
+    session: SessionId
+    """The session that takes the decision."""
+    call_id: CallId
+    tool: str
+    arguments: dict[str, Any]
+    """Redacted, if `kind` is `approval`."""
+    principal: str | None
+    asked_at: float
+    expires_at: float
+    kind: Literal["approval", "answer"] = "approval"
+    """`answer`: the client runs the tool, and hands in its result."""
+    reason: str = ""
+    agent: str = ""
+
+
+class Event(Data, frozen=True, kw_only=True, tag=True):
+    seq: int = 0
+    """Its place in the log, from 1. The store sets it."""
+    id: str = field(default_factory=new_id)
+    at: float = field(default_factory=time.time)
+
+
+# Anyone may append these, without the session's claim.
+
+
+class SessionStarted(Event, frozen=True):
+    agent: AgentId
+    owner: str | None = None
+    parent: SessionId | None = None
+    """Set in a sub-agent's session."""
+    forked_from: SessionId | None = None
+
+
+class InputQueued(Event, frozen=True):
+    message: Message | None = None
+    call: ToolCall | None = None
+    """In place of a message: one call, to run with no model."""
+    steer: bool = False
+    principal: Principal | None = None
+    options: RunOptions = RunOptions()
+
+
+class CancelAsked(Event, frozen=True):
+    pass
+
+
+class ApprovalDecided(Event, frozen=True):
+    request_id: str
+    approved: bool
+    by: str
+    reason: str = ""
+    answer: tuple[Content, ...] | None = None
+    """The client's result, for a request of kind `answer`."""
+
+
+class CallResolved(Event, frozen=True):
+    """A person says what came of a call whose outcome was unknown."""
+
+    call_id: CallId
+    content: tuple[Content, ...]
+    by: str
+
+
+class PluginEvent(Event, frozen=True):
+    """A plugin's own record. `data` is plain JSON."""
+
+    name: str
+    data: Any = None
+
+
+# Only the holder of the claim appends these.
+
+
+class TurnStarted(Event, frozen=True):
+    input_id: str
+
+
+class InputTaken(Event, frozen=True):
+    """A queued input enters history."""
+
+    input_id: str
+
+
+class SettingsChanged(Event, frozen=True):
+    setup: Setup
+
+
+class ToolsRevealed(Event, frozen=True):
+    """Deferred tools are offered from here on."""
+
+    names: tuple[str, ...]
+
+
+class Replied(Event, frozen=True):
+    reply: Reply
+    call_ids: tuple[CallId, ...] = ()
+    """Our ids for `reply.tool_calls`, in order."""
+    unfinished: bool = False
+    """The next reply goes on with this one."""
+    forced_tool: str | None = None
+    duration: float = 0.0
+
+
+class Interrupted(Event, frozen=True):
+    """Text that was shown before its reply broke off."""
+
+    text: str
+
+
+class Reminded(Event, frozen=True):
+    """The runtime or a plugin tells the model something, as user text."""
+
+    text: str
+    source: str
+
+
+class CallStarted(Event, frozen=True):
+    call_id: CallId
+    name: str
+    arguments: dict[str, Any]
+    """As validated, with defaults filled in."""
+    key: str | None = None
+    """The idempotency key, where it is not the call's id."""
+
+
+class CallParked(Event, frozen=True):
+    """A started call waits for these requests, and holds no process meanwhile."""
+
+    call_id: CallId
+    awaiting: tuple[str, ...]
+
+
+class CallFinished(Event, frozen=True):
+    call_id: CallId
+    name: str
+    outcome: Outcome
+    content: tuple[Content, ...]
+    """What the model is told."""
+    full_text: str | None = None
+    """The whole text, where `content` is clipped."""
+    sources: tuple[Source, ...] = ()
+    duration: float = 0.0
+
+    @property
+    def text(self) -> str:
+        return text_of(self.content)
+
+    @property
+    def is_error(self) -> bool:
+        return self.outcome != "ok"
+
+
+class ApprovalAsked(Event, frozen=True):
+    request: Pending
+    call_id: CallId
+    """The call of this session that waits: for a sub-agent's request, the call that runs it."""
+    binding: str = ""
+    """A digest of the call, the principal and the exact arguments."""
+
+
+class Spent(Event, frozen=True):
+    """A request made on the turn's behalf, by a sub-agent or a plugin."""
+
+    charge: Charge
+    source: str
+
+
+class Compacted(Event, frozen=True):
+    """History is shortened for the model. The events behind it stay in the log."""
+
+    replace: dict[int, Message] = {}  # noqa: RUF012
+    """Smaller stand-ins for messages, by their place in history. Applied first."""
+    drop: int = 0
+    """How many messages leave the front of history, an earlier summary included."""
+    summary: str = ""
+    """Stands in their place, as user text."""
+    reason: str = ""
+    data: Any = None
+    """The compactor's own state, as plain JSON."""
+
+
+class TurnPaused(Event, frozen=True):
+    awaiting: tuple[str, ...]
+
+
+class TurnResumed(Event, frozen=True):
+    pass
+
+
+class TurnEnded(Event, frozen=True):
+    status: Literal["completed", "cancelled", "failed"]
+    error_type: str = ""
+    error: str = ""
+
+
+LogEvent = (
+    SessionStarted
+    | InputQueued
+    | CancelAsked
+    | ApprovalDecided
+    | CallResolved
+    | PluginEvent
+    | TurnStarted
+    | InputTaken
+    | SettingsChanged
+    | ToolsRevealed
+    | Replied
+    | Interrupted
+    | Reminded
+    | CallStarted
+    | CallParked
+    | CallFinished
+    | ApprovalAsked
+    | Spent
+    | Compacted
+    | TurnPaused
+    | TurnResumed
+    | TurnEnded
+)
+"""Every kind of `Event`, for decoders."""

@@ -1,0 +1,71 @@
+"""Events that are shown as they happen and never stored."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from treadle.types.data import Data
+from treadle.types.events import Event
+from treadle.types.ids import CallId, SessionId
+from treadle.types.usage import Usage
+
+
+class LiveEvent(Data, frozen=True, tag=True):
+    """Deltas have the `index` of the block that they belong to, counted within a reply."""
+
+
+class BlockStart(LiveEvent, frozen=True, gc=False):
+    index: int
+    kind: Literal["text", "reasoning", "call"]
+    name: str = ""
+    """The tool, for a call."""
+
+
+class TextDelta(LiveEvent, frozen=True, gc=False):
+    text: str
+    index: int = 0
+
+
+class ReasoningDelta(LiveEvent, frozen=True, gc=False):
+    text: str
+    index: int = 0
+
+
+class ArgumentsDelta(LiveEvent, frozen=True, gc=False):
+    text: str
+    index: int = 0
+
+
+class BlockEnd(LiveEvent, frozen=True, gc=False):
+    index: int
+
+
+class UsageReported(LiveEvent, frozen=True):
+    usage: Usage
+
+
+class Retrying(LiveEvent, frozen=True):
+    """The request will be made again. Discard what was streamed of its reply."""
+
+    attempt: int
+    delay: float
+    reason: str
+
+
+class OutputDelta(LiveEvent, frozen=True):
+    """Output of a tool that is still running."""
+
+    call_id: CallId
+    text: str
+
+
+class ChildEvent(LiveEvent, frozen=True):
+    """An event of the sub-agent that `call_id` runs."""
+
+    call_id: CallId
+    agent: str
+    session: SessionId
+    event: "Event | LiveEvent"
+
+
+Emit = Callable[[LiveEvent], None]
+Listener = Callable[[Event | LiveEvent], None]

@@ -1,0 +1,107 @@
+"""Provider-neutral history: messages and their parts.
+
+A part's `state` is what its provider wants echoed back, such as a signature. Only the
+`origin` of the message that holds the part can read it.
+"""
+
+from typing import Any, Literal
+
+from treadle.types.data import Data
+
+
+class Text(Data, frozen=True, tag="text"):
+    text: str
+    state: dict[str, Any] | None = None
+
+
+class _Media(Data, frozen=True):
+    data: bytes = b""
+    media_type: str = ""
+    url: str | None = None
+    """Where the provider can fetch it, in place of `data`."""
+    name: str | None = None
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.label})"
+
+    @property
+    def label(self) -> str:
+        """A few words that stand for it where it cannot be shown."""
+        facts = (self.name, self.media_type, self.url or f"{len(self.data)} bytes")
+        return ", ".join(filter(None, facts))
+
+
+class Image(_Media, frozen=True, tag="image"):
+    """`Image(data, "image/png")` or `Image(url=...)`."""
+
+    media_type: str = "image/png"
+
+
+class File(_Media, frozen=True, tag="file"):
+    """`File(data, "application/pdf", name="a.pdf")` or `File(url=...)`."""
+
+    media_type: str = "application/pdf"
+
+
+Content = Text | Image | File
+
+
+class Reasoning(Data, frozen=True, tag="reasoning"):
+    text: str
+    state: dict[str, Any] | None = None
+
+
+class ToolCall(Data, frozen=True, tag="call"):
+    id: str
+    """The provider's id, which may recur. A session gives each call a `CallId` of its own."""
+    name: str
+    arguments: dict[str, Any] | None
+    """`None` if they are unreadable or cut off."""
+    raw_arguments: str = ""
+    """What the model wrote, kept where `arguments` is `None`."""
+    cut_off: bool = False
+    """The reply ended inside this call, so it must never be repaired or run."""
+    state: dict[str, Any] | None = None
+
+
+class ToolResult(Data, frozen=True, tag="result"):
+    call_id: str
+    """The `ToolCall.id` that it answers. Results with equal ids pair with calls in order."""
+    name: str
+    content: tuple[Content, ...]
+    is_error: bool = False
+
+    @property
+    def text(self) -> str:
+        return text_of(self.content)
+
+
+class Opaque(Data, frozen=True, tag="opaque"):
+    """A block that only its provider understands, such as a server-side search."""
+
+    state: dict[str, Any]
+
+
+Part = Text | Image | File | Reasoning | ToolCall | ToolResult | Opaque
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+class Message(Data, frozen=True):
+    """A `tool` message holds the results of all the calls of the message before it."""
+
+    role: Role
+    content: str | tuple[Part, ...]
+    origin: str = ""
+    """Who wrote an assistant message, as `Reply.origin` has it."""
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (Text(self.content),) if isinstance(self.content, str) else self.content
+
+    @property
+    def text(self) -> str:
+        return text_of(self.parts)
+
+
+def text_of(parts: tuple[Part, ...]) -> str:
+    return "".join([part.text for part in parts if type(part) is Text])

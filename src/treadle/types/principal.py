@@ -1,0 +1,25 @@
+"""Who a run acts for."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import force_setattr
+
+from treadle.types.data import Data
+
+
+class Principal(Data, frozen=True):
+    id: str
+    scopes: Sequence[str] = ()
+    """`tool:NAME`, `tools:PREFIX.*`, `tools:read` or `tools:*`. Nothing else is allowed."""
+    claims: dict[str, Any] = {}  # noqa: RUF012
+    """The app's own facts about the user. They are logged, so keep them JSON and not secret."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.id, str) or not self.id:
+            raise TypeError(f"A principal's id is a string that is not empty, not {self.id!r}.")
+        scopes = self.scopes
+        force_setattr(self, "scopes", tuple(scopes.split() if isinstance(scopes, str) else scopes))
+
+    def __hash__(self) -> int:
+        return hash((self.id, self.scopes))

@@ -1,0 +1,96 @@
+"""What a run gives back."""
+
+from typing import Any, Generic, Literal, TypeVar
+
+from treadle.types.data import Data
+from treadle.types.events import CallFinished, Pending
+from treadle.types.ids import SessionId
+from treadle.types.reply import FinishReason, Reply, Source
+from treadle.types.usage import Charge, Usage, total_cost
+
+Output = TypeVar("Output")
+Status = Literal["completed", "waiting", "cancelled", "failed"]
+"""`failed` is seen only on the `result` of an error."""
+
+
+class Step(Data, frozen=True):
+    """One reply, and the results of its calls."""
+
+    reply: Reply
+    calls: tuple[CallFinished, ...]
+    seq: int
+    """The reply's place in the log."""
+    at: float
+
+    @property
+    def usage(self) -> Usage:
+        return self.reply.usage
+
+    @property
+    def cost(self) -> float | None:
+        return self.reply.charge(self.at).cost
+
+
+class Result(Data, Generic[Output], frozen=True, kw_only=True):
+    """One turn, from its input on: a turn that waited for approval counts as a whole."""
+
+    status: Status
+    text: str
+    output: Output
+    """The typed answer, or `text` if the agent has no type. `None` until it has completed."""
+    session: SessionId
+    pending: tuple[Pending, ...] = ()
+    steps: tuple[Step, ...] = ()
+    calls: tuple[CallFinished, ...] = ()
+    charges: tuple[Charge, ...] = ()
+    """One for each request, those of sub-agents and plugins included."""
+
+    def __repr__(self) -> str:
+        return f"Result(status={self.status!r}, text={self.text!r}, steps={len(self.steps)})"
+
+    @property
+    def usage(self) -> Usage:
+        return sum((charge.usage for charge in self.charges), Usage())
+
+    @property
+    def cost(self) -> float | None:
+        """USD, or `None` if any price is unknown."""
+        return total_cost(self.charges)
+
+    @property
+    def sources(self) -> list[Source]:
+        by_url: dict[str, Source] = {}
+        for step in self.steps:
+            for found in (step.reply.sources, *(call.sources for call in step.calls)):
+                for source in found:
+                    by_url.setdefault(source.url, source)
+        return list(by_url.values())
+
+    @property
+    def reply(self) -> Reply:
+        """The last reply, which is empty if there was none."""
+        return self.steps[-1].reply if self.steps else Reply()
+
+    @property
+    def reasoning(self) -> str:
+        return self.reply.reasoning
+
+    @property
+    def refusal(self) -> str | None:
+        return self.reply.refusal
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        return self.reply.finish_reason
+
+    @property
+    def raw_finish_reason(self) -> str | None:
+        return self.reply.raw_finish_reason
+
+    @property
+    def model_id(self) -> str:
+        return self.reply.model_id
+
+    @property
+    def provider_metadata(self) -> dict[str, Any]:
+        return self.reply.provider_metadata
