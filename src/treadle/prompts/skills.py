@@ -1,0 +1,201 @@
+"""Skills: instructions that cost one line of a prompt until they are needed."""
+
+import os
+from collections.abc import Callable, Container, Iterable, Iterator
+from itertools import islice
+from pathlib import Path, PureWindowsPath
+
+from treadle.errors import ConfigError, ToolError, unknown_name
+from treadle.tools.base import Tool
+from treadle.types.messages import File, Image
+
+MAX_SKILL_BYTES = 1_000_000
+MAX_RESOURCE_BYTES = 5_000_000
+MAX_LISTED_RESOURCES = 100
+
+_IMAGE_TYPES = {
+    ".gif": "image/gif",
+    ".jpeg": "image/jpeg",
+    ".jpg": "image/jpeg",
+    ".png": "image/png",
+    ".webp": "image/webp",
+}
+
+
+class Skill:
+    """A Markdown file with YAML front matter, or a folder with a `SKILL.md` and resources.
+
+    Args:
+        resolve: Put its body in the prompt, in place of its line in the catalogue.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, resolve: bool = False) -> None:
+        from treadle.prompts.front_matter import read_front_matter
+
+        file = Path(path).expanduser().absolute()
+        if file.is_dir():
+            file = _main_file(file) or file / "SKILL.md"
+        self.path = file
+        self.resolve = resolve
+        self.folder = file.parent.resolve() if _is_main(file) else None
+        """Where its resources are. A single file has none: its neighbours are not its own."""
+        try:
+            text = _read(file, MAX_SKILL_BYTES).decode("utf-8-sig")
+            self.metadata, self.body = read_front_matter(text)
+        except UnicodeError:
+            raise ConfigError(f"Cannot read the skill {file}: save it as UTF-8.") from None
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"Cannot read the skill {file}: {_reason(error)}.") from None
+        self.name: str = self.metadata.get("name") or (
+            self.folder.name if self.folder else file.stem
+        )
+        self.description: str = self.metadata["description"]
+
+    def __repr__(self) -> str:
+        return f"Skill({str(self.path)!r})"
+
+    @property
+    def instructions(self) -> str:
+        """What the model is given when the skill is used: its body, and its resources' names."""
+        text = f"# Skill: {self.name}\n\n{self.body}"
+        if names := list(islice(self.resources(), MAX_LISTED_RESOURCES + 1)):
+            names[MAX_LISTED_RESOURCES:] = ["and more"] * (len(names) > MAX_LISTED_RESOURCES)
+            text += "\n\nResources of this skill:" + "".join(f"\n- {name}" for name in names)
+        return text
+
+    def resources(self) -> Iterator[str]:
+        """The paths that `read` takes, in a stable order."""
+        for parent, folders, files in os.walk(self.folder) if self.folder else ():
+            folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
+            for name in sorted(files):
+                path = Path(parent, name).relative_to(self.folder or "").as_posix()
+                if path.lower() != "skill.md" and self._locate(path):
+                    yield path
+
+    def read(self, resource: str) -> str | Image | File:
+        """A file of the skill's folder. Any other path is a `ToolError`."""
+        file = self._locate(resource)
+        if file is None:
+            known = islice(self.resources(), MAX_LISTED_RESOURCES)
+            raise ToolError(unknown_name("resource", resource, known))
+        try:
+            data, suffix = _read(file, MAX_RESOURCE_BYTES), file.suffix.lower()
+            if suffix in _IMAGE_TYPES:
+                return Image(data, _IMAGE_TYPES[suffix], name=file.name)
+            return File(data, name=file.name) if suffix == ".pdf" else data.decode("utf-8-sig")
+        except UnicodeError:
+            raise ToolError(f"{resource} is not UTF-8 text, an image or a PDF.") from None
+        except (OSError, ValueError) as error:
+            raise ToolError(f"Cannot read {resource}: {_reason(error)}.") from None
+
+    def _locate(self, resource: str) -> Path | None:
+        """Hidden files are left out, since that is where keys are kept."""
+        # Refused unseen: on Windows, even resolving \\host\share reaches that host.
+        if self.folder is None or PureWindowsPath(resource).anchor:
+            return None
+        try:
+            file = (self.folder / resource.replace("\\", "/")).resolve()
+            hidden = any(part.startswith(".") for part in file.relative_to(self.folder).parts)
+            return file if not hidden and file.is_file() else None
+        except (OSError, ValueError, RuntimeError):  # Outside, a NUL, or a loop of links.
+            return None
+
+
+class Catalogue(dict[str, Skill]):
+    """Skills by name, as a model sees and uses them."""
+
+    def __init__(self, skills: Iterable[Skill]) -> None:
+        for skill in skills:
+            first = self.setdefault(skill.name, skill)
+            if first is not skill and first.path.resolve() != skill.path.resolve():
+                raise ConfigError(
+                    f"{first.path} and {skill.path} are both named {skill.name!r}. Rename one."
+                )
+
+    def section(self, resolved: Container[str] = ()) -> str:
+        """System text: a line for each skill, but the whole of those that are `resolved`."""
+        lines = [f"- {s.name}: {s.description}" for s in self.values() if s.name not in resolved]
+        heading = "Skills. When one fits the task, load its instructions with use_skill first."
+        blocks = ["\n".join([heading, *lines])] if lines else []
+        return "\n\n".join(blocks + [s.instructions for s in self.values() if s.name in resolved])
+
+    def tools(self) -> list[Tool]:
+        """`use_skill`, and `read_skill_resource` if any skill has resources."""
+        from treadle.tools import tool
+
+        functions: list[Callable[..., object]] = [self.use_skill]
+        if any(any(skill.resources()) for skill in self.values()):
+            functions.append(self.read_skill_resource)
+        return [tool(function, read_only=True, granted=True) for function in functions]
+
+    def use_skill(self, skill_name: str) -> str:
+        """Load the full instructions of a skill.
+
+        Args:
+            skill_name: Its name in the list of skills.
+        """
+        return self._find(skill_name).instructions
+
+    def read_skill_resource(self, skill_name: str, path: str) -> str | Image | File:
+        """Read a file that belongs to a skill.
+
+        Args:
+            skill_name: The name of the skill.
+            path: The file, as the skill's instructions name it.
+        """
+        return self._find(skill_name).read(path)
+
+    def _find(self, name: str) -> Skill:
+        if name not in self:
+            raise ToolError(unknown_name("skill", name, self))
+        return self[name]
+
+
+def load_skills(path: str | os.PathLike[str]) -> list[Skill]:
+    """Every skill in a folder and its subfolders. The error names each that cannot be read."""
+    skills, problems = [], []
+    for found in _skill_paths(Path(path).expanduser(), set()):
+        try:
+            skills.append(Skill(found))
+        except ConfigError as error:
+            problems.append(str(error))
+    if problems:
+        raise ConfigError("\n".join(problems))
+    return skills
+
+
+def _skill_paths(path: Path, seen: set[Path]) -> Iterator[Path]:
+    if not path.is_dir() or _main_file(path):
+        yield path
+    elif (real := path.resolve()) not in seen:  # Links may form a loop.
+        seen.add(real)
+        for entry in _entries(path):
+            name = entry.name.lower()
+            is_skill_file = name.endswith((".md", ".markdown")) and not name.startswith("readme.")
+            if not name.startswith(".") and (is_skill_file or entry.is_dir() or not entry.exists()):
+                yield from _skill_paths(entry, seen)
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError as error:
+        raise ConfigError(f"Cannot read the skills in {folder}: {_reason(error)}.") from None
+
+
+def _main_file(folder: Path) -> Path | None:
+    return next(filter(_is_main, _entries(folder)), None)
+
+
+def _is_main(file: Path) -> bool:
+    return file.name.lower() == "skill.md"
+
+
+def _read(file: Path, limit: int) -> bytes:
+    if file.stat().st_size > limit:
+        raise ValueError(f"it is larger than {limit:,} bytes")
+    return file.read_bytes()
+
+
+def _reason(error: Exception) -> object:
+    return getattr(error, "strerror", None) or error
