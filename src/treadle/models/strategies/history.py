@@ -1,0 +1,136 @@
+"""Requests in which tools, past calls and results are text, for APIs that are told of none."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from treadle.models.request import Request
+from treadle.models.strategies.base import Strategy
+from treadle.models.strategies.prose import as_json
+from treadle.models.strategies.schemas import Schema
+from treadle.types.messages import Message, Part, Text, ToolCall, ToolResult, text_of
+from treadle.types.settings import ToolSpec
+
+
+@dataclass(slots=True)
+class _Encoded:
+    """What was made of a conversation's last request. The next one reuses the same objects."""
+
+    basis: tuple[object, ...]
+    system: str
+    schemas: dict[str, Schema]
+    originals: list[Message] = field(default_factory=list)
+    rewritten: list[Message] = field(default_factory=list)
+
+
+class TextStrategy(Strategy):
+    """A subclass says how things are worded, and this class rewrites each message once.
+
+    Messages map one to one, so `stale_before` keeps its meaning.
+    """
+
+    def instructions(self, tools: Sequence[ToolSpec]) -> str:
+        """System text that lists the tools and says how to call them."""
+        raise NotImplementedError
+
+    def write_call(self, call: ToolCall, schema: Schema) -> str:
+        """A past call, as the model should have written it. Its arguments may be `None`."""
+        raise NotImplementedError
+
+    def result_frame(self, result: ToolResult) -> tuple[str, str]:
+        """The text before and after a result's content."""
+        raise NotImplementedError
+
+    def defuse(self, text: str) -> str:
+        """Text from a user or a tool, changed so that none of it passes for a call or result."""
+        return text
+
+    def encode(self, request: Request) -> Request:
+        encoded = self._encoded(request)
+        messages = list(encoded.rewritten)
+        if request.forced_tool:
+            # Last, where it leaves the cached prefix alone.
+            messages.append(Message("user", f"Call the tool {request.forced_tool} now."))
+        return replace(
+            request,
+            system=encoded.system,
+            messages=messages,
+            tools=(),
+            forced_tool=None,
+            # Decoding that is held to the answer's schema could never write a call.
+            output_schema=None if request.tools else request.output_schema,
+        )
+
+    def system_text(self, request: Request) -> str:
+        paragraphs = [request.system]
+        if request.tools:
+            paragraphs.append(self.instructions(request.tools))
+            if request.output_schema is not None:
+                paragraphs.append(
+                    "When you call no tool, reply with nothing but JSON that matches this schema:\n"
+                    + as_json(request.output_schema)
+                )
+        return "\n\n".join(filter(None, paragraphs))
+
+    def rewrite(self, message: Message, schemas: dict[str, Schema]) -> Message:
+        """One message in this encoding. `schemas` has the parameters of each tool."""
+        if message.role == "assistant":
+            return self._with_written_calls(message, schemas)
+        parts: list[Part] = []
+        for part in _merged(message.parts):
+            if type(part) is ToolResult:
+                before, after = self.result_frame(part)
+                parts.append(Text(f"\n{before}" if parts else before))
+                parts += map(self._defused, _merged(part.content))
+                parts.append(Text(after))
+            else:
+                parts.append(self._defused(part))
+        if message.role == "tool":
+            return Message("user", _merged(parts))
+        return message if parts == list(_merged(message.parts)) else Message("user", tuple(parts))
+
+    def _defused(self, part: Part) -> Part:
+        return Text(self.defuse(part.text)) if type(part) is Text else part
+
+    def _with_written_calls(self, message: Message, schemas: dict[str, Schema]) -> Message:
+        if not any(type(part) is ToolCall for part in message.parts):
+            return message
+        parts: list[Part] = []
+        for part in message.parts:
+            if type(part) is ToolCall:
+                last = parts[-1] if parts else None
+                gap = "\n" if type(last) is Text and last.text[-1:] not in "\n" else ""
+                part = Text(gap + self.write_call(part, schemas.get(part.name, {})))
+            parts.append(part)
+        return replace(message, content=_merged(parts))
+
+    def _encoded(self, request: Request) -> _Encoded:
+        memo = {} if request.memo is None else request.memo
+        basis = (request.system, request.tools, request.output_schema)
+        encoded: _Encoded | None = memo.get(self)
+        if encoded is None or encoded.basis != basis:
+            schemas = {tool.name: tool.parameters for tool in request.tools}
+            encoded = memo[self] = _Encoded(basis, self.system_text(request), schemas)
+        messages = list(request.messages)
+        kept = len(encoded.originals)
+        if messages[:kept] != encoded.originals:
+            pairs = enumerate(zip(messages, encoded.originals, strict=False))
+            kept = next((place for place, (new, old) in pairs if new != old), len(messages))
+        encoded.rewritten[kept:] = [self.rewrite(new, encoded.schemas) for new in messages[kept:]]
+        encoded.originals = messages
+        return encoded
+
+
+def _merged(parts: Iterable[Part]) -> tuple[Part, ...]:
+    """Join neighbouring texts. One that has a provider's state starts a new part."""
+    runs: list[list[Any]] = []
+    for part in parts:
+        if runs and type(part) is Text and part.state is None and type(runs[-1][0]) is Text:
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    return tuple(
+        Text(text_of(tuple(run)), run[0].state) if len(run) > 1 else run[0] for run in runs
+    )

@@ -1,0 +1,63 @@
+"""What a tool's JSON Schema says of its parameters, for strategies that spell them out."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+JSON_TYPES = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+
+
+def branches(schema: Any, root: Schema, seen: set[int] | None = None) -> Iterator[Schema]:
+    """The schema and all that it refers to or combines, each once."""
+    seen = set() if seen is None else seen
+    waiting = [schema]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, dict) and id(node) not in seen:
+            seen.add(id(node))
+            yield node
+            for keyword in ("allOf", "oneOf", "anyOf"):
+                waiting += reversed(node.get(keyword, ()))
+            waiting.append(_target(node.get("$ref"), root))
+
+
+def _target(ref: Any, root: Schema) -> Any:
+    if not isinstance(ref, str) or not ref.startswith("#"):
+        return None
+    node: Any = root
+    for step in unquote(ref).split("/")[1:]:
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
+        key = step.replace("~1", "/").replace("~0", "~")
+        node = node.get(key) if isinstance(node, dict) else None
+    return node
+
+
+def choices(schema: Schema) -> list[Any]:
+    return [schema["const"]] if "const" in schema else list(schema.get("enum", ()))
+
+
+def types_of(schema: Any, root: Schema) -> list[str]:
+    """The JSON types that a schema allows. An empty list means any."""
+    found: list[str] = []
+    for node in branches(schema, root):
+        named = node.get("type") or [JSON_TYPES.get(type(v), "string") for v in choices(node)]
+        found += [named] if isinstance(named, str) else named
+    return list(dict.fromkeys(found))
+
+
+def parameter_schema(root: Schema, name: str) -> Schema:
+    """The schema of one argument, whichever branch of the root declares it."""
+    nodes = list(branches(root, root))
+    declared = [node["properties"][name] for node in nodes if name in node.get("properties", ())]
+    return {"anyOf": declared or [node.get("additionalProperties") for node in nodes]}
