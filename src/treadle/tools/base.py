@@ -1,27 +1,75 @@
 """What a tool is."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+import re
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from functools import cached_property
+from types import FunctionType
+from typing import Any, Literal, TypedDict, get_args
 
+from treadle.errors import ConfigError, unknown_name
+from treadle.tools.binding import Binding
+from treadle.tools.calling import call_maybe_async
+from treadle.tools.checking import Checker
 from treadle.tools.context import Context
+from treadle.tools.descriptions import class_description
+from treadle.tools.plain import canonical
+from treadle.tools.results import drained, is_stream
+from treadle.tools.shapes import Shape
+from treadle.tools.signature import Signature, parameters_of, signature_of
+from treadle.types.events import Pending
 from treadle.types.settings import ToolSpec
 
 Target = Literal["tool", "bash", "background_bash"]
 Arguments = dict[str, Any]
 
 
-class Tool(ABC):
-    """The facts about a tool, and the methods by which the pipeline uses it."""
+class _Outcome(Enum):
+    NOT_DONE = "NOT_DONE"
 
-    name: str
-    description: str
+
+NOT_DONE = _Outcome.NOT_DONE
+"""What `reconcile` returns when it is sure that the call had no effect."""
+
+
+class Parked(Exception):
+    """The call waits for someone else: a client's answer, or a sub-agent's approvals."""
+
+    def __init__(self, requests: tuple[Pending, ...] = ()) -> None:
+        super().__init__()
+        self.requests = requests
+
+
+class Facts(TypedDict, total=False):
+    """The attributes of `Tool` that may be given as keywords."""
+
+    read_only: bool
+    idempotent: bool
+    approval: bool | Callable[..., Any]
+    reconcile: Callable[..., Any] | None
+    timeout: float | None
+    redact: Sequence[str]
+    redact_result: Sequence[str]
+    target: Target
+    granted: bool
+    deferred: bool
+    remember: Callable[[str], str] | None
+
+
+class Tool:
+    """Subclass it, set facts as attributes, and write a typed `run` method, sync or async."""
+
+    run: Callable[..., Any]
+    parameters: dict[str, Any] | None = None
+    """A JSON Schema to use in place of the signature of `run`, which then takes `**arguments`."""
     read_only: bool = False
     """It changes nothing, so it may be repeated, and run beside its like."""
     idempotent: bool = False
     """Running it again with the same `idempotency_key` has no further effect."""
     approval: bool | Callable[..., Any] = False
     """Always ask, or ask when this function of the arguments is true."""
+    reconcile: Callable[..., Any] | None = None
+    """Asks the outside system what came of a call. See `find_outcome`."""
     timeout: float | None = None
     """Seconds. `None` is the agent's `tool_timeout`, and `math.inf` is no limit."""
     redact: Sequence[str] = ()
@@ -36,37 +84,132 @@ class Tool(ABC):
     remember: Callable[[str], str] | None = None
     """Picks what a compaction keeps of a result's text."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Python would make a method of `approval = lambda cents: ...`.
+        for fact in ("approval", "reconcile", "remember"):
+            value = vars(cls).get(fact)
+            if isinstance(value, FunctionType) and "self" not in parameters_of(value):
+                setattr(cls, fact, staticmethod(value))
+
+    def __repr__(self) -> str:
+        return f"<tool {self.name}: {self.origin}>"
+
+    @cached_property
+    def name(self) -> str:
+        """By default the class's, in snake case."""
+        return snake_case(type(self).__name__)
+
+    @cached_property
+    def description(self) -> str:
+        """By default the class's docstring, or else that of `run`."""
+        return class_description(type(self)) or self._signature.description
+
     @property
-    @abstractmethod
+    def origin(self) -> str:
+        """Where it is defined, for error messages."""
+        return f"{type(self).__module__}.{type(self).__qualname__}"
+
+    @cached_property
     def spec(self) -> ToolSpec:
         """Derived on first use, and then the same object."""
+        self._check_facts()
+        _ = self._approval, self._reconcile  # A mistake in either shows before the first request.
+        return ToolSpec(self.name, self.description, self._input.schema)
 
     @property
     def output_schema(self) -> dict[str, Any] | None:
         """A JSON Schema of the result, where it is known."""
-        return None
+        return None if self.redact_result else self._signature.output_schema
 
-    @abstractmethod
     def validate(self, arguments: Arguments) -> Arguments:
         """Typed arguments, with defaults filled in. A `ToolError` says what to correct."""
+        validated: Arguments = self._input.convert(arguments)
+        return validated
 
-    @abstractmethod
     def plain(self, arguments: Arguments) -> Arguments:
         """Validated arguments as plain JSON. Equal calls give equal results, in any process."""
+        return canonical(arguments)
 
-    @abstractmethod
-    async def needs_approval(self, arguments: Arguments, context: Context) -> bool: ...
+    async def needs_approval(self, arguments: Arguments, context: Context) -> bool:
+        if self._approval is None:
+            return bool(self.approval)
+        return bool(await self._approval(arguments, context))
 
-    @abstractmethod
     async def execute(self, arguments: Arguments, context: Context) -> Any:
         """Run the body on validated arguments."""
+        args, kwargs = self._signature.bind(arguments, context)
+        result = await call_maybe_async(self.run, *args, **kwargs)
+        return await drained(result) if is_stream(result) else result
 
-    @abstractmethod
     async def find_outcome(self, arguments: Arguments, context: Context) -> Any:
         """Ask `reconcile` what came of a call that never finished.
 
         Gives its result, `NOT_DONE` if it had no effect, or `None` if nobody knows.
         """
+        return await self._reconcile(arguments, context) if self._reconcile else None
 
-    async def withdraw(self, context: Context) -> None:  # noqa: B027
+    async def withdraw(self, context: Context) -> None:
         """A parked call of this tool will not be taken up again."""
+
+    @cached_property
+    def _signature(self) -> Signature:
+        if not hasattr(self, "run") and type(self).execute is Tool.execute:
+            raise ConfigError(f"{self.origin} has no `run` method. Write one, sync or async.")
+        return signature_of(getattr(self, "run", _no_parameters))
+
+    @cached_property
+    def _input(self) -> Shape | Checker:
+        if self.parameters is None:
+            return self._signature.shape
+        return Checker.for_arguments(self.parameters, owner=f"Tool {self.name!r}")
+
+    @cached_property
+    def _approval(self) -> Binding | None:
+        return self._bind("approval")
+
+    @cached_property
+    def _reconcile(self) -> Binding | None:
+        return self._bind("reconcile")
+
+    def _bind(self, fact: str) -> Binding | None:
+        if not callable(function := getattr(self, fact)):
+            return None
+        return Binding(
+            function,
+            self._input.schema.get("properties", ()),
+            owner=f"The {fact} function of tool {self.name!r}",
+            instance=getattr(getattr(self, "run", None), "__self__", self),
+        )
+
+    def _declare(self, facts: Mapping[str, Any]) -> None:
+        for fact in facts.keys() - Facts.__optional_keys__:
+            problem = unknown_name("option", fact, Facts.__optional_keys__)
+            raise ConfigError(f"Tool {self.name!r}: {problem}")
+        vars(self).update(facts)
+        if facts:
+            self._check_facts()
+
+    def _check_facts(self) -> None:
+        def expect(fact: str, holds: bool, wanted: str) -> None:
+            if not holds:
+                given = getattr(self, fact)
+                raise ConfigError(f"Tool {self.name!r}: {fact} must be {wanted}, not {given!r}.")
+
+        for fact in ("read_only", "idempotent", "granted", "deferred"):
+            expect(fact, isinstance(getattr(self, fact), bool), "True or False")
+        for fact in ("reconcile", "remember"):
+            expect(fact, (value := getattr(self, fact)) is None or callable(value), "a function")
+        asks, seconds = self.approval, self.timeout
+        expect("approval", isinstance(asks, bool) or callable(asks), "True, False or a function")
+        positive = isinstance(seconds, int | float) and seconds > 0
+        expect("timeout", seconds is None or positive, "a positive number of seconds")
+        expect("target", self.target in get_args(Target), f"one of {get_args(Target)}")
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower().lstrip("_")
+
+
+def _no_parameters() -> None:
+    pass

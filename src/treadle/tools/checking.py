@@ -1,0 +1,192 @@
+"""Checks JSON against a JSON Schema: lax where the meaning is plain, and strict elsewhere."""
+
+import math
+from contextlib import suppress
+from functools import cached_property, reduce
+from operator import getitem
+from typing import Any, Self
+
+from treadle.errors import ConfigError, ToolError
+from treadle.tools.corrections import JSON_TYPES, UNMENDED, Problem, correction, problems_in
+from treadle.tools.plain import jsonable
+from treadle.types.data import encodable
+
+Schema = dict[str, Any]
+MAX_NESTING = 64
+_MENDING_ROUNDS = 8
+_NOTES = {"description", "default", "title", "examples", "format", "$schema"}
+
+
+class Checker:
+    def __init__(self, schema: Schema, owner: str = "") -> None:
+        self.schema = schema
+        self._owner = owner
+        self._flat = _flat_fields(schema)
+        self._required = set(schema.get("required", ())) if self._flat is not None else set()
+
+    @classmethod
+    def for_arguments(cls, schema: Schema, owner: str) -> Self:
+        """For a schema that someone wrote. A mistake in it is a `ConfigError`, now."""
+        if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+            raise ConfigError(
+                f'{owner}: parameters must be a JSON Schema with "type": "object", as a dict.'
+            )
+        checker = cls({"type": "object", **jsonable(schema or {"properties": {}})}, owner)
+        if checker._flat is None:
+            _ = checker._validator
+        return checker
+
+    def convert(self, value: Any) -> Any:
+        """Like `check`, with the schema's defaults filled in."""
+        checked = self.check(value)
+        filled = self.with_defaults(checked)
+        # Schemas in the wild have defaults that they themselves refuse.
+        return filled if filled == checked or self.accepts(filled) else checked
+
+    def check(self, value: Any) -> Any:
+        """A copy that fits the schema. A `ToolError` says what to correct."""
+        if self._fits_flat(value):
+            return dict(value)
+        for _ in range(_MENDING_ROUNDS):
+            value = _copied(value, 0)
+            if self._validator.is_valid(value):
+                return value
+            problems = problems_in(self._validator.iter_errors(value), self.schema)
+            holder = [value]
+            if not sum(_mend(holder, problem) for problem in problems):
+                break
+            value = holder[0]
+        raise correction(problems)
+
+    def accepts(self, value: Any) -> bool:
+        return self._fits_flat(value) or bool(self._validator.is_valid(value))
+
+    def with_defaults(self, value: Any) -> Any:
+        return self._filled(value, self.schema, 0)
+
+    def _fits_flat(self, value: Any) -> bool:
+        """Most tools take a few scalars, and get them right. They never load the validator."""
+        if (fields := self._flat) is None or type(value) is not dict:
+            return False
+        for name, item in value.items():
+            kind = type(item)
+            if kind not in fields.get(name, ()):
+                return False
+            if kind is str and not item.isascii() and encodable(item) != item:
+                return False
+            if kind is float and not math.isfinite(item):
+                return False
+        return value.keys() >= self._required
+
+    @cached_property
+    def _validator(self) -> Any:
+        import jsonschema_rs
+
+        options: dict[str, Any] = {"offline": True, "validate_formats": False, "mask": "it"}
+        try:
+            return jsonschema_rs.validator_for(self.schema, **options)
+        except ValueError as error:
+            # Many schemas are in an older draft without saying so, or refer to other documents.
+            for draft in ("Draft202012", "Draft201909", "Draft4"):
+                with suppress(ValueError):
+                    return getattr(jsonschema_rs, f"{draft}Validator")(
+                        _local(self.schema), **options
+                    )
+            place = "/".join(map(str, getattr(error, "instance_path", ()))) or "its root"
+            cause = str(error).partition("\n")[0]
+            raise ConfigError(
+                f"{self._owner or 'A type'} has an invalid JSON Schema, at {place}: {cause}"
+            ) from None
+
+    def _filled(self, value: Any, schema: Any, hops: int) -> Any:
+        if type(value) not in (dict, list) or type(schema) is not dict or hops > MAX_NESTING:
+            return value
+        for part in self._parts(schema):
+            value = self._filled(value, part, hops + 1)
+        if type(value) is list:
+            return [self._filled(item, schema.get("items"), 0) for item in value]
+        fields = schema.get("properties", {})
+        filled = {name: self._filled(item, fields.get(name), 0) for name, item in value.items()}
+        for name, field in fields.items():
+            if name not in filled and type(field) is dict and "default" in field:
+                if field["default"] is not None or type(field.get("type")) is not str:
+                    filled[name] = _copied(field["default"], 0)
+        return filled
+
+    def _parts(self, schema: Schema) -> list[Any]:
+        """Other schemas that certainly describe the same object or array."""
+        parts = list(schema.get("allOf", ()))
+        members = [member for member in schema.get("anyOf", ()) if member != {"type": "null"}]
+        if len(members) == 1:
+            parts += members
+        if schema.get("$ref", "").startswith("#"):
+            with suppress(LookupError, TypeError):
+                parts.append(reduce(getitem, schema["$ref"].split("/")[1:], self.schema))
+        return parts
+
+
+def _mend(holder: list[Any], problem: Problem) -> bool:
+    if problem.text:
+        return False
+    *steps, last = (0, *problem.path)
+    try:
+        parent: Any = reduce(getitem, steps, holder)
+        if parent[last] is None and problem.is_field:
+            del parent[last]
+            return True
+    except (LookupError, TypeError):  # Another problem at the same place was mended first.
+        return False
+    if (mended := problem.mended()) is not UNMENDED:
+        parent[last] = mended
+    return mended is not UNMENDED
+
+
+def _copied(value: Any, depth: int) -> Any:
+    """Plain JSON that a tool may change without changing the history that it came from."""
+    kind = type(value)
+    if kind is str:
+        return encodable(value)
+    if kind is int or kind is bool or value is None or (kind is float and math.isfinite(value)):
+        return value
+    if depth > MAX_NESTING:
+        raise ToolError(f"The value is nested more than {MAX_NESTING} levels deep.")
+    if kind is dict:
+        return {encodable(str(name)): _copied(item, depth + 1) for name, item in value.items()}
+    if kind is list:
+        return [_copied(item, depth + 1) for item in value]
+    return jsonable(value)
+
+
+def _flat_fields(schema: Schema) -> dict[str, set[type]] | None:
+    """The Python types of each field, if the schema asks for nothing but scalars."""
+    simple = {"type", "properties", "required", "additionalProperties"}
+    fields, required = schema.get("properties"), schema.get("required", [])
+    if schema.get("type") != "object" or schema.keys() - _NOTES - simple:
+        return None
+    if type(fields) is not dict or type(required) is not list:
+        return None
+    kinds = {name: _scalar_types(field) for name, field in fields.items()}
+    return kinds if all(kinds.values()) and all(type(name) is str for name in required) else None
+
+
+def _scalar_types(schema: Any) -> set[type]:
+    rules = schema.keys() - _NOTES if type(schema) is dict else None
+    if rules == {"anyOf"} and type(schema["anyOf"]) is list:
+        members = [_scalar_types(member) for member in schema["anyOf"]]
+        return set().union(*members) if all(members) else set()
+    if rules == {"type"} and schema["type"] in ("string", "integer", "number", "boolean", "null"):
+        return set(JSON_TYPES[schema["type"]])
+    return set()
+
+
+def _local(schema: Any) -> Any:
+    """The schema without its links to other documents. What they describe goes unchecked."""
+    if isinstance(schema, list):
+        return [_local(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: _local(item)
+        for key, item in schema.items()
+        if not (key in ("$ref", "$schema") and isinstance(item, str) and not item.startswith("#"))
+    }

@@ -1,0 +1,195 @@
+"""What is wrong with a value: in words for the model, and mended where the meaning is plain.
+
+No message repeats a value, since it may be a secret and messages reach the audit trail.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+import msgspec
+
+from treadle.errors import ToolError
+
+Path = tuple[str | int, ...]
+UNMENDED = object()
+
+_MOST_PROBLEMS, _MOST_OPTIONS = 10, 40
+JSON_TYPES: dict[str, tuple[type, ...]] = {
+    "null": (type(None),),
+    "boolean": (bool,),
+    "integer": (int,),
+    "number": (int, float),
+    "string": (str,),
+    "array": (list,),
+    "object": (dict,),
+}
+RULES = {
+    "minimum": "be at least {}",
+    "maximum": "be at most {}",
+    "exclusiveMinimum": "be more than {}",
+    "exclusiveMaximum": "be less than {}",
+    "multipleOf": "be a multiple of {}",
+    "minLength": "have a length of at least {}",
+    "maxLength": "have a length of at most {}",
+    "minItems": "have {} or more items",
+    "maxItems": "have {} or fewer items",
+    "pattern": "match the pattern {}",
+}
+
+
+@dataclass(slots=True)
+class Problem:
+    """Either `text` says what is wrong at `path`, or `value` is none of the types and options."""
+
+    path: Path
+    text: str = ""
+    value: Any = None
+    types: list[str] = field(default_factory=list)
+    options: list[Any] = field(default_factory=list)
+    is_field: bool = False
+    """It is a declared field, rather than an item or an entry of a free dictionary."""
+
+    def __str__(self) -> str:
+        steps = (f"[{step}]" if type(step) is int else f".{step:.80}" for step in self.path)
+        place = f"`{''.join(steps).removeprefix('.')}`" if self.path else "The value"
+        if self.text:
+            return f"{place} {self.text}".removesuffix(".") + "."
+        given = next(name for name, kinds in JSON_TYPES.items() if type(self.value) in kinds)
+        instead = "" if self.options else f", not {_wanted([given], [])}"
+        return f"{place} should be {_wanted(self.types, self.options)}{instead}."
+
+    def mended(self) -> Any:
+        """What the value plainly stands for, or `UNMENDED`."""
+        readings = []
+        if type(self.value) is int:
+            readings = [str(self.value)]
+        elif type(self.value) is str:
+            word = self.value.strip().casefold()
+            alike = [each for each in self.options if type(each) is str and each.casefold() == word]
+            readings = alike if len(alike) == 1 else []
+            with suppress(ValueError, RecursionError, msgspec.DecodeError):
+                readings.append(
+                    msgspec.json.decode(word if len(word) <= 5 and word.isalpha() else self.value)
+                )
+        return next((reading for reading in readings if self._takes(reading)), UNMENDED)
+
+    def _takes(self, value: Any) -> bool:
+        kind = int if type(value) is float and value.is_integer() else type(value)
+        return (
+            (value is None and self.is_field)
+            or any(kind in JSON_TYPES[name] for name in self.types)
+            or any(type(option) is kind and option == value for option in self.options)
+        )
+
+
+class Invalid(Exception):
+    """JSON that fits the schema and not the type. Each container adds its step to the paths."""
+
+    def __init__(self, *problems: Problem | str) -> None:
+        self.problems = [Problem((), each) if isinstance(each, str) else each for each in problems]
+
+    def under(self, step: str | int) -> "Invalid":
+        for problem in self.problems:
+            problem.path = (step, *problem.path)
+        return self
+
+
+def correction(problems: list[Problem]) -> ToolError:
+    lines = list(dict.fromkeys(map(str, problems[:_MOST_PROBLEMS])))
+    if len(problems) > _MOST_PROBLEMS:
+        lines.append(f"There are {len(problems) - _MOST_PROBLEMS} more problems.")
+    return ToolError("\n".join(lines))
+
+
+def problems_in(errors: Iterable[Any], schema: dict[str, Any]) -> list[Problem]:
+    """Read the errors of jsonschema-rs."""
+    problems = [problem for error in errors for problem in _read(error, schema)]
+    listed = {problem.path for problem in problems if problem.options}
+    return [each for each in problems if each.options or each.path not in listed]
+
+
+def _read(error: Any, root: dict[str, Any]) -> Iterator[Problem]:
+    path, kind, facts = tuple(error.instance_path), error.kind.name, error.kind.as_dict()
+    if kind in ("type", "enum", "const"):
+        steps = list(map(str, error.evaluation_path))
+        is_field = bool(path) and ("properties", path[-1]) in zip(steps, steps[1:], strict=False)
+        options = [*facts.values()] if kind == "const" else facts.get("options", [])
+        yield Problem(path, "", error.instance, facts.get("types", []), options, is_field)
+    elif kind in ("anyOf", "oneOf") and all(facts["context"]):
+        yield from _nearest([problems_in(branch, root) for branch in facts["context"]], path)
+    elif kind == "required":
+        wanted = _summary(_fields_at(root, error).get(facts["property"]))
+        yield Problem((*path, facts["property"]), "is missing" + (wanted and f": give {wanted}"))
+    elif kind in ("additionalProperties", "unevaluatedProperties"):
+        known = ", ".join(_fields_at(root, error))
+        advice = f"The fields are: {known}" if known else "Leave it out"
+        for name in facts["unexpected"]:
+            yield Problem((*path, name), f"is not a known field. {advice}")
+    elif kind in RULES:
+        yield Problem(path, "should " + RULES[kind].format(*facts.values()))
+    elif error.schema_path[-1:] == ["additionalProperties"] and isinstance(error.instance, dict):
+        yield Problem(path, "should have no fields")
+    else:
+        yield Problem(path, f"is not valid: {error.message:.300}")
+
+
+def _nearest(branches: list[list[Problem]], path: Path) -> list[Problem]:
+    """The problems of the member of a union that was most likely meant."""
+
+    def tags(branch: list[Problem]) -> list[Problem]:
+        return [p for p in branch if len(p.options) == 1 and len(p.path) == len(path) + 1]
+
+    def mismatches(branch: list[Problem]) -> list[Problem]:
+        return [p for p in branch if p.path == path and not p.text]
+
+    def distance(branch: list[Problem]) -> tuple[int, int, int]:
+        return len(tags(branch)), sum(bool(p.text) for p in branch), len(branch)
+
+    alike = [branch for branch in branches if not mismatches(branch)]
+    if not alike:
+        return [_either([problem for branch in branches for problem in mismatches(branch)])]
+    wrong_tags = [problem for branch in alike for problem in tags(branch)[:1]]
+    if len(wrong_tags) == len(alike) and len({problem.path for problem in wrong_tags}) == 1:
+        return [_either(wrong_tags)]
+    return min(alike, key=distance)
+
+
+def _either(problems: list[Problem]) -> Problem:
+    first = problems[0]
+    first.types = list(dict.fromkeys(name for problem in problems for name in problem.types))
+    first.options = [option for problem in problems for option in problem.options]
+    return first
+
+
+def _fields_at(root: dict[str, Any], error: Any) -> dict[str, Any]:
+    try:
+        return dict(reduce(getitem, error.schema_path[:-1], root)["properties"])
+    except (LookupError, TypeError):
+        return {}
+
+
+def _summary(schema: Any) -> str:
+    types: list[str] = []
+    options: list[Any] = []
+    for member in schema.get("anyOf", [schema]) if isinstance(schema, dict) else ():
+        if not isinstance(member, dict):
+            continue
+        if "enum" in member or "const" in member:
+            options += member.get("enum") or [member.get("const")]
+        elif named := member.get("type"):
+            types += [named] if isinstance(named, str) else named
+    return _wanted(list(dict.fromkeys(types)), options)
+
+
+def _wanted(types: list[str], options: list[Any]) -> str:
+    choices = [json.dumps(option, ensure_ascii=False) for option in options[:_MOST_OPTIONS]]
+    if len(options) > _MOST_OPTIONS:
+        choices.append("another listed value")
+    for name in types:
+        choices.append(name if name == "null" else f"{'an' if name[0] in 'aio' else 'a'} {name}")
+    return " or ".join(filter(None, [", ".join(choices[:-1]), *choices[-1:]]))

@@ -1,0 +1,149 @@
+"""A function as a tool."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from types import MethodType
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
+
+from treadle.errors import ConfigError
+from treadle.tools.base import Facts, Tool, snake_case
+from treadle.tools.signature import keep_local_types, qualified_name, refuse_variadic
+
+P = ParamSpec("P")
+Rest = ParamSpec("Rest")
+R = TypeVar("R")
+
+
+class FunctionTool(Tool, Generic[P, R]):
+    """What `tool` returns. It can still be called as the function could."""
+
+    def __init__(
+        self,
+        function: Callable[P, R],
+        name: str | None = None,
+        description: str | None = None,
+        **facts: Unpack[Facts],
+    ) -> None:
+        if isinstance(function, staticmethod | classmethod):
+            kind = type(function).__name__
+            raise ConfigError(f"{qualified_name(function)}: put @{kind} above @tool, not below.")
+        if not callable(function):
+            raise ConfigError(
+                f"{function!r} is not a tool. Give a function, a Tool or a ProxyTool. "
+                "To name a tool, write @tool(name=...)."
+            )
+        self.run = self.__wrapped__ = function
+        self.name = self.__name__ = _name_of(function) if name is None else name
+        self.__doc__ = function.__doc__
+        if description is not None:
+            self.description = description
+        self._options = (self.name, description, facts)
+        self._declare(facts)
+        refuse_variadic(function)
+        keep_local_types(function)
+
+    @cached_property
+    def description(self) -> str:
+        return self._signature.description
+
+    @property
+    def origin(self) -> str:
+        return qualified_name(self.run)
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.run(*args, **kwargs)  # type: ignore[no-any-return]
+
+    @overload
+    def __get__(self, instance: None, owner: type) -> Self: ...
+    @overload
+    def __get__(
+        self: "FunctionTool[Concatenate[Any, Rest], R]", instance: object, owner: type
+    ) -> "FunctionTool[Rest, R]": ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        # A tool that was defined outside a class is only kept in this one.
+        scope = getattr(self.run, "__qualname__", "").rpartition(".")[0]
+        is_method = scope and not scope.endswith("<locals>") and type(self.run) is not MethodType
+        if instance is None or not is_method:
+            return self
+        return self._on(MethodType(self.run, instance))
+
+    def _on(self, function: Callable[..., Any]) -> "FunctionTool[..., Any]":
+        """A tool with the same facts, and another body."""
+        name, description, facts = self._options
+        return FunctionTool(function, name, description, **facts)
+
+
+class _Decorator:
+    def __init__(self, name: str | None, description: str | None, facts: Facts) -> None:
+        self._name, self._description, self._facts = name, description, facts
+
+    def __call__(self, function: Callable[P, R], /) -> FunctionTool[P, R]:
+        name, description, facts = self._name, self._description, self._facts
+        if declared := _declared_within(function):
+            # Renaming or wrapping a tool must not shed its need for approval.
+            old_name, old_description, old_facts = declared._options
+            name, description = name or old_name, description or old_description
+            facts = old_facts | facts
+            function = declared.run if function is declared else function
+        return FunctionTool(function, name, description, **facts)
+
+
+@overload
+def tool(
+    function: Callable[P, R],
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    **facts: Unpack[Facts],
+) -> FunctionTool[P, R]: ...
+@overload
+def tool(
+    *, name: str | None = None, description: str | None = None, **facts: Unpack[Facts]
+) -> _Decorator: ...
+def tool(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    **facts: Unpack[Facts],
+) -> Any:
+    """Add facts to a function: `@tool(approval=True)`, or `tool(function, read_only=True)`."""
+    decorate = _Decorator(name, description, facts)
+    return decorate if function is None else decorate(function)
+
+
+def as_tool(source: object) -> Tool:
+    """Take a `Tool`, a subclass of it, a function, a bound method, a partial or any callable."""
+    if isinstance(source, Tool):
+        return source
+    if isinstance(source, type) and issubclass(source, Tool):
+        try:
+            return source()
+        except TypeError as error:
+            raise ConfigError(f"Give an instance of {source.__qualname__}: {error}") from error
+    return _Decorator(None, None, {})(source)  # type: ignore[arg-type]
+
+
+def _declared_within(function: object) -> FunctionTool[..., Any] | None:
+    """The tool beneath any partials, bindings and decorators."""
+    while function is not None and not isinstance(function, FunctionTool):
+        if isinstance(function, partial):
+            function = function.func
+        elif isinstance(function, MethodType):
+            function = function.__func__
+        else:
+            function = getattr(function, "__dict__", {}).get("__wrapped__")
+    return function
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    name = getattr(function, "__name__", None) or snake_case(type(function).__name__)
+    if name == "<lambda>":
+        raise ConfigError(
+            f"{qualified_name(function)} has no name. Write tool(lambda ..., name=...), or a def."
+        )
+    return name

@@ -1,0 +1,339 @@
+"""A Python type as a JSON Schema, and the way back from JSON to a value of that type."""
+
+import sys
+from collections import abc
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import cache, partial
+from itertools import count, repeat
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+
+import msgspec
+
+from treadle.errors import ConfigError, ToolError
+from treadle.tools.checking import Checker, Schema
+from treadle.tools.context import Context
+from treadle.tools.corrections import Invalid, correction
+from treadle.tools.leaves import CONSTRAINTS, NULL, Node, choice, constrained, leaf, same
+from treadle.tools.plain import Given, jsonable
+from treadle.tools.pydantic_types import is_field_info, is_pydantic, pydantic_node
+from treadle.tools.records import MISSING, Field, Record, record_of, resolve
+from treadle.tools.redaction import looks_secret
+
+_EMPTY_FACTORIES = (list, dict, set, tuple, frozenset, str, int)
+_WRAPPERS = ("Required", "NotRequired", "ReadOnly", "Final")
+
+
+class Shape:
+    """For any type that a parameter may have. One that JSON cannot express is a `ConfigError`."""
+
+    def __init__(self, annotation: Any, *, local_types: Mapping[str, Any] | None = None) -> None:
+        compiler = _Compiler(local_types or {})
+        is_signature = isinstance(annotation, Record)
+        root = (
+            compiler.record(annotation, "parameter") if is_signature else compiler.node(annotation)
+        )
+        self.schema: Schema = compiler.standalone(root.schema)
+        self._build = root.build
+        self._keeps_json = is_signature and compiler.invents_values
+        self._checker = Checker(self.schema, annotation.owner if is_signature else repr(annotation))
+
+    def convert(self, value: Any) -> Any:
+        """The typed value for some JSON. A `ToolError` says what to correct."""
+        checked = self._checker.check(value)
+        try:
+            built = self._build(checked)
+        except Invalid as invalid:
+            raise correction(invalid.problems) from None
+        if self._keeps_json:
+            built = Given(built)
+            built.json = self._checker.with_defaults(checked)
+        return built
+
+
+class _Compiler:
+    def __init__(self, local_types: Mapping[str, Any]) -> None:
+        self.invents_values = False
+        """Some default may differ from call to call, or from process to process."""
+        self._local_types = local_types
+        self._variables: dict[Any, Node] = {}
+        self._nodes: dict[object, Node] = {}
+        self._cyclic: dict[object, str] = {}
+        self._open: set[object] = set()
+        self._definitions: dict[str, Schema] = {}
+
+    def standalone(self, schema: Schema) -> Schema:
+        """With the definitions that it may refer to, and no `$ref` at its root."""
+        schema = dict(schema)
+        if name := schema.pop("$ref", "").rpartition("/")[2]:
+            schema = self._definitions[name] | schema
+        return schema | {"$defs": self._definitions} if self._definitions else schema
+
+    def node(self, annotation: Any) -> Node:
+        origin, args = get_origin(annotation) or annotation, get_args(annotation)
+        if annotation is Any or getattr(annotation, "__name__", "") == "JsonValue":
+            return Node({})
+        if annotation is None:
+            return NULL
+        if origin is Annotated:
+            return self._annotated(args[0], args[1:])
+        if origin is Literal:
+            return choice(args)
+        if origin in (Union, UnionType):
+            return self._union([arg for arg in args if arg is not msgspec.UnsetType])
+        if isinstance(annotation, TypeVar):
+            return self._variables.get(annotation) or self.node(annotation.__bound__ or Any)
+        if hasattr(annotation, "__supertype__"):  # NewType
+            return self.node(annotation.__supertype__)
+        if args and not isinstance(origin, type) and getattr(origin, "__name__", "") in _WRAPPERS:
+            return self.node(args[0])
+        if type(origin).__name__ == "TypeAliasType":
+            module = vars(sys.modules[origin.__module__])
+            aliased = resolve(origin.__value__, module, self._local_types)
+            return self._generic(origin, args, partial(self.node, aliased))
+        if isinstance(origin, type) and (found := self._class(annotation, origin, args)):
+            return found
+        raise ConfigError(
+            f"{getattr(origin, '__qualname__', origin)} cannot be written as JSON. Use plain "
+            "types, a dataclass, a TypedDict or a pydantic model. To hand a tool an object, use "
+            "functools.partial or `Context.deps`."
+        )
+
+    def record(self, record: Record, noun: str = "field") -> Node:
+        properties: Schema = {record.tag[0]: choice([record.tag[1]]).schema} if record.tag else {}
+        required = list(properties)
+        steps = []
+        for field in record.fields:
+            key = field.key or field.name
+            try:
+                properties[key], build, fallback = self._field(field)
+            except ConfigError as error:
+                raise ConfigError(f"{record.owner}, {noun} {field.name!r}: {error}") from None
+            steps.append((field.name, key, build, fallback))
+            if fallback is None and not field.optional:
+                required.append(key)
+
+        def build_record(value: dict[str, Any]) -> Any:
+            built = {}
+            for name, key, build, fallback in steps:
+                if key in value:
+                    try:
+                        built[name] = value[key] if build is same else build(value[key])
+                    except Invalid as invalid:
+                        raise invalid.under(key) from None
+                elif fallback:
+                    built[name] = fallback()
+            try:
+                return record.make(**built) if record.make else built
+            except (ValueError, TypeError, AssertionError, ToolError) as error:  # Its own checks
+                raise Invalid(f"is not valid: {error}") from None
+
+        schema = {
+            "type": "object",
+            **({"description": record.description} if record.description else {}),
+            "properties": properties,
+            **({"required": required} if required else {}),
+            "additionalProperties": False,
+        }
+        return Node(schema, build_record)
+
+    def _field(self, field: Field) -> tuple[Schema, Callable[[Any], Any], Callable[[], Any] | None]:
+        """Its schema, how to build it, and how to make it when it is left out."""
+        annotation, default, factory = field.annotation, field.default, field.factory
+        if is_field_info(default):
+            annotation, default = Annotated[annotation, default], MISSING
+        for info in filter(is_field_info, getattr(annotation, "__metadata__", ())):
+            if default is MISSING and not info.is_required():
+                default, factory = info.default, info.default_factory
+        schema, build = self.node(annotation)
+        if field.description and not _is_described(annotation):
+            schema = schema | {"description": field.description}
+        if factory is not None:
+            self.invents_values |= factory not in _EMPTY_FACTORIES
+            return schema, build, factory
+        if default is MISSING:
+            return schema, build, None
+        if isinstance(default, str | int | float | Enum | list | tuple | dict):
+            # `api_key: str = os.environ[...]` is not for the model to read.
+            if default not in ((), [], {}) and not looks_secret(field.name):
+                schema = schema | {"default": jsonable(default)}
+        else:
+            self.invents_values |= hasattr(default, "isoformat") or hasattr(default, "urn")
+        return schema, build, lambda: default
+
+    def _class(self, annotation: Any, cls: type, args: tuple[Any, ...]) -> Node | None:
+        if cls is Context:
+            raise ConfigError("a Context must be a parameter of its own.")
+        if is_pydantic(cls):
+            return self._pydantic(annotation)
+        if found := leaf(cls):
+            return found
+        if record := record_of(cls, self._local_types):
+            return self._generic(cls, args, partial(self.record, record))
+        if cls is tuple and args and args[-1] is not ...:
+            return self._fixed([self.node(arg) for arg in args])
+        if issubclass(cls, abc.Mapping):
+            key, item = (*args, Any, Any)[:2]
+            return self._mapping(self.node(str if key is Any else key), self.node(item))
+        if issubclass(cls, abc.Set):
+            make: Any = frozenset if cls is frozenset else set
+        elif issubclass(list, cls) and issubclass(cls, abc.Iterable):
+            make = list
+        elif cls is tuple or cls.__name__ == "deque":
+            make = cls
+        else:
+            return None
+        return self._array(make, self.node(args[0] if args else Any))
+
+    def _pydantic(self, annotation: Any) -> Node:
+        return pydantic_node(
+            annotation, self._define, partial(setattr, self, "invents_values", True)
+        )
+
+    def _annotated(self, base: Any, metadata: Iterable[Any]) -> Node:
+        facts: dict[str, Any] = {}
+        rules = []
+        for each in metadata:
+            if isinstance(text := getattr(each, "documentation", each), str):
+                facts["description"] = text
+            elif is_field_info(each):
+                facts |= _constraints(each)
+                rules += each.metadata
+            elif type(each).__module__.startswith(("pydantic", "annotated_types", "msgspec")):
+                rules.append(each)
+        if any(type(rule) is not msgspec.Meta and _needs_pydantic(rule) for rule in rules):
+            return constrained(self._pydantic(Annotated[base, *rules]), facts)
+        for rule in rules:
+            facts |= _constraints(rule)
+        return constrained(self.node(base), facts)
+
+    def _generic(self, origin: Any, args: tuple[Any, ...], make: Callable[[], Node]) -> Node:
+        given = [self.node(arg) for arg in args]
+        outer = self._variables
+        self._variables = outer | dict(
+            zip(getattr(origin, "__parameters__", ()), given, strict=False)
+        )
+        for base in getattr(origin, "__orig_bases__", ()):
+            inherited = getattr(get_origin(base), "__parameters__", ())
+            self._variables |= zip(inherited, map(self.node, get_args(base)), strict=False)
+        try:
+            return self._define(
+                (origin, repr([node.schema for node in given])), origin.__name__, make
+            )
+        finally:
+            self._variables = outer
+
+    def _define(self, key: object, name: str, make: Callable[[], Node]) -> Node:
+        """A named type is written out in place, unless it holds itself."""
+        if key in self._open:
+            if key not in self._cyclic:
+                names = (f"{name}{number or ''}" for number in count())
+                self._cyclic[key] = next(n for n in names if n not in self._cyclic.values())
+            reference = {"$ref": f"#/$defs/{self._cyclic[key]}"}
+            return Node(reference, lambda value: self._nodes[key].build(value))
+        self._open.add(key)
+        node = self._nodes[key] if key in self._cyclic else make()
+        self._open.remove(key)
+        if key in self._cyclic:
+            self._definitions.setdefault(self._cyclic[key], node.schema)
+            node = self._nodes[key] = Node({"$ref": f"#/$defs/{self._cyclic[key]}"}, node.build)
+        return node
+
+    def _checker(self, node: Node) -> Callable[[], Checker]:
+        """Made on first use, when the definitions are complete."""
+        return cache(lambda: Checker(self.standalone(node.schema)))
+
+    def _union(self, members: list[Any]) -> Node:
+        nodes = [self.node(member) for member in members]
+        if len(nodes) == 1:
+            return nodes[0]
+        schema = {"anyOf": [each for n in nodes for each in _alternatives(n.schema)]}
+        exact = {kind for kind in (NoneType, bool, int, float) if kind in members}
+        others = [(node, self._checker(node)) for node in nodes if node is not NULL]
+
+        def build(value: Any) -> Any:
+            if type(value) in exact:
+                return value
+            if len(others) == 1:
+                return others[0][0].build(value)
+            failures = []
+            for node, checker in others:
+                if checker().accepts(value):
+                    try:
+                        return node.build(value)
+                    except Invalid as invalid:
+                        failures.append(invalid)
+            raise failures[0]
+
+        return Node(schema, build)
+
+    def _array(self, make: Callable[[Any], Any], item: Node) -> Node:
+        def build(value: list[Any]) -> Any:
+            items = value if item.build is same else _each(repeat(item.build), enumerate(value))
+            try:
+                return make(items)
+            except TypeError:
+                raise Invalid("should hold no arrays or objects") from None
+
+        return Node({"type": "array", "items": item.schema}, build)
+
+    def _fixed(self, items: list[Node]) -> Node:
+        schemas, builds = [item.schema for item in items], [item.build for item in items]
+        alike = all(schema == schemas[0] for schema in schemas)
+        layout: Schema = {"items": schemas[0]} if alike else {"prefixItems": schemas}
+        schema = {"type": "array", **layout, "minItems": len(items), "maxItems": len(items)}
+        return Node(schema, lambda value: tuple(_each(builds, enumerate(value))))
+
+    def _mapping(self, key: Node, item: Node) -> Node:
+        schema: Schema = {"type": "object", "additionalProperties": item.schema or True}
+        if key.schema.get("type") == "integer":
+            schema["propertyNames"] = {"pattern": "^-?[0-9]+$"}
+        elif key.schema.get("type") == "string" and len(key.schema) > 1:
+            schema["propertyNames"] = key.schema
+        checker = self._checker(key)
+
+        def build_key(name: str) -> Any:
+            with suppress(ToolError):
+                return key.build(checker().check(name))
+            raise Invalid("is not a valid key")
+
+        def build(value: dict[str, Any]) -> Any:
+            names = zip(value, value, strict=True)
+            keys = (
+                value
+                if key.schema == {"type": "string"} and key.build is same
+                else _each(repeat(build_key), names)
+            )
+            return dict(zip(keys, _each(repeat(item.build), value.items()), strict=True))
+
+        return Node(schema, build)
+
+
+def _each(builds: Iterable[Callable[[Any], Any]], items: Iterable[tuple[Any, Any]]) -> list[Any]:
+    built = []
+    for build, (step, item) in zip(builds, items, strict=False):
+        try:
+            built.append(build(item))
+        except Invalid as invalid:
+            raise invalid.under(step) from None
+    return built
+
+
+def _alternatives(schema: Schema) -> list[Schema]:
+    return schema["anyOf"] if schema.keys() == {"anyOf"} else [schema]
+
+
+def _constraints(source: object) -> dict[str, Any]:
+    found = {name: getattr(source, name, None) for name in CONSTRAINTS}
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _needs_pydantic(rule: object) -> bool:
+    return type(rule).__module__.startswith("pydantic") or not _constraints(rule)
+
+
+def _is_described(annotation: Any) -> bool:
+    notes = getattr(annotation, "__metadata__", ())
+    return any(isinstance(note, str) or getattr(note, "description", None) for note in notes)

@@ -1,0 +1,197 @@
+"""What a function takes and returns, read from its signature."""
+
+import inspect
+import re
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
+from inspect import CO_VARARGS, CO_VARKEYWORDS, Parameter
+from types import FrameType, FunctionType, MethodType, NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+from weakref import WeakKeyDictionary
+
+from treadle.errors import ConfigError
+from treadle.tools.context import Context
+from treadle.tools.descriptions import describe
+from treadle.tools.records import MISSING, Field, Record, resolve
+from treadle.tools.shapes import Shape
+
+# An app may build an agent for each request, out of the same functions.
+_known: WeakKeyDictionary[Any, dict[bool, "Signature"]] = WeakKeyDictionary()
+_local_types: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+
+
+class Signature:
+    """It holds no reference to its function, so that the cache lets go of both."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        source = innermost(function)
+        self._owner = qualified_name(function)
+        self._module = getattr(source, "__globals__", {})
+        self._locals = _local_types.get(source, {}) if type(source) is FunctionType else {}
+        self._returns = _inspect(function).return_annotation
+        self.description, self._described = describe(source)
+        if _is_instance(function):
+            self.description = self.description or describe(type(function))[0]
+        fixed = _fixed_keywords(function)
+        self._parameters = [p for p in parameters_of(function).values() if p.name not in fixed]
+        self._contexts = [p.name for p in self._parameters if self._is_context(p)]
+        self._positional = [p.name for p in self._parameters if p.kind is p.POSITIONAL_ONLY]
+
+    @cached_property
+    def shape(self) -> Shape:
+        fields = [self._field(p) for p in self._parameters if p.name not in self._contexts]
+        return Shape(Record(fields, owner=self._owner), local_types=self._locals)
+
+    @cached_property
+    def output_schema(self) -> dict[str, Any] | None:
+        if self._returns is Parameter.empty:
+            return None
+        with suppress(ConfigError):
+            return Shape(self._resolve(self._returns), local_types=self._locals).schema or None
+        return None
+
+    def bind(self, arguments: dict[str, Any], context: Context) -> tuple[list[Any], dict[str, Any]]:
+        if not self._contexts and not self._positional:
+            return [], arguments
+        named = arguments | dict.fromkeys(self._contexts, context)
+        return [named.pop(name) for name in self._positional], named
+
+    def _resolve(self, annotation: Any) -> Any:
+        return resolve(annotation, self._module, self._locals)
+
+    def _is_context(self, parameter: Parameter) -> bool:
+        with suppress(ConfigError):
+            return is_context(self._resolve(parameter.annotation))
+        return is_context(parameter.annotation)
+
+    def _field(self, parameter: Parameter) -> Field:
+        name, annotation, default = parameter.name, parameter.annotation, parameter.default
+        if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
+            raise _variadic(self._owner, str(parameter).partition(":")[0])
+        if annotation is Parameter.empty:
+            if name == "self":
+                raise ConfigError(
+                    f"{self._owner}, parameter 'self': give the method of an instance, not of "
+                    "its class."
+                )
+            annotation = type(default) if type(default) in (str, int, float, bool) else Any
+        try:
+            annotation = self._resolve(annotation)
+        except ConfigError as error:
+            raise ConfigError(f"{self._owner}, parameter {name!r}: {error}") from None
+        default = MISSING if default is Parameter.empty else default
+        return Field(name, annotation, default, description=self._described.get(name, ""))
+
+
+def signature_of(function: Callable[..., Any]) -> Signature:
+    bound = type(function) is MethodType
+    key = getattr(function, "__func__", function)
+    if type(key) is not FunctionType:
+        return Signature(function)
+    known = _known.setdefault(key, {})
+    if bound not in known:
+        known[bound] = Signature(function)
+    return known[bound]
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, Parameter]:
+    return _inspect(function).parameters
+
+
+def is_context(annotation: Any) -> bool:
+    """`Context`, also with a type argument, optional, or as text that cannot be evaluated."""
+    annotation = getattr(annotation, "__forward_arg__", annotation)
+    if isinstance(annotation, str):
+        return bool(re.match(r"['\"]?(Optional\[)?(\w+\.)*Context\b", annotation))
+    origin = get_origin(annotation)
+    if origin in (Annotated, Union, UnionType):
+        return is_context(next(arg for arg in get_args(annotation) if arg is not NoneType))
+    return (origin or annotation) is Context
+
+
+def innermost(function: Any) -> Any:
+    """What was written in the source, beneath partials, bindings and decorators."""
+    while True:
+        if isinstance(function, partial):
+            function = function.func
+        elif isinstance(function, MethodType):
+            function = function.__func__
+        elif "__wrapped__" in getattr(function, "__dict__", ()):
+            function = function.__wrapped__
+        elif _is_instance(function):
+            function = type(function).__call__
+        else:
+            return function
+
+
+def qualified_name(function: Any) -> str:
+    source = innermost(function)
+    return f"{getattr(source, '__module__', '')}.{getattr(source, '__qualname__', source)}"
+
+
+def refuse_variadic(function: Any) -> None:
+    """The check that costs nothing, made as soon as a function becomes a tool."""
+    source = innermost(function)
+    if type(source) is FunctionType and not hasattr(function, "__signature__"):
+        code = source.__code__
+        if code.co_flags & (CO_VARARGS | CO_VARKEYWORDS):
+            stars = "*" if code.co_flags & CO_VARARGS else "**"
+            name = code.co_varnames[code.co_argcount + code.co_kwonlyargcount]
+            raise _variadic(qualified_name(function), stars + name)
+
+
+def keep_local_types(function: Any) -> None:
+    """Postponed annotations may name the classes of an enclosing function, while that runs."""
+    source = innermost(function)
+    if type(source) is not FunctionType or "<locals>" not in source.__qualname__:
+        return
+    enclosing = source.__qualname__.rpartition(".<locals>")[0]
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_qualname != enclosing:
+        frame = frame.f_back
+    if frame and source not in _local_types:
+        _local_types[source] = {
+            name: value
+            for name, value in frame.f_locals.items()
+            if isinstance(value, type) or get_origin(value)
+        }
+
+
+def _variadic(owner: str, parameter: str) -> ConfigError:
+    return ConfigError(
+        f"{owner}, parameter {parameter!r}: a model needs named parameters. Name each one, take "
+        "a list or a dict, or give a JSON Schema with ProxyTool."
+    )
+
+
+def _inspect(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        if sys.version_info >= (3, 14):
+            from annotationlib import Format
+
+            return inspect.signature(function, annotation_format=Format.FORWARDREF)
+        return inspect.signature(function)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(
+            f"The signature of {qualified_name(function)} cannot be read. Wrap it in a function."
+        ) from error
+
+
+def _is_instance(function: Any) -> bool:
+    """An object whose class has a `__call__` written in Python."""
+    is_object = callable(function) and not isinstance(function, type)
+    return is_object and type(type(function).__call__) is FunctionType
+
+
+def _fixed_keywords(function: Any) -> set[str]:
+    """What a partial has set, such as a tenant or a key, is not the model's to see or change."""
+    fixed: set[str] = set()
+    while function is not None:
+        if isinstance(function, partial):
+            fixed.update(function.keywords)
+            function = function.func
+        else:
+            function = getattr(function, "__dict__", {}).get("__wrapped__")
+    return fixed
