@@ -12,11 +12,11 @@ from treadle.tools.binding import Binding
 from treadle.tools.calling import call_maybe_async
 from treadle.tools.checking import Checker
 from treadle.tools.context import Context
-from treadle.tools.descriptions import class_description
+from treadle.tools.descriptions import describe
 from treadle.tools.plain import canonical
 from treadle.tools.results import drained, is_stream
 from treadle.tools.shapes import Shape
-from treadle.tools.signature import Signature, parameters_of, signature_of
+from treadle.tools.signature import Signature, keep_local_types, parameters_of, signature_of
 from treadle.types.events import Pending
 from treadle.types.settings import ToolSpec
 
@@ -86,6 +86,7 @@ class Tool:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        keep_local_types(vars(cls).get("run"))
         # Python would make a method of `approval = lambda cents: ...`.
         for fact in ("approval", "reconcile", "remember"):
             value = vars(cls).get(fact)
@@ -103,7 +104,12 @@ class Tool:
     @cached_property
     def description(self) -> str:
         """By default the class's docstring, or else that of `run`."""
-        return class_description(type(self)) or self._signature.description
+        inherited = (describe(cls)[0] for cls in type(self).__mro__ if Tool in cls.__mro__[1:])
+        return (
+            describe(type(self))[0]
+            or self._signature.description
+            or next(filter(None, inherited), "")
+        )
 
     @property
     def origin(self) -> str:
@@ -117,10 +123,11 @@ class Tool:
         _ = self._approval, self._reconcile  # A mistake in either shows before the first request.
         return ToolSpec(self.name, self.description, self._input.schema)
 
-    @property
+    @cached_property
     def output_schema(self) -> dict[str, Any] | None:
         """A JSON Schema of the result, where it is known."""
-        return None if self.redact_result else self._signature.output_schema
+        known = hasattr(self, "run") and not self.redact_result
+        return self._signature.output_schema if known else None
 
     def validate(self, arguments: Arguments) -> Arguments:
         """Typed arguments, with defaults filled in. A `ToolError` says what to correct."""

@@ -108,9 +108,10 @@ class Checker:
         fields = schema.get("properties", {})
         filled = {name: self._filled(item, fields.get(name), 0) for name, item in value.items()}
         for name, field in fields.items():
-            if name not in filled and type(field) is dict and "default" in field:
-                if field["default"] is not None or type(field.get("type")) is not str:
-                    filled[name] = _copied(field["default"], 0)
+            if name in filled or type(field) is not dict or "default" not in field:
+                continue
+            if field["default"] is not None or type(field.get("type")) is not str:
+                filled[name] = _copied(field["default"], 0)
         return filled
 
     def _parts(self, schema: Schema) -> list[Any]:

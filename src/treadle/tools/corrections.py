@@ -6,8 +6,8 @@ No message repeats a value, since it may be a secret and messages reach the audi
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import reduce
+from itertools import pairwise
 from operator import getitem
 from typing import Any
 
@@ -42,15 +42,14 @@ RULES = {
 }
 
 
-@dataclass(slots=True)
-class Problem:
+class Problem(msgspec.Struct):
     """Either `text` says what is wrong at `path`, or `value` is none of the types and options."""
 
     path: Path
     text: str = ""
     value: Any = None
-    types: list[str] = field(default_factory=list)
-    options: list[Any] = field(default_factory=list)
+    types: list[str] = msgspec.field(default_factory=list)
+    options: list[Any] = msgspec.field(default_factory=list)
     is_field: bool = False
     """It is a declared field, rather than an item or an entry of a free dictionary."""
 
@@ -72,10 +71,9 @@ class Problem:
             word = self.value.strip().casefold()
             alike = [each for each in self.options if type(each) is str and each.casefold() == word]
             readings = alike if len(alike) == 1 else []
-            with suppress(ValueError, RecursionError, msgspec.DecodeError):
-                readings.append(
-                    msgspec.json.decode(word if len(word) <= 5 and word.isalpha() else self.value)
-                )
+            written = word if word in ("true", "false", "null") else self.value
+            with suppress(RecursionError, msgspec.DecodeError):
+                readings.append(msgspec.json.decode(written))
         return next((reading for reading in readings if self._takes(reading)), UNMENDED)
 
     def _takes(self, value: Any) -> bool:
@@ -117,7 +115,7 @@ def _read(error: Any, root: dict[str, Any]) -> Iterator[Problem]:
     path, kind, facts = tuple(error.instance_path), error.kind.name, error.kind.as_dict()
     if kind in ("type", "enum", "const"):
         steps = list(map(str, error.evaluation_path))
-        is_field = bool(path) and ("properties", path[-1]) in zip(steps, steps[1:], strict=False)
+        is_field = bool(path) and ("properties", path[-1]) in pairwise(steps)
         options = [*facts.values()] if kind == "const" else facts.get("options", [])
         yield Problem(path, "", error.instance, facts.get("types", []), options, is_field)
     elif kind in ("anyOf", "oneOf") and all(facts["context"]):

@@ -7,50 +7,50 @@ from itertools import islice, takewhile
 from types import CodeType
 from typing import Any
 
-_SECTION = r"(?m)^\s*(?:[A-Z][A-Za-z ]+:\s*$|-{3,}\s*$|[:@](?:param|arg|return|raise|ivar)\w*\b)"
+_HEADING = r"(?:Args|Arguments|Parameters|Params|Attributes)"
+# Where Google's, NumPy's and the reST and Epydoc styles list parameters.
+_PARAMETERS = (
+    rf"(?m)^{_HEADING}:[ \t]*\n(?:(?:[ \t].*)?\n)+"
+    rf"|^{_HEADING}[ \t]*\n-+[ \t]*\n(?:(?!.+\n-{{3}}).*\n)+"
+    r"|^[:@](?:param|parameter|arg|argument|type) .*\n(?:[ \t].*\n)*"
+)
 _DIRECTIVE = r"#\s*(?:!|-\*-|noqa\b|(?:type|pragma|pylint|pyright|ruff|fmt|mypy):|[-=#*%]{2})"
 
 
-def describe(source: Any) -> tuple[str, dict[str, str]]:
+def describe(source: Any, docstring: str | None = None) -> tuple[str, dict[str, str]]:
     """The description of a function or class, and those of its parameters or fields."""
-    written = _own_docstring(source) if isinstance(source, type) else inspect.getdoc(source)
-    summary, parameters = _parse(written or "")
+    written = docstring or (_own_docstring(source) if isinstance(source, type) else source.__doc__)
+    summary, parameters = _parse(inspect.cleandoc(written or ""))
     if isinstance(code := getattr(source, "__code__", None), CodeType):
         above, commented = _comments(code, source.__globals__)
         return summary or above, commented | parameters
     return summary, parameters
 
 
-def class_description(cls: type) -> str:
-    return describe(cls)[0]
-
-
 def _own_docstring(cls: type) -> str:
     written = vars(cls).get("__doc__") or ""
     # Dataclasses, named tuples and enums make one up.
     made_up = written.startswith(f"{cls.__name__}(") or written == "An enumeration."
-    return "" if made_up else inspect.cleandoc(written)
+    return "" if made_up else written
 
 
 def _parse(docstring: str) -> tuple[str, dict[str, str]]:
-    if "\n" not in docstring or not re.search(_SECTION, docstring):
+    """Only the parameters are taken out: the parser would drop prose under other headings."""
+    listed = "".join(re.findall(_PARAMETERS, f"{docstring}\n")) if "\n" in docstring else ""
+    if not listed:
         return docstring.strip(), {}
     import docstring_parser
 
     try:
         # The parser strips the indentation of every line but the first.
-        parsed = docstring_parser.parse("\n" + docstring)
+        entries = docstring_parser.parse(f"\n{listed}").params
     except docstring_parser.ParseError:
-        return docstring, {}
-    parameters = {
-        entry.arg_name: " ".join(entry.description.split())
-        for entry in parsed.params
-        if entry.description
-    }
-    summary = (parsed.description or "").strip()
-    if parsed.returns and parsed.returns.description:
-        summary = f"{summary}\n\nReturns: {parsed.returns.description}".strip()
-    return summary, parameters
+        entries = []
+    if not entries:
+        return docstring.strip(), {}
+    described = {each.arg_name: " ".join((each.description or "").split()) for each in entries}
+    rest = re.sub(_PARAMETERS, "", f"{docstring}\n").strip()
+    return rest, {name: text for name, text in described.items() if text}
 
 
 def _comments(code: CodeType, module: dict[str, Any]) -> tuple[str, dict[str, str]]:

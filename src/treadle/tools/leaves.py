@@ -74,7 +74,7 @@ _BOUNDS = {
 CONSTRAINTS = (*_BOUNDS, "min_length", "max_length", "pattern", "description", "examples")
 
 
-def leaf(cls: type) -> Node | None:
+def leaf(cls: Any) -> Node | None:
     if cls in _BUILT_IN:
         return _BUILT_IN[cls]
     if issubclass(cls, Enum):

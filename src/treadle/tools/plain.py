@@ -41,35 +41,48 @@ class _Walk:
     def __init__(self, normal: bool) -> None:
         self._normal = normal
         self._ancestors: set[int] = set()
+        # Kept once a cycle is met: the paths through a graph can be too many to write out.
+        self._written: dict[int, object] | None = None
 
     def visit(self, value: Any) -> Any:
         kind = type(value)
         if kind is str:
-            return encodable(value)
+            return value if value.isascii() else encodable(value)
         if value is None or kind is int or kind is bool:
             return value
         if kind is float:
             if not math.isfinite(value):
                 return str(value).replace("nan", "NaN").replace("inf", "Infinity")
             return int(value) if self._normal and value.is_integer() else value
-        if id(value) in self._ancestors:
-            return "[circular reference]"
+        identity = id(value)
+        if identity in self._ancestors or (self._written and identity in self._written):
+            self._written = self._written or {}
+            return "[circular reference]" if identity in self._ancestors else "[shown above]"
         if len(self._ancestors) > MAX_DEPTH:
             return "[nested too deeply]"
-        self._ancestors.add(id(value))
+        self._ancestors.add(identity)
         try:
-            if kind is dict:
-                pairs = {self._key(key): self.visit(item) for key, item in value.items()}
-                return dict(sorted(pairs.items())) if self._normal else pairs
-            if kind is list:
-                return [self.visit(item) for item in value]
-            if isinstance(value, set | frozenset):
-                return _in_order([self.visit(item) for item in value])
-            return self.visit(self._simpler(value))
+            plain = self._contents(value)
         except Exception as error:  # A user's `__str__`, property or iterator.
-            return f"[{kind.__name__} could not be read: {type(error).__name__}]"
-        finally:
-            self._ancestors.remove(id(value))
+            plain = f"[{kind.__name__} could not be read: {type(error).__name__}]"
+        self._ancestors.remove(identity)
+        if self._written is not None and type(plain) in (dict, list) and plain:
+            self._written[identity] = value
+        return plain
+
+    def _contents(self, value: Any) -> Any:
+        visit = self.visit
+        if type(value) is dict:
+            pairs = {
+                key if type(key) is str and key.isascii() else self._key(key): visit(item)
+                for key, item in value.items()
+            }
+            return dict(sorted(pairs.items())) if self._normal else pairs
+        if type(value) in (list, tuple):
+            return list(map(visit, value))
+        if isinstance(value, set | frozenset):
+            return _in_order(list(map(visit, value)))
+        return visit(self._simpler(value))
 
     def _key(self, key: Any) -> str:
         plain = self.visit(key)
@@ -77,7 +90,7 @@ class _Walk:
 
     def _simpler(self, value: Any) -> Any:
         """A value that is one step nearer to JSON."""
-        kind = type(value)
+        kind: Any = type(value)
         if isinstance(value, Enum):
             return value.value
         if isinstance(value, str):

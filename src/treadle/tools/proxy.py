@@ -30,7 +30,7 @@ class ProxyTool(Tool):
         if callback is not None and not callable(callback):
             raise ConfigError(f"Tool {name!r}: callback must be a function, not {callback!r}.")
         self.name = name
-        self.description = description
+        self.description = description or ""
         self.parameters = {} if parameters is None else parameters
         self.callback = callback
         self._declare(facts)

@@ -4,7 +4,6 @@ import dataclasses
 import sys
 import typing
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, ForwardRef, get_args, get_origin
 
@@ -16,8 +15,7 @@ from treadle.tools.descriptions import describe
 MISSING: Any = dataclasses.MISSING
 
 
-@dataclass(slots=True)
-class Field:
+class Field(msgspec.Struct):
     name: str
     annotation: Any
     default: Any = MISSING
@@ -29,8 +27,7 @@ class Field:
     """It may be left out, and whoever makes the record knows what to do then."""
 
 
-@dataclass(slots=True)
-class Record:
+class Record(msgspec.Struct):
     fields: list[Field]
     owner: str
     make: Callable[..., Any] | None = None
@@ -128,7 +125,7 @@ def _dataclass_fields(cls: Any) -> list[Field]:
 def _struct_fields(cls: Any) -> list[Field]:
     # `msgspec.structs.fields` evaluates annotations, and knows nothing of local classes.
     names, defaults = cls.__struct_fields__, cls.__struct_defaults__
-    padded = [msgspec.NODEFAULT] * (len(names) - len(defaults)) + list(defaults)
+    padded: list[Any] = [msgspec.NODEFAULT] * (len(names) - len(defaults)) + list(defaults)
     fields = []
     for name, key, default in zip(names, cls.__struct_encode_fields__, padded, strict=True):
         fields.append(field := Field(name, Any, key=key, optional=default is msgspec.UNSET))

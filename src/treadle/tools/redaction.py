@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -22,12 +22,16 @@ _SECRET_ENDING = (
 )
 _ORDINARY_ENDING = r"(?:page|next|continuation|pagination|sync|max|stop|[eb]os|pad|per)token$"
 # Too short to look for inside another word.
-_SECRET_WORDS = frozenset(
-    ("pwd", "pw", "pass", "pin", "otp", "totp", "ssn", "jwt", "auth", "bearer", "pan")
-)
-_URL_PASSWORD = r"(://[^\s:/?#]*:)[^\s/?#]+(?=@)"
-_QUERY_FIELD = r"(?<=[?&#])([\w.\-]+=)[^\s&#'\"`;|<>$()]+"
+_SECRET_WORDS = {"pwd", "pw", "pass", "pin", "otp", "totp", "ssn", "jwt", "auth", "bearer"}
+
+_URL_PASSWORD = r"(://[^\s:/?#]*:)([^\s/?#]+)(?=@)"
 _BEARER = r"(?i)(authorization:[ \t]*(?:bearer|basic|token)[ \t]+)[\w.~+/=\-]+"
+# A name before its value: in JSON, a Python dict, a query, a command or a connection string.
+_NAME = r"""(?<!\\)["']([^"'\n]{1,100})["']\s{0,20}:\s*|(?<![\w.\-])([\w.\-]+)="""
+_QUOTED = r""""(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?"""
+_QUOTED_WORD = r"""(["'])(?:Bearer |Basic )?[^\s"']*\1?"""
+_BARE = r"""[^\s,&#'"`;|<>$(){}\[\]]+"""
+_SHELL_SYNTAX = r"(\$\(|[`;|&<>])"
 
 
 def redacted(arguments: dict[str, Any], declared: Sequence[str] = ()) -> dict[str, Any]:
@@ -92,50 +96,59 @@ class _Hider:
     def _text(self, text: str, depth: int) -> str:
         if ":" not in text and "=" not in text:
             return text
-        if "{" in text:
-            text = self._embedded_json(text, depth)
+        parsed = _parsed(text)
         if self._secrets:
-            if "://" in text:
-                text = re.sub(_URL_PASSWORD, rf"\1{HIDDEN}", text)
-                text = re.sub(_QUERY_FIELD, self._query_field, text)
+            text = re.sub(_URL_PASSWORD, lambda found: found[1] + self._mask(found[2]), text)
             text = re.sub(_BEARER, rf"\1{HIDDEN}", text)
-        return text
+            # Where it may be a command, hiding more than a word could hide what it does.
+            return self._named_values(text, _end_of_word if parsed is None else _end_of_value)
+        if parsed is None:
+            return self._named_values(text, _end_of_value)
+        shown = self.visit(parsed, depth + 1)
+        return text if shown == parsed else json.dumps(shown, ensure_ascii=False)
 
-    def _query_field(self, match: re.Match[str]) -> str:
-        return match[1] + HIDDEN if self._hides(match[1][:-1], "") else match[0]
-
-    def _embedded_json(self, text: str, depth: int) -> str:
-        """Hide fields wherever the text holds JSON: all of it, a line of it, or a cut-off part.
-
-        The rest of the text stays exactly as it was.
-        """
-        pieces, copied, position = [], 0, 0
-        keys = re.compile(r'"((?:[^"\\\n]|\\.){1,200})"\s*:\s*')
-        while match := keys.search(text, position):
-            position = match.end()
-            name = _decoded(text, match.start())[0]
-            hides = self._hides(name, "")
-            if not hides and not text.startswith('"', position):
+    def _named_values(self, text: str, find_end: Callable[[str, int], int]) -> str:
+        """Hide the values that follow hidden names, and leave the rest exactly as it is."""
+        pieces, copied = [], 0
+        for found in re.finditer(_NAME, text):
+            start = found.end()
+            if start <= copied or not self._hides(found[1] or found[2], ""):
                 continue
-            value, end = _decoded(text, position)
-            if hides and value is _UNREADABLE and not self._secrets:
-                end = len(text)
-            elif value is _UNREADABLE:
-                continue
-            shown = HIDDEN if self._hides(name, value) else self.visit(value, depth + 1)
-            if shown != value:
-                pieces += [text[copied:position], json.dumps(shown, ensure_ascii=False)]
-                copied = end
-            position = end
+            value = text[start : find_end(text, start)]
+            is_switch = self._secrets and value.lower() in ("true", "false", "null", "none")
+            if value and not is_switch:
+                opening = value[0] if value[0] in "\"'" else ""
+                closing = opening if value[1:].endswith(opening) else ""
+                secret = value[len(opening) : len(value) - len(closing)]
+                pieces += [text[copied:start], opening, self._mask(secret), closing]
+                copied = start + len(value)
         return "".join([*pieces, text[copied:]])
 
+    def _mask(self, secret: str) -> str:
+        """A command cannot be smuggled past an approver as a password: its syntax still shows."""
+        parts = re.split(_SHELL_SYNTAX, secret) if self._secrets else [secret]
+        return "".join(part if odd % 2 else part and HIDDEN for odd, part in enumerate(parts))
 
-_UNREADABLE = object()
-_scan = json.JSONDecoder(strict=False).raw_decode
 
-
-def _decoded(text: str, start: int) -> tuple[Any, int]:
+def _parsed(text: str) -> Any:
     try:
-        return _scan(text, start)
+        return json.loads(text.removeprefix("\ufeff"))
     except (ValueError, RecursionError):
-        return _UNREADABLE, start
+        return None
+
+
+def _end_of_word(text: str, start: int) -> int:
+    found = re.compile(f"{_QUOTED_WORD}|{_BARE}").match(text, start)
+    return found.end() if found else start
+
+
+def _end_of_value(text: str, start: int) -> int:
+    if not text.startswith(("{", "["), start):
+        found = re.compile(f"{_QUOTED}|{_BARE}").match(text, start)
+        return found.end() if found else start
+    depth = 0
+    for token in re.compile(rf"{_QUOTED}|[\[\]{{}}]").finditer(text, start):
+        depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
+        if depth == 0:
+            return token.end()
+    return len(text)

@@ -32,6 +32,12 @@ class ToolReturn:
 
     value: Any
     sources: Sequence[Source] = ()
+    """A URL, or a dict with `url` and `title`, does for a `Source`."""
+
+    def __post_init__(self) -> None:
+        # The log could not read back a source with, say, a title of `None`.
+        given = [self.sources] if isinstance(self.sources, str | dict | Source) else self.sources
+        object.__setattr__(self, "sources", tuple(map(_source, jsonable(given or ()))))
 
 
 def to_content(value: Any, redact: Sequence[str] = ()) -> tuple[Content, ...]:
@@ -89,6 +95,12 @@ def _blocks(value: Any, redact: Sequence[str]) -> Iterator[Content]:
         text = plain if type(plain) is str else msgspec.json.encode(plain).decode()
         if text.strip():
             yield Text(_storable(text))
+
+
+def _source(plain: Any) -> Source:
+    fields = plain if isinstance(plain, dict) else {"url": plain}
+    names = fields.keys() & Source.__struct_fields__
+    return Source(**{name: _storable(str(fields[name] or "")) for name in names})
 
 
 def _media_in(data: bytes | bytearray) -> Content | None:

@@ -3,10 +3,9 @@
 import sys
 from collections import abc
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from enum import Enum
 from functools import cache, partial
-from itertools import count, repeat
+from itertools import count
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -14,6 +13,7 @@ import msgspec
 
 from treadle.errors import ConfigError, ToolError
 from treadle.tools.checking import Checker, Schema
+from treadle.tools.containers import LateChecker, array, fixed_tuple, mapping, union
 from treadle.tools.context import Context
 from treadle.tools.corrections import Invalid, correction
 from treadle.tools.leaves import CONSTRAINTS, NULL, Node, choice, constrained, leaf, same
@@ -82,7 +82,9 @@ class _Compiler:
         if origin is Literal:
             return choice(args)
         if origin in (Union, UnionType):
-            return self._union([arg for arg in args if arg is not msgspec.UnsetType])
+            nodes = [self.node(arg) for arg in args if arg is not msgspec.UnsetType]
+            exact = {kind for kind in (NoneType, bool, int, float) if kind in args}
+            return union([(node, self._checker(node)) for node in nodes], exact)
         if isinstance(annotation, TypeVar):
             return self._variables.get(annotation) or self.node(annotation.__bound__ or Any)
         if hasattr(annotation, "__supertype__"):  # NewType
@@ -173,10 +175,11 @@ class _Compiler:
         if record := record_of(cls, self._local_types):
             return self._generic(cls, args, partial(self.record, record))
         if cls is tuple and args and args[-1] is not ...:
-            return self._fixed([self.node(arg) for arg in args])
+            return fixed_tuple([self.node(arg) for arg in args])
         if issubclass(cls, abc.Mapping):
             key, item = (*args, Any, Any)[:2]
-            return self._mapping(self.node(str if key is Any else key), self.node(item))
+            keys = self.node(str if key is Any else key)
+            return mapping(keys, self._checker(keys), self.node(item))
         if issubclass(cls, abc.Set):
             make: Any = frozenset if cls is frozenset else set
         elif issubclass(list, cls) and issubclass(cls, abc.Iterable):
@@ -185,7 +188,7 @@ class _Compiler:
             make = cls
         else:
             return None
-        return self._array(make, self.node(args[0] if args else Any))
+        return array(make, self.node(args[0] if args else Any))
 
     def _pydantic(self, annotation: Any) -> Node:
         return pydantic_node(
@@ -241,88 +244,9 @@ class _Compiler:
             node = self._nodes[key] = Node({"$ref": f"#/$defs/{self._cyclic[key]}"}, node.build)
         return node
 
-    def _checker(self, node: Node) -> Callable[[], Checker]:
+    def _checker(self, node: Node) -> LateChecker:
         """Made on first use, when the definitions are complete."""
         return cache(lambda: Checker(self.standalone(node.schema)))
-
-    def _union(self, members: list[Any]) -> Node:
-        nodes = [self.node(member) for member in members]
-        if len(nodes) == 1:
-            return nodes[0]
-        schema = {"anyOf": [each for n in nodes for each in _alternatives(n.schema)]}
-        exact = {kind for kind in (NoneType, bool, int, float) if kind in members}
-        others = [(node, self._checker(node)) for node in nodes if node is not NULL]
-
-        def build(value: Any) -> Any:
-            if type(value) in exact:
-                return value
-            if len(others) == 1:
-                return others[0][0].build(value)
-            failures = []
-            for node, checker in others:
-                if checker().accepts(value):
-                    try:
-                        return node.build(value)
-                    except Invalid as invalid:
-                        failures.append(invalid)
-            raise failures[0]
-
-        return Node(schema, build)
-
-    def _array(self, make: Callable[[Any], Any], item: Node) -> Node:
-        def build(value: list[Any]) -> Any:
-            items = value if item.build is same else _each(repeat(item.build), enumerate(value))
-            try:
-                return make(items)
-            except TypeError:
-                raise Invalid("should hold no arrays or objects") from None
-
-        return Node({"type": "array", "items": item.schema}, build)
-
-    def _fixed(self, items: list[Node]) -> Node:
-        schemas, builds = [item.schema for item in items], [item.build for item in items]
-        alike = all(schema == schemas[0] for schema in schemas)
-        layout: Schema = {"items": schemas[0]} if alike else {"prefixItems": schemas}
-        schema = {"type": "array", **layout, "minItems": len(items), "maxItems": len(items)}
-        return Node(schema, lambda value: tuple(_each(builds, enumerate(value))))
-
-    def _mapping(self, key: Node, item: Node) -> Node:
-        schema: Schema = {"type": "object", "additionalProperties": item.schema or True}
-        if key.schema.get("type") == "integer":
-            schema["propertyNames"] = {"pattern": "^-?[0-9]+$"}
-        elif key.schema.get("type") == "string" and len(key.schema) > 1:
-            schema["propertyNames"] = key.schema
-        checker = self._checker(key)
-
-        def build_key(name: str) -> Any:
-            with suppress(ToolError):
-                return key.build(checker().check(name))
-            raise Invalid("is not a valid key")
-
-        def build(value: dict[str, Any]) -> Any:
-            names = zip(value, value, strict=True)
-            keys = (
-                value
-                if key.schema == {"type": "string"} and key.build is same
-                else _each(repeat(build_key), names)
-            )
-            return dict(zip(keys, _each(repeat(item.build), value.items()), strict=True))
-
-        return Node(schema, build)
-
-
-def _each(builds: Iterable[Callable[[Any], Any]], items: Iterable[tuple[Any, Any]]) -> list[Any]:
-    built = []
-    for build, (step, item) in zip(builds, items, strict=False):
-        try:
-            built.append(build(item))
-        except Invalid as invalid:
-            raise invalid.under(step) from None
-    return built
-
-
-def _alternatives(schema: Schema) -> list[Schema]:
-    return schema["anyOf"] if schema.keys() == {"anyOf"} else [schema]
 
 
 def _constraints(source: object) -> dict[str, Any]:

@@ -9,29 +9,26 @@ from functools import cached_property, partial
 from inspect import CO_VARARGS, CO_VARKEYWORDS, Parameter
 from types import FrameType, FunctionType, MethodType, NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
-from weakref import WeakKeyDictionary
 
 from treadle.errors import ConfigError
 from treadle.tools.context import Context
 from treadle.tools.descriptions import describe
 from treadle.tools.records import MISSING, Field, Record, resolve
+from treadle.tools.results import ToolReturn
 from treadle.tools.shapes import Shape
-
-# An app may build an agent for each request, out of the same functions.
-_known: WeakKeyDictionary[Any, dict[bool, "Signature"]] = WeakKeyDictionary()
-_local_types: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+from treadle.types.messages import File, Image, Text
 
 
 class Signature:
-    """It holds no reference to its function, so that the cache lets go of both."""
-
     def __init__(self, function: Callable[..., Any]) -> None:
         source = innermost(function)
         self._owner = qualified_name(function)
         self._module = getattr(source, "__globals__", {})
-        self._locals = _local_types.get(source, {}) if type(source) is FunctionType else {}
+        self._locals = getattr(source, "_treadle_local_types", {})
         self._returns = _inspect(function).return_annotation
-        self.description, self._described = describe(source)
+        # A wrapper may have been given a docstring of its own.
+        outer = function.__doc__ if type(function) is FunctionType else None
+        self.description, self._described = describe(source, outer)
         if _is_instance(function):
             self.description = self.description or describe(type(function))[0]
         fixed = _fixed_keywords(function)
@@ -49,7 +46,8 @@ class Signature:
         if self._returns is Parameter.empty:
             return None
         with suppress(ConfigError):
-            return Shape(self._resolve(self._returns), local_types=self._locals).schema or None
+            if not _holds_content(returns := self._resolve(self._returns)):
+                return _opened(Shape(returns, local_types=self._locals).schema) or None
         return None
 
     def bind(self, arguments: dict[str, Any], context: Context) -> tuple[list[Any], dict[str, Any]]:
@@ -62,6 +60,8 @@ class Signature:
         return resolve(annotation, self._module, self._locals)
 
     def _is_context(self, parameter: Parameter) -> bool:
+        if parameter.annotation is Parameter.empty:
+            return parameter.name == "ctx"
         with suppress(ConfigError):
             return is_context(self._resolve(parameter.annotation))
         return is_context(parameter.annotation)
@@ -86,14 +86,15 @@ class Signature:
 
 
 def signature_of(function: Callable[..., Any]) -> Signature:
-    bound = type(function) is MethodType
-    key = getattr(function, "__func__", function)
-    if type(key) is not FunctionType:
+    """Kept on the function, since an app may build an agent of the same ones for each request."""
+    plain = getattr(function, "__func__", function)
+    if type(plain) is not FunctionType:
         return Signature(function)
-    known = _known.setdefault(key, {})
-    if bound not in known:
-        known[bound] = Signature(function)
-    return known[bound]
+    key = (plain, plain is function)  # `functools.wraps` copies attributes to another function.
+    known, signature = vars(plain).get("_treadle_signature", (None, None))
+    if known != key:
+        vars(plain)["_treadle_signature"] = (key, signature := Signature(function))
+    return signature  # type: ignore[no-any-return]
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, Parameter]:
@@ -151,12 +152,27 @@ def keep_local_types(function: Any) -> None:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_qualname != enclosing:
         frame = frame.f_back
-    if frame and source not in _local_types:
-        _local_types[source] = {
+    if frame and "_treadle_local_types" not in vars(source):
+        vars(source)["_treadle_local_types"] = {
             name: value
             for name, value in frame.f_locals.items()
             if isinstance(value, type) or get_origin(value)
         }
+
+
+def _holds_content(annotation: Any) -> bool:
+    is_content = annotation in (Text, Image, File, bytes, ToolReturn)
+    return is_content or any(map(_holds_content, get_args(annotation)))
+
+
+def _opened(schema: Any) -> Any:
+    """A result may have fields that its constructor does not take, such as computed ones."""
+    if isinstance(schema, list):
+        return [_opened(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    closed = ("additionalProperties", False)
+    return {key: _opened(item) for key, item in schema.items() if (key, item) != closed}
 
 
 def _variadic(owner: str, parameter: str) -> ConfigError:

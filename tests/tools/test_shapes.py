@@ -1,0 +1,296 @@
+"""JSON becomes typed values: lax where the meaning is plain, with a correction elsewhere."""
+
+import enum
+import json
+from dataclasses import InitVar, dataclass, field
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from pathlib import Path
+from typing import (
+    Annotated,
+    Any,
+    Generic,
+    Literal,
+    NamedTuple,
+    NewType,
+    NotRequired,
+    TypedDict,
+    TypeVar,
+)
+from uuid import UUID, uuid4
+
+import jsonschema_rs
+import msgspec
+import pydantic
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from treadle.errors import ToolError
+from treadle.tools import tool
+from treadle.tools.shapes import Shape
+
+T = TypeVar("T")
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+@dataclass
+class Line:
+    sku: str
+    count: int = 1
+    tags: list[str] = field(default_factory=list)
+
+    def __post_init__(self):
+        if self.count == 13:
+            raise ValueError("we sell no thirteen")
+
+
+@dataclass
+class Tree:
+    name: str
+    children: list["Tree"] = field(default_factory=list)
+
+
+@dataclass
+class Page(Generic[T]):
+    items: list[T]
+
+
+@dataclass
+class Scaled:
+    size: int
+    factor: InitVar[int] = 1
+    label: str = field(init=False, default="")
+
+    def __post_init__(self, factor):
+        self.size *= factor
+
+
+class Filter(TypedDict):
+    since: "date"
+    limit: "NotRequired[int]"
+
+
+class Point(NamedTuple):
+    x: float
+    y: float = 0
+
+
+class Card(msgspec.Struct, tag="card", rename="camel"):
+    last_four: str
+    notes: list[str] = []
+
+
+class Cash(msgspec.Struct, tag="cash"):
+    till: int
+
+
+class Address(pydantic.BaseModel):
+    title: str
+    zip_code: str = pydantic.Field(alias="zip")
+
+    @pydantic.field_validator("zip_code")
+    @classmethod
+    def has_digits(cls, value):
+        assert value.isdigit(), "use digits"
+        return value
+
+
+class Person(pydantic.BaseModel, strict=True):
+    born: date
+    home: Address | None = None
+    friends: list["Person"] = []
+
+
+Price = Annotated[Decimal, msgspec.Meta(le=100)]
+ONE = "00000000-0000-0000-0000-000000000001"
+EXACT = [
+    (float, 3, 3.0),
+    (int, 3.0, 3),
+    (int | float, 2.0, 2.0),
+    (int | str, "3", "3"),
+    (str | None, "null", "null"),
+    (date | str, "soon", "soon"),
+    (date | str, "2030-01-31", date(2030, 1, 31)),
+    (datetime, "2030-01-31T10:00:00Z", datetime(2030, 1, 31, 10, tzinfo=UTC)),
+    (time, "14:30", time(14, 30)),
+    (timedelta, "PT90M", timedelta(minutes=90)),
+    (Price, 19.99, Decimal("19.99")),
+    (Price, "0.12345678901234567890123", Decimal("0.12345678901234567890123")),
+    (UUID, ONE, UUID(ONE)),
+    (Path, "a/b", Path("a/b")),
+    (bytes, "aGk=", b"hi"),
+    (NewType("Id", int), 4, 4),
+    (Literal[1, True], True, True),
+    (Colour, "red", Colour.RED),
+    (set[Colour], ["red", "red"], {Colour.RED}),
+    (tuple[str, date], ["a", "2030-01-31"], ("a", date(2030, 1, 31))),
+    (tuple[int, ...], [1, 2], (1, 2)),
+    (dict[int, Colour], {"7": "blue"}, {7: Colour.BLUE}),
+    (dict[Colour, Any], {"red": [None]}, {Colour.RED: [None]}),
+    (Line, {"sku": "a"}, Line("a")),
+    (Line | Tree, {"name": "a"}, Tree("a")),
+    (Tree, {"name": "a", "children": [{"name": "b"}]}, Tree("a", [Tree("b")])),
+    (Page[Page[Colour]], {"items": [{"items": ["red"]}]}, Page([Page([Colour.RED])])),
+    (Scaled, {"size": 2, "factor": 3}, Scaled(6)),
+    (Filter, {"since": "2030-01-31"}, {"since": date(2030, 1, 31)}),
+    (Point, {"x": 1}, Point(1.0)),
+    (Card | Cash, {"type": "card", "lastFour": "1234"}, Card("1234")),
+    (list[Address], [{"title": "Dr", "zip": "1"}], [Address(title="Dr", zip="1")]),
+    (
+        Person,
+        {"born": "2000-01-01", "friends": [{"born": "2001-01-01"}]},
+        Person(born=date(2000, 1, 1), friends=[Person(born=date(2001, 1, 1))]),
+    ),
+]
+LAX = [
+    (int, " 3 ", 3),
+    (float, "2.5", 2.5),
+    (bool, "False", False),
+    (str, 1042, "1042"),
+    (str, "a\ud800", "a\ufffd"),
+    (int | None, "3", 3),
+    (int | None, "null", None),
+    (Colour | None, "Red", Colour.RED),
+    (Literal[1, 2], "2", 2),
+    (list[int], '["1", 2]', [1, 2]),
+    (Line, {"sku": "a", "count": None, "tags": None}, Line("a")),
+    (list[Line] | None, [json.dumps({"sku": 1, "tags": '["x"]'})], [Line("1", tags=["x"])]),
+    (Card | Cash, {"type": "cash", "till": "4"}, Cash(4)),
+    (Tree, {"name": "a", "children": [{"name": 1, "children": None}]}, Tree("a", [Tree("1")])),
+    (Address, '{"title": "Dr", "zip": 12}', Address(title="Dr", zip="12")),
+]
+
+
+@pytest.mark.parametrize(("annotation", "value", "expected"), EXACT + LAX)
+def test_json_becomes_the_declared_type(annotation, value, expected):
+    before = repr(value)
+    converted = Shape(annotation).convert(value)
+    assert (converted, type(converted)) == (expected, type(expected))
+    assert repr(value) == before
+
+
+@pytest.mark.parametrize(("annotation", "value", "_"), EXACT)
+def test_the_schema_is_valid_and_takes_the_value(annotation, value, _):
+    assert jsonschema_rs.is_valid(Shape(annotation).schema, value)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "message"),
+    [
+        (int, 2.5, "The value should be an integer, not a number."),
+        (int, True, "The value should be an integer, not a boolean."),
+        (int, "1,000", "The value should be an integer, not a string."),
+        (bool, 1, "The value should be a boolean, not an integer."),
+        (str, 10.5, "The value should be a string, not a number."),
+        (float, float("nan"), "The value should be a number, not a string."),
+        (list[str], "a, b", "The value should be an array, not a string."),
+        (list[int], "[1, 2", "The value should be an array, not a string."),
+        (Colour | None, "green", 'The value should be "red", "blue" or null.'),
+        (date, "2030-02-30", "The value should be a real date, written like 2030-01-31."),
+        (Price, 101, "The value should be at most 100."),
+        (Price, "101", "The value should be at most 100."),
+        (Price, "NaN", "The value should be a number, like 19.99."),
+        (tuple[int, int], [1], "The value should have 2 or more items."),
+        (dict[str, int], {"a": None}, "`a` should be an integer, not null."),
+        (Line, {"sku": None}, "`sku` is missing: give a string."),
+        (Line, {"sku": "a", "n": 1}, "`n` is not a known field. The fields are: sku, count, tags."),
+        (list[Line], [{"sku": "a", "count": 13}], "`[0]` is not valid: we sell no thirteen."),
+        (Line | None, {"sku": "a", "tags": [[]]}, "`tags[0]` should be a string, not an array."),
+        (Card | Cash, {"type": "cash"}, "`till` is missing: give an integer."),
+        (Card | Cash, {"type": "gold", "till": 1}, '`type` should be "card" or "cash".'),
+        (
+            Address,
+            {"title": "", "zip": "1", "city": ""},
+            "`city` is not a known field. The fields are: title, zip.",
+        ),
+    ],
+)
+def test_a_correction_names_the_field_and_what_it_should_be(annotation, value, message):
+    with pytest.raises(ToolError) as raised:
+        Shape(annotation).convert(value)
+    assert str(raised.value) == message
+
+
+def test_a_pydantic_validator_is_heard():
+    with pytest.raises(ToolError, match=r"`\[0\].home.zip` is not valid: .*use digits"):
+        Shape(list[Person]).convert([{"born": "2000-01-01", "home": {"title": "", "zip": "x"}}])
+
+
+def test_corrections_are_bounded_and_repeat_no_value():
+    with pytest.raises(ToolError, match="990 more problems") as raised:
+        Shape(list[int]).convert(["hunter2"] * 1000)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_nesting_has_a_limit():
+    tree = {"name": "leaf"}
+    for _ in range(5000):
+        tree = {"name": "branch", "children": [tree]}
+    with pytest.raises(ToolError, match="nested more than 64"):
+        Shape(Tree).convert(tree)
+
+
+def test_only_cyclic_types_are_left_as_references():
+    schema = Shape(Person).schema
+    assert schema["type"] == "object"
+    assert list(schema["$defs"]) == ["Person"]
+    assert schema["properties"]["home"]["anyOf"][0] == {
+        "type": "object",
+        "properties": {"title": {"type": "string"}, "zip": {"type": "string"}},
+        "required": ["title", "zip"],
+        "additionalProperties": False,
+    }
+
+
+SHAPES = [Shape(annotation) for annotation, *_ in EXACT + LAX]
+WORDS = st.sampled_from(["sku", "name", "children", "type", "cash", "items", "born", "7", "[1]"])
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | WORDS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(JSON)
+def test_any_json_is_converted_or_corrected(value):
+    for shape in SHAPES:
+        try:
+            shape.convert(value)
+        except ToolError as error:
+            assert str(error).startswith(("`", "The value"))
+
+
+def plain(function, arguments):
+    made = tool(function)
+    return json.dumps(made.plain(made.validate(arguments)))
+
+
+def test_equal_calls_have_one_plain_form():
+    def pay(amount: Decimal, to: set[str], extra: dict, line: Line, rate: float = 1): ...
+
+    one = {"amount": "10.50", "to": ["b", "a"], "extra": {"x": 1.0, "y": 2}, "line": {"sku": "s"}}
+    other = {"line": {"count": "1", "sku": "s"}, "extra": {"y": 2, "x": 1}, "to": ["a", "b"]}
+    assert plain(pay, one) == plain(pay, other | {"amount": 10.5, "rate": 1.0})
+    assert plain(pay, one) != plain(pay, one | {"amount": "105"})
+
+
+def test_a_made_up_default_does_not_make_a_repeated_call_look_new():
+    @dataclass
+    class Refund:
+        cents: int
+        id: UUID = field(default_factory=uuid4)
+
+    class Charge(pydantic.BaseModel):
+        cents: int
+        at: datetime = pydantic.Field(default_factory=datetime.now)
+
+    def refund(order: Refund): ...
+    def charge(order: Charge): ...
+
+    for function in (refund, charge):
+        assert plain(function, {"order": {"cents": "5"}}) == '{"order": {"cents": 5}}'
