@@ -1,0 +1,154 @@
+"""Collects the pieces of one reply as they arrive, and tells the listener about each."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from treadle.models.arguments import is_whole, read_arguments
+from treadle.types.data import encodable
+from treadle.types.ids import new_id
+from treadle.types.live import (
+    ArgumentsDelta,
+    BlockEnd,
+    BlockStart,
+    Emit,
+    ReasoningDelta,
+    TextDelta,
+    UsageReported,
+)
+from treadle.types.messages import Opaque, Part, Reasoning, Text, ToolCall
+from treadle.types.reply import FinishReason, Reply, Source
+from treadle.types.usage import Pricing, Usage
+
+Kind = Literal["text", "reasoning", "call"]
+
+
+class Block:
+    """A part in the making."""
+
+    __slots__ = ("cut_off", "id", "index", "kind", "name", "open", "pieces", "state")
+
+    def __init__(self, kind: Kind, index: int, name: str = "", id: str = "") -> None:
+        self.kind = kind
+        self.index = index
+        self.name = name
+        self.id = id
+        self.pieces: list[str] = []
+        self.state: dict[str, Any] | None = None
+        self.open = True
+        self.cut_off = False
+
+
+class ReplyBuilder:
+    def __init__(self, emit: Emit | None, tool_names: Mapping[str, str] | None = None) -> None:
+        self.emit = emit
+        self.tool_names = tool_names or {}
+        """The real names of the tools that go by another on the wire."""
+        self.blocks: list[Block | Part] = []
+        self.usage = Usage()
+        self.finish_reason: FinishReason | None = None
+        self.raw_finish_reason: str | None = None
+        self.refusal = ""
+        self.model_id = ""
+        self.metadata: dict[str, Any] = {}
+        self._sources: dict[str, Source] = {}
+        self._text: Block | None = None
+        self._reasoning: Block | None = None
+
+    def start(self, kind: Kind, name: str = "", id: str = "") -> Block:
+        """Begin a block. Calls stay open side by side; any other block ends here."""
+        self.end(self._text or self._reasoning)
+        block = Block(kind, len(self.blocks), self.tool_names.get(name, name), id)
+        self.blocks.append(block)
+        if kind == "text":
+            self._text = block
+        elif kind == "reasoning":
+            self._reasoning = block
+        if self.emit:
+            self.emit(BlockStart(block.index, kind, block.name))
+        return block
+
+    def end(self, block: Block | None) -> None:
+        if block and block.open:
+            block.open = False
+            if block.kind != "call":
+                self._text = self._reasoning = None
+            if self.emit:
+                self.emit(BlockEnd(block.index))
+
+    def text(self, piece: str) -> Block:
+        block = self._text or self.start("text")
+        if piece:
+            block.pieces.append(piece)
+            if self.emit:
+                self.emit(TextDelta(piece, block.index))
+        return block
+
+    def reasoning(self, piece: str) -> Block:
+        block = self._reasoning or self.start("reasoning")
+        if piece:
+            block.pieces.append(piece)
+            if self.emit:
+                self.emit(ReasoningDelta(piece, block.index))
+        return block
+
+    def arguments(self, call: Block, piece: str) -> None:
+        call.pieces.append(piece)
+        if self.emit:
+            self.emit(ArgumentsDelta(piece, call.index))
+
+    def add(self, part: Part) -> None:
+        """Take a finished part that listeners are not shown."""
+        self.end(self._text or self._reasoning)
+        self.blocks.append(part)
+
+    def opaque(self, state: dict[str, Any]) -> None:
+        self.add(Opaque(state))
+
+    def source(self, url: str | None, title: str | None = None) -> None:
+        if url and not (url in self._sources and self._sources[url].title):
+            self._sources[url] = Source(url, title or "")
+
+    def build(
+        self, model: str, provider: str = "", origin: str = "", pricing: Pricing | None = None
+    ) -> Reply:
+        reason = self.finish_reason or "stop"
+        stopped_early = reason in ("length", "refusal")
+        parts: list[Part] = []
+        for block in self.blocks:
+            if not isinstance(block, Block):
+                parts.append(block)
+                continue
+            self.end(block)
+            text = encodable("".join(block.pieces))
+            if block.kind == "call":
+                parts.append(_call(block, text, stopped_early, block is self.blocks[-1]))
+            elif text or block.state:
+                parts.append((Text if block.kind == "text" else Reasoning)(text, block.state))
+        if reason in ("stop", "tool_calls"):  # Providers say either, whichever is so.
+            reason = "tool_calls" if ToolCall in map(type, parts) else "stop"
+            if self.refusal and reason == "stop":
+                reason = "refusal"
+        if self.emit and self.usage.total_tokens:
+            self.emit(UsageReported(self.usage))
+        return Reply(
+            tuple(parts),
+            self.usage,
+            reason,
+            self.raw_finish_reason,
+            self.refusal or None,
+            tuple(self._sources.values()),
+            self.model_id or model,
+            provider,
+            origin,
+            self.metadata,
+            pricing,
+        )
+
+
+def _call(block: Block, text: str, stopped_early: bool, is_last: bool) -> ToolCall:
+    id = block.id or f"call_{new_id()}"
+    unfinished = stopped_early and (is_last or bool(text)) and not is_whole(text.strip())
+    if block.cut_off or unfinished:
+        return ToolCall(id, block.name, None, text, cut_off=True, state=block.state)
+    arguments = read_arguments(text) if text else {}
+    return ToolCall(id, block.name, arguments, text if arguments is None else "", state=block.state)

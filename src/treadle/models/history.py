@@ -1,0 +1,183 @@
+"""Makes any history valid for its target, and encodes each message once."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
+
+from treadle.models.protocols.base import WireProtocol
+from treadle.models.request import Request
+from treadle.models.schemas import wire_name
+from treadle.models.target import Target
+from treadle.types.data import encodable
+from treadle.types.messages import Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
+
+ONE_OFF = " (one-off prefix)"
+"""Ends the origin of a reply to a request that later ones do not extend."""
+NO_RESULT = "No result was recorded for this call, so whether it ran is unknown."
+OPENING = Message("user", (Text("(The conversation begins.)"),))
+
+_encode = msgspec.json.Encoder().encode
+
+
+def to_json(value: Any) -> bytes:
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        return _encode(_encodable(value))
+
+
+def _encodable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_encodable(key): _encodable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_encodable(item) for item in value]
+    return encodable(value) if isinstance(value, str) else value
+
+
+class History:
+    """A conversation as one target takes it.
+
+    Every call is followed by its result, and has a valid id of its own. Opaque state is kept
+    only where it still holds. Nothing is empty, and only the start has system messages.
+    """
+
+    def __init__(self, target: Target, protocol: WireProtocol, stale_before: int) -> None:
+        self.target = target
+        self.protocol = protocol
+        self.stale_before = stale_before
+        self.system: list[str] = []
+        self.items: list[Raw] = []
+        self._seen: list[Message] = []
+        self._ids: set[str] = set()
+        self._last_role = ""
+        self._merges = protocol.alternating_roles or target.quirks.alternating_roles
+
+    @classmethod
+    def of(cls, request: Request, target: Target, protocol: WireProtocol) -> "History":
+        messages = list(request.messages)
+        memo = {} if request.memo is None else request.memo
+        key = (cls, target.origin)
+        history: History | None = memo.pop(key, None)  # If encoding fails, nothing half-done stays.
+        if not (history and history._is_extended_by(messages, request.stale_before)):
+            history = cls(target, protocol, request.stale_before)
+        history._extend(messages)
+        memo[key] = history
+        return history
+
+    def _is_extended_by(self, messages: list[Message], stale_before: int) -> bool:
+        count = len(self._seen)
+        if stale_before != self.stale_before or messages[:count] != self._seen:
+            return False
+        if len(messages) == count:
+            return True
+        # Only a new reply is sure to leave what came before it as it was encoded.
+        first = messages[count]
+        return (
+            first.role == "assistant"
+            and self._seen[-1:] != []
+            and self._seen[-1].role != "assistant"
+            and self._last_role in ("user", "tool")
+            and any(map(_has_substance, self._usable_parts(first, count)))
+        )
+
+    def _extend(self, messages: list[Message]) -> None:
+        repaired: list[tuple[Any, list[Part]]] = []
+        for role, parts in self._repair(messages, len(self._seen)):
+            last = repaired[-1][0] if repaired else None
+            if (last, role) == ("tool", "user") or (last == role and self._merges):
+                repaired[-1][1].extend(parts)
+            else:
+                repaired.append((role, parts))
+        if not self.items and repaired and repaired[0][0] == "assistant" and self._merges:
+            repaired.insert(0, (OPENING.role, list(OPENING.parts)))
+        for role, parts in repaired:
+            items = self.protocol.message(Message(role, tuple(parts)), self.target)
+            self.items += [Raw(to_json(item)) for item in items]
+            self._last_role = role
+        self._seen = messages
+
+    def _repair(self, messages: list[Message], start: int) -> Iterator[tuple[str, list[Part]]]:
+        calls: list[tuple[str, ToolCall]] = []
+        results: list[ToolResult] = []
+        said: list[list[Part]] = []  # By the user since the last reply. Results go before it.
+        begun = bool(self.items)
+        for place in range(start, len(messages)):
+            message = messages[place]
+            if message.role == "system" and not begun:
+                self.system.append(message.text)
+                continue
+            begun = True
+            parts = self._usable_parts(message, place)
+            if message.role != "assistant":
+                results += [part for part in parts if type(part) is ToolResult]
+                if content := [part for part in parts if type(part) is not ToolResult]:
+                    said.append(content)
+            elif any(map(_has_substance, parts)):
+                yield from _answers(calls, results, said)
+                calls, results, said = [], [], []
+                for index, part in enumerate(parts):
+                    if type(part) is ToolCall:
+                        parts[index] = sent = self._for_wire(part, message)
+                        calls.append((part.id, sent))
+                yield "assistant", parts
+        yield from _answers(calls, results, said)
+
+    def _usable_parts(self, message: Message, place: int) -> list[Part]:
+        is_own = message.origin.removesuffix(ONE_OFF) == self.target.origin
+        is_stale = place < self.stale_before or message.origin != self.target.origin
+        parts: list[Part] = []
+        for part in message.parts:
+            if isinstance(part, Text | Reasoning | ToolCall | Opaque):
+                if part.state and (not is_own or (is_stale and self.protocol.is_bound(part))):
+                    if isinstance(part, Reasoning | Opaque):
+                        continue
+                    part = replace(part, state=None)
+                if type(part) is Reasoning and not part.state:
+                    continue
+                if type(part) is Text and not part.text and not part.state:
+                    continue
+            parts.append(part)
+        return parts
+
+    def _for_wire(self, call: ToolCall, message: Message) -> ToolCall:
+        quirks, id, name = self.target.quirks, call.id, wire_name(call.name)
+        is_valid = message.origin == self.target.origin or re.fullmatch(quirks.call_id_pattern, id)
+        number = len(self._ids)
+        while not (id and is_valid) or id in self._ids:
+            id, is_valid = quirks.call_id_format.format(name=name, number=number), True
+            number += 1
+        self._ids.add(id)
+        # Many servers parse the arguments in history, so unreadable ones go back as none.
+        return ToolCall(id, name, call.arguments or {}, state=call.state)
+
+
+def _has_substance(part: Part) -> bool:
+    return bool(part.text.strip()) if type(part) is Text else type(part) is not Reasoning
+
+
+def _answers(
+    calls: Sequence[tuple[str, ToolCall]], results: list[ToolResult], said: list[list[Part]]
+) -> Iterator[tuple[str, list[Part]]]:
+    """What follows a reply: one result for each of its calls, in order, and then the rest."""
+    by_id: dict[str, list[ToolResult]] = {}
+    for result in reversed(results):
+        by_id.setdefault(result.call_id, []).append(result)
+    paired: list[Part] = []
+    for id, call in calls:
+        if by_id.get(id):
+            result = by_id[id].pop()
+            paired.append(ToolResult(call.id, call.name, result.content, result.is_error))
+        else:
+            paired.append(ToolResult(call.id, call.name, (Text(NO_RESULT),), is_error=True))
+    if paired:
+        yield "tool", paired
+    for orphans in by_id.values():
+        for result in reversed(orphans):
+            yield "user", [Text(f"Result of an earlier call to {result.name}:"), *result.content]
+    for parts in said:
+        if any(map(_has_substance, parts)):
+            yield "user", parts

@@ -1,0 +1,315 @@
+"""`Model`: one request to one reply, with its strategy, retries and fallbacks."""
+
+import asyncio
+import os
+import random
+from collections.abc import Sequence
+from functools import cached_property
+from importlib.util import find_spec
+from typing import Any, TypedDict, Unpack
+
+import msgspec
+from msgspec.structs import replace
+
+from treadle.errors import ConfigError, ContextOverflow, MediaRefused, ModelError, unknown_name
+from treadle.models.adapter import ADAPTERS, AdapterBackend, ModelAdapter, interceptor
+from treadle.models.backend import Backend, PreparedRequest
+from treadle.models.endpoint import Endpoint
+from treadle.models.options import Options
+from treadle.models.presets import presets
+from treadle.models.protocols import check_protocol
+from treadle.models.providers import PROVIDERS, provider_named
+from treadle.models.quirks import EFFORTS
+from treadle.models.request import Request
+from treadle.models.strategies import get_strategy
+from treadle.models.strategies.base import Strategy
+from treadle.models.target import Target, find_target, same_server, serves, without_secrets
+from treadle.types.live import Emit, Retrying
+from treadle.types.reply import Reply
+from treadle.types.settings import ModelRef, Settings, Thinking
+from treadle.types.usage import Pricing
+
+FIRST_DELAY = 0.5
+MAX_DELAY = 8.0
+MAX_WAIT = 120.0
+"""A provider that asks for a longer wait than this has failed."""
+
+_NO_SETTINGS = Settings()
+_CREDENTIALS = ("api_key", "api_key_env", "headers")
+
+
+class ModelOptions(TypedDict, total=False):
+    """The keywords of `Model`. docs/models.md describes each."""
+
+    provider: str | None
+    protocol: str | None
+    base_url: str | None
+    api_key: str | None
+    api_key_env: str | None
+    headers: dict[str, str] | None
+    context_window: int | None
+    stream: bool
+    max_retries: int
+    stall_timeout: float
+    max_reply_bytes: int
+    strategy: str | Strategy | None
+    native_tools: bool | None
+    pricing: Pricing | None
+    fallbacks: "Sequence[Model | ModelAdapter | str]"
+    proxy: str | None
+    ca_file: str | os.PathLike[str] | None
+    temperature: float | None
+    top_p: float | None
+    max_tokens: int | None
+    stop: Sequence[str] | None
+    seed: int | None
+    thinking: Thinking | None
+    web_search: bool | None
+    cache: bool | None
+    options: dict[str, Any] | None
+
+
+class Model:
+    """A model by name, such as `"claude-sonnet-5-6"` or `"ollama:qwen3:8b"`, or an adapter.
+
+    Building one opens no connection and needs no key. It can serve many requests at once.
+    """
+
+    def __init__(self, name: str | ModelAdapter, **options: Unpack[ModelOptions]) -> None:
+        given = {key: value for key, value in options.items() if value is not None}
+        if isinstance(name, str):
+            name = name.strip()
+            if name not in ADAPTERS.current and (preset := presets().get(name)):
+                base = {key: value for key, value in preset.items() if key != "model"}
+                name = preset["model"]
+                given = _overridden(name, base, given)
+        elif not callable(getattr(name, "stream", None)):
+            raise ConfigError(f"A model is a name or a ModelAdapter, not {name!r:.80}.")
+        self._source, self._given = name, given
+        self._options, self.settings = _checked(given)
+        self.fallbacks = tuple(map(as_model, self._options.fallbacks))
+        self._target: Target | None = None
+        adapter = ADAPTERS.current.get(name) if isinstance(name, str) else name
+        if isinstance(name, str) and adapter is None:
+            try:
+                self._target = _target_of(name, given)
+            except ConfigError:
+                if (adapter := interceptor()) is None:  # Under a test double, any name will do.
+                    raise
+        self._backend: Backend | None = None
+        if self._target:
+            self.name = self._target.model
+        elif adapter is not None:
+            own_name = getattr(adapter, "name", type(adapter).__name__)
+            self.name = name if isinstance(name, str) else own_name
+            self._backend = AdapterBackend(adapter, self.name, self._options.pricing)
+
+    def __repr__(self) -> str:
+        provider = self.ref.provider
+        return f"Model({f'{provider}:{self.name}' if provider else self.name!r})"
+
+    async def complete(self, request: Request, emit: Emit | None = None) -> Reply:
+        """Get one reply. `emit` is called with each live event as it happens."""
+        try:
+            return await self._complete(request, emit)
+        except (ContextOverflow, MediaRefused):
+            raise  # The caller can mend these.
+        except ModelError as error:
+            if not self.fallbacks or interceptor():
+                raise
+            failed = error
+        for number, fallback in enumerate(self.fallbacks, 1):
+            if emit:
+                emit(Retrying(number, 0, f"{failed} Falling back to {fallback.name}."))
+            try:
+                return await fallback.complete(request, emit)
+            except ModelError as error:
+                error.add_note(f"Before that: {failed}")
+                if isinstance(error, ContextOverflow | MediaRefused):
+                    raise
+                failed = error
+        raise failed
+
+    async def _complete(self, request: Request, emit: Emit | None) -> Reply:
+        request = self._with_settings(request)
+        if (double := interceptor()) is not None:
+            strategy = Strategy()
+            backend = AdapterBackend(double, self.name, self._options.pricing)
+            attempt = await backend.begin(request, explain_output=False)
+        else:
+            strategy = self._strategy(request)
+            encoded = strategy.encode(request)
+            attempt = await self.backend.begin(
+                encoded, encoded.output_schema is request.output_schema
+            )
+        retries = 0
+        while True:
+            reader = strategy.reader(request, emit)
+            try:
+                return reader.finish(await attempt(reader.feed)) if reader else await attempt(emit)
+            except ModelError as error:
+                wait = error.retry_after
+                if not error.retryable or retries >= self._options.max_retries:
+                    raise
+                if wait is None:
+                    wait = min(FIRST_DELAY * 2**retries, MAX_DELAY) * random.uniform(0.5, 1)
+                elif wait > MAX_WAIT:
+                    raise
+                else:
+                    wait *= random.uniform(1, 1.1)
+                retries += 1
+                if emit:
+                    emit(Retrying(retries, wait, str(error)))
+            await asyncio.sleep(wait)
+
+    def prepare(self, request: Request) -> PreparedRequest:
+        """The exact request that `complete` would send, less its secrets. Nothing is sent."""
+        request = self._with_settings(request)
+        encoded = self._strategy(request).encode(request)
+        return self.backend.prepare(encoded, encoded.output_schema is request.output_schema)
+
+    def _with_settings(self, request: Request) -> Request:
+        if self.settings == _NO_SETTINGS:
+            return request
+        return replace(request, settings=self.settings | request.settings)
+
+    def _strategy(self, request: Request) -> Strategy:
+        chosen = request.strategy if request.strategy not in (None, "auto") else self.strategy
+        return get_strategy(chosen) if isinstance(chosen, str) else chosen
+
+    @cached_property
+    def strategy(self) -> Any:
+        """The model's own strategy, with `auto` resolved."""
+        if self._options.strategy != "auto":
+            return self._options.strategy
+        quirks = self._target.quirks if self._target else None
+        native = self._options.native_tools
+        if (not quirks or quirks.native_tools) if native is None else native:
+            return "native"
+        return "constrained" if quirks and quirks.structured_output != "never" else "xml"
+
+    @property
+    def backend(self) -> Backend:
+        if self._backend is None:
+            assert self._target
+            self._backend = Endpoint(self._target, self._options)
+        return self._backend
+
+    @cached_property
+    def ref(self) -> ModelRef:
+        if (target := self._target) is None:
+            return ModelRef(self.name)
+        url = without_secrets(target.base_url)
+        return ModelRef(target.model, target.provider.name, target.protocol, url)
+
+    @classmethod
+    def from_ref(cls, ref: ModelRef) -> "Model":
+        """The model that a log names. A log cannot direct a provider's key to another host."""
+        row = provider_named(ref.provider)
+        foreign = row and ref.base_url and not serves(row, ref.base_url)
+        return cls(
+            f"{ref.provider}:{ref.name}" if ref.provider else ref.name,
+            protocol=ref.protocol or None,
+            base_url=ref.base_url or None,
+            api_key="" if foreign else None,
+        )
+
+    def replace(self, **options: Unpack[ModelOptions]) -> "Model":
+        """A copy with these options changed. Keys and headers stay with their own host."""
+        changes: Any = {key: value for key, value in options.items() if value is not None}
+        if self._target and isinstance(self._source, str):
+            return Model(self._source, **_overridden(self._source, self._given, changes))
+        return Model(self._source, **(self._given | changes))
+
+    @property
+    def declared_window(self) -> int | None:
+        """The context window, if it is known without a look-up."""
+        return self._options.context_window or (self._backend and self._backend.context_window)
+
+    @property
+    def context_window(self) -> int | None:
+        """In tokens: as given, else as listed. The first look-up takes about half a second."""
+        if self.declared_window or not self._target:
+            return self.declared_window
+        from treadle.types.list_prices import list_window
+
+        return list_window(self.name, self.ref.provider)
+
+    @property
+    def has_price(self) -> bool:
+        """Whether its replies, and those of its fallbacks, can be priced."""
+        target = self._target
+        priced = bool(self._options.pricing or (target and target.provider.pricing))
+        if target and not priced:
+            from treadle.types.list_prices import is_listed
+
+            priced = is_listed(self.name, target.provider.name)
+        return priced and all(fallback.has_price for fallback in self.fallbacks)
+
+    async def aclose(self) -> None:
+        """Close connections that no other model uses. The model can still be used afterwards."""
+        for backend in (self._backend, *self.fallbacks):
+            if backend:
+                await backend.aclose()
+
+
+def as_model(model: Model | ModelAdapter | str | None) -> Model:
+    """With `None`: `TREADLE_MODEL`, the first provider whose key is set, or the embedded model."""
+    if isinstance(model, Model):
+        return model
+    return Model(_default_model() if model is None else model)
+
+
+def _default_model() -> str | ModelAdapter:
+    if name := os.environ.get("TREADLE_MODEL", "").strip():
+        return name
+    for row in PROVIDERS.current.values():
+        if row.default_model and row.key_from_environment():
+            return f"{row.name}:{row.default_model}"
+    if find_spec("xllamacpp"):
+        return "local:"
+    if (double := interceptor()) is not None:
+        return double
+    raise ConfigError(
+        "No model is named. Name one, set TREADLE_MODEL, set a key such as ANTHROPIC_API_KEY or "
+        "OPENAI_API_KEY, or install treadle[local] for a small model that runs on this machine."
+    )
+
+
+def _target_of(name: str, options: dict[str, Any]) -> Target:
+    target = find_target(name, *map(options.get, ("provider", "protocol", "base_url")))
+    check_protocol(target.protocol)
+    return target
+
+
+def _overridden(name: str, base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`base` with `changes`, less the credentials that were meant for another host."""
+    if "base_url" not in changes and "provider" not in changes:
+        kept = {k: v for k, v in base.items() if k != "api_key" or "api_key_env" not in changes}
+        return kept | changes
+    before, after = _target_of(name, base), _target_of(name, base | changes)
+    if same_server(before.base_url, after.base_url):
+        return base | changes
+    kept = {key: value for key, value in base.items() if key not in _CREDENTIALS}
+    chosen = changes.keys() & {"provider", "api_key_env"} or serves(after.provider, after.base_url)
+    return kept | ({} if chosen else {"api_key": ""}) | changes
+
+
+def _checked(given: dict[str, Any]) -> tuple[Options, Settings]:
+    if not given:
+        return Options(), _NO_SETTINGS
+    for key in given.keys() - ModelOptions.__annotations__.keys():
+        raise ConfigError(unknown_name("model option", key, ModelOptions.__annotations__))
+    values = dict(given)
+    for key in ("stop", "fallbacks"):
+        if key in values and not isinstance(values[key], list | tuple):
+            values[key] = (values[key],)
+    if "ca_file" in values:
+        values["ca_file"] = os.fspath(values["ca_file"])
+    if values.get("thinking", True) not in (True, False, "off", "on", *EFFORTS):
+        levels = ("off", "on", *EFFORTS)
+        raise ConfigError(unknown_name("thinking level", str(values["thinking"]), levels))
+    try:
+        return msgspec.convert(values, Options), msgspec.convert(values, Settings)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"A model option is wrong: {error}") from None

@@ -1,0 +1,126 @@
+"""HTTP connections. Each event loop has one pool, which closes when the loop or program ends."""
+
+import asyncio
+import atexit
+import os
+import ssl
+import weakref
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from functools import lru_cache
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from aiohttp.helpers import is_ip_address
+from yarl import URL
+
+from treadle.errors import ConfigError
+
+_CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+_pools: dict[asyncio.AbstractEventLoop, "Pool"] = {}
+
+
+class _Connector(aiohttp.TCPConnector):
+    def __del__(self, _warnings: object = None) -> None:
+        """A loop that was closed under its pool leaves nothing that a user could act on."""
+
+
+class Pool:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.http = aiohttp.ClientSession(
+            connector=_Connector(limit=0, keepalive_timeout=50),
+            timeout=aiohttp.ClientTimeout(total=None),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+        self.users: weakref.WeakSet[object] = weakref.WeakSet()
+        self.requests = 0
+        self._proxies: dict[tuple[str, str], str | None] = {}
+        # A loop that shuts down closes its async generators: the one hook that asyncio offers.
+        self._lifetime = self._live()
+        with suppress(StopIteration):
+            self._lifetime.asend(None).send(None)
+
+    async def _live(self) -> AsyncGenerator[None]:
+        try:
+            yield
+        finally:
+            self._forget()
+            await self.http.close()
+
+    async def close(self) -> None:
+        await self._lifetime.aclose()
+
+    def _forget(self) -> None:
+        if _pools.get(self.loop) is self:
+            del _pools[self.loop]
+
+    def abandon(self) -> None:
+        """Let go of a pool whose loop can no longer run."""
+        self.http.detach()
+        with suppress(StopIteration, RuntimeError):
+            self._lifetime.aclose().send(None)
+
+    def proxy_for(self, url: URL) -> str | None:
+        key = (url.scheme, url.raw_authority)
+        if key not in self._proxies:
+            self._proxies[key] = _proxy_from_environment(url)
+        return self._proxies[key]
+
+
+def current_pool() -> Pool:
+    loop = asyncio.get_running_loop()
+    pool = _pools.get(loop)
+    if pool is None:
+        for other in list(_pools.values()):
+            if other.loop.is_closed():
+                other.abandon()
+        pool = _pools[loop] = Pool(loop)
+    return pool
+
+
+async def release(user: object) -> None:
+    """Close this loop's pool, if `user` was the last to need it."""
+    if pool := _pools.get(asyncio.get_running_loop()):
+        pool.users.discard(user)
+        if not pool.users and not pool.requests:
+            await pool.close()
+
+
+def _proxy_from_environment(url: URL) -> str | None:
+    host = url.host or ""
+    is_loopback = host in ("localhost", "::1") or (host.startswith("127.") and is_ip_address(host))
+    proxies = {} if is_loopback else getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(url.raw_authority):
+        return None
+    if proxy.startswith("socks"):
+        raise ConfigError("SOCKS proxies are not supported. Set HTTPS_PROXY to an HTTP proxy.")
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def tls_context(ca_file: str | None) -> ssl.SSLContext | bool:
+    """The system's authorities, and those of `ca_file` or the usual variables."""
+    path = ca_file or next(filter(None, map(os.environ.get, _CA_VARIABLES)), None)
+    return _trusting(path) if path else True
+
+
+@lru_cache(maxsize=16)
+def _trusting(path: str) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    try:
+        context.load_verify_locations(path)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the PEM certificates in {path}: {error}") from error
+    return context
+
+
+@atexit.register
+def _close_pools() -> None:
+    for pool in list(_pools.values()):
+        with suppress(RuntimeError, TimeoutError):
+            if pool.loop.is_running():
+                asyncio.run_coroutine_threadsafe(pool.close(), pool.loop).result(1)
+            elif not pool.loop.is_closed():
+                pool.loop.run_until_complete(pool.close())
+        pool.abandon()

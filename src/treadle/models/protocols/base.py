@@ -1,0 +1,128 @@
+"""What a protocol is: how a request is written, and how its reply is read."""
+
+from abc import ABC, abstractmethod
+from base64 import b64encode
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from msgspec import Raw
+
+from treadle.models.builder import ReplyBuilder
+from treadle.models.quirks import ThinkingFields
+from treadle.models.request import Request
+from treadle.models.schemas import object_root, strict
+from treadle.models.target import Target
+from treadle.types.messages import File, Image, Message, Part, Text
+from treadle.types.settings import ToolSpec
+
+Json = dict[str, Any]
+NO_OUTPUT = "(no output)"
+
+
+class Parser(ABC):
+    """Reads one response into a `ReplyBuilder`. It raises `ModelError` if that reports one."""
+
+    decode_event: Callable[[bytes], Any]
+    decode_whole: Callable[[bytes], Any]
+
+    def __init__(self, reply: ReplyBuilder) -> None:
+        self.reply = reply
+        self.ended = False
+        """The protocol's end marker has come."""
+        self.pings = 0
+        """Counts the events that only keep the connection alive."""
+
+    @property
+    def complete(self) -> bool:
+        return self.ended or self.reply.finish_reason is not None
+
+    @abstractmethod
+    def event(self, event: Any) -> None:
+        """Take one decoded event of a stream."""
+
+    @abstractmethod
+    def whole(self, body: Any) -> None:
+        """Take a decoded body that was not streamed."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Hand over whatever was held back."""
+
+
+class WireProtocol(ABC):
+    """It holds no state. What it is given to write has already been made valid."""
+
+    parser: Callable[[ReplyBuilder], Parser]
+    thinking = ThinkingFields()
+    alternating_roles = False
+
+    @abstractmethod
+    def path(self, model: str, stream: bool) -> str:
+        """What follows the base URL."""
+
+    def headers(self) -> dict[str, str]:
+        return {}
+
+    def key_headers(self, key: str) -> dict[str, str]:
+        return {"Authorization": f"Bearer {key}"}
+
+    @abstractmethod
+    def tool(self, spec: ToolSpec) -> Json: ...
+
+    @abstractmethod
+    def message(self, message: Message, target: Target) -> list[Json]:
+        """The items for one message. A `tool` message may have user content after its results."""
+
+    @abstractmethod
+    def body(
+        self, request: Request, target: Target, items: list[Raw], tools: list[Raw], stream: bool
+    ) -> Json:
+        """The body around the encoded messages and tools. Thinking and raw options come later."""
+
+    def output_fields(self, schema: Json) -> Json | None:
+        """The fields that hold a reply to `schema`, if there are any that can."""
+        return None
+
+    def is_bound(self, part: Part) -> bool:
+        """Whether the part's state holds only while all that came before it is unchanged."""
+        return False
+
+    def resume(self, request: Request) -> Request:
+        """The request that goes on with a paused reply at the end of history, if there is one."""
+        return request
+
+    def finish_body(self, body: Json) -> Json:
+        """Reconcile fields that depend on each other."""
+        return body
+
+
+def present(**fields: Any) -> Json:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def base64(media: Image | File) -> str:
+    return b64encode(media.data).decode()
+
+
+def data_url(media: Image | File) -> str:
+    return media.url or f"data:{media.media_type};base64,{base64(media)}"
+
+
+def file_as_text(part: Part) -> Part:
+    """Text files go as text, which every model takes."""
+    if type(part) is File and not part.url:
+        kind = part.media_type
+        if kind.startswith("text/") or kind.endswith(("json", "/xml", "yaml")):
+            return Text(f"[{part.label}]\n{part.data.decode('utf-8-sig', 'replace')}")
+    return part
+
+
+def joined_text(parts: Iterable[Part], separator: str = "\n\n") -> str:
+    return separator.join([part.text for part in parts if type(part) is Text])
+
+
+def openai_format(schema: Json) -> Json | None:
+    """The description of an output schema that both of OpenAI's protocols use."""
+    if (root := object_root(schema)) is None:
+        return None
+    closed = strict(root)
+    return {"name": "output", "schema": closed or root, "strict": closed is not None}

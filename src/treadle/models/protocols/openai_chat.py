@@ -1,0 +1,167 @@
+"""OpenAI Chat Completions, and the many servers that imitate it: requests."""
+
+from msgspec import Raw, json
+
+from treadle.errors import ConfigError
+from treadle.models.history import to_json
+from treadle.models.protocols.base import (
+    NO_OUTPUT,
+    Json,
+    WireProtocol,
+    data_url,
+    file_as_text,
+    joined_text,
+    openai_format,
+    present,
+)
+from treadle.models.protocols.openai_chat_parser import ChatParser
+from treadle.models.quirks import ThinkingFields
+from treadle.models.request import Request
+from treadle.models.target import Target
+from treadle.types.messages import File, Image, Message, Part, Reasoning, Text, ToolCall, ToolResult
+from treadle.types.settings import ToolSpec
+
+
+class OpenAIChat(WireProtocol):
+    parser = ChatParser
+    thinking = ThinkingFields(
+        on={"reasoning_effort": "medium"},
+        off={"reasoning_effort": "none"},
+        effort="reasoning_effort",
+    )
+
+    def path(self, model: str, stream: bool) -> str:
+        return "/chat/completions"
+
+    def tool(self, spec: ToolSpec) -> Json:
+        function = {"name": spec.name, "description": spec.description}
+        return {"type": "function", "function": function | {"parameters": spec.parameters}}
+
+    def message(self, message: Message, target: Target) -> list[Json]:
+        if message.role == "assistant":
+            return [_assistant(message.parts, target)]
+        items: list[Json] = []
+        shown: list[Part] = []
+        for part in message.parts:
+            if type(part) is not ToolResult:
+                shown.append(file_as_text(part))
+                continue
+            content = [file_as_text(each) for each in part.content]
+            text = joined_text(content, "\n")
+            if media := [each for each in content if type(each) is not Text]:
+                # Results are text only, so their media follow in a user message.
+                text = f"{text}\n(The attachments are in the next message.)".lstrip()
+                shown += [Text(f"Attachments of the result of call {part.call_id}:"), *media]
+            items.append(
+                {"role": "tool", "tool_call_id": part.call_id, "content": text or NO_OUTPUT}
+            )
+        if shown:
+            if items and not target.quirks.user_after_tool:
+                items.append({"role": "assistant", "content": "I have the results."})
+            items.append({"role": "user", "content": _user_content(shown)})
+        return items
+
+    def body(
+        self, request: Request, target: Target, items: list[Raw], tools: list[Raw], stream: bool
+    ) -> Json:
+        settings, quirks = request.settings, target.quirks
+        system = [{"role": "system", "content": request.system}] if request.system else []
+        messages: list[Json | Raw] = [*system, *items]
+        if settings.cache and quirks.cache_marks and items:
+            messages[: len(system)] = map(_marked, system)
+            messages[-1] = _marked(json.decode(items[-1]))
+        body = present(
+            model=target.model,
+            messages=messages,
+            tools=tools or None,
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            stop=settings.stop or None,
+            **{quirks.max_tokens_field: settings.max_tokens, quirks.seed_field: settings.seed},
+        )
+        if request.forced_tool:
+            body["tool_choice"] = {"type": "function", "function": {"name": request.forced_tool}}
+        if stream:
+            body |= {"stream": True, **quirks.stream_fields}
+        if settings.web_search:
+            if quirks.web_search_fields is None:
+                raise ConfigError(
+                    f"{target.provider.name} has no web search of its own. "
+                    "Turn web_search off, and give the agent a search tool."
+                )
+            body |= quirks.web_search_fields
+        return body
+
+    def output_fields(self, schema: Json) -> Json | None:
+        described = openai_format(schema)
+        return described and {"response_format": {"type": "json_schema", "json_schema": described}}
+
+    def is_bound(self, part: Part) -> bool:
+        # Gateways relay Anthropic's signatures.
+        details = type(part) is Reasoning and part.state and part.state.get("reasoning_details")
+        return any("anthropic" in str(detail.get("format")) for detail in details or ())
+
+
+def _user_content(parts: list[Part]) -> str | list[Json]:
+    if all(type(part) is Text for part in parts):
+        return joined_text(parts)
+    content: list[Json] = []
+    for part in parts:
+        if type(part) is Text:
+            content.append({"type": "text", "text": part.text})
+        elif type(part) is Image:
+            content.append({"type": "image_url", "image_url": {"url": data_url(part)}})
+        elif type(part) is File:
+            file = {"filename": part.name or "file.pdf", "file_data": data_url(part)}
+            content.append({"type": "file", "file": file})
+    return content
+
+
+def _assistant(parts: tuple[Part, ...], target: Target) -> Json:
+    """Reasoning goes back in the field that it came in."""
+    item: Json = {"role": "assistant"}
+    text = ""
+    calls: list[Json] = []
+    thoughts: list[Json] = []
+    for part in parts:
+        if type(part) is Text:
+            text += part.text
+        elif type(part) is ToolCall:
+            function = {"name": part.name, "arguments": to_json(part.arguments).decode()}
+            call = {"id": part.id, "type": "function", "function": function}
+            calls.append(call | part.state if part.state else call)
+        elif type(part) is Reasoning and part.state:
+            item |= part.state
+            field = item.pop("field", None)
+            if field == "<think>":
+                text += f"<think>{part.text}</think>\n\n"
+            elif field == "content":
+                thinking = [{"type": "text", "text": part.text}]
+                thoughts.append({"type": "thinking", "thinking": thinking})
+            elif field:
+                item[field] = item.get(field, "") + part.text
+    if thoughts:
+        item["content"] = [*thoughts, {"type": "text", "text": text}] if text else thoughts
+    else:
+        item["content"] = text or (None if calls else NO_OUTPUT)
+    if calls:
+        item["tool_calls"] = calls
+        if target.provider.name == "gemini":
+            unsigned = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+            if "extra_content" not in item:
+                calls[0].setdefault("extra_content", unsigned)
+    if target.quirks.needs_reasoning:
+        item.setdefault("reasoning_content", "")
+    return item
+
+
+def _marked(message: Json) -> Json:
+    """The message, with a mark that the prompt up to its end should be cached."""
+    content = message["content"]
+    if not content:
+        return message
+    *rest, last = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return message | {"content": [*rest, last | {"cache_control": {"type": "ephemeral"}}]}
+
+
+PROTOCOL = OpenAIChat()

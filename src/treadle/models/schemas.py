@@ -1,0 +1,184 @@
+"""Tool names and JSON Schemas in a form that every provider takes."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import unquote
+from zlib import crc32
+
+Schema = dict[str, Any]
+
+_VALID_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+_COMBINATORS = ("allOf", "anyOf", "oneOf")
+_NOT_AT_ROOT = (*_COMBINATORS, "not", "enum", "const", "if", "then", "else")
+_MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_NESTED = (
+    *("items", "prefixItems", "contains", "additionalProperties", "propertyNames"),
+    *("unevaluatedProperties", "unevaluatedItems", "not", "if", "then", "else", *_COMBINATORS),
+)
+_STRICT_KEYWORDS = {
+    *("type", "properties", "required", "additionalProperties", "items", "enum", "const"),
+    *("anyOf", "$ref", "$defs", "title", "description"),
+}
+
+
+def wire_name(name: str) -> str:
+    """A valid name. It depends on nothing else, so history holds when the tools change."""
+    if _VALID_NAME.fullmatch(name):
+        return name
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    start = "" if plain[:1].isalpha() else "t_"
+    return f"{(start + plain)[:55]}_{crc32(name.encode(errors='replace')):08x}"
+
+
+def portable(schema: Schema) -> Schema:
+    """An object schema with references only into `$defs`. It accepts all that `schema` does."""
+    root = _with_local_refs(schema)
+    flat = _flattened(root, root.get("$defs", {}), frozenset())
+    if rules := {key: root[key] for key in _NOT_AT_ROOT if key in root}:
+        note = f"The arguments must also match this schema: {json.dumps(rules, ensure_ascii=False)}"
+        flat["description"] = f"{flat.get('description', '')} {note}".lstrip()
+    return flat | {"type": "object", "properties": flat.get("properties", {})}
+
+
+def strict(schema: Schema) -> Schema | None:
+    """`schema` for strict decoding, with every field required and no others; `None` if it can't be.
+
+    That narrows it, which is harmless for output: what matches this matches the original.
+    """
+    possible = True
+
+    def close(node: Schema) -> Schema:
+        nonlocal possible
+        node.pop("default", None)
+        if node.get("type") == "object":
+            possible &= "properties" in node and not node.get("additionalProperties")
+            node |= {"required": list(node.get("properties", ())), "additionalProperties": False}
+        typed = not node.keys().isdisjoint(("type", "anyOf", "$ref", "enum", "const"))
+        alone = "$ref" not in node or len(node) == 1
+        possible &= typed and alone and node.keys() <= _STRICT_KEYWORDS
+        return node
+
+    closed = _rewritten(schema, close)
+    return closed if possible and not _is_recursive(closed) else None
+
+
+def object_root(schema: Schema) -> Schema | None:
+    """The portable form of a schema that describes one kind of object, or else `None`."""
+    root = _with_local_refs(schema)
+    named = root.get("$defs", {}).get(root.get("$ref", "").removeprefix("#/$defs/"), root)
+    plain = named.get("type") == "object" and named.keys().isdisjoint(_NOT_AT_ROOT)
+    return portable(schema) if plain else None
+
+
+def _rewritten(node: Any, change: Callable[[Schema], Schema]) -> Any:
+    """A copy with `change` applied to each subschema, and to no default or example."""
+    if isinstance(node, list):
+        return [_rewritten(item, change) for item in node]
+    if not isinstance(node, dict):
+        return node
+    copy = dict(node)
+    for key, value in node.items():
+        if key in _NESTED:
+            copy[key] = _rewritten(value, change)
+        elif key in _MAPS and isinstance(value, dict):
+            copy[key] = {name: _rewritten(item, change) for name, item in value.items()}
+    return change(copy)
+
+
+def _with_local_refs(schema: Schema) -> Schema:
+    names: dict[str, str] = {}
+    waiting: list[tuple[str, Any]] = []
+
+    def localise(node: Schema) -> Schema:
+        for key in ("$schema", "$id", "$defs", "definitions"):
+            node.pop(key, None)
+        if node.get("type") == "array":
+            node.setdefault("items", {})  # OpenAI refuses an array without it.
+        ref = node.get("$ref")
+        if isinstance(ref, str):
+            if ref not in names and (found := _resolve(schema, ref)) is not None:
+                name = re.sub(r"[^\w.-]", "_", ref.rpartition("/")[2], flags=re.ASCII)
+                names[ref] = f"{name}_{len(names)}" if name in names.values() else name
+                waiting.append((names[ref], found))
+            if ref in names:
+                node["$ref"] = f"#/$defs/{names[ref]}"
+            else:  # Remote or broken. It is never fetched, so it stands for any value.
+                del node["$ref"]
+        return node
+
+    def without_defs(node: Schema) -> Schema:
+        return {key: value for key, value in node.items() if key not in ("$defs", "definitions")}
+
+    root: Schema = _rewritten(without_defs(schema), localise)
+    for name, found in waiting:  # It grows as definitions refer to others.
+        root.setdefault("$defs", {})[name] = _rewritten(without_defs(found), localise)
+    return root
+
+
+def _resolve(schema: Schema, ref: str) -> Schema | None:
+    if ref != "#" and not ref.startswith("#/"):
+        return None
+    node: Any = schema
+    try:
+        for step in ref.split("/")[1:]:
+            key = unquote(step).replace("~1", "/").replace("~0", "~")
+            node = node[int(key)] if isinstance(node, list) else node[key]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return node if isinstance(node, dict) else None
+
+
+def _flattened(node: Any, defs: Schema, entered: frozenset[str]) -> Schema:
+    """One object schema for `node`, with the fields of all its branches."""
+    if not isinstance(node, dict):
+        return {}
+    flat = {key: value for key, value in node.items() if key not in (*_NOT_AT_ROOT, "$ref")}
+    if (ref := node.get("$ref")) and ref not in entered:
+        flat = _both(_flattened(defs[ref.removeprefix("#/$defs/")], defs, entered | {ref}), flat)
+    for branch in node.get("allOf", ()):
+        flat = _both(_flattened(branch, defs, entered), flat)
+    for key in ("anyOf", "oneOf"):
+        if branches := [_flattened(branch, defs, entered) for branch in node.get(key, ())]:
+            flat = _both(_either(branches), flat)
+    return flat
+
+
+def _both(first: Schema, second: Schema) -> Schema:
+    joined = first | second
+    if "properties" in first and "properties" in second:
+        joined["properties"] = first["properties"] | second["properties"]
+    if "required" in first and "required" in second:
+        joined["required"] = list(dict.fromkeys(first["required"] + second["required"]))
+    return joined
+
+
+def _either(branches: list[Schema]) -> Schema:
+    branches = [branch for branch in branches if branch.get("type") != "null"] or [{}]
+    forms: dict[str, list[Any]] = {}
+    for branch in branches:
+        for name, form in branch.get("properties", {}).items():
+            if form not in forms.setdefault(name, []):
+                forms[name].append(form)
+    required = [
+        name
+        for name in branches[0].get("required", ())
+        if all(name in branch.get("required", ()) for branch in branches)
+    ]
+    fields = {name: each[0] if len(each) == 1 else {"anyOf": each} for name, each in forms.items()}
+    return {"properties": fields} | ({"required": required} if required else {})
+
+
+def _is_recursive(schema: Schema) -> bool:
+    from graphlib import CycleError, TopologicalSorter
+
+    uses = {
+        name: re.findall(r'"#/\$defs/([^"]+)"', json.dumps(definition))
+        for name, definition in schema.get("$defs", {}).items()
+    }
+    try:
+        TopologicalSorter(uses).prepare()
+    except CycleError:
+        return True
+    return False

@@ -1,0 +1,106 @@
+"""From a model's name and options to the place that serves it."""
+
+import os
+import re
+from urllib.parse import urlsplit
+
+from treadle.errors import ConfigError, unknown_name
+from treadle.models.providers import PROVIDERS, UNLISTED, Provider, provider_named
+from treadle.models.quirks import Quirks
+from treadle.types.data import Data
+
+SECRET_NAME = re.compile("auth|key|token|secret|cookie|passw|sig|credential", re.IGNORECASE)
+# Many programs use these ports, so they say nothing about the provider.
+_COMMON_HOSTS = ("localhost:8000", "localhost:8080")
+
+
+class Target(Data, frozen=True):
+    model: str
+    """The name that the provider knows."""
+    provider: Provider
+    protocol: str
+    base_url: str
+    quirks: Quirks
+    origin: str
+    """Marks replies, so that their opaque state goes back only to where it came from."""
+
+
+def find_target(name: str, provider: str | None, protocol: str | None, url: str | None) -> Target:
+    row = None
+    if provider and not (row := provider_named(provider)):
+        raise ConfigError(unknown_name("provider", provider, PROVIDERS.current))
+    prefix, colon, rest = name.partition(":")
+    if colon and (prefixed := provider_named(prefix)) and row in (None, prefixed):
+        row, name = prefixed, rest
+    if url:
+        _check_url(url)
+    row = row or (_provider_at(url) if url else _provider_of(name))
+    if not name and row.name != "local" and not (name := row.default_model):
+        raise ConfigError(f"No model is named. Write '{row.name or 'PROVIDER'}:MODEL'.")
+    url = url or os.environ.get(row.url_variable, "").strip() or row.base_url
+    if row.name == "azure" and url and not urlsplit(url).path.strip("/"):
+        url = f"{url.rstrip('/')}/openai/v1"
+    if not protocol:  # Gemini's Chat endpoint, and Azure's by deployment, show in the path.
+        is_chat = row.name in ("gemini", "azure") and re.search(r"beta/openai|/deployments/", url)
+        protocol = "openai-chat" if is_chat else row.protocol
+    origin = f"{protocol} {row.name or host_of(url)} {name}"
+    return Target(name, row, protocol, url.rstrip("/"), row.quirks_of(name), origin)
+
+
+def host_of(url: str) -> str:
+    return urlsplit(url).netloc.lower()
+
+
+def same_server(url: str, other: str) -> bool:
+    return host_of(url) == host_of(other) and urlsplit(url).scheme == urlsplit(other).scheme
+
+
+def serves(provider: Provider, url: str) -> bool:
+    """Whether `url` is the provider's own, and so may be given its key."""
+    if same_server(url, provider.base_url):
+        return True
+    secure = url.startswith("https:") or not provider.needs_key
+    return bool(secure and provider.hosts and re.fullmatch(provider.hosts, host_of(url)))
+
+
+def without_secrets(url: str) -> str:
+    address, _, query = url.partition("?")
+    kept = [pair for pair in query.split("&") if pair and not SECRET_NAME.search(pair)]
+    return f"{address}?{'&'.join(kept)}" if kept else address
+
+
+def _check_url(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if "@" in url.partition("//")[2].partition("/")[0]:
+        raise ConfigError("base_url holds a user name or password. Use api_key= or headers=.")
+    if not valid:
+        raise ConfigError(
+            f"base_url {without_secrets(url)!r} is not an address like 'http://localhost:8000/v1'."
+        )
+
+
+def _provider_at(url: str) -> Provider:
+    if host_of(url) in _COMMON_HOSTS:
+        return UNLISTED
+    return next((row for row in reversed(PROVIDERS.current.values()) if serves(row, url)), UNLISTED)
+
+
+def _provider_of(name: str) -> Provider:
+    # The longest match wins: 'qwen/qwen3' is OpenRouter's. Of equals, the one registered last.
+    matches = [
+        (match.end(), place, row)
+        for place, row in enumerate(PROVIDERS.current.values())
+        if row.models and (match := re.match(row.models, name, re.IGNORECASE))
+    ]
+    if matches:
+        return max(matches)[2]
+    prefix, colon, _ = name.partition(":")
+    if colon:
+        problem = unknown_name("provider", prefix, PROVIDERS.current)
+    else:
+        problem = f"The name {name!r} shows no provider. Known: {', '.join(PROVIDERS.current)}."
+    raise ConfigError(f"{problem} Write 'PROVIDER:{name}', give base_url=, or define a preset.")

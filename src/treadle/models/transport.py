@@ -1,0 +1,238 @@
+"""One HTTP exchange: send a body, and hand what comes back to a protocol's parser."""
+
+import asyncio
+import re
+from codecs import BOM_UTF8
+
+import aiohttp
+from msgspec import DecodeError
+from yarl import URL
+
+from treadle.errors import ModelError
+from treadle.models.failures import failure
+from treadle.models.pool import current_pool, tls_context
+from treadle.models.protocols.base import Parser
+from treadle.models.sse import EventSplitter
+
+MAX_ERROR_BYTES = 1 << 18
+CONNECT_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30)
+LINGER = 0.5
+"""Seconds to wait, after the end marker, for the body to end so that its connection is kept."""
+
+_SURROGATE = re.compile(
+    rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(?P<high>\\ud[89ab]\w\w)|(?P<low>\\ud[c-f]\w\w)", re.I
+)
+
+
+class Route:
+    """Where requests go, and on what terms."""
+
+    def __init__(
+        self,
+        url: str,
+        headers: dict[str, str],
+        *,
+        stall_timeout: float,
+        max_bytes: int,
+        proxy: str | None,
+        ca_file: str | None,
+    ) -> None:
+        self.url = URL(url)
+        self.headers = headers
+        self.stall_timeout = stall_timeout
+        self.max_bytes = max_bytes
+        self.proxy = proxy
+        self.tls = tls_context(ca_file) if self.url.scheme == "https" else True
+
+
+class Exchange:
+    __slots__ = ("_deadline", "_half_pair", "_loop", "_timeout", "_timer", "parser", "route")
+
+    def __init__(self, route: Route, parser: Parser) -> None:
+        self.route = route
+        self.parser = parser
+        self._half_pair = b""
+
+    async def run(self, body: bytes) -> None:
+        route, pool = self.route, current_pool()
+        self._loop = pool.loop
+        self._deadline = pool.loop.time() + route.stall_timeout
+        self._timer = pool.loop.call_at(self._deadline, self._check_stall)
+        self._timeout = asyncio.timeout(None)
+        pool.users.add(route)
+        pool.requests += 1
+        try:
+            async with (
+                self._timeout,
+                pool.http.post(
+                    route.url,
+                    data=body if len(body) < 1 << 20 else _large(body),
+                    headers=route.headers,
+                    allow_redirects=False,
+                    proxy=route.proxy or pool.proxy_for(route.url),
+                    ssl=route.tls,
+                    timeout=CONNECT_TIMEOUT,
+                ) as response,
+            ):
+                await self._read(response)
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError) as error:
+            if not self.parser.complete:
+                # Not chained: aiohttp's errors carry the request's headers, and so the key.
+                raise self._explain(error) from None
+        finally:
+            pool.requests -= 1
+            self._timer.cancel()
+
+    def _check_stall(self) -> None:
+        # Events only move the deadline. The timer is set again when it finds that they did.
+        if self._loop.time() < self._deadline:
+            self._timer = self._loop.call_at(self._deadline, self._check_stall)
+        else:
+            self._timeout.reschedule(0)
+
+    def _explain(self, error: Exception) -> ModelError:
+        address = self.route.url.origin()
+        if self._timeout.expired():
+            problem = (
+                f"{address} sent no event for {self.route.stall_timeout:g} s. "
+                "Raise stall_timeout if the model needs longer."
+            )
+        elif isinstance(error, aiohttp.ClientSSLError):
+            return ModelError(
+                f"No trusted connection to {address}: {error}. "
+                "For a private authority, give ca_file= or set SSL_CERT_FILE."
+            )
+        elif isinstance(error, aiohttp.ClientHttpProxyError):
+            problem = f"The proxy answered {error.status} {error.message} for {address}."
+            return ModelError(problem, status=error.status, retryable=error.status >= 500)
+        elif isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+            cause = getattr(error, "os_error", "timed out")
+            problem = f"Cannot reach {address} ({cause}). Check the address, and that it is up."
+        else:
+            problem = f"The connection to {address} broke ({type(error).__name__})."
+        return ModelError(problem, retryable=True)
+
+    async def _read(self, response: aiohttp.ClientResponse) -> None:
+        content, status = response.content, response.status
+        if 300 <= status < 400:
+            place = response.headers.get("Location", "").partition("?")[0]
+            problem = f"Redirected to {place!r}. A key never follows a redirect: change base_url."
+            raise ModelError(problem, status=status)
+        if status >= 400:
+            raise failure(await _read_up_to(content, MAX_ERROR_BYTES), status, response.headers)
+        if (response.content_length or 0) > self.route.max_bytes:
+            raise self._too_large()
+        # The body shows what it is: content types are often wrong, and some ignore `stream`.
+        start = b""
+        while BOM_UTF8.startswith(start) and (chunk := await content.readany()):
+            start = (start + chunk).removeprefix(BOM_UTF8).lstrip()
+        if start[:1] in (b"{", b"[", b"<"):
+            body = start + await _read_up_to(content, self.route.max_bytes)
+            if len(body) > self.route.max_bytes:
+                raise self._too_large()
+            self._read_whole(body)
+        else:
+            await self._read_stream(content, start)
+        if not self.parser.complete:
+            if start and not re.match(rb"data|event|id|retry|:", start) and len(start) > 4:
+                raise failure(start)
+            raise ModelError("The reply ended before it was complete.", retryable=True)
+
+    async def _read_stream(self, content: aiohttp.StreamReader, chunk: bytes) -> None:
+        parser, splitter = self.parser, EventSplitter()
+        take = parser.event
+        now, patience, room = self._loop.time, self.route.stall_timeout, self.route.max_bytes
+        while True:
+            if (room := room - len(chunk)) < 0:
+                raise self._too_large()
+            events = splitter.feed(chunk) if chunk else splitter.flush()
+            parser.pings = 0
+            for data in events:
+                try:
+                    event = parser.decode_event(data)
+                except (ValueError, DecodeError, RecursionError):
+                    self._rescue(data)
+                else:
+                    take(event)
+            if splitter.error:
+                raise failure(splitter.error)
+            if parser.ended:
+                if not content.is_eof():
+                    self._timeout.reschedule(now() + LINGER)
+                    await _read_up_to(content, MAX_ERROR_BYTES)
+                return
+            if not chunk:
+                return
+            if len(events) > parser.pings:
+                self._deadline = now() + patience
+            chunk = await content.readany()
+
+    def _rescue(self, data: bytes) -> None:
+        """Deal with an event that is not the JSON that the protocol describes."""
+        parser = self.parser
+        if data.strip() == b"[DONE]":
+            parser.ended = True
+        elif not data.lstrip().startswith(b"{"):
+            parser.pings += 1
+        else:
+            try:
+                event = parser.decode_event(self._mend(data))
+            except (DecodeError, RecursionError) as error:
+                if b"}\n{" not in data and not data.endswith(b"\n[DONE]"):
+                    raise _unreadable(error) from None
+                for line in data.split(b"\n"):  # Events with no blank line between them.
+                    self._rescue(line)
+            else:
+                parser.event(event)
+
+    def _read_whole(self, body: bytes) -> None:
+        try:
+            try:
+                reply = self.parser.decode_whole(body)
+            except (ValueError, DecodeError):
+                reply = self.parser.decode_whole(self._mend(body, streamed=False))
+        except (DecodeError, RecursionError) as error:
+            is_report = body.startswith(b"<") or b'"error"' in body[:100]
+            raise (failure(body[:MAX_ERROR_BYTES]) if is_report else _unreadable(error)) from None
+        self.parser.whole(reply)
+        if not self.parser.complete:
+            raise failure(body[:MAX_ERROR_BYTES])
+
+    def _mend(self, data: bytes, streamed: bool = True) -> bytes:
+        """Replace bad UTF-8 and lone surrogates, and join a pair that two events share."""
+
+        def mended(match: re.Match[bytes]) -> bytes:
+            if not match.lastgroup:
+                return match[0]
+            held, self._half_pair = self._half_pair, b""
+            if match["low"] and held:
+                return held + match[0]
+            if match["high"] and streamed and match.string.startswith(b'"', match.end()):
+                self._half_pair = match[0]
+                return b""
+            return rb"\ufffd"
+
+        return _SURROGATE.sub(mended, data.decode(errors="replace").encode())
+
+    def _too_large(self) -> ModelError:
+        limit = self.route.max_bytes
+        return ModelError(f"The reply is over {limit:,} bytes. Raise max_reply_bytes to allow it.")
+
+
+def _large(body: bytes) -> aiohttp.BytesIOPayload:
+    """aiohttp warns about large bodies unless it can send them in pieces."""
+    from io import BytesIO
+
+    return aiohttp.BytesIOPayload(BytesIO(body))
+
+
+def _unreadable(error: Exception) -> ModelError:
+    return ModelError(f"The reply is cut off or in another protocol: {error}", retryable=True)
+
+
+async def _read_up_to(content: aiohttp.StreamReader, limit: int) -> bytes:
+    chunks = []
+    while limit >= 0 and (chunk := await content.readany()):
+        chunks.append(chunk)
+        limit -= len(chunk)
+    return b"".join(chunks)
