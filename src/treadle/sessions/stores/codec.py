@@ -1,12 +1,17 @@
 """An event as one line of JSON, as every store and export writes it."""
 
+from hashlib import blake2b
+
 import msgspec
 
 from treadle.errors import StoreError
+from treadle.types.data import encodable
 from treadle.types.events import Event, LogEvent
 
 FORMAT = 1
 """Goes up whenever an older Treadle would misread what this one writes."""
+
+MAX_ID = 512
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(LogEvent).decode
@@ -14,12 +19,14 @@ _decode = msgspec.json.Decoder(LogEvent).decode
 
 def encode(event: Event) -> bytes:
     try:
-        return _encode(event)
+        line = _encode(event)
+        _decode(line)  # A field of the wrong type would be saved, and the log never open again.
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError) as error:
         raise StoreError(
             f"A {type(event).__name__} event cannot be saved, so nothing was written: {error}. "
-            "Put only plain JSON data and valid Unicode in events."
+            "Give its fields their declared types, with plain JSON data and valid Unicode."
         ) from error
+    return line
 
 
 def decode(line: bytes) -> Event:
@@ -36,3 +43,17 @@ def check_format(found: int, where: object) -> None:
             f"{where} has format {found}, and this Treadle reads up to {FORMAT}. "
             "It was left as it is. Upgrade Treadle to use it."
         )
+
+
+def check_id(session: str) -> None:
+    """Refuse the ids that some store could not keep, so that all stores take the same ones."""
+    if not 0 < len(session) <= MAX_ID or "\0" in session or encodable(session) != session:
+        raise StoreError(
+            f"{session[:40]!r} cannot be a session's id. "
+            f"Use 1 to {MAX_ID} characters of valid Unicode, without NUL."
+        )
+
+
+def digest(text: str) -> str:
+    """A short name that is safe anywhere, and different for each text."""
+    return blake2b(text.encode("utf-8", "surrogatepass"), digest_size=16).hexdigest()

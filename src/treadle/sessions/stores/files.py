@@ -1,0 +1,135 @@
+"""Private files, and the locks that the operating system keeps on them."""
+
+import itertools
+import os
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import lock_descriptor, unlock_descriptor
+
+from treadle.errors import StoreError
+from treadle.sessions.store import Claim, superseded
+from treadle.sessions.stores.codec import digest
+from treadle.types.ids import SessionId
+
+LOCK_SECONDS = 30.0
+"""How long to wait for another process to finish one write."""
+
+_epochs = itertools.count(1)
+
+
+def open_private(path: str, flags: int) -> int:
+    """Open a file. What `O_CREAT` makes, folders too, is for this user alone."""
+    flags |= getattr(os, "O_BINARY", 0)
+    try:
+        return os.open(path, flags, 0o600)
+    except FileNotFoundError:
+        if not flags & os.O_CREAT:
+            raise
+    for folder in reversed(Path(path).parents):
+        if not folder.exists():
+            folder.mkdir(0o700, exist_ok=True)
+            sync_folder(folder.parent)
+    return os.open(path, flags, 0o600)
+
+
+def open_locked(path: str, flags: int, seconds: float) -> tuple[int, os.stat_result]:
+    """Open a file and lock it, or raise `TimeoutError` after `seconds`."""
+    deadline, pause = time.monotonic() + seconds, 0.0002
+    while True:
+        fd = open_private(path, flags)
+        try:
+            while not lock_descriptor(fd, blocking=False):
+                if time.monotonic() >= deadline:
+                    raise TimeoutError(f"another process has kept it locked for {seconds:g} s")
+                time.sleep(pause := min(pause * 2, 0.01))
+            stat = os.fstat(fd)
+        except BaseException:
+            os.close(fd)
+            raise
+        if stat.st_nlink:
+            return fd, stat
+        close_locked(fd)  # Its last holder removed it, so this lock keeps nobody out.
+
+
+def close_locked(fd: int) -> None:
+    try:
+        unlock_descriptor(fd)  # A subprocess that is just starting shares the descriptor.
+    finally:
+        os.close(fd)
+
+
+def remove_locked(fd: int, path: str) -> None:
+    if os.name == "nt":  # Windows removes no file that is open.
+        close_locked(fd)
+        os.unlink(path)
+        return
+    try:
+        os.unlink(path)
+    finally:
+        close_locked(fd)
+
+
+def sync(fd: int) -> None:
+    if sys.platform == "darwin":  # There, fsync stops at the drive's cache.
+        import fcntl
+
+        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+    else:
+        os.fsync(fd)
+
+
+def sync_folder(folder: str | Path) -> None:
+    """Make the names in a folder outlast a power cut, where the system offers that."""
+    with suppress(OSError):
+        fd = os.open(folder, os.O_RDONLY)
+        try:
+            sync(fd)
+        finally:
+            os.close(fd)
+
+
+def file_error(path: str, error: Exception) -> StoreError:
+    cause = getattr(error, "strerror", None) or error
+    return StoreError(
+        f"Cannot use {path}: {cause}. Check its path and permissions, that its disk has room, "
+        "and that no stopped process holds it."
+    )
+
+
+class FileClaims:
+    """Claims as locks on files, which are there only while they are held."""
+
+    def __init__(self) -> None:
+        self._held: dict[Claim, tuple[int, str]] = {}
+
+    def claim(self, folder: str, session: SessionId) -> Claim | None:
+        path = os.path.join(folder, digest(session))
+        try:
+            fd, _ = open_locked(path, os.O_RDWR | os.O_CREAT, 0)
+        except TimeoutError:
+            return None
+        claim = Claim(session, next(_epochs))
+        self._held[claim] = (fd, path)
+        return claim
+
+    def check(self, session: SessionId, claim: Claim, *, closely: bool) -> None:
+        """Looking `closely` also notices a lock whose file someone has removed."""
+        held = self._held.get(claim)
+        if not held or claim.session != session or (closely and not os.fstat(held[0]).st_nlink):
+            raise superseded(session)
+
+    def release(self, claim: Claim) -> None:
+        if held := self._held.pop(claim, None):
+            with suppress(OSError):
+                if os.fstat(held[0]).st_nlink:
+                    remove_locked(*held)
+                else:  # A file of that name would be another holder's.
+                    close_locked(held[0])
+
+    def forget(self) -> None:
+        """Close the files without unlocking them, which in a child leaves the parent's locks."""
+        while self._held:
+            os.close(self._held.popitem()[1][0])

@@ -1,0 +1,181 @@
+"""One session as a JSON Lines file: a header, then an event a line.
+
+Each line of an append but its last ends in `"more":true`, so an append that a crash cut short is
+recognised and dropped whole. The file is read from its end, since that is where news is.
+"""
+
+import os
+from codecs import BOM_UTF8
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import msgspec
+
+from treadle.errors import StoreError
+from treadle.sessions.store import SessionInfo
+from treadle.sessions.stores.codec import FORMAT, check_format, decode, encode
+from treadle.types.events import ApprovalAsked, Event, TurnEnded
+from treadle.types.ids import SessionId
+
+_MORE = b',"more":true}'
+_FIRST_READ, _LARGEST_READ = 2048, 1 << 24
+
+
+class _Header(msgspec.Struct):
+    treadle: int
+    """The format."""
+    session: str = ""
+
+
+_decode_header = msgspec.json.Decoder(_Header).decode
+
+
+class LogFile:
+    """A file that the caller has open and locked."""
+
+    def __init__(self, path: str, fd: int, size: int) -> None:
+        self._path = path
+        self._fd = fd
+        self._size = size
+        self.session: SessionId | None = None
+        """What the header says. A file whose first write never finished has none."""
+        self._start = 0
+        """Where the header's line ends."""
+        self._read_header()
+        self._end = self._start
+        """Where the last whole append ends, once `newest_first` has come to it."""
+
+    def _read_header(self) -> None:
+        for end, line in self._forwards(0):
+            if not (text := line.removeprefix(BOM_UTF8).strip()):
+                continue
+            try:
+                header = _decode_header(text)
+            except (ValueError, RecursionError):
+                opening = b'{"treadle":'
+                if self._torn(end, text) and opening.startswith(text.rstrip(b"\0")[: len(opening)]):
+                    return
+                raise self._damage(end, "not the header of a Treadle session") from None
+            check_format(header.treadle, self._path)
+            self.session, self._start = SessionId(header.session), end
+            return
+
+    def newest_first(self) -> Iterator[Event]:
+        if self.session is None:
+            return
+        expected: int | None = None
+        later = self._size
+        for end, line in self._backwards():
+            if not (text := line.strip()):
+                continue
+            try:
+                event = decode(text)
+            except StoreError as error:
+                if self._torn(end, text):
+                    continue
+                raise self._damage(end, error) from error
+            if expected is None:
+                if text.endswith(_MORE):
+                    continue
+                self._end = end
+            elif event.seq != expected:
+                raise self._damage(later, f"event {expected + 1} follows event {event.seq}")
+            expected, later = event.seq - 1, end
+            yield event
+        if expected:
+            raise self._damage(later, f"the log starts at event {expected + 1}")
+
+    def read(self, after: int) -> tuple[int, list[Event]]:
+        """The last number, and the events past `after`."""
+        head, events = 0, []
+        for event in self.newest_first():
+            head = head or event.seq
+            if after and event.seq <= after:
+                break
+            events.append(event)
+        events.reverse()
+        return head, events
+
+    def info(self, session: SessionId) -> SessionInfo:
+        """The index row, from the events up to the first message and those of the last turn."""
+        last = []
+        for event in self.newest_first():
+            last.append(event)
+            if type(event) in (TurnEnded, ApprovalAsked):
+                break
+        info = SessionInfo(id=session)
+        for end, line in self._forwards(self._start) if last else ():
+            if info.title or info.seq + 1 >= last[-1].seq:
+                break
+            if line.strip():
+                try:
+                    info = info.after([decode(line)])
+                except StoreError as error:
+                    raise self._damage(end, error) from error
+        return info.after(last[::-1])
+
+    def write(self, session: SessionId, events: Sequence[Event]) -> None:
+        """Add events after those that `read` found, in place of any torn tail."""
+        *others, last = map(encode, events)
+        lines = [*(line[:-1] + _MORE for line in others), last, b""]
+        end = self._end
+        if self.session is None:
+            lines.insert(0, msgspec.json.encode(_Header(FORMAT, session)))
+        elif end == self._size:  # The last line has lost its newline.
+            lines.insert(0, b"")
+        else:
+            end += 1
+        if end < self._size:
+            os.ftruncate(self._fd, end)
+        os.lseek(self._fd, end, os.SEEK_SET)
+        rest = memoryview(b"\n".join(lines))
+        try:
+            while rest:
+                rest = rest[os.write(self._fd, rest) :]
+        except OSError:
+            with suppress(OSError):
+                os.ftruncate(self._fd, end)
+            raise
+
+    def _torn(self, end: int, text: bytes) -> bool:
+        """Whether a line is what a write leaves when it stops part of the way."""
+        if end < self._size:
+            return False
+        try:
+            msgspec.json.decode(text, type=msgspec.Raw)
+        except (ValueError, RecursionError):
+            return True
+        return False
+
+    def _damage(self, end: int, cause: object) -> StoreError:
+        number = next(n for n, (at, _) in enumerate(self._forwards(0), 1) if at >= end)
+        return StoreError(
+            f"{self._path}, line {number}: {cause}. The file was left as it is. "
+            "Repair that line, or move the file away to start the session afresh."
+        )
+
+    def _forwards(self, at: int) -> Iterator[tuple[int, bytes]]:
+        """Each line, with the place where it ends."""
+        start, rest, size = at, b"", _FIRST_READ
+        while chunk := self._chunk(start, min(size, self._size - start)):
+            *lines, rest = (rest + chunk).split(b"\n")
+            for line in lines:
+                yield at + len(line), line
+                at += len(line) + 1
+            start, size = start + len(chunk), min(size * 4, _LARGEST_READ)
+        yield self._size, rest
+
+    def _backwards(self) -> Iterator[tuple[int, bytes]]:
+        """The same, from the last line to the one after the header."""
+        stop, at, rest, size = self._size, self._size, b"", _FIRST_READ
+        while stop > self._start:
+            start = max(self._start, stop - size)
+            rest, *lines = (self._chunk(start, stop - start) + rest).split(b"\n")
+            for line in reversed(lines):
+                yield at, line
+                at -= len(line) + 1
+            stop, size = start, min(size * 4, _LARGEST_READ)
+
+    def _chunk(self, start: int, size: int) -> bytes:
+        os.lseek(self._fd, start, os.SEEK_SET)
+        return os.read(self._fd, size)

@@ -1,0 +1,208 @@
+"""The tables and statements that SQLite and PostgreSQL share."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from treadle.errors import StoreError
+from treadle.sessions.store import Claim, SessionInfo, deleted, numbered
+from treadle.sessions.stores.codec import FORMAT, check_format, decode, digest, encode
+from treadle.sessions.stores.threaded import Backend, ThreadedStore
+from treadle.types.events import Event
+from treadle.types.ids import SessionId
+
+MIGRATIONS = {
+    1: (
+        "CREATE TABLE treadle_format (version INTEGER PRIMARY KEY)",
+        """CREATE TABLE treadle_sessions (
+            id TEXT PRIMARY KEY, agent TEXT NOT NULL DEFAULT '', owner TEXT, parent TEXT,
+            title TEXT NOT NULL DEFAULT '', created_at DOUBLE PRECISION NOT NULL DEFAULT 0,
+            updated_at DOUBLE PRECISION NOT NULL DEFAULT 0, seq BIGINT NOT NULL DEFAULT 0,
+            waiting BOOLEAN NOT NULL DEFAULT FALSE, minute BIGINT NOT NULL DEFAULT 0)""",
+        # By the minute, not by `updated_at`, so that most appends rewrite no index.
+        "CREATE INDEX treadle_recent ON treadle_sessions (minute) WHERE parent IS NULL",
+        "CREATE INDEX treadle_owned ON treadle_sessions (owner, minute) WHERE owner IS NOT NULL",
+        "CREATE INDEX treadle_children ON treadle_sessions (parent) WHERE parent IS NOT NULL",
+        "CREATE INDEX treadle_waiting ON treadle_sessions (minute) WHERE waiting",
+        """CREATE TABLE treadle_events (
+            session TEXT NOT NULL, seq BIGINT NOT NULL, event TEXT NOT NULL,
+            PRIMARY KEY (session, seq))""",
+        """CREATE TABLE treadle_uses (
+            key TEXT NOT NULL, n BIGINT NOT NULL, expires DOUBLE PRECISION NOT NULL,
+            PRIMARY KEY (key, n))""",
+        "CREATE INDEX treadle_expiry ON treadle_uses (expires)",
+    ),
+}
+"""The statements that reach each `FORMAT` from the one before."""
+
+_COLUMNS = ("id", "agent", "owner", "parent", "title", "created_at", "updated_at", "seq", "waiting")
+INFO = ", ".join(_COLUMNS)
+_SAVE_INFO = (
+    f"INSERT INTO treadle_sessions ({INFO}, minute) VALUES ({'?, ' * len(_COLUMNS)}?) "
+    "ON CONFLICT (id) DO UPDATE SET "
+    + ", ".join(f"{column} = excluded.{column}" for column in (*_COLUMNS[1:], "minute"))
+)
+_AT_ONCE = 300
+"""Rows a statement, which keeps within any SQLite's limit on parameters."""
+
+Row = tuple[Any, ...]
+
+
+class SqlBackend(Backend):
+    """Statements take `?` parameters. Writes run inside a transaction of the subclass's."""
+
+    name: str
+    """Says which database it is, and holds no secret."""
+    migrations: dict[int, tuple[str, ...]] = MIGRATIONS
+    sweep = "DELETE FROM treadle_uses WHERE expires <= ?"
+
+    @abstractmethod
+    def query(self, sql: str, values: Sequence[Any] = ()) -> list[Row]: ...
+
+    @abstractmethod
+    def _has_tables(self) -> bool: ...
+
+    @abstractmethod
+    def _lock_session(self, session: SessionId, claim: Claim | None, durable: bool) -> Row | None:
+        """Check the claim, keep other writers out, and return the session's `INFO`."""
+
+    @abstractmethod
+    def _lock_key(self, key: str) -> float:
+        """Keep others from counting uses of a key, and return the time that all go by."""
+
+    @abstractmethod
+    def _lines(self, session: SessionId, after: int) -> Iterable[bytes]:
+        """The encoded events past `after`, in order."""
+
+    def version(self) -> int:
+        """The format that the database is in, or 0 if it is new. A newer one is refused."""
+        if not self._has_tables():
+            return 0
+        found: int = self.query("SELECT max(version) FROM treadle_format")[0][0]
+        check_format(found, self.name)
+        return found
+
+    def migrate(self) -> None:
+        """Bring the tables up to date. The caller keeps others out meanwhile."""
+        for version in range(self.version() + 1, FORMAT + 1):
+            for statement in self.migrations[version]:
+                self.query(statement)
+            self.query("INSERT INTO treadle_format VALUES (?)", (version,))
+
+    def read(self, session: SessionId, after: int) -> list[Event]:
+        events = []
+        for seq, line in enumerate(self._lines(session, after), after + 1):
+            try:
+                event = decode(line)
+                if event.seq != seq:
+                    raise StoreError(f"event {event.seq} stands in its place")
+            except StoreError as error:
+                raise StoreError(
+                    f"Event {seq} of session {session!r} in {self.name} is damaged: {error}. "
+                    "Repair its row in treadle_events, or delete the session."
+                ) from error
+            events.append(event)
+        return events
+
+    def append(
+        self,
+        session: SessionId,
+        events: Sequence[Event],
+        after: int,
+        claim: Claim | None,
+        exclusive: bool,
+        durable: bool,
+    ) -> list[Event]:
+        row = self._lock_session(session, claim, durable)
+        old = _info(row) if row else SessionInfo(id=session)
+        if old.seq < after:
+            raise deleted(session)
+        unseen = self.read(session, after) if old.seq > after else []
+        new = numbered(events, unseen, after, exclusive) if events else []
+        # All are encoded before the first write, so a bad one spoils no shared transaction.
+        values = [value for e in new for value in (session, e.seq, encode(e).decode())]
+        for start in range(0, len(values), 3 * _AT_ONCE):
+            some = values[start : start + 3 * _AT_ONCE]
+            marks = ", ".join(["(?, ?, ?)"] * (len(some) // 3))
+            self.query(f"INSERT INTO treadle_events VALUES {marks}", some)
+        if new:
+            self._index(old, old.after(new))
+        return unseen + new
+
+    def _index(self, old: SessionInfo, new: SessionInfo) -> None:
+        minute = int(new.updated_at // 60)
+        same = replace(new, seq=old.seq, updated_at=old.updated_at) == old
+        if old.seq and same and minute == old.updated_at // 60:
+            self.query(
+                "UPDATE treadle_sessions SET seq = ?, updated_at = ? WHERE id = ?",
+                (new.seq, new.updated_at, new.id),
+            )
+        else:
+            self.query(_SAVE_INFO, [*(getattr(new, column) for column in _COLUMNS), minute])
+
+    def heads(self, sessions: Collection[SessionId]) -> dict[SessionId, int]:
+        heads, ids = dict.fromkeys(sessions, 0), list(sessions)
+        for start in range(0, len(ids), _AT_ONCE):
+            some = ids[start : start + _AT_ONCE]
+            marks = ", ".join("?" * len(some))
+            sql = f"SELECT id, seq FROM treadle_sessions WHERE id IN ({marks})"
+            heads.update(self.query(sql, some))
+        return heads
+
+    def sessions(
+        self,
+        owner: str | None,
+        parent: SessionId | None,
+        waiting: bool,
+        before: float | None,
+        limit: int | None,
+    ) -> list[SessionInfo]:
+        tests = {"parent = ?": parent, "owner = ?": owner, "updated_at < ?": before}
+        tests["minute <= ?"] = None if before is None else int(min(max(before, 0), 1e15) // 60)
+        given = {test: value for test, value in tests.items() if value is not None}
+        where = [*given, *["parent IS NULL"] * (parent is None), *["waiting"] * waiting]
+        rows = self.query(
+            f"SELECT {INFO} FROM treadle_sessions WHERE seq > 0 AND {' AND '.join(where)} "
+            "ORDER BY minute DESC, updated_at DESC LIMIT ?",
+            [*given.values(), 2**62 if limit is None else limit],
+        )
+        return [_info(row) for row in rows]
+
+    def delete(self, session: SessionId) -> None:
+        self.query("DELETE FROM treadle_sessions WHERE id = ?", (session,))
+        self.query("DELETE FROM treadle_events WHERE session = ?", (session,))
+
+    def take(self, key: str, limit: int, seconds: float) -> float:
+        """Uses are numbered, so the one that decides is found without counting."""
+        now = self._lock_key(key)
+        self.query(self.sweep, (now,))
+        ((last,),) = self.query("SELECT coalesce(max(n), 0) FROM treadle_uses WHERE key = ?", [key])
+        sql = "SELECT expires FROM treadle_uses WHERE key = ? AND n = ? AND expires > ?"
+        if deciding := self.query(sql, (key, last + 1 - limit, now)):
+            return float(deciding[0][0] - now)
+        self.query("INSERT INTO treadle_uses VALUES (?, ?, ?)", (key, last + 1, now + seconds))
+        return 0.0
+
+
+def _info(row: Row) -> SessionInfo:
+    id, agent, owner, parent, title, created_at, updated_at, seq, waiting = row
+    return SessionInfo(
+        id=id,
+        agent=agent,
+        owner=owner,
+        parent=parent,
+        title=title,
+        created_at=created_at,
+        updated_at=updated_at,
+        seq=seq,
+        waiting=bool(waiting),
+    )
+
+
+class SqlStore(ThreadedStore):
+    async def take(self, key: str, limit: int, seconds: float) -> float:
+        if limit < 1:
+            return seconds
+        return await self._run(lambda b: b.take(digest(key), limit, seconds), writes=True)

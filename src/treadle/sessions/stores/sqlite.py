@@ -1,0 +1,200 @@
+"""Logs in one SQLite file, which the processes of a machine can share."""
+
+import os
+import sqlite3
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from threading import Lock
+from typing import Any
+
+from treadle.errors import StoreError
+from treadle.sessions.store import Claim
+from treadle.sessions.stores import files
+from treadle.sessions.stores.codec import FORMAT
+from treadle.sessions.stores.sql import INFO, Row, SqlBackend, SqlStore
+from treadle.sessions.stores.threaded import POLL_SECONDS, Poller, Watched
+from treadle.sessions.stores.threads import Job, Pool, Ticker
+from treadle.types.ids import SessionId
+
+_PAGE = 1000
+_creating = Lock()
+"""Closing a file drops all of this process's SQLite locks on it, so none opens it meanwhile."""
+
+
+class SqliteStore(SqlStore):
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = file = os.path.abspath(path)
+        self._claims = claims = files.FileClaims()
+        weakref.finalize(self, claims.forget).atexit = False
+        watched = Watched()
+        super().__init__(
+            Pool(lambda: _Database(file, claims), size=1),
+            watched,
+            Ticker(lambda: Poller(_Database(file, claims), watched), POLL_SECONDS, watched.any),
+        )
+
+    def __repr__(self) -> str:
+        return f"SqliteStore({self.path!r})"
+
+    def _forked(self) -> None:
+        super()._forked()
+        self._claims.forget()
+
+
+class _Database(SqlBackend):
+    """The writes of a batch share one transaction, and so one flush to the disk."""
+
+    _job: Job
+    _changes: int
+    _locked_out: sqlite3.OperationalError | None = None
+
+    def __init__(self, path: str, claims: files.FileClaims) -> None:
+        self.name = path
+        self._claims = claims
+        self._db: sqlite3.Connection | None = None
+        self._flushes = False
+        """Whether the connection is set to flush at each commit."""
+        self._durable = False
+        """Whether the present batch needs that."""
+        self._sharing: list[Job] = []
+        """The jobs whose results stand or fall with the open transaction."""
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        self._durable = any(job.durable for job in jobs)
+        self._locked_out = None
+        for job in sorted(jobs, key=lambda job: job.writes):  # Reads see only what is committed.
+            self._job = job
+            try:
+                job.result = job.work(self)
+            except StoreError as error:  # These are raised before the job's first write.
+                job.error = error
+            except Exception as error:
+                self._fail([job, *self._sharing], error)
+        if self._sharing:
+            try:
+                self._commit()
+            except sqlite3.Error as error:
+                self._fail(self._sharing, error)
+
+    def _begin(self) -> None:
+        """Start the batch's transaction, or join it."""
+        if self._locked_out:
+            raise self._locked_out
+        if not self._sharing:
+            db = self._db or self._open()
+            if self._flushes != self._durable:
+                db.execute(f"PRAGMA synchronous = {'FULL' if self._durable else 'NORMAL'}")
+                self._flushes = self._durable
+            try:
+                db.execute("BEGIN IMMEDIATE")
+            except sqlite3.OperationalError as error:
+                self._locked_out = error  # One wait is enough for the whole batch.
+                raise
+            self._changes = db.total_changes
+        self._sharing.append(self._job)
+
+    def _commit(self) -> None:
+        assert self._db
+        if self._durable and self._db.total_changes == self._changes:
+            # SQLite flushes only a commit that wrote, and earlier writes may need the flush.
+            self._db.execute("REPLACE INTO treadle_format VALUES (?)", (FORMAT,))
+        self._db.execute("COMMIT")
+        self._sharing = []
+
+    def _fail(self, jobs: list[Job], error: Exception) -> None:
+        for job in jobs:
+            job.error = files.file_error(self.name, error)
+            job.error.__cause__ = error
+        if self._sharing:
+            self._sharing = []
+            self.close()  # Which rolls back, whatever state the failure left.
+
+    def _open(self) -> sqlite3.Connection:
+        with _creating, suppress(FileExistsError):
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            os.close(files.open_private(os.path.realpath(self.name), flags))
+            files.sync_folder(os.path.dirname(self.name))
+        db = self._db = sqlite3.connect(self.name, files.LOCK_SECONDS, isolation_level=None)
+        try:
+            current = self.version() == FORMAT
+            self._use_wal(db)
+            db.executescript("PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON")
+            self._flushes = False
+            if not current:
+                db.execute("BEGIN IMMEDIATE")
+                self.migrate()
+                db.execute("COMMIT")
+        except BaseException:
+            self.close()
+            raise
+        return db
+
+    @staticmethod
+    def _use_wal(db: sqlite3.Connection) -> None:
+        """Of processes that switch at once, SQLite turns some away without waiting."""
+        deadline = time.monotonic() + files.LOCK_SECONDS
+        while True:
+            try:
+                db.execute("PRAGMA journal_mode = WAL").fetchall()
+                return
+            except sqlite3.OperationalError as error:
+                busy = error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
+                if not busy or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.005)
+
+    def close(self) -> None:
+        if db := self._db:
+            self._db = None
+            db.close()
+
+    def query(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
+        return (self._db or self._open()).execute(sql, values).fetchall()
+
+    def _has_tables(self) -> bool:
+        return bool(self.query("SELECT 1 FROM sqlite_master WHERE name = 'treadle_format'"))
+
+    def _lock_session(self, session: SessionId, claim: Claim | None, durable: bool) -> Row | None:
+        self._begin()
+        if claim:
+            self._claims.check(session, claim, closely=durable)
+        rows = self.query(f"SELECT {INFO} FROM treadle_sessions WHERE id = ?", (session,))
+        return rows[0] if rows else None
+
+    def _lock_key(self, key: str) -> float:
+        self._begin()
+        return time.time()
+
+    def _lines(self, session: SessionId, after: int) -> Iterator[bytes]:
+        # Python gives up the GIL for each row, and a busy loop is slow to hand it back.
+        while page := self.query(
+            "SELECT CAST(group_concat(event, char(0)) AS BLOB) FROM (SELECT event FROM "
+            f"treadle_events WHERE session = ? AND seq > ? ORDER BY seq LIMIT {_PAGE})",
+            (session, after),
+        )[0][0]:
+            yield from (lines := page.split(b"\0"))
+            if len(lines) < _PAGE:
+                return
+            after += _PAGE
+
+    def delete(self, session: SessionId) -> None:
+        self._begin()
+        super().delete(session)
+
+    @cached_property
+    def _locks(self) -> str:
+        return os.path.realpath(self.name) + "-locks"
+
+    def claim(self, session: SessionId) -> Claim | None:
+        if not self._db:
+            self._open()  # Nothing is made beside a file that is refused.
+        try:
+            return self._claims.claim(self._locks, session)
+        except OSError as error:
+            raise files.file_error(self._locks, error) from error
+
+    def release(self, claim: Claim) -> None:
+        self._claims.release(claim)

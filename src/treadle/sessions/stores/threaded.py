@@ -1,0 +1,226 @@
+"""A `Store` made of blocking code. Each call is one hop to a thread."""
+
+import asyncio
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol, TypeVar
+
+from treadle.errors import StoreError
+from treadle.sessions.channel import Channel
+from treadle.sessions.store import Claim, SessionInfo, Store
+from treadle.sessions.stores.codec import check_id
+from treadle.sessions.stores.threads import Job, Pool, Ticker, join
+from treadle.sessions.waiting import uninterrupted
+from treadle.types.events import Event
+from treadle.types.ids import SessionId
+
+POLL_SECONDS = 0.05
+
+T = TypeVar("T")
+
+
+class Backend(ABC):
+    """One thread's access to the data. Its methods are those of `Store`, and they block."""
+
+    @abstractmethod
+    def run(self, jobs: Sequence[Job]) -> None:
+        """Call each job's work with this backend, and turn failures into `StoreError`."""
+
+    @abstractmethod
+    def read(self, session: SessionId, after: int) -> list[Event]: ...
+
+    @abstractmethod
+    def append(
+        self,
+        session: SessionId,
+        events: Sequence[Event],
+        after: int,
+        claim: Claim | None,
+        exclusive: bool,
+        durable: bool,
+    ) -> list[Event]: ...
+
+    @abstractmethod
+    def claim(self, session: SessionId) -> Claim | None: ...
+
+    @abstractmethod
+    def release(self, claim: Claim) -> None: ...
+
+    @abstractmethod
+    def sessions(
+        self,
+        owner: str | None,
+        parent: SessionId | None,
+        waiting: bool,
+        before: float | None,
+        limit: int | None,
+    ) -> list[SessionInfo]: ...
+
+    @abstractmethod
+    def delete(self, session: SessionId) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Watched:
+    """The channels that have watchers now. A background thread looks after these alone."""
+
+    def __init__(self) -> None:
+        self.watches: dict[object, tuple[SessionId, Channel]] = {}
+
+    def any(self) -> bool:
+        return bool(self.watches)
+
+    def channels(self) -> dict[SessionId, Channel]:
+        return dict(self.watches.copy().values())
+
+
+class Heads(Protocol):
+    def heads(self, sessions: Collection[SessionId]) -> dict[SessionId, int]:
+        """The last number of each log. One that cannot be told now is left out."""
+
+    def close(self) -> None: ...
+
+
+class Poller:
+    """Tells watchers of what other processes append."""
+
+    def __init__(self, source: Heads, watched: Watched) -> None:
+        self._source = source
+        self._watched = watched
+
+    def tick(self) -> None:
+        channels = self._watched.channels()
+        known = {session: channel.head for session, channel in channels.items()}
+        for session, head in self._source.heads(known).items() if known else ():
+            channel = channels[session]
+            if head < known[session]:  # It was deleted.
+                channel.segments.clear()
+                channel.grew(head)
+            elif head > channel.head:
+                channel.grew(head)
+
+    def close(self) -> None:
+        self._source.close()
+
+
+class _SharedChannel(Channel):
+    __slots__ = ("_session", "_store")
+
+    def __init__(self, store: "ThreadedStore", session: SessionId) -> None:
+        super().__init__()
+        self._store = store
+        self._session = session
+
+    @contextmanager
+    def watch(self, wake: Callable[[], None], *, live: bool = False) -> Iterator[None]:
+        watches, key = self._store.watched.watches, object()
+        watches[key] = (self._session, self)
+        try:
+            with super().watch(wake, live=live):
+                self._store.wake()
+                yield
+        finally:
+            watches.pop(key, None)
+
+
+class ThreadedStore(Store):
+    def __init__(self, pool: Pool, watched: Watched, *tickers: Ticker) -> None:
+        """None of these may refer to the store, so that a dropped one is cleaned up."""
+        super().__init__()
+        self.watched = watched
+        self._pool = pool
+        self._tickers = tickers
+        for threads in (pool, *tickers):
+            weakref.finalize(self, threads.stop).atexit = False
+        _stores.add(self)
+
+    def wake(self) -> None:
+        for ticker in self._tickers:
+            ticker.wake()
+
+    def channel(self, session: SessionId) -> Channel:
+        channel = self.channels.get(session)
+        return channel or self.channels.setdefault(session, _SharedChannel(self, session))
+
+    async def read(self, session: SessionId, after: int = 0) -> list[Event]:
+        check_id(session)
+        return await self._run(lambda backend: backend.read(session, after))
+
+    async def append(
+        self,
+        session: SessionId,
+        events: Sequence[Event],
+        *,
+        after: int,
+        claim: Claim | None = None,
+        exclusive: bool = False,
+        durable: bool = False,
+    ) -> list[Event]:
+        check_id(session)
+        return await self._run(
+            lambda backend: backend.append(session, events, after, claim, exclusive, durable),
+            writes=True,
+            durable=durable,
+        )
+
+    async def claim(self, session: SessionId) -> Claim | None:
+        check_id(session)
+        job = Job(lambda backend: backend.claim(session), writes=True)
+        try:
+            claim: Claim | None = await self._pool.run(job)
+        except asyncio.CancelledError:
+            if job.result:
+                await self.release(job.result)
+            raise
+        self.wake()
+        return claim
+
+    async def release(self, claim: Claim) -> None:
+        with suppress(StoreError):
+            await self._run(lambda backend: backend.release(claim), writes=True)
+
+    async def sessions(
+        self,
+        *,
+        owner: str | None = None,
+        parent: SessionId | None = None,
+        waiting: bool = False,
+        before: float | None = None,
+        limit: int | None = None,
+    ) -> list[SessionInfo]:
+        return await self._run(lambda b: b.sessions(owner, parent, waiting, before, limit))
+
+    async def delete(self, session: SessionId) -> None:
+        check_id(session)
+        await self._run(lambda backend: backend.delete(session), writes=True, durable=True)
+
+    async def aclose(self) -> None:
+        """Claims and watchers are kept, since others may share the store."""
+        leaving = []
+        for threads in (self._pool, *self._tickers):
+            with threads.lock:
+                leaving += threads.stop()
+        self.wake()
+        if leaving:
+            await uninterrupted(asyncio.to_thread(join, leaving, 60))
+
+    async def _run(
+        self, work: Callable[[Any], T], *, writes: bool = False, durable: bool = False
+    ) -> T:
+        result: T = await self._pool.run(Job(work, writes=writes, durable=durable))
+        return result
+
+    def _forked(self) -> None:
+        """In a forked child, let go of what belongs to the parent."""
+        self.watched.watches.clear()
+        self.channels.clear()
+
+
+_stores: weakref.WeakSet[ThreadedStore] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: [store._forked() for store in _stores])
