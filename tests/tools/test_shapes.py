@@ -235,6 +235,30 @@ def test_nesting_has_a_limit():
         Shape(Tree).convert(tree)
 
 
+@dataclass
+class All:
+    terms: "list[All | Some | int]"
+    op: Literal["all"]
+
+
+@dataclass
+class Some:
+    terms: "list[All | Some | int]"
+    op: Literal["some"]
+
+
+def test_a_slip_deep_in_a_recursive_union_is_found():
+    def nested(term):
+        for _ in range(30):
+            term = {"terms": [term], "op": "some"}
+        return term
+
+    shape = Shape(Some)
+    assert shape.convert(nested("1")) == shape.convert(nested(1))
+    with pytest.raises(ToolError, match=r"terms\[0\]` should be an object or an integer"):
+        shape.convert(nested("x"))
+
+
 def test_only_cyclic_types_are_left_as_references():
     schema = Shape(Person).schema
     assert schema["type"] == "object"

@@ -9,9 +9,9 @@ from typing import Any, Self
 from treadle.errors import ConfigError, ToolError
 from treadle.tools.corrections import JSON_TYPES, UNMENDED, Problem, correction, problems_in
 from treadle.tools.plain import jsonable
+from treadle.tools.schemas import Schema, referent, with_guarded_unions, without_remote_links
 from treadle.types.data import encodable
 
-Schema = dict[str, Any]
 MAX_NESTING = 64
 _MENDING_ROUNDS = 8
 _NOTES = {"description", "default", "title", "examples", "format", "$schema"}
@@ -51,7 +51,8 @@ class Checker:
             value = _copied(value, 0)
             if self._validator.is_valid(value):
                 return value
-            problems = problems_in(self._validator.iter_errors(value), self.schema)
+            explainer, schema = self._explainer
+            problems = problems_in(explainer.iter_errors(value), schema)
             holder = [value]
             if not sum(_mend(holder, problem) for problem in problems):
                 break
@@ -80,18 +81,28 @@ class Checker:
 
     @cached_property
     def _validator(self) -> Any:
-        import jsonschema_rs
+        return self._compile(self.schema)
+
+    @cached_property
+    def _explainer(self) -> tuple[Any, Schema]:
+        """The validator that lists errors, and the schema that their paths are in."""
+        if "$ref" in repr(self.schema):
+            with suppress(ConfigError):  # A reference that points into a member of a union.
+                return self._compile(guarded := with_guarded_unions(self.schema)), guarded
+        return self._validator, self.schema
+
+    def _compile(self, schema: Schema) -> Any:
+        import jsonschema_rs as library
 
         options: dict[str, Any] = {"offline": True, "validate_formats": False, "mask": "it"}
         try:
-            return jsonschema_rs.validator_for(self.schema, **options)
+            return library.validator_for(schema, **options)
         except ValueError as error:
             # Many schemas are in an older draft without saying so, or refer to other documents.
+            local = without_remote_links(schema)
             for draft in ("Draft202012", "Draft201909", "Draft4"):
                 with suppress(ValueError):
-                    return getattr(jsonschema_rs, f"{draft}Validator")(
-                        _local(self.schema), **options
-                    )
+                    return getattr(library, f"{draft}Validator")(local, **options)
             place = "/".join(map(str, getattr(error, "instance_path", ()))) or "its root"
             cause = str(error).partition("\n")[0]
             raise ConfigError(
@@ -120,10 +131,7 @@ class Checker:
         members = [member for member in schema.get("anyOf", ()) if member != {"type": "null"}]
         if len(members) == 1:
             parts += members
-        if schema.get("$ref", "").startswith("#"):
-            with suppress(LookupError, TypeError):
-                parts.append(reduce(getitem, schema["$ref"].split("/")[1:], self.schema))
-        return parts
+        return [*parts, referent(schema, self.schema)]
 
 
 def _mend(holder: list[Any], problem: Problem) -> bool:
@@ -178,16 +186,3 @@ def _scalar_types(schema: Any) -> set[type]:
     if rules == {"type"} and schema["type"] in ("string", "integer", "number", "boolean", "null"):
         return set(JSON_TYPES[schema["type"]])
     return set()
-
-
-def _local(schema: Any) -> Any:
-    """The schema without its links to other documents. What they describe goes unchecked."""
-    if isinstance(schema, list):
-        return [_local(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    return {
-        key: _local(item)
-        for key, item in schema.items()
-        if not (key in ("$ref", "$schema") and isinstance(item, str) and not item.startswith("#"))
-    }

@@ -6,9 +6,10 @@ from itertools import repeat
 from typing import Any
 
 from treadle.errors import ToolError
-from treadle.tools.checking import Checker, Schema
+from treadle.tools.checking import Checker
 from treadle.tools.corrections import Invalid
 from treadle.tools.leaves import NULL, Node, same
+from treadle.tools.schemas import Schema
 
 LateChecker = Callable[[], Checker]
 

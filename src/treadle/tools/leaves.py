@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from treadle.tools.checking import Schema
 from treadle.tools.corrections import JSON_TYPES, RULES, Invalid
 from treadle.tools.plain import jsonable
+from treadle.tools.schemas import Schema
 
 
 def same(value: Any) -> Any:

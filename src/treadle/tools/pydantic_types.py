@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from treadle.errors import ConfigError
-from treadle.tools.checking import Schema
 from treadle.tools.corrections import Invalid, Problem
 from treadle.tools.leaves import Node
+from treadle.tools.schemas import Schema
 
 Define = Callable[[object, str, Callable[[], Node]], Node]
 _HOLDS_NAMED = ("properties", "patternProperties")

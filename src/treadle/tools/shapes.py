@@ -7,12 +7,12 @@ from enum import Enum
 from functools import cache, partial
 from itertools import count
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, LiteralString, TypeVar, Union, get_args, get_origin
 
 import msgspec
 
 from treadle.errors import ConfigError, ToolError
-from treadle.tools.checking import Checker, Schema
+from treadle.tools.checking import Checker
 from treadle.tools.containers import LateChecker, array, fixed_tuple, mapping, union
 from treadle.tools.context import Context
 from treadle.tools.corrections import Invalid, correction
@@ -21,6 +21,7 @@ from treadle.tools.plain import Given, jsonable
 from treadle.tools.pydantic_types import is_field_info, is_pydantic, pydantic_node
 from treadle.tools.records import MISSING, Field, Record, record_of, resolve
 from treadle.tools.redaction import looks_secret
+from treadle.tools.schemas import Schema
 
 _EMPTY_FACTORIES = (list, dict, set, tuple, frozenset, str, int)
 _WRAPPERS = ("Required", "NotRequired", "ReadOnly", "Final")
@@ -75,6 +76,8 @@ class _Compiler:
         origin, args = get_origin(annotation) or annotation, get_args(annotation)
         if annotation is Any or getattr(annotation, "__name__", "") == "JsonValue":
             return Node({})
+        if annotation is LiteralString:
+            return self.node(str)
         if annotation is None:
             return NULL
         if origin is Annotated:

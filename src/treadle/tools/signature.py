@@ -15,6 +15,7 @@ from treadle.tools.context import Context
 from treadle.tools.descriptions import describe
 from treadle.tools.records import MISSING, Field, Record, resolve
 from treadle.tools.results import ToolReturn
+from treadle.tools.schemas import opened
 from treadle.tools.shapes import Shape
 from treadle.types.messages import File, Image, Text
 
@@ -47,7 +48,8 @@ class Signature:
             return None
         with suppress(ConfigError):
             if not _holds_content(returns := self._resolve(self._returns)):
-                return _opened(Shape(returns, local_types=self._locals).schema) or None
+                # A result may have fields that its constructor does not take.
+                return opened(Shape(returns, local_types=self._locals).schema) or None
         return None
 
     def bind(self, arguments: dict[str, Any], context: Context) -> tuple[list[Any], dict[str, Any]]:
@@ -163,16 +165,6 @@ def keep_local_types(function: Any) -> None:
 def _holds_content(annotation: Any) -> bool:
     is_content = annotation in (Text, Image, File, bytes, ToolReturn)
     return is_content or any(map(_holds_content, get_args(annotation)))
-
-
-def _opened(schema: Any) -> Any:
-    """A result may have fields that its constructor does not take, such as computed ones."""
-    if isinstance(schema, list):
-        return [_opened(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    closed = ("additionalProperties", False)
-    return {key: _opened(item) for key, item in schema.items() if (key, item) != closed}
 
 
 def _variadic(owner: str, parameter: str) -> ConfigError:
