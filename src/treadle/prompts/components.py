@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 Node: TypeAlias = Union[
     str,
     bool,
-    None,
     Content,
     Message,
     "Prompt",
@@ -26,6 +25,7 @@ Node: TypeAlias = Union[
     Callable[..., Any],
     Mapping[str, Any],
     Iterable["Node"],
+    None,
 ]
 """Anything that can stand in a prompt. A function is a tool, and a mapping is a message."""
 

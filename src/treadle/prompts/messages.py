@@ -44,7 +44,8 @@ def normalised(message: Message) -> Message:
 
 def _paragraphs(items: Iterable[Any]) -> Iterable[Any]:
     """Join neighbouring strings, which would otherwise run together."""
-    for is_text, run in groupby(items, lambda item: isinstance(item, str)):
+    for is_text, group in groupby(items, lambda item: isinstance(item, str)):
+        run = list(group)
         yield from ("\n\n".join(run),) if is_text else run
 
 

@@ -10,6 +10,7 @@ from treadle.prompts.components import MAX_DEPTH, Node, Prompt, System, UseSkill
 from treadle.prompts.messages import from_dict, normalised, user_message
 from treadle.prompts.skills import Catalogue, Skill
 from treadle.tools.base import Tool
+from treadle.tools.function import as_tool
 from treadle.types.data import encodable
 from treadle.types.messages import File, Image, Message, Text, ToolCall
 from treadle.types.settings import Settings
@@ -143,8 +144,6 @@ def _resolved(skills: Catalogue, wanted: bool | str | Iterable[str]) -> set[str]
 
 def _tools(nodes: list[Any], skills: Catalogue) -> tuple[Tool, ...]:
     """Two components may bring the same tool, but not two tools of one name."""
-    from treadle.tools import as_tool
-
     tools: dict[str, Tool] = {}
     sources: dict[str, Any] = {}
     for node in nodes:

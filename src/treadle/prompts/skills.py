@@ -7,6 +7,7 @@ from pathlib import Path, PureWindowsPath
 
 from treadle.errors import ConfigError, ToolError, unknown_name
 from treadle.tools.base import Tool
+from treadle.tools.function import tool
 from treadle.types.messages import File, Image
 
 MAX_SKILL_BYTES = 1_000_000
@@ -121,8 +122,6 @@ class Catalogue(dict[str, Skill]):
 
     def tools(self) -> list[Tool]:
         """`use_skill`, and `read_skill_resource` if any skill has resources."""
-        from treadle.tools import tool
-
         functions: list[Callable[..., object]] = [self.use_skill]
         if any(any(skill.resources()) for skill in self.values()):
             functions.append(self.read_skill_resource)

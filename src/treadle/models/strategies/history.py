@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -12,6 +12,8 @@ from treadle.models.strategies.prose import as_json
 from treadle.models.strategies.schemas import Schema
 from treadle.types.messages import Message, Part, Text, ToolCall, ToolResult, text_of
 from treadle.types.settings import ToolSpec
+
+P = TypeVar("P", bound=Part)
 
 
 @dataclass(slots=True)
@@ -30,6 +32,9 @@ class TextStrategy(Strategy):
 
     Messages map one to one, so `stale_before` keeps its meaning.
     """
+
+    reminder = ""
+    """Follows the results of a reply that had an unreadable call."""
 
     def instructions(self, tools: Sequence[ToolSpec]) -> str:
         """System text that lists the tools and says how to call them."""
@@ -83,15 +88,15 @@ class TextStrategy(Strategy):
             if type(part) is ToolResult:
                 before, after = self.result_frame(part)
                 parts.append(Text(f"\n{before}" if parts else before))
-                parts += map(self._defused, _merged(part.content))
+                parts += map(self.defused, _merged(part.content))
                 parts.append(Text(after))
             else:
-                parts.append(self._defused(part))
+                parts.append(self.defused(part))
         if message.role == "tool":
             return Message("user", _merged(parts))
         return message if parts == list(_merged(message.parts)) else Message("user", tuple(parts))
 
-    def _defused(self, part: Part) -> Part:
+    def defused(self, part: P) -> P | Text:
         return Text(self.defuse(part.text)) if type(part) is Text else part
 
     def _with_written_calls(self, message: Message, schemas: dict[str, Schema]) -> Message:
@@ -118,9 +123,22 @@ class TextStrategy(Strategy):
         if messages[:kept] != encoded.originals:
             pairs = enumerate(zip(messages, encoded.originals, strict=False))
             kept = next((place for place, (new, old) in pairs if new != old), len(messages))
-        encoded.rewritten[kept:] = [self.rewrite(new, encoded.schemas) for new in messages[kept:]]
+        encoded.rewritten[kept:] = [
+            self._rewritten_at(place, messages, encoded) for place in range(kept, len(messages))
+        ]
         encoded.originals = messages
         return encoded
+
+    def _rewritten_at(self, place: int, messages: list[Message], encoded: _Encoded) -> Message:
+        message = self.rewrite(messages[place], encoded.schemas)
+        is_written_result = place and messages[place].role == "tool" and message.role == "user"
+        if is_written_result and self.reminder and any(map(_garbled, messages[place - 1].parts)):
+            return Message("user", _merged((*message.parts, Text(f"\n{self.reminder}"))))
+        return message
+
+
+def _garbled(part: Part) -> bool:
+    return type(part) is ToolCall and part.arguments is None and not part.cut_off
 
 
 def _merged(parts: Iterable[Part]) -> tuple[Part, ...]:

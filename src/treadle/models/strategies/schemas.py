@@ -56,8 +56,12 @@ def types_of(schema: Any, root: Schema) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def parameter_schema(root: Schema, name: str) -> Schema:
-    """The schema of one argument, whichever branch of the root declares it."""
+def declarations(root: Schema, name: str) -> list[Any]:
+    """The schemas that the branches of the root give to one argument."""
     nodes = list(branches(root, root))
-    declared = [node["properties"][name] for node in nodes if name in node.get("properties", ())]
-    return {"anyOf": declared or [node.get("additionalProperties") for node in nodes]}
+    named = [node["properties"][name] for node in nodes if name in node.get("properties", ())]
+    return named or [n["additionalProperties"] for n in nodes if "additionalProperties" in n]
+
+
+def parameter_types(root: Schema, name: str) -> list[str]:
+    return types_of({"anyOf": declarations(root, name)}, root)

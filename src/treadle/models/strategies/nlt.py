@@ -1,0 +1,25 @@
+"""Native calls, after the model has weighed each tool from a description in prose."""
+
+from msgspec.structs import replace
+
+from treadle.models.request import Request
+from treadle.models.strategies.base import Strategy
+from treadle.models.strategies.prose import describe_tools
+
+WEIGHING = """\
+Before each reply, weigh every one of these tools in turn: is it needed now, YES or NO? \
+Call each tool that is a YES, and no other. If all are NO, just answer. \
+Keep the verdicts out of your answer."""
+
+
+class NLT(Strategy):
+    def encode(self, request: Request) -> Request:
+        if not request.tools:
+            return request
+        memo = {} if request.memo is None else request.memo
+        basis, system = memo.get(self, (None, ""))
+        if basis != (request.system, request.tools):
+            paragraphs = (request.system, "Your tools:", describe_tools(request.tools), WEIGHING)
+            system = "\n\n".join(filter(None, paragraphs))
+            memo[self] = (request.system, request.tools), system
+        return replace(request, system=system)

@@ -1,0 +1,62 @@
+"""Arguments that are written as bare text, and typed by their schema."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from treadle.models.arguments import read_arguments
+from treadle.models.strategies.schemas import JSON_TYPES
+
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_NOT_JSON = object()
+
+
+def read_value(text: str, types: Sequence[str], *, verbatim: bool = False) -> Any:
+    """The value that `text` stands for where these JSON `types` (none means any) are allowed.
+
+    What does not fit stays text, so that validation can tell the model what is wrong.
+
+    Args:
+        verbatim: The model marked it as literal text, as with a code fence.
+    """
+    if types and "string" not in types:
+        return _leniently(text)
+    if verbatim or len(types) == 1:
+        return text
+    value = _strictly(text)
+    kind = JSON_TYPES.get(type(value), "string")
+    fits = not types or kind in types or (kind == "integer" and "number" in types)
+    return value if fits and kind != "string" else text
+
+
+def reads_as_itself(text: str, types: Sequence[str]) -> bool:
+    """Whether a string can be written bare, and not be taken for a value of another type."""
+    return isinstance(read_value(text, types), str)
+
+
+def unquoted(text: str) -> str | None:
+    """The string, if `text` is one in JSON."""
+    value = _strictly(text) if text.startswith('"') else None
+    return value if isinstance(value, str) else None
+
+
+def _strictly(text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError):
+        return _NOT_JSON
+
+
+def _leniently(text: str) -> Any:
+    bare = text.strip()
+    if (value := _strictly(bare)) is not _NOT_JSON:
+        return value
+    if bare.lower() in _WORDS:
+        return _WORDS[bare.lower()]
+    # Only lists and objects are repaired: `1,000` must not become 1.
+    if bare[:1] + bare[-1:] in ("[]", "{}"):
+        repaired = read_arguments(f'{{"value": {bare}}}')
+        if repaired and list(repaired) == ["value"]:
+            return repaired["value"]
+    return text
