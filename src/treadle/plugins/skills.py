@@ -26,6 +26,6 @@ class Skills:
     def setup(self, host: Host) -> None:
         if self.skills:
             resolved = {name for name, skill in self.skills.items() if skill.resolve}
-            host.prompt(self.skills.section(resolved))
+            host.prompt(self.skills.section(resolved, has_tool=True))
             for tool in self.skills.tools():
                 host.tool(tool)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, ValuesView
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
+import msgspec
+
 from treadle.errors import ConfigError, unknown_name
 from treadle.types.messages import Content, Message
 from treadle.types.settings import Settings
@@ -70,10 +72,12 @@ def as_settings(options: Mapping[str, Any]) -> Settings:
     for name in options:
         if name not in Settings.__struct_fields__:
             raise ConfigError(unknown_name("setting", name, Settings.__struct_fields__))
-    stop = options.get("stop")
-    if stop is not None:
-        options = {**options, "stop": (stop,) if isinstance(stop, str) else tuple(stop)}
-    return Settings(**options)
+    if isinstance(options.get("stop"), str):
+        options = {**options, "stop": [options["stop"]]}
+    try:
+        return msgspec.convert(options, Settings)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"A setting is wrong: {error}") from None
 
 
 def flatten(nodes: Iterable[Any]) -> tuple[Any, ...]:

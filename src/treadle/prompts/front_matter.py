@@ -47,10 +47,12 @@ def _fields(header: str) -> dict[str, Any]:
     try:
         # This loader builds only strings, lists and dicts, so `name: no` stays "no".
         fields = yaml.load(_ENTRY.sub(_quoted, header), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except (RecursionError, OverflowError):
+        raise ValueError("its front matter nests too deeply, or has a bad escape") from None
+    except yaml.YAMLError as error:
         mark = getattr(error, "context_mark", None) or getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}" if mark else ""
-        problem = getattr(error, "problem", None) or getattr(error, "reason", "nested too deeply")
+        problem = getattr(error, "problem", None) or getattr(error, "reason", error)
         raise ValueError(f"its front matter is not YAML{place}: {problem}") from None
     return {key.lower(): value for key, value in fields.items()} if isinstance(fields, dict) else {}
 

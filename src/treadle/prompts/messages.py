@@ -71,7 +71,8 @@ def _part(item: object, role: str) -> Part:
 def from_dict(fields: Mapping[str, Any], call_names: Mapping[str, str]) -> Message:
     """Read a message in the form of OpenAI's chat API. `call_names` maps call ids to tools."""
     try:
-        role, content = fields["role"], fields.get("content")
+        role = fields["role"]
+        content: Any = fields.get("content")
         if role == "tool":
             call_id = fields["tool_call_id"]
             blocks = tuple(_part(item, "user") for item in flatten((content,)))
@@ -93,7 +94,9 @@ def _call(fields: Mapping[str, Any]) -> ToolCall:
 
     function = fields["function"]
     written = function.get("arguments") or {}
-    arguments = read_arguments(written) if isinstance(written, str) else written
+    if not isinstance(written, str):
+        return ToolCall(fields["id"], function["name"], dict(written))
+    arguments = read_arguments(written)
     return ToolCall(fields["id"], function["name"], arguments, written if arguments is None else "")
 
 

@@ -122,7 +122,8 @@ class _Tree:
         resolved |= {s.name for s in self.system if isinstance(s, Skill) and s.resolve}
         paragraphs = [text for text in self.system if isinstance(text, str) and text.strip()]
         if skills:
-            paragraphs.append(skills.section(resolved))
+            has_tool = any(isinstance(node, UseSkillTool) for node in self.tools)
+            paragraphs.append(skills.section(resolved, has_tool=has_tool))
         return Rendered(
             encodable("\n\n".join(paragraphs)),
             _tools(self.tools, skills) if self.tools else (),

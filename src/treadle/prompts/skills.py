@@ -113,10 +113,11 @@ class Catalogue(dict[str, Skill]):
                     f"{first.path} and {skill.path} are both named {skill.name!r}. Rename one."
                 )
 
-    def section(self, resolved: Container[str] = ()) -> str:
+    def section(self, resolved: Container[str], *, has_tool: bool) -> str:
         """System text: a line for each skill, but the whole of those that are `resolved`."""
         lines = [f"- {s.name}: {s.description}" for s in self.values() if s.name not in resolved]
-        heading = "Skills. When one fits the task, load its instructions with use_skill first."
+        advice = " (when one fits the task, load it with use_skill first)" if has_tool else ""
+        heading = f"Skills{advice}:"
         blocks = ["\n".join([heading, *lines])] if lines else []
         return "\n\n".join(blocks + [s.instructions for s in self.values() if s.name in resolved])
 

@@ -97,7 +97,7 @@ class TextStrategy(Strategy):
         return message if parts == list(_merged(message.parts)) else Message("user", tuple(parts))
 
     def defused(self, part: P) -> P | Text:
-        return Text(self.defuse(part.text)) if type(part) is Text else part
+        return Text(self.defuse(part.text)) if isinstance(part, Text) else part
 
     def _with_written_calls(self, message: Message, schemas: dict[str, Schema]) -> Message:
         if not any(type(part) is ToolCall for part in message.parts):
