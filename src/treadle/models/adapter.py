@@ -114,7 +114,7 @@ class _Collector:
                 reply.end(self._blocks.get(index))
             case Text(text, state) | Reasoning(text, state):
                 block = reply.start("text" if type(piece) is Text else "reasoning")
-                (reply.text if type(piece) is Text else reply.reasoning)(encodable(text))
+                reply.write(block, encodable(text))
                 block.state = state
                 reply.end(block)
             case ToolCall():

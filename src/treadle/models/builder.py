@@ -1,6 +1,6 @@
 """Collects the pieces of one reply as they arrive, and tells the listener about each."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from treadle.models.arguments import is_whole, read_arguments
@@ -11,6 +11,7 @@ from treadle.types.live import (
     BlockEnd,
     BlockStart,
     Emit,
+    LiveEvent,
     ReasoningDelta,
     TextDelta,
     UsageReported,
@@ -20,6 +21,11 @@ from treadle.types.reply import FinishReason, Reply, Source
 from treadle.types.usage import Pricing, Usage
 
 Kind = Literal["text", "reasoning", "call"]
+_DELTAS: dict[Kind, Callable[[str, int], LiveEvent]] = {
+    "text": TextDelta,
+    "reasoning": ReasoningDelta,
+    "call": ArgumentsDelta,
+}
 
 
 class Block:
@@ -95,6 +101,12 @@ class ReplyBuilder:
         call.pieces.append(piece)
         if self.emit:
             self.emit(ArgumentsDelta(piece, call.index))
+
+    def write(self, block: Block, piece: str) -> None:
+        """Add to any block, which need not be the latest."""
+        block.pieces.append(piece)
+        if self.emit and block.open:
+            self.emit(_DELTAS[block.kind](piece, block.index))
 
     def add(self, part: Part) -> None:
         """Take a finished part that listeners are not shown."""

@@ -88,6 +88,8 @@ class History:
         repaired: list[tuple[Any, list[Part]]] = []
         for role, parts in self._repair(messages, len(self._seen)):
             last = repaired[-1][0] if repaired else None
+            if (last, role) == ("assistant", "user"):
+                repaired[-1] = (last, self.protocol.abandoned(repaired[-1][1]))
             if (last, role) == ("tool", "user") or (last == role and self._merges):
                 repaired[-1][1].extend(parts)
             else:

@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from treadle.models.builder import ReplyBuilder
 from treadle.models.quirks import ThinkingFields
 from treadle.models.request import Request
 from treadle.models.schemas import object_root, strict
 from treadle.models.target import Target
-from treadle.types.messages import File, Image, Message, Part, Text
-from treadle.types.settings import ToolSpec
+from treadle.types.messages import File, Image, Message, Part, Text, ToolResult
+from treadle.types.settings import Settings, ToolSpec
 
 Json = dict[str, Any]
 NO_OUTPUT = "(no output)"
@@ -90,6 +91,10 @@ class WireProtocol(ABC):
         """The request that goes on with a paused reply at the end of history, if there is one."""
         return request
 
+    def abandoned(self, parts: list[Part]) -> list[Part]:
+        """A reply that the user spoke after, less what it left for the provider to finish."""
+        return parts
+
     def finish_body(self, body: Json) -> Json:
         """Reconcile fields that depend on each other."""
         return body
@@ -116,8 +121,31 @@ def file_as_text(part: Part) -> Part:
     return part
 
 
-def joined_text(parts: Iterable[Part], separator: str = "\n\n") -> str:
-    return separator.join([part.text for part in parts if type(part) is Text])
+def media_shown_after(message: Message) -> tuple[list[ToolResult], list[Part]]:
+    """Where results hold only text: the results, and the user content that follows them."""
+    results: list[ToolResult] = []
+    shown: list[Part] = []
+    for part in message.parts:
+        if type(part) is not ToolResult:
+            shown.append(file_as_text(part))
+            continue
+        content = [file_as_text(each) for each in part.content]
+        text = joined_text(content)
+        if media := [each for each in content if type(each) is not Text]:
+            text = f"{text}\n(The attachments are in the next message.)".lstrip()
+            shown += [Text(f"Attachments of the result of call {part.call_id}:"), *media]
+        results.append(
+            ToolResult(part.call_id, part.name, (Text(text or NO_OUTPUT),), part.is_error)
+        )
+    return results, shown
+
+
+def with_options(request: Request, fields: Json) -> Request:
+    return replace(request, settings=Settings(options=fields) | request.settings)
+
+
+def joined_text(parts: Iterable[Part]) -> str:
+    return "\n\n".join([part.text for part in parts if type(part) is Text])
 
 
 def openai_format(schema: Json) -> Json | None:

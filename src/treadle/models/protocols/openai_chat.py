@@ -9,8 +9,8 @@ from treadle.models.protocols.base import (
     Json,
     WireProtocol,
     data_url,
-    file_as_text,
     joined_text,
+    media_shown_after,
     openai_format,
     present,
 )
@@ -18,7 +18,7 @@ from treadle.models.protocols.openai_chat_parser import ChatParser
 from treadle.models.quirks import ThinkingFields
 from treadle.models.request import Request
 from treadle.models.target import Target
-from treadle.types.messages import File, Image, Message, Part, Reasoning, Text, ToolCall, ToolResult
+from treadle.types.messages import File, Image, Message, Part, Reasoning, Text, ToolCall
 from treadle.types.settings import ToolSpec
 
 
@@ -40,21 +40,11 @@ class OpenAIChat(WireProtocol):
     def message(self, message: Message, target: Target) -> list[Json]:
         if message.role == "assistant":
             return [_assistant(message.parts, target)]
-        items: list[Json] = []
-        shown: list[Part] = []
-        for part in message.parts:
-            if type(part) is not ToolResult:
-                shown.append(file_as_text(part))
-                continue
-            content = [file_as_text(each) for each in part.content]
-            text = joined_text(content, "\n")
-            if media := [each for each in content if type(each) is not Text]:
-                # Results are text only, so their media follow in a user message.
-                text = f"{text}\n(The attachments are in the next message.)".lstrip()
-                shown += [Text(f"Attachments of the result of call {part.call_id}:"), *media]
-            items.append(
-                {"role": "tool", "tool_call_id": part.call_id, "content": text or NO_OUTPUT}
-            )
+        results, shown = media_shown_after(message)
+        items: list[Json] = [
+            {"role": "tool", "tool_call_id": result.call_id, "content": result.text}
+            for result in results
+        ]
         if shown:
             if items and not target.quirks.user_after_tool:
                 items.append({"role": "assistant", "content": "I have the results."})

@@ -1,0 +1,303 @@
+"""Anthropic Messages."""
+
+from typing import Any
+
+from msgspec import Raw, Struct, json
+
+from treadle.errors import ContextOverflow, ModelError
+from treadle.models.arguments import read_arguments
+from treadle.models.builder import Block, ReplyBuilder
+from treadle.models.failures import failure
+from treadle.models.protocols.base import (
+    NO_OUTPUT,
+    Json,
+    Parser,
+    WireProtocol,
+    base64,
+    file_as_text,
+    present,
+    with_options,
+)
+from treadle.models.providers import CLAUDE_ADAPTIVE
+from treadle.models.request import Request
+from treadle.models.schemas import object_root, strict
+from treadle.models.target import Target
+from treadle.types.messages import Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
+from treadle.types.reply import FinishReason
+from treadle.types.settings import ToolSpec
+from treadle.types.usage import Usage
+
+_CACHED = {"cache_control": {"type": "ephemeral"}}
+_WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+_MIN_BUDGET = 1024
+_FINISH: dict[str, FinishReason] = {
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "refusal": "refusal",
+    "pause_turn": "pause",
+}
+
+
+class Delta(Struct, gc=False):
+    text: str | None = None
+    partial_json: str | None = None
+    thinking: str | None = None
+    signature: str | None = None
+    citation: Json | None = None
+    stop_reason: str | None = None
+    stop_sequence: str | None = None
+    stop_details: Json | None = None
+    container: Json | None = None
+
+
+class Event(Struct, gc=False):
+    type: str = ""
+    index: int = 0
+    delta: Delta | None = None
+    content_block: Json | None = None
+    message: Any = None
+    usage: Json | None = None
+    error: Any = None
+
+
+class AnthropicParser(Parser):
+    decode_event = json.Decoder(Event).decode
+    decode_whole = json.Decoder(Json).decode
+
+    def __init__(self, reply: ReplyBuilder) -> None:
+        super().__init__(reply)
+        self._blocks: dict[int, Block] = {}
+        self._given_input: dict[int, Any] = {}
+        self._server_blocks: dict[int, tuple[Json, list[str]]] = {}
+        self._counts: Json = {}
+
+    def event(self, event: Event) -> None:
+        kind, delta = event.type, event.delta
+        if kind == "content_block_delta" and delta:
+            if delta.text:
+                self.reply.text(delta.text)
+            elif delta.partial_json:
+                if block := self._blocks.get(event.index):
+                    self.reply.arguments(block, delta.partial_json)
+                elif event.index in self._server_blocks:
+                    self._server_blocks[event.index][1].append(delta.partial_json)
+            elif delta.thinking:
+                self.reply.reasoning(delta.thinking)
+            else:
+                self._annotate(self._blocks.get(event.index), delta)
+        elif kind == "content_block_start" and event.content_block:
+            self._start(event.index, event.content_block)
+        elif kind == "content_block_stop":
+            self._stop(event.index)
+        elif kind == "message_start" and isinstance(event.message, dict):
+            self._message(event.message)
+        elif kind == "message_delta":
+            self._usage(event.usage)
+            if delta:
+                self._outcome({name: getattr(delta, name) for name in Delta.__struct_fields__})
+        elif kind == "message_stop":
+            self.ended = True
+        elif kind == "error" or event.error:
+            raise failure({"error": event.error or event.message})
+        else:
+            self.pings += 1
+
+    def whole(self, body: Json) -> None:
+        if body.get("error"):
+            raise failure(body)
+        self.ended = isinstance(body.get("content"), list)
+        self._message(body)
+        last = self.reply.blocks[-1] if self.reply.blocks else None
+        if self.reply.finish_reason in ("length", "refusal") and isinstance(last, Block):
+            last.cut_off = True  # A call that was cut off comes as a valid object all the same.
+
+    def finish(self) -> None:
+        for index in [*self._given_input, *self._server_blocks]:
+            self._stop(index)
+        if (
+            self.reply.raw_finish_reason == "model_context_window_exceeded"
+            and not self.reply.blocks
+        ):
+            raise ContextOverflow("The request fills the model's context window.", status=200)
+
+    def _message(self, message: Json) -> None:
+        self.reply.model_id = message.get("model") or ""
+        self.reply.metadata |= present(id=message.get("id"))
+        self._usage(message.get("usage"))
+        for index, block in enumerate(message.get("content") or ()):
+            self._start(index, block)
+            self._stop(index)
+        self._outcome(message)
+
+    def _start(self, index: int, content: Json) -> None:
+        reply, kind = self.reply, content.get("type")
+        if kind == "text":
+            block = self._blocks[index] = reply.start("text")
+            reply.text(content.get("text") or "")
+            for citation in content.get("citations") or ():
+                self._annotate(block, Delta(citation=citation))
+        elif kind == "thinking":
+            block = self._blocks[index] = reply.start("reasoning")
+            block.state = {"signature": content.get("signature") or ""}
+            reply.reasoning(content.get("thinking") or "")
+        elif kind == "redacted_thinking":
+            reply.add(Reasoning("", content))
+        elif kind == "tool_use":
+            block = reply.start("call", content.get("name") or "", content.get("id") or "")
+            self._blocks[index], self._given_input[index] = block, content.get("input")
+            if (content.get("caller") or {}).get("type", "direct") != "direct":
+                block.state = {"caller": content["caller"]}
+        else:
+            reply.opaque(content)
+            self._server_blocks[index] = (content, [])
+            if kind == "web_search_tool_result" and isinstance(content.get("content"), list):
+                for result in content["content"]:
+                    reply.source(result.get("url"), result.get("title"))
+
+    def _annotate(self, block: Block | None, delta: Delta) -> None:
+        if block and delta.signature:
+            block.state = {"signature": (block.state or {}).get("signature", "") + delta.signature}
+        if block and delta.citation:
+            block.state = block.state or {"citations": []}
+            block.state["citations"].append(delta.citation)
+            self.reply.source(delta.citation.get("url"), delta.citation.get("title"))
+
+    def _stop(self, index: int) -> None:
+        if block := self._blocks.get(index):
+            if (given := self._given_input.pop(index, None)) and not block.pieces:
+                self.reply.arguments(block, json.encode(given).decode())
+            self.reply.end(block)
+        elif index in self._server_blocks:
+            content, pieces = self._server_blocks.pop(index)
+            if pieces:
+                content["input"] = read_arguments("".join(pieces)) or {}
+
+    def _usage(self, usage: Json | None) -> None:
+        counts = self._counts  # Later counts are totals, and may leave some out.
+        counts |= present(**usage or {})
+        read = counts.get("cache_read_input_tokens", 0)
+        written = counts.get("cache_creation_input_tokens", 0)
+        self.reply.usage = Usage(
+            counts.get("input_tokens", 0) + read + written,
+            counts.get("output_tokens", 0),
+            read,
+            written,
+            counts.get("server_tool_use", {}).get("web_search_requests") or 0,
+        )
+
+    def _outcome(self, fields: Json) -> None:
+        reply, reason = self.reply, fields.get("stop_reason")
+        if reason == "schema_enforcement_failed":
+            raise ModelError(f"The reply must be discarded: {reason}.", status=200, retryable=True)
+        if reason:
+            reply.raw_finish_reason, reply.finish_reason = reason, _FINISH.get(reason, "stop")
+        if reason == "refusal":
+            reply.refusal = (fields.get("stop_details") or {}).get("explanation") or ""
+        for name in ("stop_sequence", "stop_details", "container"):
+            if fields.get(name):
+                reply.metadata[name] = fields[name]
+        if container := (fields.get("container") or {}).get("id"):
+            reply.opaque({"container": container})
+
+
+class Anthropic(WireProtocol):
+    parser = AnthropicParser
+    thinking = CLAUDE_ADAPTIVE
+    alternating_roles = True
+
+    def path(self, model: str, stream: bool) -> str:
+        return "/messages"
+
+    def headers(self) -> dict[str, str]:
+        return {"anthropic-version": "2023-06-01"}  # The one that compatible servers know.
+
+    def key_headers(self, key: str) -> dict[str, str]:
+        return {"x-api-key": key, **super().key_headers(key)}
+
+    def tool(self, spec: ToolSpec) -> Json:
+        return {"name": spec.name, "description": spec.description, "input_schema": spec.parameters}
+
+    def message(self, message: Message, target: Target) -> list[Json]:
+        role = "assistant" if message.role == "assistant" else "user"
+        return [{"role": role, "content": _blocks(message.parts)}]
+
+    def body(
+        self, request: Request, target: Target, items: list[Raw], tools: list[Raw], stream: bool
+    ) -> Json:
+        settings = request.settings
+        system: Any = request.system or None
+        if system and settings.cache:  # A mark of its own, which other conversations can hit.
+            system = [{"type": "text", "text": system, **_CACHED}]
+        body = present(
+            model=target.model,
+            max_tokens=settings.max_tokens or target.quirks.default_max_tokens,
+            system=system,
+            messages=items,
+            tools=[*tools, _WEB_SEARCH] if settings.web_search else tools or None,
+            tool_choice=request.forced_tool and {"type": "tool", "name": request.forced_tool},
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            stop_sequences=settings.stop or None,
+            stream=stream or None,
+        )
+        return body | _CACHED if settings.cache else body
+
+    def finish_body(self, body: Json) -> Json:
+        thinking, cap = body.get("thinking") or {}, body.get("max_tokens", 0)
+        if thinking.get("budget_tokens", -1) < cap:
+            return body
+        # The budget must be below the cap, which the user chose and so is kept.
+        lowered = thinking | {"budget_tokens": max(cap // 2, _MIN_BUDGET)}
+        return body | {"thinking": lowered if cap > _MIN_BUDGET else {"type": "disabled"}}
+
+    def output_fields(self, schema: Json) -> Json | None:
+        root = object_root(schema)
+        closed = root and strict(root)
+        return closed and {"output_config": {"format": {"type": "json_schema", "schema": closed}}}
+
+    def is_bound(self, part: Part) -> bool:
+        return type(part) is Reasoning
+
+    def resume(self, request: Request) -> Request:
+        # Code that runs on the server, and is waiting, goes on only in its own container.
+        last = next((each for each in reversed(request.messages) if each.role != "tool"), None)
+        if last and last.role == "assistant" and last.origin.startswith("anthropic "):
+            for part in last.parts:
+                if type(part) is Opaque and "container" in part.state:
+                    return with_options(request, part.state)
+        return request
+
+    def abandoned(self, parts: list[Part]) -> list[Part]:
+        states = [part.state for part in parts if type(part) is Opaque]
+        answered = {state.get("tool_use_id") for state in states}
+        waiting = [
+            s for s in states if s.get("type") == "server_tool_use" and s["id"] not in answered
+        ]
+        return [part for part in parts if not (type(part) is Opaque and part.state in waiting)]
+
+
+def _blocks(parts: tuple[Part, ...]) -> list[Json]:
+    blocks = [block for part in parts if (block := _block(file_as_text(part)))]
+    return blocks or [{"type": "text", "text": NO_OUTPUT}]
+
+
+def _block(part: Part) -> Json | None:
+    match part:
+        case Text(text, state):
+            return {"type": "text", "text": text, **(state or {})} if text.strip() else None
+        case ToolResult(id, _, content, is_error):
+            result = {"type": "tool_result", "tool_use_id": id, "content": _blocks(content)}
+            return result | {"is_error": True} if is_error else result
+        case ToolCall(id, name, arguments, state=state):
+            return {"type": "tool_use", "id": id, "name": name, "input": arguments, **(state or {})}
+        case Reasoning(text, state):
+            is_redacted = state and "data" in state
+            return state if is_redacted else {"type": "thinking", "thinking": text, **(state or {})}
+        case Opaque(state):
+            return state if "type" in state else None
+    source = {"type": "base64", "media_type": part.media_type, "data": base64(part)}
+    kind = "image" if part.media_type.startswith("image/") else "document"
+    return {"type": kind, "source": {"type": "url", "url": part.url} if part.url else source}
+
+
+PROTOCOL = Anthropic()

@@ -1,0 +1,256 @@
+"""Gemini's generateContent."""
+
+from typing import Any
+from urllib.parse import quote
+
+from msgspec import Raw, Struct, json
+from msgspec.structs import replace
+
+from treadle.errors import ModelError
+from treadle.models.builder import ReplyBuilder
+from treadle.models.failures import failure
+from treadle.models.protocols.base import (
+    NO_OUTPUT,
+    Json,
+    Parser,
+    WireProtocol,
+    base64,
+    media_shown_after,
+    present,
+    with_options,
+)
+from treadle.models.quirks import ThinkingFields
+from treadle.models.request import Request
+from treadle.models.schemas import object_root
+from treadle.models.target import Target
+from treadle.types.messages import Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
+from treadle.types.reply import FinishReason
+from treadle.types.settings import ToolSpec
+from treadle.types.usage import Usage
+
+UNSIGNED = "skip_thought_signature_validator"
+_TOKEN = "continuationToken"
+_FINISH: dict[str, FinishReason] = {"STOP": "stop", "MAX_TOKENS": "length", "CONTINUATION": "pause"}
+_SLIPS = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL", "OTHER")
+_FAILURES = (*_SLIPS, "TOO_MANY_TOOL_CALLS", "MISSING_THOUGHT_SIGNATURE")
+
+
+class Content(Struct, gc=False):
+    parts: list[Json] | None = None
+
+
+class Candidate(Struct, gc=False, rename="camel"):
+    index: int | None = None
+    content: Content | None = None
+    finish_reason: str | None = None
+    finish_message: str | None = None
+    grounding_metadata: Json | None = None
+    continuation_token: str | None = None
+
+
+class Counts(Struct, gc=False, rename="camel"):
+    prompt_token_count: int | None = None
+    tool_use_prompt_token_count: int | None = None
+    candidates_token_count: int | None = None
+    thoughts_token_count: int | None = None
+    cached_content_token_count: int | None = None
+
+
+class Chunk(Struct, gc=False, rename="camel"):
+    candidates: list[Candidate] | None = None
+    usage_metadata: Counts | None = None
+    prompt_feedback: Json | None = None
+    model_version: str | None = None
+    response_id: str | None = None
+    error: Any = None
+
+
+class GeminiParser(Parser):
+    decode_event = json.Decoder(Chunk).decode
+    decode_whole = json.Decoder(Chunk | list[Chunk]).decode
+
+    def __init__(self, reply: ReplyBuilder) -> None:
+        super().__init__(reply)
+        self._counts = Counts()
+        self._queries: set[str] = set()
+        self._token: str | None = None
+
+    def whole(self, body: Chunk | list[Chunk]) -> None:
+        for chunk in body if isinstance(body, list) else (body,):
+            self.event(chunk)
+        self.ended = bool(self.reply.blocks) and not isinstance(body, list)
+
+    def event(self, event: Chunk) -> None:
+        reply = self.reply
+        if event.error:
+            raise failure({"error": event.error})
+        if event.usage_metadata and event.usage_metadata.prompt_token_count is not None:
+            self._counts = event.usage_metadata
+        if not reply.model_id:
+            reply.model_id = event.model_version or ""
+            reply.metadata |= present(id=event.response_id)
+        if event.prompt_feedback and (reason := event.prompt_feedback.get("blockReason")):
+            reply.raw_finish_reason, reply.finish_reason = reason, "refusal"
+            reply.metadata["prompt_feedback"] = event.prompt_feedback
+        for candidate in event.candidates or ():
+            if candidate.index:
+                continue
+            for part in (candidate.content and candidate.content.parts) or ():
+                if len(part) == 1 and (text := part.get("text")):
+                    reply.text(text)
+                else:
+                    self._part(part)
+            if grounding := candidate.grounding_metadata:
+                self._queries.update(grounding.get("webSearchQueries") or ())
+                for chunk in grounding.get("groundingChunks") or ():
+                    web = chunk.get("web") or {}
+                    reply.source(web.get("uri"), web.get("title"))
+            self._token = candidate.continuation_token or self._token
+            if candidate.finish_reason:
+                self._outcome(candidate.finish_reason, candidate.finish_message)
+
+    def finish(self) -> None:
+        counts, reply = self._counts, self.reply
+        reply.usage = Usage(
+            (counts.prompt_token_count or 0) + (counts.tool_use_prompt_token_count or 0),
+            (counts.candidates_token_count or 0) + (counts.thoughts_token_count or 0),
+            counts.cached_content_token_count or 0,
+            web_search_requests=len(self._queries - {""}),
+        )
+        if reply.finish_reason == "pause":
+            if self._token:
+                reply.opaque({_TOKEN: self._token})
+            else:
+                reply.finish_reason = "length"
+
+    def _part(self, part: Json) -> None:
+        reply, signature = self.reply, part.get("thoughtSignature")
+        state = {"thoughtSignature": signature} if signature else None
+        if call := part.get("functionCall"):
+            block = reply.start("call", call.get("name") or "", call.get("id") or "")
+            block.state = state
+            reply.arguments(block, json.encode(call.get("args") or {}).decode())
+            reply.end(block)
+        elif part.keys() - {"text", "thought", "thoughtSignature"} and "text" not in part:
+            reply.opaque(part)
+        elif part.get("text") or state:
+            write = reply.reasoning if part.get("thought") else reply.text
+            block = write("")
+            if state and block.state:  # Each signature needs a part of its own.
+                block = reply.start(block.kind)
+            block.state = state or block.state
+            write(part.get("text") or "")
+
+    def _outcome(self, reason: str, message: str | None) -> None:
+        if reason in _FAILURES:
+            problem = f"The model failed: {reason}. {message or ''}".strip()
+            raise ModelError(problem, status=200, retryable=reason in _SLIPS)
+        if reason != "FINISH_REASON_UNSPECIFIED":
+            # All the other reasons name a filter.
+            self.reply.finish_reason = _FINISH.get(reason, "refusal")
+            self.reply.raw_finish_reason = reason
+            self.reply.metadata |= present(finish_message=message)
+
+
+class Gemini(WireProtocol):
+    parser = GeminiParser
+    alternating_roles = True
+    thinking = ThinkingFields(
+        on={"generationConfig": {"thinkingConfig": {"includeThoughts": True}}},
+        # From version 3, thinking cannot stop, and not every model has a level below this.
+        off={"generationConfig": {"thinkingConfig": {"thinkingLevel": "LOW"}}},
+        effort="generationConfig.thinkingConfig.thinkingLevel",
+        efforts={"low": "LOW", "medium": "MEDIUM", "high": "HIGH"},
+    )
+
+    def path(self, model: str, stream: bool) -> str:
+        method = "streamGenerateContent?alt=sse" if stream else "generateContent"
+        return f"/models/{quote(model.removeprefix('models/'), safe='@')}:{method}"
+
+    def key_headers(self, key: str) -> dict[str, str]:
+        return {"x-goog-api-key": key}
+
+    def tool(self, spec: ToolSpec) -> Json:
+        described = {"name": spec.name, "description": spec.description}
+        return described | {"parametersJsonSchema": spec.parameters}
+
+    def message(self, message: Message, target: Target) -> list[Json]:
+        if message.role == "assistant":
+            parts = [encoded for part in message.parts if (encoded := _part(part))]
+            if first_call := next((part for part in parts if "functionCall" in part), None):
+                first_call.setdefault("thoughtSignature", UNSIGNED)
+            return [{"role": "model", "parts": parts or [{"text": NO_OUTPUT}]}]
+        results, shown = media_shown_after(message)
+        turns = (list(map(_response, results)), list(map(_part, shown)))
+        return [{"role": "user", "parts": parts} for parts in turns if parts]
+
+    def body(
+        self, request: Request, target: Target, items: list[Raw], tools: list[Raw], stream: bool
+    ) -> Json:
+        settings = request.settings
+        offered: list[Json] = [{"functionDeclarations": tools}] if tools else []
+        tool_config: Json = {}
+        if settings.web_search:
+            offered.append({"googleSearch": {}})
+            if tools:  # Search works beside functions only if its steps are in the history.
+                tool_config["includeServerSideToolInvocations"] = True
+        if name := request.forced_tool:
+            tool_config["functionCallingConfig"] = {"mode": "ANY", "allowedFunctionNames": [name]}
+        config = present(
+            temperature=settings.temperature,
+            topP=settings.top_p,
+            maxOutputTokens=settings.max_tokens,
+            stopSequences=settings.stop or None,
+            seed=settings.seed,
+        )
+        return present(
+            systemInstruction={"parts": [{"text": request.system}]} if request.system else None,
+            contents=items,
+            tools=offered or None,
+            toolConfig=tool_config or None,
+            generationConfig=config or None,
+        )
+
+    def output_fields(self, schema: Json) -> Json | None:
+        described = object_root(schema) or schema
+        config = {"responseMimeType": "application/json", "responseJsonSchema": described}
+        return {"generationConfig": config}
+
+    def resume(self, request: Request) -> Request:
+        """The request before the pause is sent again, with the latest token."""
+        messages, end = request.messages, len(request.messages)
+        while end and _continuation(messages[end - 1]):
+            end -= 1
+        if end == len(messages):
+            return request
+        return with_options(replace(request, messages=messages[:end]), _continuation(messages[-1]))
+
+
+def _continuation(message: Message) -> Json:
+    states = (part.state for part in message.parts if type(part) is Opaque)
+    return next((state for state in states if _TOKEN in state), {})
+
+
+def _response(result: ToolResult) -> Json:
+    response = {"error" if result.is_error else "output": result.text}
+    return {"functionResponse": {"id": result.call_id, "name": result.name, "response": response}}
+
+
+def _part(part: Part) -> Json:
+    match part:
+        case Text(text, state):
+            return {"text": text, **(state or {})}
+        case Reasoning(text, state):
+            return {"text": text, "thought": True, **(state or {})}
+        case ToolCall(id, name, arguments, state=state):
+            return {"functionCall": {"id": id, "name": name, "args": arguments}, **(state or {})}
+        case Opaque(state):
+            return {} if _TOKEN in state else state
+        case ToolResult():
+            return _response(part)
+    if part.url:
+        return {"fileData": {"mimeType": part.media_type, "fileUri": part.url}}
+    return {"inlineData": {"mimeType": part.media_type, "data": base64(part)}}
+
+
+PROTOCOL = Gemini()

@@ -1,0 +1,302 @@
+"""OpenAI Responses. Nothing is stored on the server: each request carries the whole history."""
+
+from typing import Any
+
+from msgspec import Raw, Struct, json
+
+from treadle.models.builder import Block, Kind, ReplyBuilder
+from treadle.models.failures import failure
+from treadle.models.history import to_json
+from treadle.models.protocols.base import (
+    NO_OUTPUT,
+    Json,
+    Parser,
+    WireProtocol,
+    data_url,
+    file_as_text,
+    joined_text,
+    openai_format,
+    present,
+)
+from treadle.models.quirks import ThinkingFields
+from treadle.models.request import Request
+from treadle.models.target import Target
+from treadle.types.messages import (
+    File,
+    Image,
+    Message,
+    Opaque,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from treadle.types.settings import ToolSpec
+from treadle.types.usage import Usage
+
+_KINDS: dict[Any, Kind] = {"message": "text", "reasoning": "reasoning", "function_call": "call"}
+_REASONING_DELTAS = (
+    "response.reasoning_summary_text.delta",
+    "response.reasoning_text.delta",
+    "response.reasoning.delta",
+)
+_ENDS = ("response.completed", "response.incomplete", "response.failed", "response.done")
+
+
+class Response(Struct, gc=False):
+    """Only what is needed: a response also repeats the request's tools and instructions."""
+
+    id: str | None = None
+    model: str | None = None
+    status: str | None = None
+    service_tier: str | None = None
+    output: list[Json] | None = None
+    usage: Json | None = None
+    incomplete_details: Json | None = None
+    error: Any = None
+
+
+class Event(Struct, gc=False):
+    type: str = ""
+    delta: Any = None
+    output_index: int | None = None
+    item_id: str | None = None
+    item: Json | None = None
+    annotation: Json | None = None
+    response: Response | None = None
+    error: Any = None
+    code: Any = None
+    message: Any = None
+
+
+class ResponsesParser(Parser):
+    decode_event = json.Decoder(Event).decode
+    decode_whole = json.Decoder(Response).decode
+
+    def __init__(self, reply: ReplyBuilder) -> None:
+        super().__init__(reply)
+        # By index and by id: some servers give no index, and some change ids as they go.
+        self._blocks: dict[Any, Block] = {}
+        self._done: set[Any] = set()
+        self._searches = 0
+
+    def event(self, event: Event) -> None:
+        kind = event.type
+        if kind == "response.output_text.delta":
+            self.reply.text(event.delta)
+        elif kind == "response.function_call_arguments.delta":
+            call = self._blocks.get(event.output_index) or self._blocks.get(event.item_id)
+            if call and call.kind == "call" and event.delta:
+                self.reply.arguments(call, event.delta)
+        elif kind in _REASONING_DELTAS:
+            self.reply.reasoning(event.delta)
+        elif kind == "response.output_item.added" and event.item:
+            if event.item.get("type") in _KINDS:
+                self._start(event.output_index, event.item)
+        elif kind == "response.output_item.done" and event.item:
+            self._item(event.output_index, event.item)
+        elif kind == "response.output_text.annotation.added" and event.annotation:
+            self._cite(event.annotation)
+        elif kind in _ENDS:
+            self.whole(event.response or Response(status=kind.removeprefix("response.")))
+            self.ended = True
+        elif kind == "error" or event.error:
+            raise failure({"error": event.error or {"code": event.code, "message": event.message}})
+        elif kind == "response.in_progress" or not kind.startswith("response."):
+            self.pings += 1
+
+    def whole(self, body: Response) -> None:
+        reply = self.reply
+        if body.error or body.status in ("failed", "cancelled"):
+            raise failure({"error": body.error or f"The response has status {body.status}."})
+        if body.output is None and not body.status:
+            return
+        for index, item in enumerate(body.output or ()):
+            if self._done.isdisjoint(_keys(index, item)):
+                self._item(index, item)
+        reason = (body.incomplete_details or {}).get("reason")
+        reply.raw_finish_reason = reason or body.status
+        if reason == "content_filter":
+            reply.finish_reason = "refusal"
+        elif body.status not in ("queued", "in_progress"):
+            reply.finish_reason = "length" if reason or body.status == "incomplete" else "stop"
+        reply.model_id = body.model or ""
+        reply.metadata |= present(id=body.id, service_tier=body.service_tier)
+        usage = body.usage or {}
+        given, details = usage.get("input_tokens") or 0, usage.get("input_tokens_details") or {}
+        reply.usage = Usage(
+            given,
+            max(usage.get("output_tokens") or 0, (usage.get("total_tokens") or 0) - given),
+            details.get("cached_tokens") or 0,
+            details.get("cache_write_tokens") or 0,
+            self._searches,
+        )
+
+    def _start(self, index: int | None, item: Json) -> Block:
+        name, id = item.get("name") or "", item.get("call_id") or ""
+        block = self.reply.start(_KINDS[item["type"]], name, id)
+        self._blocks |= dict.fromkeys(_keys(index, item), block)
+        return block
+
+    def _block_of(self, index: int | None, item: Json) -> Block:
+        kind = _KINDS[item["type"]]
+        known = [self._blocks.get(key) for key in _keys(index, item)]
+        if kind != "call":  # Its deltas may have come with no `added` event.
+            known += [block for block in self.reply.blocks[-4:] if isinstance(block, Block)]
+        waiting = (b for b in known if b and b.kind == kind and b.state is None)
+        return next(waiting, None) or self._start(index, item)
+
+    def _item(self, index: int | None, item: Json) -> None:
+        reply = self.reply
+        self._done.update(_keys(index, item))
+        if item.get("type") not in _KINDS:
+            reply.opaque(item)
+            action = item.get("action") or {}
+            if item.get("type") == "web_search_call":
+                self._searches += action.get("type", "search") == "search"
+                for source in action.get("sources") or ():
+                    reply.source(source.get("url"), source.get("title"))
+            return
+        block = self._block_of(index, item)
+        block.state = present(id=item.get("id"), phase=item.get("phase"))
+        contents = [*(item.get("summary") or ()), *(item.get("content") or ())]
+        if block.kind == "call":
+            text = item.get("arguments") or ""
+            block.id = item.get("call_id") or block.id
+            block.cut_off = item.get("status") == "incomplete"
+        else:
+            text = "".join([content.get("text") or "" for content in contents])
+        if text and not block.pieces:
+            reply.write(block, text)
+        elif text:
+            block.pieces = [text]
+        if block.kind == "reasoning":
+            block.state = present(**item | {"status": None})
+        for content in contents:
+            reply.refusal += content.get("refusal") or ""
+            for annotation in content.get("annotations") or ():
+                self._cite(annotation)
+        reply.end(block)
+
+    def _cite(self, annotation: Json) -> None:
+        if annotation.get("type") == "url_citation":
+            self.reply.source(annotation.get("url"), annotation.get("title"))
+
+
+def _keys(index: int | None, item: Json) -> list[Any]:
+    keys = (index, item.get("id"), item.get("call_id"))
+    return [key for key in keys if key not in (None, "")]
+
+
+class OpenAIResponses(WireProtocol):
+    parser = ResponsesParser
+    thinking = ThinkingFields(
+        on={"reasoning": {"effort": "medium", "summary": "auto"}},
+        off={"reasoning": {"effort": "none"}},
+        effort="reasoning.effort",
+    )
+
+    def path(self, model: str, stream: bool) -> str:
+        return "/responses"
+
+    def tool(self, spec: ToolSpec) -> Json:
+        described = {"type": "function", "name": spec.name, "description": spec.description}
+        # Left unsaid, strict mode would make every optional parameter required.
+        return described | {"parameters": spec.parameters, "strict": False}
+
+    def message(self, message: Message, target: Target) -> list[Json]:
+        if message.role == "assistant":
+            return _assistant(message.parts)
+        items: list[Json] = [
+            {
+                "type": "function_call_output",
+                "call_id": part.call_id,
+                "output": _input(part.content) or NO_OUTPUT,
+            }
+            for part in message.parts
+            if type(part) is ToolResult
+        ]
+        if content := _input(message.parts[len(items) :]):
+            items.append({"role": "user", "content": content})
+        return items
+
+    def body(
+        self, request: Request, target: Target, items: list[Raw], tools: list[Raw], stream: bool
+    ) -> Json:
+        settings = request.settings
+        include = [] if target.model.startswith("gpt-4") else ["reasoning.encrypted_content"]
+        if settings.web_search and target.provider.name != "xai":
+            include.append("web_search_call.action.sources")
+        return present(
+            model=target.model,
+            instructions=request.system or None,
+            input=items,
+            tools=[*tools, {"type": "web_search"}] if settings.web_search else tools or None,
+            tool_choice=request.forced_tool and {"type": "function", "name": request.forced_tool},
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            max_output_tokens=settings.max_tokens,
+            store=False,
+            include=include or None,
+            stream=stream or None,
+        )
+
+    def output_fields(self, schema: Json) -> Json | None:
+        described = openai_format(schema)
+        return described and {"text": {"format": {"type": "json_schema", **described}}}
+
+    def is_bound(self, part: Part) -> bool:
+        return isinstance(part, Reasoning | Opaque)
+
+
+def _input(given: tuple[Part, ...]) -> str | list[Json]:
+    parts = list(map(file_as_text, given))
+    if all(type(part) is Text for part in parts):
+        return joined_text(parts)
+    content: list[Json] = []
+    for part in parts:
+        if type(part) is Text:
+            content.append({"type": "input_text", "text": part.text})
+        elif type(part) is Image:
+            content.append({"type": "input_image", "image_url": data_url(part), "detail": "auto"})
+        elif type(part) is File:
+            inline = {"filename": part.name or "file.pdf", "file_data": data_url(part)}
+            content.append(
+                {"type": "input_file", **({"file_url": part.url} if part.url else inline)}
+            )
+    return content
+
+
+def _assistant(parts: tuple[Part, ...]) -> list[Json]:
+    """A reasoning item and the item after it are checked as a pair, by their ids.
+
+    So an item has its id only after reasoning, and reasoning never comes last.
+    """
+    items: list[Json] = []
+    reasoned = False
+    for part in parts:
+        if type(part) is Reasoning and part.state:
+            # With only an id and a summary, it would be looked for on the server.
+            if part.state.get("encrypted_content") or part.state.get("content"):
+                items.append({"summary": [], **part.state})
+                reasoned = True
+        elif type(part) is Opaque:
+            items.append(part.state)
+        elif isinstance(part, Text | ToolCall):
+            state = part.state or {}
+            id = state.get("id") if reasoned else None
+            if isinstance(part, ToolCall):
+                call = {"type": "function_call", "call_id": part.id, "name": part.name}
+                items.append(present(**call, arguments=to_json(part.arguments).decode(), id=id))
+            elif part.text:
+                text = [{"type": "output_text", "text": part.text, "annotations": []}]
+                whole = {"content": text, "id": id, "status": "completed"}
+                message = {"type": "message", "role": "assistant", "content": part.text}
+                items.append(present(**message | (whole if id else {}), phase=state.get("phase")))
+    while items and items[-1].get("type") == "reasoning":
+        items.pop()
+    return items
+
+
+PROTOCOL = OpenAIResponses()
