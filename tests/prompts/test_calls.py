@@ -4,11 +4,15 @@ from contextlib import aclosing
 import pytest
 
 from treadle import (
+    Agent,
     ConfigError,
+    InlineTool,
     LimitReached,
+    Message,
     Model,
     ModelAdapter,
     ModelError,
+    Param,
     Prompt,
     Reply,
     ScriptedModel,
@@ -106,3 +110,15 @@ async def test_leaving_a_stream_ends_its_request():
     async with aclosing(stream_text("Hi", Endless())) as texts:
         assert await anext(texts) == "First"
     assert ended
+
+
+async def test_an_agents_instructions_are_components_of_the_runs_context():
+    def instructions(context):
+        greet = InlineTool("greet", "", Param("name"), handler=lambda name: f"Hello, {name}.")
+        return [f"You serve {context.deps}.", greet, Message("user", "An example.")]
+
+    model = ScriptedModel(ToolCall("1", "greet", {"name": "Ann"}), "Done.")
+    await Agent(model, instructions=instructions).run("Hi", deps="Ann")
+    last = model.requests[-1]
+    assert (last.system, last.messages[0].text) == ("You serve Ann.", "An example.")
+    assert last.messages[-1].parts[0].text == "Hello, Ann."

@@ -1,0 +1,64 @@
+import pytest
+
+from tests.support.server import Call, Server
+from treadle import Agent, ConfigError, Principal, Skill, UseSkillTool, load_skills
+from treadle.plugins.skills import Skills
+
+USE = Call("use_skill", {"skill_name": "refunds"})
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "skills/refunds").mkdir(parents=True)
+    (tmp_path / "skills/refunds/SKILL.md").write_text(
+        "---\ndescription: Money back.\n---\nAsk why."
+    )
+    (tmp_path / "skills/refunds/limits.txt").write_text("200 EUR")
+    (tmp_path / "skills/tone.md").write_text("---\ndescription: How to write.\n---\nBe warm.")
+    return tmp_path / "skills"
+
+
+def read(path):
+    return Call("read_skill_resource", {"skill_name": "refunds", "path": path})
+
+
+@pytest.mark.parametrize("as_plugin", [True, False])
+async def test_a_skill_loads_with_no_scope_and_leaves_the_prefix_alone(folder, as_plugin):
+    if as_plugin:
+        options = {"plugins": [Skills(folder)]}
+    else:
+        options = {"instructions": [load_skills(folder), UseSkillTool()]}
+    async with Server(USE, read("limits.txt"), "Done.") as server:
+        await Agent(server.model(), **options).run("Refund me.", principal=Principal("ann"))
+    first, _, last = server.requests
+    assert "- refunds: Money back.\n- tone: How to write." in first.system
+    assert "Ask why." not in first.system
+    assert (last.system, last.body["tools"]) == (first.system, first.body["tools"])
+    assert "Ask why." in last.results[0] and last.results[1] == "200 EUR"
+
+
+async def test_the_model_is_told_what_there_is_when_it_asks_for_something_else(folder):
+    calls = [Call("use_skill", {"skill_name": "returns"}), read("../tone.md")]
+    async with Server(calls, "Sorry.") as server:
+        await Agent(server.model(), plugins=[Skills(folder)]).run("Refund me.")
+    unknown, outside = server.requests[1].results
+    assert "Known: refunds, tone" in unknown and "Known: limits.txt" in outside
+
+
+async def test_a_resolved_skill_is_in_the_prompt_from_the_start(folder):
+    async with Server("Hello.") as server:
+        plugin = Skills(Skill(folder / "tone.md", resolve=True))
+        await Agent(server.model(), plugins=[plugin]).run("Hi")
+    assert "Be warm." in server.requests[0].system
+
+
+async def test_an_empty_folder_adds_nothing(tmp_path):
+    async with Server("Hello.") as server:
+        await Agent(server.model(), plugins=[Skills(tmp_path)]).run("Hi")
+    assert (server.requests[0].system, server.requests[0].tools) == ("", [])
+
+
+def test_a_broken_skill_stops_the_agent_from_being_built(folder):
+    (folder / "broken.md").write_text("No front matter.")
+    with pytest.raises(ConfigError, match=r"broken\.md"):
+        Skills(folder)
