@@ -3,7 +3,8 @@
 TreadleError
 ├── ConfigError       raised before the first request
 ├── ModelError        .status, .message, .retryable
-│   └── ContextOverflow
+│   ├── ContextOverflow
+│   └── MediaRefused
 ├── LimitReached
 ├── StoreError
 │   └── SessionBusy
@@ -24,6 +25,7 @@ __all__ = [
     "ContextOverflow",
     "Forbidden",
     "LimitReached",
+    "MediaRefused",
     "ModelError",
     "SessionBusy",
     "StoreError",

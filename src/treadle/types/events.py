@@ -74,7 +74,8 @@ class InputQueued(Event, frozen=True):
 
 
 class CancelAsked(Event, frozen=True):
-    pass
+    input_id: str | None = None
+    """Cancels this input's turn only. By default it is whichever runs, or is about to."""
 
 
 class ApprovalDecided(Event, frozen=True):
@@ -183,6 +184,12 @@ class CallFinished(Event, frozen=True):
         return self.outcome != "ok"
 
 
+class ChildCallUnknown(Event, frozen=True):
+    """A sub-agent's call has an unknown outcome, so no later sub-agent may repeat it unasked."""
+
+    started: CallStarted
+
+
 class ApprovalAsked(Event, frozen=True):
     request: Pending
     call_id: CallId
@@ -217,7 +224,7 @@ class TurnPaused(Event, frozen=True):
 
 
 class TurnResumed(Event, frozen=True):
-    pass
+    """A paused turn goes on, or the last turn, which failed, is opened again."""
 
 
 class TurnEnded(Event, frozen=True):
@@ -243,6 +250,7 @@ LogEvent = (
     | CallStarted
     | CallParked
     | CallFinished
+    | ChildCallUnknown
     | ApprovalAsked
     | Spent
     | Compacted

@@ -54,6 +54,9 @@ class ModelRef(Data, frozen=True):
     provider: str = ""
     protocol: str = ""
     base_url: str = ""
+    strategy: str | None = None
+    settings: Settings = Settings()
+    """Its own, which those of a request override."""
 
 
 class Setup(Data, frozen=True, kw_only=True):

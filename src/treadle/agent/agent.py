@@ -1,0 +1,190 @@
+"""The public `Agent`."""
+
+from collections.abc import Mapping
+from copy import copy
+from typing import Any, Self, Unpack
+
+from treadle.agent.blocking import run_blocking
+from treadle.agent.defaults import default_plugins
+from treadle.errors import ConfigError, Forbidden
+from treadle.runtime import Host, Plugin, RunStream, Session
+from treadle.runtime.children import SubAgent
+from treadle.runtime.config import Approver, Config, Output
+from treadle.runtime.core import Runtime
+from treadle.runtime.host import Command
+from treadle.runtime.options import RunArguments
+from treadle.runtime.turn import Caller, permits
+from treadle.sessions import SessionInfo, Store, pending_requests
+from treadle.sessions.stores.memory import MemoryStore
+from treadle.tools import Tool
+from treadle.types import Pending, Principal, Result, SessionId
+from treadle.types.ids import new_id
+
+
+class Agent(Config[Output]):
+    """A model, its instructions, tools and plugins. One agent serves many runs at once.
+
+    Its arguments are the fields of `Config`.
+    """
+
+    principal: Principal | None = None
+    """Set on the copy that `bind` returns."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.runtime = Runtime(self)
+        self.runtime.stack.load([self._own_parts, *self.plugins, *default_plugins(self.plugins)])
+
+    def __repr__(self) -> str:
+        return f"Agent({self.model!r}, name={self.name!r})"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def run(
+        self,
+        prompt: Any,
+        *,
+        session: str | None = None,
+        principal: Principal | None = None,
+        **options: Unpack[RunArguments],
+    ) -> Result[Output]:
+        """Answer a message: text, content blocks or both. With no `session`, nothing is kept."""
+        return await self._session(session, principal).run(prompt, **options)
+
+    def run_sync(
+        self,
+        prompt: Any,
+        *,
+        session: str | None = None,
+        principal: Principal | None = None,
+        **options: Unpack[RunArguments],
+    ) -> Result[Output]:
+        return run_blocking(self.run(prompt, session=session, principal=principal, **options))
+
+    def stream(
+        self,
+        prompt: Any,
+        *,
+        session: str | None = None,
+        principal: Principal | None = None,
+        **options: Unpack[RunArguments],
+    ) -> RunStream[Output]:
+        return self._session(session, principal).stream(prompt, **options)
+
+    async def call(
+        self,
+        tool: str,
+        arguments: dict[str, Any] | None = None,
+        *,
+        session: str | None = None,
+        principal: Principal | None = None,
+        **options: Unpack[RunArguments],
+    ) -> Result[Any]:
+        """Run one tool through the pipeline, with no model. Its outcome is in `result.calls`."""
+        return await self._session(session, principal).call(tool, arguments, **options)
+
+    def session(
+        self,
+        id: str | None = None,
+        *,
+        principal: Principal | None = None,
+        deps: Any = None,
+        approver: Approver | None = None,
+    ) -> Session[Output]:
+        """A handle on a stored session or, with no `id`, on a scratch conversation in memory."""
+        return self._handle(id, principal, Caller(deps=deps, approver=approver or self.approver))
+
+    def bind(self, principal: Principal) -> Self:
+        """This agent, acting only for `principal`, with the scopes that both of them have."""
+        bound = copy(self)
+        bound.principal = self._acting_for(principal)
+        self.runtime.check_scopes(principal)
+        return bound
+
+    async def available_tools(self, principal: Principal | None = None) -> list[Tool]:
+        """The tools that a principal may use, those that plugins find at their start included."""
+        principal, runtime = self._acting_for(principal), self.runtime
+        await runtime.stack.start()
+        runtime.check_scopes(principal)
+        return [tool for tool in runtime.tools if permits(runtime, principal, tool)]
+
+    async def sessions(self, *, limit: int | None = None) -> list[SessionInfo]:
+        """This agent's stored sessions, last updated first: if it is bound, its principal's."""
+        found = await self._store().sessions(owner=self.principal.id if self.principal else None)
+        return [info for info in found if info.agent == self.name][:limit]
+
+    async def pending(self) -> list[Pending]:
+        """The open requests of all those sessions, oldest first."""
+        owner = self.principal.id if self.principal else None
+        return await pending_requests(self._store(), owner=owner, agent=self.name)
+
+    def as_tool(
+        self, name: str | None = None, description: str | None = None, *, max_depth: int = 3
+    ) -> Tool:
+        """This agent as a sub-agent. Putting an agent in `tools` does the same."""
+        if self.principal:
+            raise ConfigError("A sub-agent acts for its parent's principal. Pass it unbound.")
+        name = name or self.name
+        description = description or self.description or f"Hand a task to the {name} agent."
+        return SubAgent(self.runtime, name, description, max_depth)
+
+    @property
+    def services(self) -> Mapping[str, Any]:
+        return self.runtime.stack.shared.services
+
+    @property
+    def commands(self) -> Mapping[str, Command]:
+        """The slash commands that plugins have added."""
+        return self.runtime.stack.shared.commands
+
+    def load(self, *plugins: Plugin) -> None:
+        """Add plugins, all or none. Their tools are offered from the next step on."""
+        self.runtime.stack.load(plugins)
+
+    async def unload(self, plugin: Plugin) -> None:
+        """Undo all that a plugin registered, after unloading those that need its services."""
+        await self.runtime.stack.unload(plugin)
+
+    async def aclose(self, grace: float = 10) -> None:
+        """Give background turns `grace` seconds and cancel the rest; flush, and free everything."""
+        await self.runtime.aclose(grace)
+
+    def _own_parts(self, host: Host) -> None:
+        rendered = self.runtime.instructions
+        for tool in (*self.tools, *(rendered.tools if rendered else ())):
+            host.tool(tool.as_tool() if isinstance(tool, Agent) else tool)
+        for policy in self.policies:
+            host.policy(policy)
+        if self.on_approval:
+            host.on_approval(self.on_approval)
+
+    def _session(self, id: str | None, principal: Principal | None) -> Session[Output]:
+        return self._handle(id, principal, Caller(approver=self.approver, can_wait=id is not None))
+
+    def _handle(
+        self, id: str | None, principal: Principal | None, caller: Caller
+    ) -> Session[Output]:
+        if id is not None and not (isinstance(id, str) and 0 < len(id) <= 256 and id.isprintable()):
+            raise ConfigError(f"A session's id is 1 to 256 printable characters, not {id!r:.300}.")
+        store = MemoryStore() if id is None else self._store()
+        principal = self._acting_for(principal)
+        return Session(self.runtime, store, SessionId(id or new_id()), principal, caller)
+
+    def _store(self) -> Store:
+        if self.runtime.store is None:
+            raise ConfigError(
+                'A named session needs a store. Pass store="sessions.db" to the agent, or '
+                'store="memory" if it may be lost when the process ends.'
+            )
+        return self.runtime.store
+
+    def _acting_for(self, principal: Principal | None) -> Principal | None:
+        if not isinstance(principal, Principal | None):
+            raise ConfigError(f"Pass Principal(id, scopes=[...]), not {principal!r}.")
+        if self.principal and principal not in (None, self.principal):
+            raise Forbidden(f"This agent is bound to {self.principal.id!r}.")
+        return principal or self.principal

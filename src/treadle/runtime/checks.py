@@ -1,0 +1,124 @@
+"""The pipeline's checks, in order. Each refuses with a text that the model can act on."""
+
+import asyncio
+import math
+from dataclasses import dataclass
+from threading import get_ident
+
+from treadle.errors import Forbidden, ToolError, unknown_name
+from treadle.runtime.host import logger, resolved
+from treadle.runtime.turn import Turn
+from treadle.sessions.state import CallState
+from treadle.tools import Context, Tool
+from treadle.tools.base import Arguments
+from treadle.types import ApprovalAsked, OutputDelta
+from treadle.types.data import encodable
+from treadle.types.events import Outcome
+
+
+class Refusal(Exception):
+    def __init__(self, outcome: Outcome, text: str) -> None:
+        super().__init__(text)
+        self.outcome: Outcome = outcome
+
+
+@dataclass(slots=True)
+class Job:
+    """A call whose arguments are valid."""
+
+    call: CallState
+    tool: Tool
+    arguments: Arguments
+    plain: Arguments
+    context: Context
+    ask: ApprovalAsked | None = None
+
+
+def find(turn: Turn, call: CallState) -> Tool:
+    if tool := turn.find(call.call.name):
+        return tool
+    parse(call)  # A call that broke off may lack even its name, and that is what to report.
+    offered = [t.name for t in turn.tools() if not t.deferred or t.name in turn.state.revealed]
+    raise Refusal("invalid", unknown_name("tool", call.call.name[:200], offered))
+
+
+def scope(turn: Turn, tool: Tool) -> None:
+    if not turn.may_use(tool):
+        raise Refusal("denied", f"You are not allowed to use {tool.name}.")
+
+
+def parse(call: CallState) -> Arguments:
+    if call.call.cut_off:
+        raise Refusal(
+            "invalid",
+            "This call was cut off before its arguments ended, so it was not run. "
+            "Make it again, shorter or in several parts.",
+        )
+    if call.call.arguments is None:
+        raise Refusal("invalid", "The arguments of this call could not be read, so it was not run.")
+    return call.call.arguments
+
+
+def validate(turn: Turn, call: CallState, tool: Tool, raw: Arguments) -> Job:
+    try:
+        arguments = tool.validate(raw)
+        plain = tool.plain(arguments)
+    except ToolError as error:
+        raise Refusal("invalid", str(error)) from None
+    except Exception as error:  # A user's own validator.
+        logger.exception("Validating the arguments of %s failed", tool.name)
+        raise Refusal("invalid", f"The arguments caused a {type(error).__name__}.") from None
+    return Job(call, tool, arguments, plain, call_context(turn, call, _key(turn, call, plain)))
+
+
+async def policy(turn: Turn, job: Job) -> None:
+    for above in turn.lineage:
+        for judge in above.hooks.policy:
+            try:
+                verdict = await resolved(judge(turn.principal, job.tool, job.arguments))
+            except (Forbidden, ToolError) as error:
+                verdict = str(error)
+            except Exception:
+                logger.exception("The policy %r failed, so it denies %s", judge, job.tool.name)
+                verdict = False
+            if verdict is not True:
+                why = f": {verdict}" if isinstance(verdict, str) and verdict else "."
+                raise Refusal("denied", f"A policy denies this call{why}")
+
+
+async def rate_limit(turn: Turn, job: Job) -> None:
+    if job.call.requests or job.call.started:
+        return  # It was counted on its first way through.
+    for above in turn.lineage:
+        for limit in above.config.rate_limits:
+            if not limit.covers(job.tool):
+                continue
+            who = turn.principal and turn.principal.id
+            key = repr((above.config.name, who, limit.scope, limit.calls, float(limit.seconds)))
+            if wait := await above.runtime.counters.take(key, limit.calls, limit.seconds):
+                raise Refusal("rate_limited", f"Rate limit reached. Wait {math.ceil(wait)} s.")
+
+
+def call_context(turn: Turn, call: CallState, key: str) -> Context:
+    loop, thread = asyncio.get_running_loop(), get_ident()
+
+    def show(text: str) -> None:
+        if call.finished or loop.is_closed():  # A thread can outlive its call.
+            return
+        if get_ident() == thread:
+            turn.emit(OutputDelta(call.id, encodable(text)))
+        else:
+            loop.call_soon_threadsafe(show, text)
+
+    return turn.context(call_id=call.id, idempotency_key=key, on_output=show)
+
+
+def _key(turn: Turn, call: CallState, plain: Arguments) -> str:
+    """The key of any earlier attempt at the same call that never finished, or else a new one."""
+    if call.started:
+        return call.started.key or call.id
+    for above in turn.lineage:
+        for earlier in (*above.state.unknown.values(), *above.state.interrupted.values()):
+            if earlier.name == call.call.name and earlier.arguments == plain:
+                return earlier.key or earlier.call_id
+    return call.id

@@ -1,0 +1,97 @@
+"""Everything that can be set on an agent."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import KW_ONLY, dataclass
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Generic, Protocol, get_args
+
+from treadle.errors import ConfigError, unknown_name
+from treadle.models import Model, ModelAdapter
+from treadle.models.strategies import get_strategy
+from treadle.runtime.access import RateLimit
+from treadle.runtime.host import Maybe, Policy
+from treadle.runtime.stack import Plugin
+from treadle.sessions import Store
+from treadle.tools.base import Target
+from treadle.types import AgentId, Pending, Principal, Reply, SessionId, Settings
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    Output = TypeVar("Output", default=str)
+else:
+    from typing import TypeVar
+
+    Output = TypeVar("Output")
+
+Approver = Callable[[Pending], Maybe[bool | str]]
+"""Decides in place. Only `True` approves; a string is the reason for rejecting."""
+
+
+class Dispatcher(Protocol):
+    """Hands turns to workers, which call `Session.work`."""
+
+    async def dispatch(self, agent: AgentId, session: SessionId) -> None:
+        """Return once some worker is sure to look at the session after this moment."""
+
+
+@dataclass(eq=False, repr=False)
+class Config(Generic[Output]):
+    model: Model | ModelAdapter | str | None = None
+    """By default `TREADLE_MODEL`, the first provider with a key, or the embedded model."""
+    _: KW_ONLY
+    name: str = "agent"
+    description: str = ""
+    """What it is for, as another agent is told."""
+    instructions: Any = None
+    """Text, prompt components, or a function of the run's `Context` that returns them."""
+    tools: Sequence[Any] = ()
+    """Functions, `Tool`s and other agents."""
+    plugins: Sequence[Plugin] = ()
+    output: type[Output] | None = None
+    store: Store | str | PathLike[str] | None = None
+    strategy: str | None = None
+    settings: Settings | None = None
+    deps: Any = None
+    """`Context.deps`, unless a run or a session brings its own."""
+
+    scopes: Sequence[str] | None = None
+    """The most that any run may use. A principal's scopes narrow it further."""
+    policies: Sequence[Policy] = ()
+    rate_limits: Sequence[RateLimit] = ()
+    allowed_targets: Collection[Target] | None = None
+    approver: Approver | None = None
+    on_approval: Callable[[Pending], Maybe[object]] | None = None
+    """Hears of each request, to notify people."""
+    approval_ttl: float = 7 * 24 * 3600
+    refresh_principal: Callable[[Principal], Maybe[Principal | None]] | None = None
+    """Gives a logged principal's rights as they are now, when a turn is taken up from the log."""
+
+    max_steps: int | None = 100
+    max_total_tokens: int | None = None
+    max_seconds: float | None = None
+    """Time that a turn spends paused does not count, and the clock starts anew after it."""
+    max_cost: float | None = None
+    max_corrections: int = 3
+    """How often in a row the model may get its calls or its typed output wrong."""
+    max_continuations: int = 5
+    continue_when: Callable[[Reply], bool] | None = None
+    """Whether a reply with no calls goes on. By default, when its provider paused it."""
+
+    parallel_tools: bool = False
+    tool_timeout: float | None = 300
+    max_result_chars: int = 30_000
+    busy_timeout: float = 300
+    """How long a run waits for another writer, before `SessionBusy`."""
+    dispatcher: Dispatcher | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("scopes", "allowed_targets", "tools", "plugins", "policies", "rate_limits"):
+            given = getattr(self, name)
+            if isinstance(given, str) or not isinstance(given, Collection | None):
+                raise ConfigError(f"`{name}` takes a list, not {given!r}.")
+        for target in self.allowed_targets or ():
+            if target not in get_args(Target):
+                raise ConfigError(unknown_name("run target", target, get_args(Target)))
+        if self.strategy not in (None, "auto") and not self.plugins:  # One might register it.
+            get_strategy(self.strategy or "")

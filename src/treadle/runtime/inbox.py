@@ -1,0 +1,177 @@
+"""What anyone, in any process, may do to a session without holding its claim."""
+
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from functools import partial
+from typing import Any, Unpack
+
+from treadle.errors import ConfigError, Forbidden, unknown_name
+from treadle.prompts.messages import user_message
+from treadle.runtime import approvals
+from treadle.runtime.core import OpenSession, Runtime
+from treadle.runtime.options import Options, check_run, logged_options
+from treadle.runtime.turn import Caller
+from treadle.runtime.writer import Writer
+from treadle.sessions import SessionState, Store
+from treadle.sessions.follow import follow
+from treadle.tools.results import to_content
+from treadle.types import AgentId, CallId, LiveEvent, Message, Principal, SessionId, ToolCall
+from treadle.types import events as log
+from treadle.types.data import encodable
+from treadle.types.ids import new_id
+
+
+class Inbox:
+    def __init__(
+        self,
+        runtime: Runtime,
+        store: Store,
+        id: SessionId,
+        principal: Principal | None,
+        caller: Caller,
+    ) -> None:
+        self.id = id
+        self.store = store
+        self.principal = principal
+        self._runtime = runtime
+        self._caller = caller
+        self._opened: OpenSession | None = None
+
+    async def send(self, prompt: Any, **options: Unpack[Options]) -> str:
+        """Queue a message for the next turn, which runs in the background. Returns its id."""
+        return await self._send(self._input(options, user_message(prompt)))
+
+    async def steer(self, prompt: Any, **options: Unpack[Options]) -> str:
+        """Like `send`, but a running turn takes the message at its next step."""
+        return await self._send(self._input(options, user_message(prompt), steer=True))
+
+    async def cancel(self) -> None:
+        """Stop the turn that is running, waiting or about to start. Later messages still run."""
+        await self._append_if(
+            lambda state: [log.CancelAsked()] if state.turn or state.queue else []
+        )
+        await self._wake()
+
+    async def decide(
+        self,
+        id: str,
+        approved: bool,
+        *,
+        by: str | None = None,
+        reason: str = "",
+        answer: Any = None,
+        go_on: bool = False,
+    ) -> None:
+        """Record a decision or, for a tool that the client runs, its `answer`.
+
+        The turn goes on at the next `resume` or, if `go_on`, in the background.
+        """
+        if not isinstance(approved, bool):
+            raise ConfigError(f"A decision is True or False, not {approved!r}.")
+        content = None if answer is None else to_content(answer)
+        decided = log.ApprovalDecided(id, approved, self._by(by), encodable(reason), content)
+        await self._append_if(partial(approvals.decision, decided))
+        if go_on:
+            await self._wake()
+
+    async def resolve(self, call_id: str, result: Any, *, by: str | None = None) -> None:
+        """Say what came of a call whose outcome is unknown. The model hears at its next step."""
+
+        def if_unknown(state: SessionState) -> list[log.Event]:
+            calls = state.turn.calls.values() if state.turn else ()
+            doubtful = [c.id for c in calls if c.started and not (c.finished or c.resolved)]
+            if call_id not in (*state.unknown, *doubtful):
+                raise ConfigError(unknown_name("open call", call_id, [*state.unknown, *doubtful]))
+            return [log.CallResolved(CallId(call_id), to_content(result), self._by(by))]
+
+        await self._append_if(if_unknown)
+
+    async def state(self) -> SessionState:
+        """The folded log. It is shared and live, so do not change it."""
+        return self._permitted(await self._open().log.refresh())
+
+    async def pending(self) -> list[log.Pending]:
+        return (await self.state()).pending
+
+    async def events(self, after: int = 0) -> list[log.Event]:
+        events = await self.store.read(self.id, after)
+        await self.state()  # Afterwards, in case someone else has begun the session meanwhile.
+        return events
+
+    async def follow(self, after: int = 0) -> AsyncGenerator[log.Event | LiveEvent, None]:
+        """The log past `after`, then the partial reply, then events as they come, without end."""
+        begun = (await self.state()).started
+        async with aclosing(follow(self.store, self.id, after)) as events:
+            async for event in events:
+                begun = begun or (await self.state()).started
+                yield event
+
+    def _open(self) -> OpenSession:
+        shared = self.store is self._runtime.store
+        self._opened = self._runtime.open(self.store, self.id, keep=shared)
+        return self._opened
+
+    def _permitted(self, state: SessionState, *, writing: bool = False) -> SessionState:
+        if started := state.started:
+            if self.principal and started.owner != self.principal.id:
+                raise Forbidden(f"Session {self.id!r} does not belong to {self.principal.id!r}.")
+            if writing and started.parent and not self._caller.parent:
+                raise Forbidden(
+                    f"Session {self.id!r} is a sub-agent's. Use session {started.parent!r}."
+                )
+        return state
+
+    def _by(self, name: str | None) -> str:
+        return encodable(name) if name else self.principal.id if self.principal else "program"
+
+    def _input(
+        self,
+        options: Options,
+        message: Message | None,
+        call: ToolCall | None = None,
+        steer: bool = False,
+    ) -> log.InputQueued:
+        id = encodable(options.get("id") or new_id())
+        return log.InputQueued(message, call, steer, self.principal, logged_options(options), id=id)
+
+    def _queueing(self, queued: log.InputQueued, state: SessionState) -> list[log.Event]:
+        if self._permitted(state, writing=True).knows(queued.id):
+            return []
+        if state.started:
+            return [queued]
+        owner, parent = self.principal and self.principal.id, self._caller.parent
+        agent = AgentId(self._runtime.config.name)
+        return [log.SessionStarted(agent, owner, parent.session if parent else None), queued]
+
+    async def _ready(self) -> None:
+        if self._runtime.closed:
+            raise ConfigError("This agent has been closed. Make a new one.")
+        await self._runtime.stack.start()
+        self._runtime.check_scopes(self.principal)
+
+    async def _send(self, queued: log.InputQueued) -> str:
+        await self._ready()
+        check_run(self._runtime, self.principal, queued.options, self._caller)
+        await self._append_if(partial(self._queueing, queued))
+        await self._wake()
+        return queued.id
+
+    async def _append_if(self, decide: Callable[[SessionState], Sequence[log.Event]]) -> None:
+        opened = self._open()
+        await opened.log.refresh()
+        await opened.log.append_if(lambda state: decide(self._permitted(state, writing=True)))
+
+    @property
+    def _dispatched(self) -> bool:
+        """Workers see only the agent's store, and run sub-agents within their parent's turn."""
+        here = self.store is not self._runtime.store or self._caller.parent
+        return bool(self._runtime.config.dispatcher and not here)
+
+    async def _wake(self) -> None:
+        opened, config = self._open(), self._runtime.config
+        if opened.log.state.idle or self._caller.parent:
+            return
+        if self._dispatched and config.dispatcher:
+            await config.dispatcher.dispatch(AgentId(config.name), self.id)
+        else:
+            Writer(self._runtime, opened, None, self._caller).wake()

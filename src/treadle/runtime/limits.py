@@ -1,0 +1,108 @@
+"""What stops a turn that would otherwise go on and on."""
+
+import asyncio
+from collections import deque
+from collections.abc import Collection
+
+from treadle.errors import LimitReached
+from treadle.runtime.config import Config
+from treadle.runtime.turn import Turn
+from treadle.sessions.state import CallState
+from treadle.types import Reminded
+from treadle.types.settings import Limits
+
+
+def limits_of(config: Config, overrides: Limits) -> Limits:
+    return Limits(
+        **{
+            name: getattr(config, name) if (value := getattr(overrides, name)) is None else value
+            for name in Limits.__struct_fields__
+        }
+    )
+
+
+class Budget:
+    """Checked before each request, so a limit never leaves a call without its result."""
+
+    def __init__(self, turn: Turn) -> None:
+        self._progress = turn.progress
+        self._limits = limits = limits_of(turn.config, turn.progress.input.options.limits)
+        self._parent = turn.caller.parent and Budget(turn.caller.parent)
+        self._now = asyncio.get_running_loop().time
+        self.deadline = None if limits.max_seconds is None else self._now() + limits.max_seconds
+        self._cost, self._priced_replies, self._priced_spent = 0.0, 0, 0
+
+    def check(self, child_steps: int = 0) -> None:
+        """A sub-agent has only what the turns above it have left."""
+        progress, limits = self._progress, self._limits
+        steps = len(progress.replies) + child_steps
+        if limits.max_steps is not None and steps >= limits.max_steps:
+            raise _used_up(f"{steps} steps", "max_steps")
+        if limits.max_total_tokens is not None and progress.tokens >= limits.max_total_tokens:
+            raise _used_up(f"{progress.tokens} tokens", "max_total_tokens")
+        if limits.max_cost is not None and self._spent() >= limits.max_cost:
+            raise _used_up(f"${self._cost:.4f}", "max_cost")
+        if self.deadline is not None and self._now() >= self.deadline:
+            raise self.out_of_time()
+        if self._parent:
+            self._parent.check(steps)
+
+    def out_of_time(self) -> LimitReached:
+        return _used_up(f"{self._limits.max_seconds} seconds", "max_seconds")
+
+    def _spent(self) -> float:
+        replies, spent = self._progress.replies, self._progress.spent
+        charges = [event.reply.charge(event.at) for event in replies[self._priced_replies :]]
+        charges += [event.charge for event in spent[self._priced_spent :]]
+        for charge in charges:
+            if (cost := charge.cost) is None:
+                raise LimitReached(
+                    f"The cost of a request to {charge.model_id!r} is unknown, so max_cost cannot "
+                    "be kept. Give that model `pricing`, and check that it reports its usage."
+                )
+            self._cost += cost
+        self._priced_replies, self._priced_spent = len(replies), len(spent)
+        return self._cost
+
+
+def _used_up(amount: str, setting: str) -> LimitReached:
+    return LimitReached(f"The turn has used {amount} and is not done. Raise {setting} to go on.")
+
+
+class Watchdog:
+    """Notices a model that keeps making mistakes, or goes round in circles."""
+
+    _REMIND_AT, _STOP_AT = 2, 5
+
+    def __init__(self, max_corrections: int) -> None:
+        self._max_corrections = max_corrections
+        self._mistakes = 0
+        self._repeats = 0
+        self._recent: deque[object] = deque(maxlen=4)
+
+    def review(self, calls: Collection[CallState]) -> Reminded | None:
+        """Judge a step by its finished calls."""
+        results = [call.finished for call in calls if call.finished]
+        wrong = all(result.outcome == "invalid" for result in results)
+        self._mistakes = self._mistakes + 1 if wrong else 0
+        if self._mistakes > self._max_corrections:
+            raise LimitReached(
+                f"The model's calls were invalid {self._mistakes} times in a row. It was last "
+                f"told: {results[-1].text} Describe the tools better, or raise max_corrections."
+            )
+        asked = [(call.call.name, call.call.arguments) for call in calls]
+        step = (asked, [result.full_text or result.content for result in results])
+        self._repeats = self._repeats + 1 if step in self._recent else 0
+        self._recent.append(step)
+        if self._repeats >= self._STOP_AT:
+            raise LimitReached(
+                f"The model keeps calling {results[-1].name} with the same arguments and the same "
+                "result. If the tool polls, let it wait, or report progress or the time."
+            )
+        if self._repeats == self._REMIND_AT:
+            return Reminded(
+                "You are repeating calls and getting the same results. Try something else, or "
+                "answer with what you have.",
+                "repeat",
+            )
+        return None

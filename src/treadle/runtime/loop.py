@@ -1,0 +1,129 @@
+"""One turn. What to do next is always read from the log, so resuming is just running."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from treadle.errors import LimitReached, ModelError, StoreError, ToolError
+from treadle.runtime.host import resolved
+from treadle.runtime.limits import Budget, Watchdog
+from treadle.runtime.pipeline import run_calls
+from treadle.runtime.recovery import abandon
+from treadle.runtime.step import steers, step
+from treadle.runtime.turn import Turn
+from treadle.sessions.waiting import Bell, uninterrupted
+from treadle.types import Reminded, TurnEnded, TurnPaused
+
+
+async def run_turn(turn: Turn) -> None:
+    """Carry the open turn on until it ends or pauses. However it stops, the log says so."""
+    run: Callable[[], Awaitable[None]] = partial(_interruptible, turn)
+    for hook in reversed(turn.hooks.around_turn):
+        run = partial(hook, turn, run)
+    try:
+        await run()
+    except StoreError:
+        raise  # Nothing more can be logged. The turn stays open, as after a crash.
+    except asyncio.CancelledError:
+        await uninterrupted(abandon(turn))
+        raise
+    except Exception as error:
+        await uninterrupted(abandon(turn, error))
+        raise
+
+
+async def _loop(turn: Turn, budget: Budget) -> None:
+    progress, watchdog = turn.progress, Watchdog(turn.config.max_corrections)
+    await turn.read_instructions()
+    turn.ran = True
+    while not progress.stop:
+        if calls := progress.calls:
+            if awaiting := await run_calls(turn):
+                return await turn.record(TurnPaused(awaiting), durable=True)
+            if not progress.stop and (warning := watchdog.review(calls.values())):
+                await turn.record(warning)
+        elif progress.answered and not steers(turn):
+            if objection := await _objection(turn):
+                await turn.record(objection)
+            else:
+                return await turn.record(TurnEnded("completed"), durable=True)
+        elif turn.caller.should_yield and turn.caller.should_yield():
+            return None
+        else:
+            budget.check()
+            await step(turn)
+    return None
+
+
+async def _objection(turn: Turn) -> Reminded | None:
+    """Why the turn may not end on its last reply."""
+    progress = turn.progress
+    if progress.input.call:
+        return None
+    reply = progress.replies[-1].reply
+    if reply.finish_reason == "refusal" and (turn.runtime.output or not progress.text.strip()):
+        said = progress.text.strip() or reply.raw_finish_reason
+        raise ModelError(f"The model refused to answer ({said}). Rephrase the request.")
+    if not progress.text.strip():
+        if progress.reminders.get("empty", 0) >= 2:
+            raise ModelError("The model keeps giving empty replies. Try again, or another model.")
+        return Reminded("Your reply was empty. Give your answer, or call a tool.", "empty")
+    if turn.runtime.output:
+        try:
+            turn.runtime.output.read(progress.text)
+        except ToolError as error:
+            if progress.reminders.get("output", 0) >= turn.config.max_corrections:
+                raise LimitReached(
+                    f"The model's answer still does not fit the output type: {error} "
+                    "Simplify the type, or raise max_corrections."
+                ) from None
+            problem = f"Your answer does not fit the schema. {error} Answer again, with JSON only."
+            return Reminded(problem, "output")
+    for hook in turn.hooks.on_stop:
+        if reason := await resolved(hook(turn)):
+            return Reminded(reason, "stop")
+    return None
+
+
+async def _interruptible(turn: Turn) -> None:
+    """Run the loop, and break it off on a cancel from anywhere or when its time is up."""
+    budget, channel, progress = Budget(turn), turn.log.channel, turn.progress
+    loop = asyncio.get_running_loop()
+    bell, watcher, over = Bell(), None, False
+
+    def on_change() -> None:  # On any thread. The turn's own appends get no further than this.
+        if channel.head > turn.state.seq or progress.stop == "cancelled":
+            loop.call_soon_threadsafe(look)
+
+    def look() -> None:
+        nonlocal watcher
+        if not over:
+            watcher = watcher or asyncio.create_task(watch())
+            bell.ring()
+
+    async def watch() -> None:
+        while progress.stop != "cancelled":
+            await bell.wait()
+            try:
+                await turn.log.refresh()
+            except StoreError:
+                continue  # The turn's next append reports it.
+        if not scope.expired():
+            scope.reschedule(0)
+
+    try:
+        async with asyncio.timeout_at(budget.deadline) as scope:
+            with channel.watch(on_change):
+                on_change()
+                await _loop(turn, budget)
+    except TimeoutError:
+        if not scope.expired():
+            raise
+        if not progress.stop and not progress.ended:
+            raise budget.out_of_time() from None
+    finally:
+        over = True
+        if watcher:
+            watcher.cancel()
+    if progress.stop:
+        await uninterrupted(abandon(turn))

@@ -1,0 +1,75 @@
+"""The end of every call: redact, cap, log the result, audit."""
+
+from typing import Any
+
+from treadle.runtime.host import notify
+from treadle.runtime.turn import Turn
+from treadle.sessions.state import CallState
+from treadle.sessions.waiting import uninterrupted
+from treadle.tools import ToolReturn
+from treadle.tools.redaction import redacted
+from treadle.tools.results import clip, to_content
+from treadle.types import AuditRecord, CallFinished, Content, Text
+from treadle.types.events import Outcome
+
+RECALL = "recall"
+"""The tool that reads what was clipped, where a plugin provides it."""
+_MAX_KEPT_CHARS = 20_000_000
+_MAX_MEDIA_BYTES = 20_000_000
+
+
+async def finish(
+    turn: Turn, call: CallState, outcome: Outcome, value: Any, *, duration: float = 0.0
+) -> None:
+    tool = turn.find(call.call.name)
+    content = to_content(value, tool.redact_result if tool else ())
+    content, full_text = _capped(turn, call, content)
+    sources = tuple(value.sources) if isinstance(value, ToolReturn) else ()
+    finished = CallFinished(call.id, call.call.name, outcome, content, full_text, sources, duration)
+    if not any(above.hooks.on_audit for above in turn.lineage):
+        await turn.record(finished)
+    else:  # A cancel must not come between the result and its record.
+        await uninterrupted(_record_and_audit(turn, call, finished))
+
+
+def _capped(
+    turn: Turn, call: CallState, content: tuple[Content, ...]
+) -> tuple[tuple[Content, ...], str | None]:
+    limit, first = turn.config.max_result_chars, content[0]
+    if len(content) == 1 and type(first) is Text and len(first.text) <= limit:
+        return content, None
+    content = tuple(
+        block
+        if isinstance(block, Text) or len(block.data) <= _MAX_MEDIA_BYTES
+        else Text(f"[Too large to send: {block.label}]")
+        for block in content
+    )
+    text = "\n".join(block.text for block in content if isinstance(block, Text))
+    if len(text) <= limit:
+        return content, None
+    note = f'Read them with {RECALL}(id="{call.id}").' if turn.find(RECALL) else ""
+    media = [block for block in content if not isinstance(block, Text)]
+    return (Text(clip(text, limit, note)), *media), clip(text, _MAX_KEPT_CHARS)
+
+
+async def _record_and_audit(turn: Turn, call: CallState, finished: CallFinished) -> None:
+    await turn.record(finished)
+    tool = turn.find(call.call.name)
+    arguments = call.started.arguments if call.started else call.call.arguments
+    decisions = [asked.decision for asked in call.requests if asked.asked.binding]
+    record = AuditRecord(
+        time=finished.at,
+        surface=turn.lineage[-1].progress.input.options.surface,
+        agent=turn.config.name,
+        principal=turn.principal.id if turn.principal else None,
+        session=turn.session,
+        call_id=call.id,
+        tool=call.call.name,
+        arguments=arguments and redacted(arguments, tool.redact if tool else ()),
+        outcome=finished.outcome,
+        reason=clip(finished.text, 500) if finished.is_error else "",
+        approver=decisions[-1].by if decisions and decisions[-1] else None,
+        duration=finished.duration,
+    )
+    listeners = [listener for above in turn.lineage for listener in above.hooks.on_audit]
+    await notify(tuple(dict.fromkeys(listeners)), record)

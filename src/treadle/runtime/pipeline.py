@@ -1,0 +1,155 @@
+"""The one path that every call takes.
+
+find → parse → validate → scope → policy → rate limit → approval → log start → run (with
+time-out) → redact, cap → log result → audit
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+from treadle.errors import StoreError, ToolError
+from treadle.runtime import approvals, checks
+from treadle.runtime.checks import Job, Refusal
+from treadle.runtime.core import Delegate
+from treadle.runtime.host import Call, logger
+from treadle.runtime.outcomes import finish
+from treadle.runtime.recovery import cut_short, recover
+from treadle.runtime.turn import Turn
+from treadle.sessions.state import CallState
+from treadle.tools.base import Parked
+from treadle.types import ApprovalAsked, CallStarted
+from treadle.types.events import Outcome
+
+
+async def run_calls(turn: Turn) -> tuple[str, ...]:
+    """Run the last reply's calls in order. Return the requests that the turn must wait for."""
+    progress = turn.progress
+    while progress.calls and not progress.stop:
+        waiting = [call for call in progress.calls.values() if not call.finished]
+        group = _side_by_side(turn, waiting)
+        asks = await _advance_all(turn, group)
+        if progress.stop or all(call.finished for call in group):
+            continue
+        asks += [await _look_ahead(turn, call) for call in waiting[len(group) :]]
+        await approvals.ask(turn, [ask for ask in asks if ask])
+        if all(progress.waits_for(call.awaiting) for call in group if not call.finished):
+            return tuple(request.id for request in progress.pending)
+    return ()
+
+
+async def _admit(turn: Turn, call: CallState, *, only_if_gated: bool = False) -> Job:
+    """Every check before a call may start. One that fails raises `Refusal`."""
+    tool = checks.find(turn, call)
+    checks.scope(turn, tool)  # Ahead of validation, whose corrections would describe the tool.
+    job = checks.validate(turn, call, tool, checks.parse(call))
+    await checks.policy(turn, job)
+    reason = await approvals.why_needed(turn, job)
+    if reason or not only_if_gated:
+        await checks.rate_limit(turn, job)
+    job.ask = approvals.gate(turn, job, reason)
+    return job
+
+
+async def _advance(turn: Turn, call: CallState) -> ApprovalAsked | None:
+    """Take a call as far as it can go. Return the request that it needs next, if any."""
+    if turn.progress.waits_for(call.awaiting):
+        return None
+    if call.started and await recover(turn, call):
+        return None
+    try:
+        job = await _admit(turn, call)
+    except Refusal as refusal:
+        if call.started:
+            await cut_short(turn, call, f"it may not go on ({refusal})")
+        else:
+            await finish(turn, call, refusal.outcome, str(refusal))
+        return None
+    if not job.ask:
+        await _run(turn, job)
+    return job.ask
+
+
+async def _run(turn: Turn, job: Job) -> None:
+    call, tool, context = job.call, job.tool, job.context
+    if not call.started:
+        turn.unentered.add(call.id)
+    key = None if context.idempotency_key == call.id else context.idempotency_key
+    await turn.record(CallStarted(call.id, tool.name, job.plain, key), durable=not tool.read_only)
+    if turn.progress.stop:
+        return
+    body: Callable[[], Awaitable[Any]] = partial(tool.execute, job.arguments, context)
+    for hook in reversed(turn.hooks.around_call):
+        body = partial(hook, Call(tool, job.arguments, context), body)
+    seconds = turn.config.tool_timeout if tool.timeout is None else tool.timeout
+    scope = asyncio.timeout(None if seconds == math.inf else seconds)
+    outcome: Outcome = "ok"
+    began = time.perf_counter()
+    turn.unentered.discard(call.id)
+    try:
+        async with scope:
+            value = await body()
+    except Parked as parked:
+        return await approvals.park(turn, job, parked.requests)
+    except (Exception, asyncio.CancelledError) as error:
+        if not _is_the_tools_own(error, job):
+            raise
+        if scope.expired():
+            elapsed = time.perf_counter() - began
+            return await cut_short(turn, call, f"it timed out after {seconds} s", duration=elapsed)
+        outcome, value = "error", _failure(error, job)
+    await finish(turn, call, outcome, value, duration=time.perf_counter() - began)
+
+
+def _is_the_tools_own(error: BaseException, job: Job) -> bool:
+    if isinstance(error, asyncio.CancelledError):  # A tool can leak one that nobody asked for.
+        task = asyncio.current_task()
+        return not (task and task.cancelling())
+    # A sub-agent that cannot write its log is in an unknown state, and so is its parent.
+    return not (isinstance(error, StoreError) and isinstance(job.tool, Delegate))
+
+
+def _failure(error: BaseException, job: Job) -> str:
+    if isinstance(error, ToolError):
+        return str(error)
+    logger.error("The tool %s failed", job.tool.name, exc_info=error)
+    return f"The tool failed with {type(error).__name__}."  # Its text may hold secrets.
+
+
+def _side_by_side(turn: Turn, calls: list[CallState]) -> list[CallState]:
+    """The first call, with those after it that may run at the same time."""
+
+    def read_only(call: CallState) -> bool:
+        tool = turn.find(call.call.name)
+        return bool(tool and tool.read_only)
+
+    if len(calls) == 1 or turn.config.parallel_tools:
+        return calls
+    return list(takewhile(read_only, calls)) or calls[:1]
+
+
+async def _advance_all(turn: Turn, calls: list[CallState]) -> list[ApprovalAsked | None]:
+    if len(calls) == 1:
+        return [await _advance(turn, calls[0])]
+    # With return_exceptions, none of them outlives this, whichever fails or is cancelled.
+    done = await asyncio.gather(*(_advance(turn, call) for call in calls), return_exceptions=True)
+    asks = []
+    for outcome in done:
+        if isinstance(outcome, BaseException):
+            raise outcome
+        asks.append(outcome)
+    return asks
+
+
+async def _look_ahead(turn: Turn, call: CallState) -> ApprovalAsked | None:
+    """The request that a later call will need, so that all are asked together."""
+    if call.requests or call.started:
+        return None
+    try:
+        return (await _admit(turn, call, only_if_gated=True)).ask
+    except Refusal:
+        return None  # It is judged again when its turn comes.

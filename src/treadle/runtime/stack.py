@@ -1,0 +1,120 @@
+"""Loading and unloading an agent's plugins."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+from inspect import iscoroutinefunction
+from typing import Any, Protocol, TypeVar
+from weakref import WeakKeyDictionary
+
+from treadle.errors import ConfigError
+from treadle.runtime.host import Hooks, Host, Maybe, Registrations, notify, resolved, without
+from treadle.tools import ToolRegistry
+
+F = TypeVar("F", bound=Callable[..., object])
+
+
+class PluginObject(Protocol):
+    """It may also have `needs`, the names of the services that must be there before it."""
+
+    def setup(self, host: Host) -> None: ...
+
+
+Plugin = PluginObject | Callable[[Host], None]
+
+
+def plugin(*, needs: Sequence[str]) -> Callable[[F], F]:
+    """Declare the services that a function plugin needs."""
+
+    def declare(function: F) -> F:
+        function.needs = needs  # type: ignore[attr-defined]
+        return function
+
+    return declare
+
+
+class Stack:
+    def __init__(self, agent: object) -> None:
+        self.shared = Registrations(ToolRegistry(), Hooks(), {"agent": agent}, {})
+        self._loaded: list[tuple[Plugin, Host]] = []
+        self._undisposed: list[Callable[[], Maybe[object]]] = []
+        self._starting: WeakKeyDictionary[object, asyncio.Lock] = WeakKeyDictionary()
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        return [plugin for plugin, _ in self._loaded]
+
+    def load(self, plugins: Iterable[Plugin]) -> None:
+        """Load each plugin once the services that it needs are there: all of them, or none."""
+        waiting, before = list(plugins), len(self._loaded)
+        try:
+            while waiting:
+                self._set_up(waiting.pop(self._first_ready(waiting)))
+        except BaseException:
+            while len(self._loaded) > before:
+                _, host = self._loaded.pop()
+                host.unregister()
+                self._undisposed += host.disposers  # They may be async, and this is not.
+            raise
+
+    async def unload(self, plugin: Plugin) -> None:
+        """Unload a plugin, and first those that need its services."""
+        host = next((host for loaded, host in self._loaded if loaded is plugin), None)
+        if not host:
+            raise ConfigError(f"Plugin {_name(plugin)} is not loaded.")
+        for other, theirs in self._loaded[::-1]:
+            if (other, theirs) in self._loaded and set(theirs.needs) & set(host.provides):
+                await self.unload(other)
+        self._loaded = [entry for entry in self._loaded if entry[1] is not host]
+        host.unregister()
+        await notify(tuple(reversed(host.disposers)))
+
+    async def start(self) -> None:
+        """Run the `on_start` hooks that have not yet succeeded."""
+        hooks = self.shared.hooks
+        if hooks.on_start:
+            async with self._starting.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+                while hooks.on_start:
+                    hook = hooks.on_start[0]
+                    await resolved(hook())
+                    hooks.on_start = without(hooks.on_start, hook)
+
+    async def aclose(self) -> None:
+        await notify(self.shared.hooks.on_flush)
+        undisposed, self._undisposed = self._undisposed, []
+        await notify(tuple(undisposed))
+        while self._loaded:
+            await self.unload(self._loaded[-1][0])
+
+    def _first_ready(self, waiting: list[Plugin]) -> int:
+        lacking = []
+        for place, plugin in enumerate(waiting):
+            missing = [need for need in _needs(plugin) if need not in self.shared.services]
+            if not missing:
+                return place
+            lacking.append(f"{_name(plugin)} needs {', '.join(map(repr, missing))}")
+        raise ConfigError(
+            f"Plugins cannot load: {'; '.join(lacking)}. "
+            "Add a plugin that provides what is missing, or break the cycle between them."
+        )
+
+    def _set_up(self, plugin: Any) -> None:
+        setup = getattr(plugin, "setup", plugin)
+        if isinstance(plugin, type) or not callable(setup):
+            raise ConfigError(
+                f"{plugin!r} is not a plugin. Give a function of the host, or an instance of a "
+                "class with a setup(host) method."
+            )
+        if iscoroutinefunction(setup):
+            raise ConfigError(f"Plugin {_name(plugin)} is async. Move that part to host.on_start.")
+        host = Host(_name(plugin), _needs(plugin), self.shared)
+        self._loaded.append((plugin, host))
+        setup(host)
+
+
+def _name(plugin: Plugin) -> str:
+    return getattr(plugin, "__name__", type(plugin).__name__)
+
+
+def _needs(plugin: Plugin) -> tuple[str, ...]:
+    needs = getattr(plugin, "needs", ())
+    return (needs,) if isinstance(needs, str) else tuple(needs)

@@ -1,0 +1,142 @@
+"""One step: take in what is new, ask the model, and log its reply."""
+
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from treadle.errors import ContextOverflow, LimitReached, MediaRefused
+from treadle.models import Request
+from treadle.runtime.host import resolved
+from treadle.runtime.turn import Turn
+from treadle.sessions.fold import SETTLED
+from treadle.types import CallId, File, Image, Part, Reply, Text, ToolResult
+from treadle.types import events as log
+from treadle.types.ids import new_id
+from treadle.types.messages import text_of
+
+_MAX_REPAIRS = 8
+_GO_ON = "Your reply was cut off at the token limit. Go on from exactly where it stopped."
+
+
+async def step(turn: Turn) -> None:
+    if news := _news(turn):
+        await turn.record(*news)
+    for hook in turn.hooks.before_step:
+        await resolved(hook(turn))
+    began = time.perf_counter()
+    request, reply = await _ask(turn)
+    call_ids = tuple([CallId(f"call_{new_id()}") for _ in reply.tool_calls])
+    replied = log.Replied(
+        reply,
+        call_ids,
+        unfinished=not call_ids and _goes_on(turn, reply),
+        forced_tool=request.forced_tool,
+        duration=time.perf_counter() - began,
+    )
+    await turn.record(replied)
+    if parent := turn.caller.parent:
+        await parent.spend(reply.charge(replied.at), turn.config.name)
+    if replied.unfinished:
+        most = turn.config.max_continuations
+        latest = turn.progress.replies[-most - 1 :]
+        if sum(earlier.unfinished for earlier in latest) > most:
+            raise LimitReached(
+                f"The answer is still not whole after {most} continuations. "
+                "Raise max_tokens or max_continuations."
+            )
+
+
+def steers(turn: Turn) -> list[log.Event]:
+    """Take the queued steers. One sent with other rights waits for a turn of its own."""
+    running = turn.progress.input
+    return [
+        log.InputTaken(queued.id)
+        for queued in turn.state.queue.values()
+        if queued.steer and running.message and queued.principal in (None, running.principal)
+    ]
+
+
+def _news(turn: Turn) -> list[log.Event]:
+    state, replies = turn.state, turn.progress.replies
+    news: list[log.Event] = []
+    if replies and replies[-1].unfinished:
+        if replies[-1].reply.finish_reason == "pause":
+            return news  # The provider wants its reply back with nothing after it.
+        cut_off = replies[-1].reply.finish_reason == "length"
+        news.append(log.Reminded(_GO_ON if cut_off else "Go on.", "continue"))
+    for started, outcome in state.settled:
+        said = f"A person has checked the earlier call of {started.name} whose outcome was unknown"
+        news.append(log.Reminded(f"{said}. Its result: {text_of(outcome.content)}", SETTLED))
+    return news + steers(turn) if state.queue else news
+
+
+def _goes_on(turn: Turn, reply: Reply) -> bool:
+    if reply.finish_reason == "length":
+        return True
+    test = turn.config.continue_when
+    return test(reply) if test else reply.finish_reason == "pause"
+
+
+async def _ask(turn: Turn) -> tuple[Request, Reply]:
+    """Make the request, and again if it was refused for something that can be mended."""
+    unseen = not (turn.caller.can_wait or turn.caller.listener or turn.hooks.on_stream)
+    send: Callable[[Request], Awaitable[Reply]]
+    send = partial(turn.model.complete, emit=None if unseen else turn.emit)
+    for hook in reversed(turn.hooks.around_request):
+        send = partial(_wrapped, hook, turn, send)
+    repairs = 0
+    while True:
+        if turn.setup is not turn.state.setup:
+            await turn.record(log.SettingsChanged(turn.setup))
+        request = turn.request()
+        turn.streaming = True
+        try:
+            reply = await send(request)
+        except (ContextOverflow, MediaRefused) as error:
+            repairs += 1
+            mend = _make_room if isinstance(error, ContextOverflow) else _drop_media
+            if repairs > _MAX_REPAIRS or not await mend(turn):
+                raise
+        else:
+            turn.streaming = False
+            return request, reply
+
+
+def _wrapped(
+    hook: Callable[..., Awaitable[Reply]], turn: Turn, send: object, request: Request
+) -> Awaitable[Reply]:
+    return hook(turn, request, send)
+
+
+async def _make_room(turn: Turn) -> bool:
+    for hook in turn.hooks.on_overflow:
+        if await resolved(hook(turn)):
+            return True
+    return False
+
+
+async def _drop_media(turn: Turn) -> bool:
+    """Put notes in place of the images and files that no reply has followed, or else of all."""
+    history = turn.state.history
+    changed = {
+        place: replace(message, content=parts)
+        for place, message in enumerate(history)
+        if (parts := tuple(map(_without_media, message.parts))) != message.parts
+    }
+    answered = max(
+        (i for i, message in enumerate(history) if message.role == "assistant"), default=0
+    )
+    changed = {place: m for place, m in changed.items() if place >= answered} or changed
+    if changed:
+        await turn.record(log.Compacted(replace=changed, reason="media"))
+    return bool(changed)
+
+
+def _without_media(part: Part) -> Part:
+    if isinstance(part, ToolResult):
+        return replace(part, content=tuple(map(_without_media, part.content)))
+    if isinstance(part, Image | File):
+        return Text(f"[The provider refused this attachment: {part.label}]")
+    return part

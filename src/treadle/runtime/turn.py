@@ -1,0 +1,211 @@
+"""A running turn, as the loop, the pipeline and plugins see it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from treadle.errors import ConfigError
+from treadle.models import Model, Request
+from treadle.prompts.render import Rendered, render_instructions
+from treadle.runtime.access import grants
+from treadle.runtime.host import resolved, tell
+from treadle.runtime.requests import build_request
+from treadle.sessions import Claim, SessionState
+from treadle.sessions.state import TurnState
+from treadle.tools import Context, Tool, ToolRegistry
+from treadle.types import CallId, LiveEvent, Principal, SessionId, Settings, ToolSpec
+from treadle.types import events as log
+from treadle.types.live import Listener
+from treadle.types.settings import Setup
+from treadle.types.usage import Charge
+
+if TYPE_CHECKING:
+    from treadle.runtime.config import Approver
+    from treadle.runtime.core import OpenSession, Runtime
+
+_CACHING = Settings(cache=True)
+
+
+@dataclass(slots=True, kw_only=True)
+class Caller:
+    """What the program that runs a turn brings to it, beyond what is in the log."""
+
+    deps: Any = None
+    approver: "Approver | None" = None
+    can_wait: bool = True
+    """Someone holds the session, and could come back to it with a decision."""
+    parent: "Turn | None" = None
+    model: Any = None
+    listener: Listener | None = None
+    should_yield: Callable[[], bool] | None = None
+
+
+class Turn:
+    def __init__(
+        self,
+        runtime: "Runtime",
+        session: "OpenSession",
+        claim: Claim,
+        principal: Principal | None,
+        caller: Caller,
+    ) -> None:
+        self.runtime = runtime
+        self.config = runtime.config
+        self.hooks = runtime.hooks
+        self.log = session.log
+        self.principal = principal
+        self.caller = caller
+        self.deps = self.config.deps if caller.deps is None else caller.deps
+        self.lineage: tuple[Turn, ...] = (self, *(caller.parent.lineage if caller.parent else ()))
+        """This turn, and those of the agents that it works for."""
+        self.unentered: set[CallId] = set()
+        """Calls that are being logged as started, whose body has not begun."""
+        self.ran = False
+        """The loop has run, so a started call is this process's and not left by a crash."""
+        self.streaming = False
+        self._memo = session.memo
+        self._claim = claim
+        self._channel = session.log.channel
+        self._instructions = runtime.instructions or Rendered()
+        self._own_tools = ToolRegistry()
+        self._system = ""
+        self._setup: tuple[object, Setup] | None = None
+        self._model: Model | None = None
+
+    @staticmethod
+    def of(context: Context) -> "Turn":
+        """The turn that a tool is running in."""
+        if not isinstance(context.turn, Turn):
+            raise ConfigError("This tool works only inside an agent. Give its plugin to an Agent.")
+        return context.turn
+
+    @property
+    def session(self) -> SessionId:
+        return self.log.id
+
+    @property
+    def state(self) -> SessionState:
+        return self.log.state
+
+    @property
+    def progress(self) -> TurnState:
+        """This turn's part of the state."""
+        return self.log.state.turns[-1]
+
+    @property
+    def model(self) -> Model:
+        if self._model is None:
+            self._model = self.runtime.model(
+                self.caller.model or self.config.model or self._instructions.model
+            )
+        return self._model
+
+    async def record(self, *events: log.Event, durable: bool = False) -> None:
+        await self.log.append(events, claim=self._claim, durable=durable)
+
+    async def spend(self, charge: Charge, source: str) -> None:
+        """Count a request that was made on this turn's behalf, here and in those above."""
+        for turn in self.lineage:
+            await turn.record(log.Spent(charge, source))
+
+    async def reveal(self, *names: str) -> None:
+        """Offer deferred tools for the rest of the session."""
+        if not self.state.revealed.issuperset(names):
+            await self.record(log.ToolsRevealed(names))
+
+    def emit(self, event: LiveEvent) -> None:
+        """Show a live event. Every token passes through here."""
+        channel = self._channel
+        shown = channel.current
+        if shown is None:
+            shown = channel.begin(self.log.state.seq)
+        shown.append(event)
+        if channel.followers:
+            for wake in channel.followers:
+                wake()
+        if listener := self.caller.listener:
+            listener(event)
+        if self.hooks.on_stream:
+            tell(self.hooks.on_stream, self.log.id, event)
+
+    def context(self, **of_call: Any) -> Context:
+        return Context(
+            principal=self.principal, deps=self.deps, session=self.log.id, turn=self, **of_call
+        )
+
+    def find(self, name: str) -> Tool | None:
+        return self._own_tools.get(name) or self.runtime.tools.get(name)
+
+    def tools(self) -> list[Tool]:
+        """The tools that this turn may use, deferred ones included."""
+        return [tool for tool in (*self.runtime.tools, *self._own_tools) if self.may_use(tool)]
+
+    def may_use(self, tool: Tool) -> bool:
+        return all(permits(turn.runtime, self.principal, tool) for turn in self.lineage)
+
+    async def read_instructions(self) -> None:
+        if self.runtime.instructions is None:
+            tree = await resolved(self.config.instructions(self.context()))
+            self._instructions = render_instructions(tree)
+            self._own_tools = ToolRegistry(self._instructions.tools)
+            if self._own_tools:
+                ToolRegistry([*self.runtime.tools, *self._own_tools])  # Refuses a name used twice.
+        sections = [self._instructions.system]
+        for section in self.hooks.prompt:
+            sections.append(
+                section if isinstance(section, str) else await resolved(section(self)) or ""
+            )
+        self._system = "\n\n".join(filter(None, sections))
+
+    @property
+    def setup(self) -> Setup:
+        """What the next request has in front of its history."""
+        key = (self.runtime.tools.version, self.state.revealed)
+        if self._setup is None or self._setup[0] != key:
+            model, given, options = self.model, self._instructions, self.progress.input.options
+            own_strategy = model.strategy if isinstance(model.strategy, str) else None
+            settings = _CACHING if model.settings.cache is None else Settings()
+            setup = Setup(
+                model=replace(model.ref, strategy=own_strategy, settings=model.settings),
+                system=self._system,
+                preamble=given.messages,
+                tools=self._offer(key),
+                output_schema=self.runtime.output.schema if self.runtime.output else None,
+                strategy=options.strategy or self.config.strategy or given.strategy,
+                settings=settings | given.settings | self.config.settings | options.settings,
+            )
+            logged = self.state.setup
+            self._setup = key, logged if logged and logged == setup else setup
+        return self._setup[1]
+
+    def request(self) -> Request:
+        """The next request, as history stands now."""
+        progress = self.progress
+        forced = progress.input.options.force_tool
+        if forced and any(result.name == forced for result in progress.results):
+            forced = None  # It has been called, so the model is free to answer.
+        return build_request(self.state, self.setup, forced, self.config.name, self._memo)
+
+    def _offer(self, key: object) -> tuple[ToolSpec, ...]:
+        offers = self.runtime.offers
+        scopes = self.principal and self.principal.scopes
+        key = (key, scopes, *(turn.runtime for turn in self.lineage[1:]))
+        if self._own_tools or key not in offers:
+            revealed = self.state.revealed
+            offer = tuple(t.spec for t in self.tools() if not t.deferred or t.name in revealed)
+            if self._own_tools or len(offers) >= 1024:
+                return offer
+            offers[key] = offer
+        return offers[key]
+
+
+def permits(runtime: "Runtime", principal: Principal | None, tool: Tool) -> bool:
+    """Whether the run target, the agent's scopes and the principal's all allow a tool."""
+    config = runtime.config
+    return (
+        (config.allowed_targets is None or tool.target in config.allowed_targets)
+        and (config.scopes is None or grants(tuple(config.scopes), tool))
+        and (principal is None or grants(tuple(principal.scopes), tool))
+    )

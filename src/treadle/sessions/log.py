@@ -1,0 +1,83 @@
+"""One session's log, with its state kept up to date."""
+
+from collections.abc import Callable, Sequence
+
+from treadle.errors import StoreError
+from treadle.sessions.fold import fold
+from treadle.sessions.state import SessionState
+from treadle.sessions.store import Claim, Store
+from treadle.types.events import Event
+from treadle.types.ids import SessionId
+
+
+class Log:
+    """The state holds committed events only, in the log's order. Use it from one event loop."""
+
+    def __init__(
+        self, store: Store, id: SessionId, on_append: Callable[[Event], None] | None = None
+    ) -> None:
+        self.store = store
+        self.id = id
+        self.state = SessionState()
+        self.channel = store.channel(id)
+        self.listener: Callable[[Event], None] | None = None
+        """Hears each event that is folded, whoever appended it."""
+        self._on_append = on_append
+        self._own: set[str] = set()
+
+    async def refresh(self) -> SessionState:
+        known, last_id = self.state.seq, self.state.last_id
+        events = await self.store.read(self.id, max(known - 1, 0))
+        if known and (not events or events[0].id != last_id):  # Deleted, and maybe begun anew.
+            self.state = SessionState()
+            return await self.refresh()
+        self._take(events)
+        return self.state
+
+    async def append(
+        self,
+        events: Sequence[Event],
+        *,
+        claim: Claim | None = None,
+        durable: bool = False,
+        exclusive: bool = False,
+    ) -> bool:
+        """Append, and catch up. If `exclusive`, only where nothing is new: say if it was so."""
+        self._own.update([event.id for event in events])
+        news = await self.store.append(
+            self.id, events, after=self.state.seq, claim=claim, exclusive=exclusive, durable=durable
+        )
+        landed = not exclusive or any(event.id == events[0].id for event in news)
+        if not landed:
+            self._own.difference_update(event.id for event in events)
+        if claim:
+            self.channel.current = None
+        self._take(news)
+        self.channel.grew(self.state.seq)
+        return landed
+
+    async def append_if(
+        self, decide: Callable[[SessionState], Sequence[Event]], *, durable: bool = True
+    ) -> None:
+        """Append what `decide` gives for the very state that the events will follow."""
+        while events := decide(self.state):
+            if await self.append(events, exclusive=True, durable=durable):
+                return
+
+    def _take(self, events: list[Event]) -> None:
+        if events and events[0].seq <= self.state.seq:  # Another task got here first.
+            events = events[self.state.seq - events[0].seq + 1 :]
+        try:
+            fold(events, self.state)
+        except (LookupError, AssertionError, ValueError) as error:
+            raise StoreError(
+                f"Event {self.state.seq + 1} of session {self.id!r} does not follow from those "
+                "before it. The log has been edited or damaged; restore it from a backup."
+            ) from error
+        for event in events:
+            if event.id in self._own:
+                self._own.remove(event.id)
+                if self._on_append:
+                    self._on_append(event)
+            if self.listener:
+                self.listener(event)

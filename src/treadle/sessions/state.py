@@ -1,0 +1,121 @@
+"""What a log adds up to. Only `fold` changes these; everyone else reads them."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from treadle.types import events as log
+from treadle.types.ids import CallId
+from treadle.types.messages import Message, ToolCall
+from treadle.types.settings import Setup
+
+
+@dataclass(slots=True)
+class RequestState:
+    asked: log.ApprovalAsked
+    decision: log.ApprovalDecided | None = None
+
+    @property
+    def expired(self) -> bool:
+        return time.time() >= self.asked.request.expires_at
+
+    @property
+    def open(self) -> bool:
+        return self.decision is None and not self.expired
+
+
+@dataclass(slots=True)
+class CallState:
+    id: CallId
+    call: ToolCall
+    requests: tuple[RequestState, ...] = ()
+    awaiting: tuple[str, ...] = ()
+    started: log.CallStarted | None = None
+    parked: bool = False
+    resolved: log.CallResolved | None = None
+    finished: log.CallFinished | None = None
+
+
+@dataclass(slots=True)
+class TurnState:
+    input: log.InputQueued
+    seq: int
+    """The number of its first event."""
+    replies: list[log.Replied] = field(default_factory=list)
+    results: list[log.CallFinished] = field(default_factory=list)
+    spent: list[log.Spent] = field(default_factory=list)
+    tokens: int = 0
+    text: str = ""
+    answered: bool = False
+    """History ends with a whole reply that calls nothing."""
+    calls: dict[CallId, CallState] = field(default_factory=dict)
+    """Those of the last reply, until all have finished."""
+    requests: dict[str, RequestState] = field(default_factory=dict)
+    """Those of calls that have not finished."""
+    reminders: dict[str, int] = field(default_factory=dict)
+    """How often each source has reminded the model."""
+    paused: tuple[str, ...] = ()
+    stop: Literal["cancelled", "withdrawn"] | None = None
+    """Why it may start nothing more."""
+    ended: log.TurnEnded | None = None
+
+    @property
+    def pending(self) -> list[log.Pending]:
+        if self.stop:
+            return []
+        return [request.asked.request for request in self.requests.values() if request.open]
+
+    @property
+    def blocked(self) -> bool:
+        """It is paused, and nothing has happened that would let it go on."""
+        return self.waits_for(self.paused)
+
+    def waits_for(self, ids: tuple[str, ...]) -> bool:
+        return bool(ids) and not self.stop and all(self.requests[id].open for id in ids)
+
+
+@dataclass(slots=True)
+class SessionState:
+    seq: int = 0
+    last_id: str = ""
+    started: log.SessionStarted | None = None
+    setup: Setup | None = None
+    history: list[Message] = field(default_factory=list)
+    """What the model is sent."""
+    stale_before: int = 0
+    """How much of history was answered under a prefix that has since changed."""
+    compacted: log.Compacted | None = None
+    """The last compaction that left a summary."""
+    hidden: bool = False
+    """Something in the log has been clipped or compacted out of the model's sight."""
+    revealed: frozenset[str] = frozenset()
+    queue: dict[str, log.InputQueued] = field(default_factory=dict)
+    cancelled: set[str] = field(default_factory=set)
+    """Inputs that were cancelled before their turn had started."""
+    turns: list[TurnState] = field(default_factory=list)
+    turn: TurnState | None = None
+    """The turn that has not ended."""
+    stopped_at: int = 0
+    """The number of the last event that ended or paused a turn."""
+    turn_of: dict[str, TurnState] = field(default_factory=dict)
+    """The turn that took each input."""
+    unknown: dict[CallId, log.CallStarted] = field(default_factory=dict)
+    """Calls that may have had their effect, until a person settles them."""
+    interrupted: dict[str, log.CallStarted] = field(default_factory=dict)
+    """Repeatable calls that never finished, by their idempotency key."""
+    settled: list[tuple[log.CallStarted, log.CallResolved]] = field(default_factory=list)
+    """What the model has not heard yet of calls that a person has settled."""
+    plugin_data: dict[str, Any] = field(default_factory=dict)
+    """The data of the last `PluginEvent` of each name."""
+
+    @property
+    def pending(self) -> list[log.Pending]:
+        return self.turn.pending if self.turn else []
+
+    @property
+    def idle(self) -> bool:
+        """No writer has anything to do."""
+        return self.turn.blocked if self.turn else not self.queue
+
+    def knows(self, input_id: str) -> bool:
+        return input_id in self.queue or input_id in self.turn_of
