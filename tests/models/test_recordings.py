@@ -1,4 +1,4 @@
-"""Real responses of real providers, replayed over HTTP. The recordings are not in this repository."""
+"""Real responses of real providers, replayed over HTTP. They are not in this repository."""
 
 import json
 import random
@@ -13,7 +13,7 @@ from treadle.types import Message, ReasoningDelta, Text, TextDelta, ToolResult
 FOLDER = Path(__file__).parents[3] / "shared/wire"
 QUESTION = Message("user", "A question.")
 OPAQUE = {"signature", "thoughtSignature", "thought_signature", "encrypted_content", "data"}
-OPAQUE |= {"encrypted_index", "reasoning_content", "phase", "container"}
+OPAQUE |= {"encrypted_index", "reasoning_content", "reasoning", "phase", "container"}
 
 
 def pytest_generate_tests(metafunc):

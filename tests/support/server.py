@@ -1,7 +1,7 @@
 """A loopback model server that speaks all four protocols and refuses what real providers refuse.
 
-    async with Server(Call("add", {"a": 1, "b": 2}), "It is 3.") as server:   # or plain `with`
-        agent = Agent(server.model("anthropic"), tools=[add])                 # or base_url=server.url
+    async with Server(Call("add", {"a": 1, "b": 2}), "It is 3.") as server:  # or plain `with`
+        agent = Agent(server.model("anthropic"), tools=[add])  # or base_url=server.url
         ...
         assert server.requests[1].results == ["3"]
 

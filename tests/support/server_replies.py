@@ -162,11 +162,14 @@ def _anthropic(seen, answer, number):
 
 
 def _gemini(seen, answer, number):
-    parts, signature = [], {}
+    parts, signature, is_broken = [], {}, False
     for part in answer.parts:
         if isinstance(part, Think):  # Its signature goes on the part after it.
             parts += [{"text": piece, "thought": True} for piece in answer.pieces(part.text)]
             signature = {"thoughtSignature": seen.signature()}
+            continue
+        if isinstance(part, Call) and not part.value and part.text not in ("", "{}"):
+            is_broken = True  # Gemini never sends broken arguments.
             continue
         if isinstance(part, Call):
             new = [{"functionCall": {"id": part.id, "name": part.name, "args": part.value}}]
@@ -177,12 +180,8 @@ def _gemini(seen, answer, number):
     reason = answer.reason(
         stop="STOP", calls="STOP", length="MAX_TOKENS", refusal="SAFETY", pause="CONTINUATION"
     )
-    if any(
-        isinstance(part, Call) and part.value == {} != part.text != "{}" for part in answer.parts
-    ):
-        # Gemini never sends broken arguments.
-        parts = [part for part in parts if "functionCall" not in part]
-        reason = "MALFORMED_FUNCTION_CALL" if reason == "STOP" else reason
+    if is_broken and reason == "STOP":
+        reason = "MALFORMED_FUNCTION_CALL"
     end = {"finishReason": reason}
     if answer.finish == "pause":
         end["continuationToken"] = f"token{number:03}"

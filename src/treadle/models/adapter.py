@@ -57,21 +57,28 @@ def interceptor() -> ModelAdapter | None:
 
 
 class AdapterBackend(Backend):
-    def __init__(self, adapter: ModelAdapter, name: str, pricing: Pricing | None) -> None:
+    def __init__(
+        self,
+        adapter: ModelAdapter,
+        name: str,
+        pricing: Pricing | None,
+        explains_output: bool = True,
+    ) -> None:
         self.adapter = adapter
+        self.explains_output = explains_output
         self.name = name
         self.pricing = pricing
 
-    def prepare(self, request: Request, explain_output: bool) -> PreparedRequest:
-        shown = replace(self._shown(request, explain_output), memo=None)
+    def prepare(self, request: Request, native: Request) -> PreparedRequest:
+        shown = replace(self._shown(request, native), memo=None)
         return PreparedRequest("", {}, msgspec.to_builtins(shown))
 
-    async def begin(self, request: Request, explain_output: bool) -> Attempt:
-        shown = self._shown(request, explain_output)
+    async def begin(self, request: Request, native: Request) -> Attempt:
+        shown = self._shown(request, native)
         return lambda emit: self._attempt(shown, emit)
 
-    def _shown(self, request: Request, explain_output: bool) -> Request:
-        if explain_output and request.output_schema is not None:
+    def _shown(self, request: Request, native: Request) -> Request:
+        if self.explains_output and native.output_schema is request.output_schema is not None:
             request = asking_for_output(request)
         return replace(request, messages=tuple(request.messages))  # An adapter may keep it.
 

@@ -15,7 +15,8 @@ _decode = msgspec.json.Decoder().decode
 _FENCE = re.compile(r"```[\w-]*(.*)```", re.DOTALL)
 _STRING = r""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'"""
 _TOKEN = re.compile(_STRING + r"""|//[^\n]*|["'{}\[\]]""", re.DOTALL)
-_TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[}}\]])", re.DOTALL)
+_SLIP = re.compile(_STRING + r"|,(?=\s*[}\]])|\b(?:True|False|None)\b", re.DOTALL)
+_IN_JSON = {",": "", "True": "true", "False": "false", "None": "null", '"': '\\"', "\\'": "'"}
 
 
 def read_arguments(text: str) -> dict[str, Any] | None:
@@ -47,6 +48,15 @@ def is_whole(text: str) -> bool:
     return False
 
 
+def _as_json(slip: re.Match[str]) -> str:
+    """Mend the commonest slips exactly, where the library would guess."""
+    token = slip[0]
+    if token[0] != "'":
+        return _IN_JSON.get(token, token)
+    inner = re.sub(r'\\.|"', lambda match: _IN_JSON.get(match[0], match[0]), token[1:-1])
+    return f'"{inner}"'
+
+
 def _repair(text: str) -> dict[str, Any] | None:
     if fenced := _FENCE.fullmatch(text):
         text = fenced[1].strip()
@@ -57,7 +67,7 @@ def _repair(text: str) -> dict[str, Any] | None:
         return None
     try:
         try:
-            value = json.loads(_TRAILING_COMMA.sub(r"\1", text), strict=False)
+            value = json.loads(_SLIP.sub(_as_json, text), strict=False)
         except ValueError:
             if len(text) > MAX_REPAIR:
                 return None

@@ -24,15 +24,15 @@ class PreparedRequest(Data, frozen=True):
 
 
 class Backend(ABC):
-    """`explain_output` is false where a strategy made the output schema, and has explained it."""
+    """`request` is what the strategy made of the `native` one."""
 
     context_window: int | None = None
 
     @abstractmethod
-    def prepare(self, request: Request, explain_output: bool) -> PreparedRequest: ...
+    def prepare(self, request: Request, native: Request) -> PreparedRequest: ...
 
     @abstractmethod
-    async def begin(self, request: Request, explain_output: bool) -> Attempt:
+    async def begin(self, request: Request, native: Request) -> Attempt:
         """Do once what every attempt at this request shares."""
 
     async def aclose(self) -> None:  # noqa: B027

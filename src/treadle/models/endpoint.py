@@ -63,19 +63,19 @@ class Endpoint(Backend):
         self._output: tuple[Json, Json | None] | None = None
         self._is_usual_protocol = target.protocol == target.provider.protocol
 
-    def prepare(self, request: Request, explain_output: bool) -> PreparedRequest:
-        body, _, _ = self._encode(request, explain_output)
+    def prepare(self, request: Request, native: Request) -> PreparedRequest:
+        body, _, _ = self._encode(request, native)
         headers = {
             name: value for name, value in self._headers.items() if not SECRET_NAME.search(name)
         }
         url = without_secrets(self._url(self.target.base_url))
         return PreparedRequest(url, headers, json.decode(body))
 
-    async def begin(self, request: Request, explain_output: bool) -> Attempt:
+    async def begin(self, request: Request, native: Request) -> Attempt:
         from treadle.models.transport import Exchange
 
         route = self._route or await self._connect()
-        body, tools, origin = self._encode(request, explain_output)
+        body, tools, origin = self._encode(request, native)
         target = self.target
 
         async def attempt(emit: Emit | None) -> Reply:
@@ -97,9 +97,10 @@ class Endpoint(Backend):
 
             await release(self._route)
 
-    def _encode(self, request: Request, explain_output: bool) -> tuple[bytes, _ToolSet, str]:
+    def _encode(self, request: Request, native: Request) -> tuple[bytes, _ToolSet, str]:
         target, protocol, quirks = self.target, self.protocol, self.target.quirks
-        request = protocol.resume(request)
+        is_explained = request.system != native.system
+        request = protocol.resume(request, target)
         settings, origin = request.settings, target.origin
         level = thinking_level(settings.thinking)
         thinks = quirks.thinks_by_default if level is None else level != "off"
@@ -113,7 +114,8 @@ class Endpoint(Backend):
             else:
                 ask = Message("user", f"Call the tool {name} now.")
                 request = replace(request, forced_tool=None, messages=[*request.messages, ask])
-                origin += ONE_OFF
+        if native.forced_tool and not request.forced_tool:  # Words that later requests lack.
+            origin += ONE_OFF
         history = History.of(request, target, protocol)
         if history.system:
             system = "\n\n".join(filter(None, (request.system, *history.system)))
@@ -128,7 +130,7 @@ class Endpoint(Backend):
         if request.output_schema is not None:
             output = self._output_fields(request.output_schema, bool(request.tools))
             # Servers that only constrain decoding never show the schema to the model.
-            if output is None or (explain_output and quirks.structured_output != "always"):
+            if output is None or (quirks.structured_output != "always" and not is_explained):
                 request = asking_for_output(request)
 
         body = protocol.body(request, target, history.items, tools.encoded, self.options.stream)

@@ -36,7 +36,10 @@ _NO_CREDIT = (
     r"insufficient_quota|exceeded_current_quota|insufficient.balance|credit balance|^(1113|1008) "
     r"|spend(ing)?.limit|billing_(hard_limit|not_active|error)"
 )
-_MEDIA = r"image|\bpdf\b|vision|multi.?modal|media.?type|mime.?type|file_data|inline_?data"
+_MEDIA = (
+    r"(?<![a-z])(image|pdf|vision)|multi.?modal|media.?type|mime.?type|file_data|inline_?data"
+    r"|variant `file`|content(\[\]\.| )type"
+)
 _PERMANENT = r"invalid|authentication|permission|not_found|policy|^(1004|1026|1027|2013|2049) "
 
 

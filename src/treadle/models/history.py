@@ -18,7 +18,8 @@ from treadle.types.messages import Message, Opaque, Part, Reasoning, Text, ToolC
 ONE_OFF = " (one-off prefix)"
 """Ends the origin of a reply to a request that later ones do not extend."""
 NO_RESULT = "No result was recorded for this call, so whether it ran is unknown."
-OPENING = Message("user", (Text("(The conversation begins.)"),))
+OPENING = Text("(The conversation begins.)")
+BLANK = Text("(empty message)")
 
 _encode = msgspec.json.Encoder().encode
 
@@ -78,8 +79,6 @@ class History:
         first = messages[count]
         return (
             first.role == "assistant"
-            and self._seen[-1:] != []
-            and self._seen[-1].role != "assistant"
             and self._last_role in ("user", "tool")
             and any(map(_has_substance, self._usable_parts(first, count)))
         )
@@ -95,7 +94,7 @@ class History:
             else:
                 repaired.append((role, parts))
         if not self.items and repaired and repaired[0][0] == "assistant" and self._merges:
-            repaired.insert(0, (OPENING.role, list(OPENING.parts)))
+            repaired.insert(0, ("user", [OPENING]))
         for role, parts in repaired:
             items = self.protocol.message(Message(role, tuple(parts)), self.target)
             self.items += [Raw(to_json(item)) for item in items]
@@ -116,7 +115,8 @@ class History:
             parts = self._usable_parts(message, place)
             if message.role != "assistant":
                 results += [part for part in parts if type(part) is ToolResult]
-                if content := [part for part in parts if type(part) is not ToolResult]:
+                content = [part for part in parts if type(part) is not ToolResult]
+                if content or (message.role == "user" and not parts):
                     said.append(content)
             elif any(map(_has_substance, parts)):
                 yield from _answers(calls, results, said)
@@ -181,5 +181,4 @@ def _answers(
         for result in reversed(orphans):
             yield "user", [Text(f"Result of an earlier call to {result.name}:"), *result.content]
     for parts in said:
-        if any(map(_has_substance, parts)):
-            yield "user", parts
+        yield "user", parts if any(map(_has_substance, parts)) else [BLANK]

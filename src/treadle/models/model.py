@@ -19,7 +19,7 @@ from treadle.models.options import Options
 from treadle.models.presets import presets
 from treadle.models.protocols import check_protocol
 from treadle.models.providers import PROVIDERS, provider_named
-from treadle.models.quirks import EFFORTS
+from treadle.models.quirks import thinking_level
 from treadle.models.request import Request
 from treadle.models.strategies import get_strategy
 from treadle.models.strategies.base import Strategy
@@ -123,9 +123,9 @@ class Model:
                 emit(Retrying(number, 0, f"{failed} Falling back to {fallback.name}."))
             try:
                 return await fallback.complete(request, emit)
-            except ModelError as error:
+            except (ConfigError, ModelError) as error:
                 error.add_note(f"Before that: {failed}")
-                if isinstance(error, ContextOverflow | MediaRefused):
+                if isinstance(error, ConfigError | ContextOverflow | MediaRefused):
                     raise
                 failed = error
         raise failed
@@ -134,14 +134,13 @@ class Model:
         request = self._with_settings(request)
         if (double := interceptor()) is not None:
             strategy = Strategy()
-            backend = AdapterBackend(double, self.name, self._options.pricing)
-            attempt = await backend.begin(request, explain_output=False)
+            backend = AdapterBackend(
+                double, self.name, self._options.pricing, explains_output=False
+            )
+            attempt = await backend.begin(request, request)
         else:
             strategy = self._strategy(request)
-            encoded = strategy.encode(request)
-            attempt = await self.backend.begin(
-                encoded, encoded.output_schema is request.output_schema
-            )
+            attempt = await self.backend.begin(strategy.encode(request), request)
         retries = 0
         while True:
             reader = strategy.reader(request, emit)
@@ -165,8 +164,7 @@ class Model:
     def prepare(self, request: Request) -> PreparedRequest:
         """The exact request that `complete` would send, less its secrets. Nothing is sent."""
         request = self._with_settings(request)
-        encoded = self._strategy(request).encode(request)
-        return self.backend.prepare(encoded, encoded.output_schema is request.output_schema)
+        return self.backend.prepare(self._strategy(request).encode(request), request)
 
     def _with_settings(self, request: Request) -> Request:
         if self.settings == _NO_SETTINGS:
@@ -224,12 +222,13 @@ class Model:
     @property
     def declared_window(self) -> int | None:
         """The context window, if it is known without a look-up."""
-        return self._options.context_window or (self._backend and self._backend.context_window)
+        served = self._backend.context_window if self._backend else None
+        return self._options.context_window or served
 
     @property
     def context_window(self) -> int | None:
         """In tokens: as given, else as listed. The first look-up takes about half a second."""
-        if self.declared_window or not self._target:
+        if self.declared_window or not self._is_listable():
             return self.declared_window
         from treadle.types.list_prices import list_window
 
@@ -240,11 +239,16 @@ class Model:
         """Whether its replies, and those of its fallbacks, can be priced."""
         target = self._target
         priced = bool(self._options.pricing or (target and target.provider.pricing))
-        if target and not priced:
+        if not priced and self._is_listable():
             from treadle.types.list_prices import is_listed
 
-            priced = is_listed(self.name, target.provider.name)
+            priced = is_listed(self.name, self.ref.provider)
         return priced and all(fallback.has_price for fallback in self.fallbacks)
+
+    def _is_listable(self) -> bool:
+        """No list knows an adapter, or what a user's own server runs."""
+        row = self._target.provider if self._target else None
+        return row is not None and (row.needs_key or not row.name)
 
     async def aclose(self) -> None:
         """Close connections that no other model uses. The model can still be used afterwards."""
@@ -306,9 +310,7 @@ def _checked(given: dict[str, Any]) -> tuple[Options, Settings]:
             values[key] = (values[key],)
     if "ca_file" in values:
         values["ca_file"] = os.fspath(values["ca_file"])
-    if values.get("thinking", True) not in (True, False, "off", "on", *EFFORTS):
-        levels = ("off", "on", *EFFORTS)
-        raise ConfigError(unknown_name("thinking level", str(values["thinking"]), levels))
+    thinking_level(values.get("thinking"))
     try:
         return msgspec.convert(values, Options), msgspec.convert(values, Settings)
     except msgspec.ValidationError as error:

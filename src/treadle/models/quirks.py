@@ -4,15 +4,21 @@ from typing import Any, Literal, get_args
 
 from msgspec import field
 
+from treadle.errors import ConfigError, unknown_name
 from treadle.types.data import Data
 from treadle.types.settings import Effort, Thinking
 
 EFFORTS: tuple[str, ...] = get_args(Effort)
+_LEVELS = ("off", "on", *EFFORTS)
 
 
 def thinking_level(thinking: Thinking | None) -> str | None:
     """`"off"`, `"on"`, an effort, or `None` if it is not set."""
-    return ("on" if thinking else "off") if isinstance(thinking, bool) else thinking
+    if isinstance(thinking, bool):
+        return "on" if thinking else "off"
+    if thinking is None or thinking in _LEVELS:
+        return thinking
+    raise ConfigError(unknown_name("thinking level", str(thinking), _LEVELS))
 
 
 def merged(body: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:

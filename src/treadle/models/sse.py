@@ -26,27 +26,24 @@ class EventSplitter:
                 return []
             chunk = b"".join(pending)
             pending.clear()
-        events = chunk.split(b"\n\n")
-        if rest := events.pop():
+        whole, _, rest = chunk.rpartition(b"\n\n")
+        if rest:
             pending.append(rest)
-        return [
-            data
-            for event in events
-            if (
-                data := event[6:]
-                if event[:6] == b"data: " and 10 not in event
-                else self._data(event)
-            )
-        ]
+        if whole[:6] == b"data: ":  # Where each event is one data line, one split does it all.
+            events = whole[6:].split(b"\n\ndata: ")
+            if 10 not in b"".join(events) and all(events):
+                return events
+        return [data for event in whole.split(b"\n\n") if (data := self._data(event))]
 
     def flush(self) -> list[bytes]:
         """The last event, which some servers do not end with a blank line."""
         return self.feed(b"\n\n\n")
 
     def _data(self, event: bytes) -> bytes:
-        first, _, rest = event.partition(b"\ndata: ")
-        if first[:7] == b"event: " and first != b"event: error" and rest and event.count(10) == 1:
-            return rest  # The usual named event.
+        first, _, rest = event.partition(b"\n")
+        is_named = first[:7] == b"event: " and first != b"event: error"
+        if is_named and rest[:6] == b"data: " and 10 not in rest:
+            return rest[6:]
         lines = []
         failed = False
         for line in event.split(b"\n"):

@@ -258,10 +258,10 @@ class Anthropic(WireProtocol):
     def is_bound(self, part: Part) -> bool:
         return type(part) is Reasoning
 
-    def resume(self, request: Request) -> Request:
+    def resume(self, request: Request, target: Target) -> Request:
         # Code that runs on the server, and is waiting, goes on only in its own container.
         last = next((each for each in reversed(request.messages) if each.role != "tool"), None)
-        if last and last.role == "assistant" and last.origin.startswith("anthropic "):
+        if last and last.origin.startswith(target.origin):
             for part in last.parts:
                 if type(part) is Opaque and "container" in part.state:
                     return with_options(request, part.state)

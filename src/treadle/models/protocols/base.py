@@ -87,7 +87,7 @@ class WireProtocol(ABC):
         """Whether the part's state holds only while all that came before it is unchanged."""
         return False
 
-    def resume(self, request: Request) -> Request:
+    def resume(self, request: Request, target: Target) -> Request:
         """The request that goes on with a paused reply at the end of history, if there is one."""
         return request
 

@@ -216,12 +216,12 @@ class Gemini(WireProtocol):
         config = {"responseMimeType": "application/json", "responseJsonSchema": described}
         return {"generationConfig": config}
 
-    def resume(self, request: Request) -> Request:
+    def resume(self, request: Request, target: Target) -> Request:
         """The request before the pause is sent again, with the latest token."""
         messages, end = request.messages, len(request.messages)
         while end and _continuation(messages[end - 1]):
             end -= 1
-        if end == len(messages):
+        if end == len(messages) or not messages[-1].origin.startswith(target.origin):
             return request
         return with_options(replace(request, messages=messages[:end]), _continuation(messages[-1]))
 

@@ -76,8 +76,8 @@ class OpenAIChat(WireProtocol):
         if settings.web_search:
             if quirks.web_search_fields is None:
                 raise ConfigError(
-                    f"{target.provider.name} has no web search of its own. "
-                    "Turn web_search off, and give the agent a search tool."
+                    f"web_search does not work with {target.provider.name}. "
+                    "Turn it off, and give the agent a search tool."
                 )
             body |= quirks.web_search_fields
         return body

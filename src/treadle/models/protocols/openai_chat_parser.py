@@ -90,6 +90,7 @@ class ChatParser(Parser):
         self._text: Callable[[str], object] = self._opening_text
         self._held = ""
         self._by_index: dict[int | None, Block] = {}
+        self._by_id: dict[tuple[int | None, str], Block] = {}
         self._latest: Block | None = None
         self._thought: Block | None = None
         self._details: list[Json] = []
@@ -203,45 +204,45 @@ class ChatParser(Parser):
             self.reply.finish_reason = _FINISH.get(reason, "stop")
 
     def _call(self, call: Call) -> None:
-        function = call.function
-        if function is None:
-            function = Function()
+        function = call.function or Function()
+        piece = function.arguments
+        if type(piece) is not str:
+            piece = json.encode(piece).decode() if piece else ""
         block = self._by_index.get(call.index)
         if block is None or call.id or function.name:
-            block = self._block_for(call, function, block)
-        if piece := function.arguments:
-            self.reply.arguments(
-                block, piece if type(piece) is str else json.encode(piece).decode()
-            )
+            block = self._block_for(call, function.name or "", piece)
+        if piece:
+            self.reply.arguments(block, piece)
         if call.extra_content:
             block.state = {"extra_content": call.extra_content}
 
-    def _block_for(self, call: Call, function: Function, block: Block | None) -> Block:
+    def _block_for(self, call: Call, name: str, piece: str) -> Block:
         """Servers omit the index or repeat 0, and omit, repeat or change ids and names."""
-        name = self.reply.tool_names.get(function.name or "", function.name or "")
-        if call.id and not (block and block.id == call.id) and (not name or call.index is None):
-            blocks = reversed(self.reply.blocks)
-            block = next((b for b in blocks if isinstance(b, Block) and b.id == call.id), block)
-        if block is None and not name and not call.id:
-            block = self._latest
-        if block and name and block.name:
-            if call.id and block.id and call.id != block.id:
-                unfinished = block.pieces and not _has_whole_arguments(block)
-                is_new = name != block.name or not unfinished
-            else:
-                opens = str(function.arguments or "").lstrip().startswith("{")
-                repeats = bool(call.id) and not function.arguments
-                is_new = name != block.name or (
-                    not repeats and (opens or not call.id) and _has_whole_arguments(block)
-                )
-            if is_new:
+        name, id = self.reply.tool_names.get(name, name), call.id or ""
+        block = self._by_id.get((call.index, id)) or self._by_index.get(call.index)
+        if block is None and not name:
+            block = self._latest if self._latest and id in ("", self._latest.id) else None
+        if block and block.name:
+            opens, is_full = piece.lstrip().startswith("{"), _has_whole_arguments(block)
+            if name and name != block.name:
                 block = None
+            elif opens and is_full:
+                name, block = block.name, None
+            elif name and id and block.id and id != block.id:
+                block = None if opens or not piece else block
+            elif name and not id and not piece and call.index is None:
+                block = None if is_full or not block.pieces else block
+            elif name and not piece and is_full:
+                # A repeat, or the head of another call. The next fragment will show which.
+                self._by_index.pop(call.index, None)
+                return block
         if block is None:
             self._release_held()
-            block = self._latest = self.reply.start("call", name, call.id or "")
-        block.name = block.name or name
-        block.id = block.id or call.id or ""
+            block = self._latest = self.reply.start("call", name, id)
+        block.name, block.id = block.name or name, block.id or id
         self._by_index[call.index] = block
+        if id:
+            self._by_id[call.index, id] = block
         return block
 
     def _reasoning(self, delta: Delta) -> None:
