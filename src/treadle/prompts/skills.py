@@ -1,7 +1,7 @@
 """Skills: instructions that cost one line of a prompt until they are needed."""
 
 import os
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import islice
 from pathlib import Path, PureWindowsPath
 
@@ -123,10 +123,10 @@ class Catalogue(dict[str, Skill]):
 
     def tools(self) -> list[Tool]:
         """`use_skill`, and `read_skill_resource` if any skill has resources."""
-        functions: list[Callable[..., object]] = [self.use_skill]
+        tools: list[Tool] = [tool(self.use_skill, read_only=True, granted=True, remember=_pointer)]
         if any(any(skill.resources()) for skill in self.values()):
-            functions.append(self.read_skill_resource)
-        return [tool(function, read_only=True, granted=True) for function in functions]
+            tools.append(tool(self.read_skill_resource, read_only=True, granted=True))
+        return tools
 
     def use_skill(self, skill_name: str) -> str:
         """Load the full instructions of a skill.
@@ -149,6 +149,12 @@ class Catalogue(dict[str, Skill]):
         if name not in self:
             raise ToolError(unknown_name("skill", name, self))
         return self[name]
+
+
+def _pointer(instructions: str) -> str:
+    """What a compaction keeps of a skill: a summary would blur it, and the whole may not fit."""
+    title = instructions.partition("\n")[0].removeprefix("# ")
+    return f"{title} was loaded. Load it again if it still applies."
 
 
 def load_skills(path: str | os.PathLike[str]) -> list[Skill]:
