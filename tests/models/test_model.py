@@ -278,6 +278,8 @@ def test_list_prices_count_the_cache_and_searches():
     cached = cost(input_tokens=100_000, cache_read_tokens=60_000, cache_write_tokens=40_000)
     assert cached == pytest.approx(0.056)
     assert cost(input_tokens=1000, web_search_requests=2) == pytest.approx(0.021)
+    searched = Usage(1000, web_search_requests=1)
+    assert Reply(usage=searched, model_id="deepseek-flash", provider="deepseek").cost is None
 
 
 @pytest.mark.parametrize(

@@ -219,6 +219,22 @@ def test_an_output_schema_is_native_where_that_works(name, tools, schema, is_nat
     assert ("JSON" in check(model.ref.protocol, body).system) == is_in_words
 
 
+def test_strict_output_is_asked_for_only_where_the_schema_allows_it():
+    def sent(**properties):
+        schema = {"$ref": "#/$defs/O", "$defs": {"O": {"type": "object", "properties": properties}}}
+        return body_of("gpt-6-luna", ask(output_schema=schema))["text"]["format"]
+
+    closed = sent(size={"enum": ["S", "L"], "default": "S"})
+    assert closed["strict"]
+    assert closed["schema"]["properties"] == {"size": {"enum": ["S", "L"], "type": "string"}}
+    assert (closed["schema"]["required"], closed["schema"]["additionalProperties"]) == (
+        ["size"],
+        False,
+    )
+    assert not sent(tags={"type": "object"})["strict"]
+    assert not sent(child={"$ref": "#/$defs/O"})["strict"]
+
+
 @every_protocol
 async def test_odd_tool_names_are_mapped_there_and_back(protocol):
     names = ["files.read", "files/read", "files_read", "3d", "x" * 80, "x" * 81, "天气"]

@@ -12,7 +12,7 @@ MAX_REPAIR = 1 << 17
 """The repair library is slow, so longer text gets only the quick repairs."""
 
 _decode = msgspec.json.Decoder().decode
-_FENCE = re.compile(r"```[\w-]*(.*)```", re.DOTALL)
+_FENCE = re.compile(r"```[\w-]*+(.*)```", re.DOTALL)
 _STRING = r""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'"""
 _TOKEN = re.compile(_STRING + r"""|//[^\n]*|["'{}\[\]]""", re.DOTALL)
 _SLIP = re.compile(_STRING + r"|,(?=\s*[}\]])|\b(?:True|False|None)\b", re.DOTALL)

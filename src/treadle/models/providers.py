@@ -93,8 +93,15 @@ _SELF_HOSTED = Quirks(
     web_search_fields=None,
 )
 
-UNLISTED = Provider("", needs_key=False, model_quirks=_OPENAI_MODELS)
-"""Stands for any host that is in no row."""
+UNLISTED = Provider(
+    "",
+    needs_key=False,
+    model_quirks={
+        **_OPENAI_MODELS,
+        _CLAUDE_ALWAYS_THINKS: {"forced_tool": "never", "sampling": "never"},
+    },
+)
+"""Stands for any host that is in no row. Behind a gateway, models keep their own quirks."""
 
 _ROWS = (
     Provider(
@@ -320,7 +327,7 @@ _ROWS = (
         ("XAI_API_KEY",),
         protocol="openai-responses",
         models="grok-",
-        default_model="grok-4.3",
+        default_model="grok-4.7",
         quirks=Quirks(structured_output="always"),
     ),
     Provider(

@@ -55,7 +55,9 @@ def strict(schema: Schema) -> Schema | None:
         if node.get("type") == "object":
             possible &= "properties" in node and not node.get("additionalProperties")
             node |= {"required": list(node.get("properties", ())), "additionalProperties": False}
-        typed = not node.keys().isdisjoint(("type", "anyOf", "$ref", "enum", "const"))
+        if all(type(value) is str for value in node.get("enum", [node.get("const")])):
+            node.setdefault("type", "string")
+        typed = not node.keys().isdisjoint(("type", "anyOf", "$ref"))
         alone = "$ref" not in node or len(node) == 1
         possible &= typed and alone and node.keys() <= _STRICT_KEYWORDS
         return node
@@ -98,7 +100,7 @@ def _with_local_refs(schema: Schema) -> Schema:
             node.setdefault("items", {})  # OpenAI refuses an array without it.
         ref = node.get("$ref")
         if isinstance(ref, str):
-            if ref not in names and (found := _resolve(schema, ref)) is not None:
+            if ref not in names and (found := resolve_ref(schema, ref)) is not None:
                 name = re.sub(r"[^\w.-]", "_", ref.rpartition("/")[2], flags=re.ASCII)
                 names[ref] = f"{name}_{len(names)}" if name in names.values() else name
                 waiting.append((names[ref], found))
@@ -117,7 +119,8 @@ def _with_local_refs(schema: Schema) -> Schema:
     return root
 
 
-def _resolve(schema: Schema, ref: str) -> Schema | None:
+def resolve_ref(schema: Schema, ref: str) -> Schema | None:
+    """The subschema that a local reference points at. Any other gives `None`."""
     if ref != "#" and not ref.startswith("#/"):
         return None
     node: Any = schema

@@ -36,7 +36,7 @@ def list_window(model_id: str, provider: str) -> int | None:
 
 
 def list_cost(usage: Usage, model_id: str, provider: str, at: datetime | None) -> float | None:
-    """USD at the prices of the time `at`, or `None` if the model is not listed."""
+    """USD at the prices of the time `at`, or `None` if something was used that is not listed."""
     if (found := _find(model_id, provider)) is None:
         return None
     counts = genai_prices.Usage(
@@ -49,5 +49,10 @@ def list_cost(usage: Usage, model_id: str, provider: str, at: datetime | None) -
     try:
         price = found[1].calc_price(counts, found[0], genai_request_timestamp=at)
     except ValueError:  # The counts contradict each other.
+        return None
+    if (
+        usage.web_search_requests
+        and getattr(price.model_price, "web_searches_kcount", None) is None
+    ):
         return None
     return float(price.total_price)

@@ -23,6 +23,7 @@ _FINISH: dict[str, FinishReason] = {
     "refusal": "refusal",
 }
 _FAILED = ("error", "network_error", "insufficient_system_resource", "abort")
+_DETAIL_TEXTS = ("text", "summary")
 _OPEN, _CLOSE = "<think>", "</think>"
 
 
@@ -143,6 +144,8 @@ class ChatParser(Parser):
         reply = self.reply
         if self._held:
             (reply.reasoning if self._text == self._inline_reasoning else reply.text)(self._held)
+        for detail in self._details:
+            detail.update({key: "".join(detail[key]) for key in _DETAIL_TEXTS if key in detail})
         if self._details:
             self._echo["reasoning_details"] = self._details
         if self._echo:
@@ -223,7 +226,8 @@ class ChatParser(Parser):
         if block is None and not name:
             block = self._latest if self._latest and id in ("", self._latest.id) else None
         if block and block.name:
-            opens, is_full = piece.lstrip().startswith("{"), _has_whole_arguments(block)
+            opens = piece.lstrip().startswith("{")
+            is_full = (opens or not piece) and _has_whole_arguments(block)
             if name and name != block.name:
                 block = None
             elif opens and is_full:
@@ -274,12 +278,11 @@ class ChatParser(Parser):
             or "data" in detail
             or (last.get("signature") and detail.get("text"))
         ):
-            self._details.append(detail)
-            return
+            self._details.append(last := {})
         for key, value in detail.items():
-            if key in ("text", "summary") and value:
-                last[key] = (last.get(key) or "") + value
-            elif value:
+            if key in _DETAIL_TEXTS:
+                last.setdefault(key, []).append(value or "")
+            elif value or key not in last:
                 last[key] = value
 
     def _extras(self, delta: Delta) -> None:
