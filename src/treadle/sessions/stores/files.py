@@ -1,5 +1,6 @@
 """Private files, and the locks that the operating system keeps on them."""
 
+import errno
 import itertools
 import os
 import sys
@@ -43,7 +44,8 @@ def open_locked(path: str, flags: int, seconds: float) -> tuple[int, os.stat_res
         try:
             while not lock_descriptor(fd, blocking=False):
                 if time.monotonic() >= deadline:
-                    raise TimeoutError(f"another process has kept it locked for {seconds:g} s")
+                    cause = f"another process has kept it locked for {seconds:g} s"
+                    raise TimeoutError(errno.ETIMEDOUT, cause, path)
                 time.sleep(pause := min(pause * 2, 0.01))
             stat = os.fstat(fd)
         except BaseException:

@@ -40,7 +40,7 @@ def file_name(session: str) -> str:
     return f"{hint}~{digest(session)}.jsonl"
 
 
-class JsonlStore(ThreadedStore):
+class JsonlStore(ThreadedStore[Backend]):
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(folder)
         self._folder = shared = _Folder(self.path)

@@ -8,16 +8,19 @@ import os
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 
 import msgspec
 
 from treadle.errors import StoreError
 from treadle.sessions.store import SessionInfo
 from treadle.sessions.stores.codec import FORMAT, check_format, decode, encode
-from treadle.types.events import ApprovalAsked, Event, TurnEnded
+from treadle.types.events import ApprovalAsked, Event, InputQueued, SessionStarted, TurnEnded
 from treadle.types.ids import SessionId
 
 _MORE = b',"more":true}'
+_BLANK = b" \t\r\0"
+"""After a power cut, a file can end in zeros."""
 _FIRST_READ, _LARGEST_READ = 2048, 1 << 24
 
 
@@ -47,13 +50,13 @@ class LogFile:
 
     def _read_header(self) -> None:
         for end, line in self._forwards(0):
-            if not (text := line.removeprefix(BOM_UTF8).strip()):
+            if not (text := line.removeprefix(BOM_UTF8).strip(_BLANK)):
                 continue
             try:
                 header = _decode_header(text)
             except (ValueError, RecursionError):
                 opening = b'{"treadle":'
-                if self._torn(end, text) and opening.startswith(text.rstrip(b"\0")[: len(opening)]):
+                if self._torn(end, text) and opening.startswith(text[: len(opening)]):
                     return
                 raise self._damage(end, "not the header of a Treadle session") from None
             check_format(header.treadle, self._path)
@@ -66,7 +69,7 @@ class LogFile:
         expected: int | None = None
         later = self._size
         for end, line in self._backwards():
-            if not (text := line.strip()):
+            if not (text := line.strip(_BLANK)):
                 continue
             try:
                 event = decode(text)
@@ -97,22 +100,29 @@ class LogFile:
         return head, events
 
     def info(self, session: SessionId) -> SessionInfo:
-        """The index row, from the events up to the first message and those of the last turn."""
-        last = []
-        for event in self.newest_first():
-            last.append(event)
-            if type(event) in (TurnEnded, ApprovalAsked):
-                break
+        """The index row, from the few events that bear on it."""
         info = SessionInfo(id=session)
-        for end, line in self._forwards(self._start) if last else ():
-            if info.title or info.seq + 1 >= last[-1].seq:
+        if not (last := next(self.newest_first(), None)):
+            return info
+        for event in self._search(self._forwards(self._start), SessionStarted, InputQueued):
+            if (info := info.after([event])).title:
                 break
-            if line.strip():
+        latest = islice(self._search(self._backwards(), ApprovalAsked, TurnEnded), 1)
+        return info.after([*latest, last])
+
+    def _search(
+        self, lines: Iterator[tuple[int, bytes]], one: type[Event], other: type[Event]
+    ) -> Iterator[Event]:
+        """The committed events of these kinds. Lines that do not name one are not decoded."""
+        first, second = (f'"{kind.__name__}"'.encode() for kind in (one, other))
+        for end, line in lines:
+            if end <= self._end and (first in line or second in line):
                 try:
-                    info = info.after([decode(line)])
+                    event = decode(line.strip(_BLANK))
                 except StoreError as error:
                     raise self._damage(end, error) from error
-        return info.after(last[::-1])
+                if type(event) in (one, other):
+                    yield event
 
     def write(self, session: SessionId, events: Sequence[Event]) -> None:
         """Add events after those that `read` found, in place of any torn tail."""
@@ -141,10 +151,10 @@ class LogFile:
         """Whether a line is what a write leaves when it stops part of the way."""
         if end < self._size:
             return False
-        try:
-            msgspec.json.decode(text, type=msgspec.Raw)
-        except (ValueError, RecursionError):
-            return True
+        try:  # Half a number is malformed, not truncated, so it is left out.
+            msgspec.json.decode(text.rstrip(b"0123456789.eE+-"), type=msgspec.Raw)
+        except (ValueError, RecursionError) as error:
+            return "truncated" in str(error)
         return False
 
     def _damage(self, end: int, cause: object) -> StoreError:

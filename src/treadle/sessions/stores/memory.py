@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from threading import Lock
 
 from treadle.sessions.store import Claim, SessionInfo, Store, deleted, numbered, superseded
+from treadle.sessions.stores.codec import check_id
 from treadle.types.events import Event
 from treadle.types.ids import SessionId
 
@@ -37,11 +38,13 @@ class MemoryStore(Store):
         with self._lock:
             if claim and self._claims.get(session) != claim:
                 raise superseded(session)
-            log = self._logs.get(session, [])
+            if not (log := self._logs.get(session, [])):
+                check_id(session)
             if len(log) < after:
                 raise deleted(session)
-            log += numbered(events, log[after:], after, exclusive)
-            self._logs[session] = log
+            if events:
+                log += numbered(events, log[after:], after, exclusive)
+                self._logs[session] = log
             return log[after:]
 
     async def claim(self, session: SessionId) -> Claim | None:
@@ -78,6 +81,8 @@ class MemoryStore(Store):
             self._index.pop(session, None)
 
     async def take(self, key: str, limit: int, seconds: float) -> float:
+        if limit < 1:
+            return seconds
         now = time.monotonic()
         with self._lock:
             uses = self._uses.pop(key, deque())

@@ -1,7 +1,7 @@
 """The tables and statements that SQLite and PostgreSQL share."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from treadle.sessions.stores.threaded import Backend, ThreadedStore
 from treadle.types.events import Event
 from treadle.types.ids import SessionId
 
-MIGRATIONS = {
+MIGRATIONS: dict[int, tuple[str, ...]] = {
     1: (
         "CREATE TABLE treadle_format (version INTEGER PRIMARY KEY)",
         """CREATE TABLE treadle_sessions (
@@ -44,6 +44,7 @@ _SAVE_INFO = (
     "ON CONFLICT (id) DO UPDATE SET "
     + ", ".join(f"{column} = excluded.{column}" for column in (*_COLUMNS[1:], "minute"))
 )
+_PAGE = 500
 _AT_ONCE = 300
 """Rows a statement, which keeps within any SQLite's limit on parameters."""
 
@@ -55,6 +56,8 @@ class SqlBackend(Backend):
 
     name: str
     """Says which database it is, and holds no secret."""
+    joined: str
+    """Joins the `event` column into bytes, with U+001E between, which JSON text never holds."""
     migrations: dict[int, tuple[str, ...]] = MIGRATIONS
     sweep = "DELETE FROM treadle_uses WHERE expires <= ?"
 
@@ -72,9 +75,17 @@ class SqlBackend(Backend):
     def _lock_key(self, key: str) -> float:
         """Keep others from counting uses of a key, and return the time that all go by."""
 
-    @abstractmethod
-    def _lines(self, session: SessionId, after: int) -> Iterable[bytes]:
-        """The encoded events past `after`, in order."""
+    def _lines(self, session: SessionId, after: int) -> Iterator[bytes]:
+        # A page is one value: each row would give up the GIL, which a busy loop is slow to return.
+        sql = (
+            f"SELECT {self.joined} FROM (SELECT seq, event FROM treadle_events "
+            f"WHERE session = ? AND seq > ? ORDER BY seq LIMIT {_PAGE}) page"
+        )
+        while page := self.query(sql, (session, after))[0][0]:
+            yield from (lines := page.split(b"\x1e"))
+            if len(lines) < _PAGE:
+                return
+            after += _PAGE
 
     def version(self) -> int:
         """The format that the database is in, or 0 if it is new. A newer one is refused."""
@@ -201,7 +212,7 @@ def _info(row: Row) -> SessionInfo:
     )
 
 
-class SqlStore(ThreadedStore):
+class SqlStore(ThreadedStore[SqlBackend]):
     async def take(self, key: str, limit: int, seconds: float) -> float:
         if limit < 1:
             return seconds

@@ -4,7 +4,7 @@ import os
 import sqlite3
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from threading import Lock
@@ -19,7 +19,6 @@ from treadle.sessions.stores.threaded import POLL_SECONDS, Poller, Watched
 from treadle.sessions.stores.threads import Job, Pool, Ticker
 from treadle.types.ids import SessionId
 
-_PAGE = 1000
 _creating = Lock()
 """Closing a file drops all of this process's SQLite locks on it, so none opens it meanwhile."""
 
@@ -31,7 +30,7 @@ class SqliteStore(SqlStore):
         weakref.finalize(self, claims.forget).atexit = False
         watched = Watched()
         super().__init__(
-            Pool(lambda: _Database(file, claims), size=1),
+            Pool(lambda: _Database(file, claims), size=1, batch=True),
             watched,
             Ticker(lambda: Poller(_Database(file, claims), watched), POLL_SECONDS, watched.any),
         )
@@ -46,6 +45,8 @@ class SqliteStore(SqlStore):
 
 class _Database(SqlBackend):
     """The writes of a batch share one transaction, and so one flush to the disk."""
+
+    joined = "CAST(group_concat(event, char(30)) AS BLOB)"
 
     _job: Job
     _changes: int
@@ -167,18 +168,6 @@ class _Database(SqlBackend):
     def _lock_key(self, key: str) -> float:
         self._begin()
         return time.time()
-
-    def _lines(self, session: SessionId, after: int) -> Iterator[bytes]:
-        # Python gives up the GIL for each row, and a busy loop is slow to hand it back.
-        while page := self.query(
-            "SELECT CAST(group_concat(event, char(0)) AS BLOB) FROM (SELECT event FROM "
-            f"treadle_events WHERE session = ? AND seq > ? ORDER BY seq LIMIT {_PAGE})",
-            (session, after),
-        )[0][0]:
-            yield from (lines := page.split(b"\0"))
-            if len(lines) < _PAGE:
-                return
-            after += _PAGE
 
     def delete(self, session: SessionId) -> None:
         self._begin()

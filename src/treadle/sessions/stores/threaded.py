@@ -6,7 +6,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from treadle.errors import StoreError
 from treadle.sessions.channel import Channel
@@ -66,6 +66,9 @@ class Backend(ABC):
     def close(self) -> None: ...
 
 
+B = TypeVar("B", bound=Backend)
+
+
 class Watched:
     """The channels that have watchers now. A background thread looks after these alone."""
 
@@ -100,6 +103,7 @@ class Poller:
             channel = channels[session]
             if head < known[session]:  # It was deleted.
                 channel.segments.clear()
+                channel.head = head
                 channel.grew(head)
             elif head > channel.head:
                 channel.grew(head)
@@ -111,7 +115,7 @@ class Poller:
 class _SharedChannel(Channel):
     __slots__ = ("_session", "_store")
 
-    def __init__(self, store: "ThreadedStore", session: SessionId) -> None:
+    def __init__(self, store: "ThreadedStore[Any]", session: SessionId) -> None:
         super().__init__()
         self._store = store
         self._session = session
@@ -128,14 +132,15 @@ class _SharedChannel(Channel):
             watches.pop(key, None)
 
 
-class ThreadedStore(Store):
+class ThreadedStore(Store, Generic[B]):
     def __init__(self, pool: Pool, watched: Watched, *tickers: Ticker) -> None:
         """None of these may refer to the store, so that a dropped one is cleaned up."""
         super().__init__()
         self.watched = watched
         self._pool = pool
         self._tickers = tickers
-        for threads in (pool, *tickers):
+        self._threads: list[Pool | Ticker] = [pool, *tickers]
+        for threads in self._threads:
             weakref.finalize(self, threads.stop).atexit = False
         _stores.add(self)
 
@@ -202,7 +207,7 @@ class ThreadedStore(Store):
     async def aclose(self) -> None:
         """Claims and watchers are kept, since others may share the store."""
         leaving = []
-        for threads in (self._pool, *self._tickers):
+        for threads in self._threads:
             with threads.lock:
                 leaving += threads.stop()
         self.wake()
@@ -210,7 +215,7 @@ class ThreadedStore(Store):
             await uninterrupted(asyncio.to_thread(join, leaving, 60))
 
     async def _run(
-        self, work: Callable[[Any], T], *, writes: bool = False, durable: bool = False
+        self, work: Callable[[B], T], *, writes: bool = False, durable: bool = False
     ) -> T:
         result: T = await self._pool.run(Job(work, writes=writes, durable=durable))
         return result
@@ -221,6 +226,13 @@ class ThreadedStore(Store):
         self.channels.clear()
 
 
-_stores: weakref.WeakSet[ThreadedStore] = weakref.WeakSet()
+_stores: weakref.WeakSet[ThreadedStore[Any]] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for store in _stores:
+        store._forked()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: [store._forked() for store in _stores])
+    os.register_at_fork(after_in_child=_after_fork)

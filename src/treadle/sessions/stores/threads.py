@@ -76,8 +76,9 @@ class _Threads(ABC, Generic[R]):
 
         The caller holds `lock`, unless it is the last to have any use for them.
         """
-        self._inbox.put("stop")
-        leaving, self._inbox, self._threads = self._threads, SimpleQueue(), set()
+        inbox, self._inbox = self._inbox, SimpleQueue()
+        leaving, self._threads = self._threads, set()
+        inbox.put("stop")
         return list(leaving)
 
     def _start(self) -> None:
@@ -105,11 +106,12 @@ class _Threads(ABC, Generic[R]):
 
 
 class Pool(_Threads[Runner]):
-    """Runs jobs on up to `size` threads. A lone thread takes all that wait as one batch."""
+    """Runs jobs on up to `size` threads. With `batch`, a lone thread takes all that wait."""
 
-    def __init__(self, runner: Callable[[], Runner], size: int) -> None:
+    def __init__(self, runner: Callable[[], Runner], size: int, *, batch: bool = False) -> None:
         super().__init__(runner)
         self._size = size
+        self._batch = MAX_BATCH if batch else 1
         self._unfinished: set[Job] = set()
 
     async def run(self, job: Job) -> Any:
@@ -131,9 +133,7 @@ class Pool(_Threads[Runner]):
 
     def _serve_batch(self, inbox: Inbox, runner: Runner) -> bool:
         taken = [self._next(inbox)]
-        while self._size == 1 and taken[-1] != "stop" and len(taken) < MAX_BATCH:
-            if inbox.empty():
-                break
+        while len(taken) < self._batch and taken[-1] != "stop" and not inbox.empty():
             taken.append(inbox.get())
         jobs = [job for job in taken if isinstance(job, Job)]
         try:
@@ -164,20 +164,17 @@ class Ticker(_Threads[Chore]):
         super().__init__(chore)
         self._seconds = seconds
         self._wanted = wanted
-        self._ticking = False
+        self._ticking: Inbox | None = None
+        """The inbox of the thread that is at it."""
 
     def wake(self) -> None:
         """Call this whenever the chore may have become wanted."""
-        if not self._ticking and self._wanted():
+        if self._ticking is not self._inbox and self._wanted():
             with self.lock:
                 if not self._threads:
                     self._start()
-                self._ticking = True
+                self._ticking = self._inbox
                 self._inbox.put("wake")
-
-    def stop(self) -> list[Thread]:
-        self._ticking = False
-        return super().stop()
 
     def _serve(self, inbox: Inbox, resource: Chore) -> None:
         while self._next(inbox) != "stop":
@@ -189,10 +186,10 @@ class Ticker(_Threads[Chore]):
                     resource.tick()
                 except Exception:  # The next tick tries again, and callers meet the fault too.
                     logger.debug("A store's background work failed.", exc_info=True)
-                self._ticking = False  # First, so that a wake from here on is not missed.
+                self._ticking = None  # First, so that a wake from here on is not missed.
                 if not self._wanted():
                     break
-                self._ticking = inbox is self._inbox
+                self._ticking = inbox
 
 
 def join(threads: Iterable[Thread], seconds: float) -> None:

@@ -1,0 +1,56 @@
+"""Logs in PostgreSQL, which many machines can share."""
+
+from functools import partial
+
+from treadle.errors import ConfigError
+from treadle.sessions.store import Claim
+from treadle.sessions.stores.postgres.database import LEASE_SECONDS, Database
+from treadle.sessions.stores.postgres.listener import Listener
+from treadle.sessions.stores.postgres.relay import Relay
+from treadle.sessions.stores.postgres.server import Server
+from treadle.sessions.stores.sql import SqlStore
+from treadle.sessions.stores.threaded import Watched
+from treadle.sessions.stores.threads import Pool, Ticker
+
+__all__ = ["PostgresStore"]
+
+
+class PostgresStore(SqlStore):
+    """Uses up to `connections` for reads and writes, one for leases and one to listen.
+
+    An outage shorter than `patience` seconds only delays its callers. The claims of a process
+    that dies or freezes are free after `lease` seconds.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        connections: int = 8,
+        patience: float = 20.0,
+        lease: float = LEASE_SECONDS,
+    ) -> None:
+        if connections < 1 or lease <= 0:
+            raise ConfigError("A PostgresStore needs `connections` and `lease` above zero.")
+        self._server = server = Server(url, patience)
+        watched = Watched()
+        self._relay = relay = Relay(watched)
+        database = partial(Database, server, relay, lease)
+        super().__init__(
+            Pool(database, connections),
+            watched,
+            Ticker(database, lease / 5, lambda: bool(relay.held)),
+            Ticker(lambda: Listener(database(), relay), 0, relay.busy),
+        )
+        relay.channels = self.channels
+
+    def __repr__(self) -> str:
+        return f"<PostgresStore: {self._server.name}>"
+
+    async def release(self, claim: Claim) -> None:
+        if self._relay.let_go(claim):  # If the server is out of reach, the lease then runs out.
+            await super().release(claim)
+
+    def _forked(self) -> None:
+        super()._forked()
+        self._relay.forget()

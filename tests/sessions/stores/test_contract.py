@@ -1,0 +1,239 @@
+"""What every store does."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+from msgspec.structs import replace
+
+from tests.support.stores import kinds, notes, values
+from treadle.errors import SessionBusy, StoreError
+from treadle.sessions.store import SessionInfo
+from treadle.types import events as log
+from treadle.types.messages import Image, Message, Text
+
+pytestmark = kinds("memory", "jsonl", "sqlite", "postgres")
+
+
+def asked(at):
+    request = log.Pending(
+        id="r",
+        session="s",
+        call_id="c",
+        tool="refund",
+        arguments={},
+        principal=None,
+        asked_at=at,
+        expires_at=at + 1,
+    )
+    return log.ApprovalAsked(request, "c", at=at)
+
+
+async def listed(store, **filters):
+    return [info.id for info in await store.sessions(**filters)]
+
+
+async def test_an_empty_store_has_nothing(store):
+    assert await store.read("s") == []
+    assert await store.append("s", [], after=0, durable=True) == []
+    await store.delete("s")
+    assert await store.sessions() == []
+
+
+async def test_events_are_numbered_and_come_back_as_they_went_in(store):
+    text = 'NUL \0, \x1e, \u2028, \r\n, 🧵, ? %s and ,"more":true}'
+    events = [
+        log.InputQueued(Message("user", (Text(text), Image(bytes(range(256)))))),
+        log.Compacted(replace={3: Message("user", "short")}),
+        *notes({"more": True}, 2**70, "x" * 300_000),
+    ]
+    expected = [replace(event, seq=seq) for seq, event in enumerate(events, 1)]
+    assert await store.append("s", events, after=0) == expected
+    for after in range(7):
+        assert await store.read("s", after) == expected[after:]
+
+
+async def test_a_long_log_is_read_whole(store):
+    await store.append("s", notes(*range(2500)), after=0)
+    assert values(await store.read("s")) == list(range(2500))
+    assert values(await store.read("s", 1499)) == list(range(1499, 2500))
+
+
+async def test_an_append_returns_what_its_caller_had_missed(store):
+    await store.append("s", notes("a", "b"), after=0)
+    news = await store.append("s", notes("c"), after=1)
+    assert [(event.seq, event.data) for event in news] == [(2, "b"), (3, "c")]
+    assert values(await store.append("s", [], after=2, durable=True)) == ["c"]
+
+
+async def test_a_retried_append_lands_once(store):
+    events = notes("a", "b")
+    first = await store.append("s", events, after=0)
+    assert await store.append("s", events, after=0, durable=True) == first == await store.read("s")
+
+
+async def test_of_exclusive_appends_at_once_one_lands(store):
+    tries = (store.append("s", notes(n), after=0, exclusive=True) for n in range(10))
+    results = await asyncio.gather(*tries)
+    assert len(events := await store.read("s")) == 1
+    assert results == [events] * 10
+
+
+async def test_appends_at_once_are_all_kept_and_never_interleaved(store):
+    await asyncio.gather(*(store.append("s", notes(n, n), after=0) for n in range(30)))
+    events = await store.read("s")
+    assert [event.seq for event in events] == list(range(1, 61))
+    assert values(events[::2]) == values(events[1::2])
+    assert sorted(values(events[::2])) == list(range(30))
+
+
+async def test_a_refused_append_does_not_spoil_those_beside_it(store):
+    tries = (store.append(f"s{n}", notes(n), after=n % 2, durable=True) for n in range(20))
+    results = await asyncio.gather(*tries, return_exceptions=True)
+    assert [isinstance(result, StoreError) for result in results] == [False, True] * 10
+    assert sorted(await listed(store)) == sorted(f"s{n}" for n in range(0, 20, 2))
+
+
+async def test_a_claim_has_one_holder_and_fences_those_before_it(store):
+    (first,) = filter(None, await asyncio.gather(*(store.claim("s") for _ in range(8))))
+    await store.append("s", notes("first"), after=0, claim=first)
+    await store.append("s", notes("inbox"), after=1)
+    await store.release(first)
+    second = await store.claim("s")
+    assert second.epoch > first.epoch
+    await store.release(first)
+    assert await store.claim("s") is None
+    with pytest.raises(SessionBusy):
+        await store.append("s", notes("stale"), after=2, claim=first)
+    with pytest.raises(SessionBusy):
+        await store.append("another", notes("stray"), after=0, claim=second)
+    await store.append("s", notes("second"), after=2, claim=second)
+    await store.release(second)
+    assert values(await store.read("s")) == ["first", "inbox", "second"]
+    assert await listed(store) == ["s"]
+
+
+async def cancelled_at_once(work):
+    task = asyncio.ensure_future(work)
+    await asyncio.sleep(0)
+    if task.cancel():
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        return None
+    return task.result()
+
+
+async def test_a_cancel_leaves_no_write_in_flight_and_no_claim_held(store):
+    for n in range(5):
+        await cancelled_at_once(store.append("s", notes(n), after=n, durable=True))
+        assert len(await store.read("s")) == n + 1
+        claim = await cancelled_at_once(store.claim("s")) or await store.claim("s")
+        assert claim
+        await cancelled_at_once(store.release(claim))
+        await cancelled_at_once(store.read("s"))
+
+
+async def test_a_deleted_session_is_gone_and_can_begin_again(store):
+    await store.append("s", notes("a", "b"), after=0)
+    await store.append("kept", notes("c"), after=0)
+    assert len(await store.sessions()) == 2
+    claim = await store.claim("s")
+    await store.delete("s")
+    await store.release(claim)
+    with pytest.raises(StoreError, match="deleted"):
+        await store.append("s", notes("late"), after=2)
+    assert (await store.read("s"), await listed(store)) == ([], ["kept"])
+    assert [event.seq for event in await store.append("s", notes("new"), after=0)] == [1]
+
+
+async def test_the_index_is_filtered_and_newest_first(store):
+    def started(at, **facts):
+        return log.SessionStarted("desk", at=at, **facts)
+
+    hello = log.InputQueued(Message("user", " Where\0 is\nmy order? "), at=11)
+    await store.append("a", [started(10, owner="ann"), hello], after=0)
+    await store.append("b", [started(20, owner="bob"), asked(21)], after=0)
+    await store.append("c", [started(200)], after=0)
+    await store.append("child", [started(30, parent="a", owner="ann")], after=0)
+    assert await listed(store) == ["c", "b", "a"]
+    assert await listed(store, limit=2) == ["c", "b"]
+    assert await listed(store, owner="ann") == ["a"]
+    assert await listed(store, parent="a") == ["child"]
+    assert await listed(store, before=21) == ["a"]
+    assert await listed(store, waiting=True) == ["b"]
+
+    await store.append("b", [log.CancelAsked(at=22)], after=2)
+    assert await listed(store, waiting=True) == ["b"]
+    await store.append("b", [log.TurnEnded("cancelled", at=23)], after=3)
+    await store.append("a", [log.InputQueued(Message("user", "Again"), at=300)], after=2)
+    assert await listed(store, waiting=True) == []
+    assert await listed(store) == ["a", "c", "b"]
+    for info in await store.sessions():
+        assert info == SessionInfo(id=info.id).after(await store.read(info.id))
+    assert (await store.sessions())[0].title == "Where is my order?"
+
+
+async def test_odd_ids_stay_inside_the_store_and_distinct(store, tmp_path):
+    ids = ["../x", "..", ".", "/x", "a/b", "a\\b", "CON", "con", "nul.txt", "Ann", "ann", "ann "]
+    ids += ["ann\n", "é", "e\u0301", "'; --", "%s ?", ".locks", "x" * 511 + "a", "🧵" * 512]
+    claims = [await store.claim(id) for id in ids]
+    for claim in claims:
+        await store.append(claim.session, notes(claim.session), after=0, claim=claim)
+        await store.release(claim)
+    assert [values(await store.read(id)) for id in ids] == [[id] for id in ids]
+    assert sorted(await listed(store)) == sorted(ids)
+    made = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert {path.parent for path in made} <= {tmp_path / "new" / "store"}
+    assert len({path.name.casefold() for path in made}) == len(made)
+    assert not {path.name.split(".")[0].upper() for path in made} & {"CON", "NUL"}
+
+
+async def test_an_id_that_some_store_cannot_keep_is_refused(store):
+    for id in ("", "a\0b", "\ud800", "x" * 513):
+        with pytest.raises(StoreError, match="cannot be a session's id"):
+            await store.append(id, notes(1), after=0)
+
+
+async def test_a_rate_allows_its_limit_and_says_how_long_to_wait(store):
+    waits = await asyncio.gather(*(store.take("ann\0", 3, 600) for _ in range(8)))
+    assert waits.count(0) == 3
+    assert all(500 < wait <= 600 for wait in waits if wait)
+    assert await store.take("bob", 3, 600) == 0
+    assert await store.take("nobody", 0, 600) == 600
+
+
+async def test_a_use_stops_counting_and_a_refusal_never_counts(store):
+    assert await store.take("ann", 1, 0.1) == 0
+    async with asyncio.timeout(30):
+        while await store.take("ann", 1, 0.1):
+            await asyncio.sleep(0.01)
+
+
+async def test_a_store_works_after_it_is_closed_and_keeps_its_claims(store):
+    claim = await store.claim("s")
+    await store.append("s", notes("a"), after=0)
+    await store.aclose()
+    await store.aclose()
+    assert await store.claim("s") is None
+    assert values(await store.append("s", notes("b"), after=0, claim=claim)) == ["a", "b"]
+    await store.release(claim)
+
+
+async def test_a_store_serves_several_loops_at_once_while_one_closes_it(store):
+    async def write(name):
+        for n in range(20):
+            await store.append("s", notes(f"{name}{n}"), after=0)
+            if (name, n % 5) == ("a", 0):
+                await store.aclose()
+
+    await asyncio.gather(*(asyncio.to_thread(asyncio.run, write(name)) for name in "abcd"))
+    assert len(set(values(await store.read("s")))) == 80
+
+
+async def test_a_loop_that_ends_during_a_call_harms_nobody(store):
+    async def leave():
+        with suppress(TimeoutError):
+            await asyncio.wait_for(store.read("s"), 0.00001)
+
+    await asyncio.to_thread(asyncio.run, leave())
+    assert values(await store.append("s", notes("a"), after=0)) == ["a"]
