@@ -34,7 +34,7 @@ def wire_name(name: str) -> str:
 
 def portable(schema: Schema) -> Schema:
     """An object schema with references only into `$defs`. It accepts all that `schema` does."""
-    root = _with_local_refs(schema)
+    root = with_local_refs(schema)
     flat = _flattened(root, root.get("$defs", {}), frozenset())
     if rules := {key: root[key] for key in _NOT_AT_ROOT if key in root}:
         note = f"The arguments must also match this schema: {json.dumps(rules, ensure_ascii=False)}"
@@ -68,7 +68,7 @@ def strict(schema: Schema) -> Schema | None:
 
 def object_root(schema: Schema) -> Schema | None:
     """The portable form of a schema that describes one kind of object, or else `None`."""
-    root = _with_local_refs(schema)
+    root = with_local_refs(schema)
     named = root.get("$defs", {}).get(root.get("$ref", "").removeprefix("#/$defs/"), root)
     plain = named.get("type") == "object" and named.keys().isdisjoint(_NOT_AT_ROOT)
     return portable(schema) if plain else None
@@ -89,7 +89,8 @@ def _rewritten(node: Any, change: Callable[[Schema], Schema]) -> Any:
     return change(copy)
 
 
-def _with_local_refs(schema: Schema) -> Schema:
+def with_local_refs(schema: Schema) -> Schema:
+    """A copy in which every reference points into `$defs`, which holds only what is used."""
     names: dict[str, str] = {}
     waiting: list[tuple[str, Any]] = []
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.models.schemas import Schema, _with_local_refs, portable
+from treadle.models.schemas import Schema, portable, with_local_refs
 from treadle.types.settings import ToolSpec
 
 _ENFORCED = (
@@ -37,7 +37,7 @@ def reply_schema(tools: Sequence[ToolSpec], forced: str | None, output: Schema |
         schema = _closed(tool_calls=listed)
     else:
         text = {"type": "string"}
-        message = text if output is None else embedded(_with_local_refs(output), "output-")
+        message = text if output is None else embedded(with_local_refs(output), "output-")
         schema = _closed(tool_calls=listed, message=message) | {"required": []}
     return schema | {"$defs": definitions} if definitions else schema
 
