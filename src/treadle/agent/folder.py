@@ -1,0 +1,70 @@
+"""An agent from a folder: `system.md`, `tools.py`, `skills/`, `.env` and a stack file."""
+
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+from treadle.agent.agent import Agent
+from treadle.agent.code import import_file, tools_in, users_code
+from treadle.agent.places import STACK_FILES, part_of
+from treadle.errors import ConfigError
+from treadle.models import Model
+
+
+def read_agent(path: Path) -> Agent[Any]:
+    """A folder, or a stack file. One named `treadle.yml` stands for its whole folder."""
+    if path.is_dir() or (path.name.lower() in STACK_FILES and path.exists()):
+        arguments = _folder(path if path.is_dir() else path.parent)
+    else:
+        _read_environment(path.parent)
+        arguments = {"name": path.stem} | _stack(path)
+    model = arguments.pop("model", None)
+    with users_code(str(path)):
+        agent: Agent[Any] = Agent(**arguments)
+        # Last, because a plugin may bring its provider.
+        agent.model = Model(**model) if isinstance(model, dict) else model
+    return agent
+
+
+def _folder(folder: Path) -> dict[str, Any]:
+    _read_environment(folder)
+    stack = part_of(folder, *STACK_FILES)
+    arguments: dict[str, Any] = {"name": folder.name, "tools": [], "plugins": []}
+    arguments |= _stack(stack) if stack else {}
+    if system := part_of(folder, "system.md"):
+        texts = (_text(system).strip(), arguments.get("instructions"))
+        arguments["instructions"] = "\n\n".join(filter(None, texts))
+    if tools := part_of(folder, "tools.py"):
+        listed = {tool.origin for tool in arguments["tools"] if hasattr(tool, "origin")}
+        own = tools_in(import_file(tools))
+        arguments["tools"][:0] = [tool for tool in own if getattr(tool, "origin", 0) not in listed]
+    if (skills := part_of(folder, "skills")) and skills.is_dir():
+        from treadle.plugins import Skills
+
+        if not any(isinstance(plugin, Skills) for plugin in arguments["plugins"]):
+            arguments["plugins"].append(Skills(skills))
+    return arguments
+
+
+def _stack(path: Path) -> dict[str, Any]:
+    from treadle.agent.stack_file import read_stack
+
+    text = _text(path)
+    with users_code(str(path)):
+        return read_stack(text, path.parent)
+
+
+def _read_environment(folder: Path) -> None:
+    if (path := folder / ".env").is_file():
+        from dotenv import load_dotenv
+
+        load_dotenv(stream=StringIO(_text(path)))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error

@@ -1,0 +1,72 @@
+"""From the name of an agent, in any of its forms, to the agent."""
+
+import os
+from inspect import isfunction
+from pathlib import Path
+from typing import Any
+
+from treadle.agent.agent import Agent
+from treadle.errors import ConfigError
+from treadle.models import Model, ModelAdapter
+from treadle.sessions import Store, open_store
+
+StoreName = Store | str | os.PathLike[str]
+
+
+def load_agent(
+    reference: str | os.PathLike[str],
+    *,
+    model: Model | ModelAdapter | str | None = None,
+    base_url: str | None = None,
+    store: StoreName | None = None,
+) -> Agent[Any]:
+    """Load a built-in agent, a name under `TOOLS_ROOT`, a folder, a stack file or `module:name`.
+
+    The keywords override what the agent itself sets.
+    """
+    from treadle.agent.places import locate  # A program that builds its agent needs none of these.
+
+    found = locate(reference)
+    if isinstance(found, Path):
+        from treadle.agent.folder import read_agent
+
+        agent = read_agent(found)
+    else:
+        agent = _imported(found)
+    if model or base_url:
+        agent.model = _served_at(base_url, model or agent.model)
+    if store is not None:
+        keep_sessions_in(store, agent)
+    return agent
+
+
+def keep_sessions_in(store: StoreName, agent: Agent[Any]) -> None:
+    """Change the store of an agent that has not run yet."""
+    agent.store, agent.runtime.store = store, open_store(store)
+
+
+def _imported(reference: str) -> Agent[Any]:
+    from treadle.agent.code import import_object, users_code
+
+    found = import_object(reference, Path.cwd())
+    if isfunction(found):
+        with users_code(f"{reference} did not make an agent"):
+            found = found()
+    if not isinstance(found, Agent):
+        raise ConfigError(
+            f"{reference} is a {type(found).__name__}. Name an Agent, or a function that "
+            "returns one."
+        )
+    return found
+
+
+def _served_at(
+    base_url: str | None, model: Model | ModelAdapter | str | None
+) -> Model | ModelAdapter | str:
+    if not (model := model or os.environ.get("TREADLE_MODEL", "").strip()):
+        raise ConfigError("A base URL needs the name of a model that it serves. Give that too.")
+    if not base_url:
+        return model
+    if isinstance(model, Model):
+        return model.replace(base_url=base_url)
+    return Model(model, base_url=base_url)

@@ -1,0 +1,132 @@
+"""A stack file's plain data, as the checked arguments of a Python function or class."""
+
+import os
+import sys
+from collections.abc import Callable, Collection, Sequence
+from inspect import Parameter
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+
+from treadle.errors import ConfigError, ToolError, unknown_name
+from treadle.tools.records import Field, Record, resolve
+from treadle.tools.shapes import Shape
+from treadle.tools.signature import innermost, parameters_of
+
+
+def arguments_for(
+    function: Callable[..., Any], config: Any, folder: Path, *, skip: int = 0
+) -> tuple[list[Any], dict[str, Any]]:
+    """Check `config` against the parameters after the first `skip`. Paths start at `folder`.
+
+    A config that is not a mapping is the value of the first of them.
+    """
+    parameters = dict(list(parameters_of(function).items())[skip:])
+    named = {name: it for name, it in parameters.items() if it.kind is not it.VAR_KEYWORD}
+    if config is None:
+        config = {}
+    elif not isinstance(config, dict):
+        if not named:
+            raise ConfigError("it takes no settings.")
+        config = {next(iter(named)): config}
+    if (extra := {key: it for key, it in config.items() if key not in named}) and (
+        len(named) == len(parameters)
+    ):
+        raise ConfigError(unknown_name("key", next(iter(extra)), named))
+    module = vars(sys.modules[function.__module__])
+    module = module if isinstance(function, type) else innermost(function).__globals__
+    fields = [
+        Field(name, _annotation(parameter, module))
+        for name, parameter in named.items()
+        if name in config
+        or (parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL)
+    ]
+    values = checked(fields, {key: config[key] for key in config if key in named}, folder) | extra
+    positional = []
+    spread = any(it.kind is it.VAR_POSITIONAL and it.name in values for it in named.values())
+    for name, parameter in named.items():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            positional += values.pop(name, ())
+        elif parameter.kind is parameter.POSITIONAL_ONLY or (
+            spread and parameter.kind is not parameter.KEYWORD_ONLY
+        ):
+            positional.append(values.pop(name, parameter.default))
+    return positional, values
+
+
+def checked(fields: list[Field], config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Each value as its field's type, less the parts of that type that only code can give."""
+    for field in fields:
+        if (annotation := _as_data(field.annotation)) is None:
+            raise ConfigError(f"`{field.name}` takes a Python object. Set it in a plugin's code.")
+        field.annotation = annotation
+    if not fields:
+        return {}
+    shape = Shape(Record(fields, owner="It"))
+    _refuse_unknown_keys(config, shape.schema, "")
+    try:
+        values = shape.convert(config)
+    except ToolError as error:
+        raise ConfigError(str(error)) from None
+    return {name: _anchored(value, folder) for name, value in values.items()}
+
+
+def _annotation(parameter: Parameter, module: dict[str, Any]) -> Any:
+    if parameter.annotation is parameter.empty:
+        kind = type(parameter.default)
+        annotation: Any = kind if kind in (str, int, float, bool) else Any
+    else:
+        try:
+            annotation = resolve(parameter.annotation, module, {})
+        except ConfigError as error:
+            raise ConfigError(f"`{parameter.name}`: {error}") from None
+    return list[annotation] if parameter.kind is parameter.VAR_POSITIONAL else annotation
+
+
+def _as_data(annotation: Any) -> Any:
+    """The part of a type that YAML can express, or `None`."""
+    origin, members = get_origin(annotation) or annotation, get_args(annotation)
+    if origin is os.PathLike:
+        return Path
+    if origin in (Union, UnionType):
+        kept = [data for member in members if (data := _as_data(member)) is not None]
+        kept = [member for member in kept if member is not str or Path not in kept]
+        return Union[*kept] if set(kept) - {NoneType} else None
+    if origin in (list, Sequence, Collection) and members:
+        item = _as_data(members[0])
+        return None if item is None else list[item]  # type: ignore[valid-type]
+    if origin is Annotated and (inner := _as_data(members[0])) is not None:
+        return Annotated[inner, *members[1:]]
+    try:
+        Shape(annotation)
+    except ConfigError:
+        return None
+    return annotation
+
+
+def _refuse_unknown_keys(value: Any, schema: Any, place: str) -> None:
+    """As the schema would, but with the nearest valid key."""
+    kind = {dict: "object", list: "array"}.get(type(value))
+    fitting = [member for member in schema.get("anyOf", [schema]) if member.get("type") == kind]
+    if not kind or len(fitting) != 1:
+        return
+    if isinstance(value, list):
+        for item in value:
+            _refuse_unknown_keys(item, fitting[0].get("items") or {}, place)
+        return
+    known, others = fitting[0].get("properties", {}), fitting[0].get("additionalProperties")
+    for key, item in value.items():
+        if key not in known and others is False:
+            raise ConfigError(place + unknown_name("key", key, known))
+        inner = known.get(key, others)
+        _refuse_unknown_keys(item, inner if isinstance(inner, dict) else {}, f"{place}{key}: ")
+
+
+def _anchored(value: Any, folder: Path) -> Any:
+    if isinstance(value, Path):
+        return folder / os.path.expanduser(value)
+    if type(value) in (list, tuple, set):
+        return type(value)(_anchored(item, folder) for item in value)
+    if type(value) is dict:
+        return {key: _anchored(item, folder) for key, item in value.items()}
+    return value

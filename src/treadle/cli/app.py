@@ -1,0 +1,72 @@
+"""The table of commands, and how any of them fails."""
+
+import os
+import sys
+from importlib.util import find_spec
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+
+from treadle.cli.exits import FAILED, INTERRUPTED, USAGE
+
+_COMMANDS = {
+    "run": "Send an agent one message.",
+    "chat": "Talk with an agent.",
+    "create": "Make a folder agent to edit.",
+    "call": "Run one of an agent's tools, with no model.",
+    "sessions": "List, show, copy, mend and delete saved conversations.",
+    "approvals": "List and decide the calls that wait for approval.",
+    "models": "List providers and presets, and whether their keys are set.",
+    "serve": "Serve an agent over HTTP, with a web page.",
+    "mcp": "Serve an agent's tools over MCP.",
+    "worker": "Run an agent's turns for other processes.",
+    "codegen": "Generate code for an app's tools.",
+    "completion": "Print a script that completes commands in your shell.",
+}
+
+
+def build_app() -> App:
+    app = App(
+        name="treadle",
+        help="Run agents that call tools. `treadle AGENT MESSAGE` is short for `treadle run`.",
+        help_format="plaintext",
+        default_parameter=Parameter(negative=()),
+        result_action="return_int_as_exit_code_else_zero",
+        exit_on_error=False,
+        suppress_keyboard_interrupt=False,
+    )
+    for place, (name, summary) in enumerate(_COMMANDS.items()):
+        if find_spec(f"treadle.cli.{name}"):
+            app.command(f"treadle.cli.{name}:{name}", name=name, help=summary, sort_key=place)
+    return app
+
+
+def main() -> NoReturn:
+    try:
+        code = build_app()(_with_command(sys.argv[1:]))
+        sys.stdout.flush()
+    except CycloptsError:  # It has been printed.
+        code = USAGE
+    except KeyboardInterrupt:
+        code = INTERRUPTED
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = FAILED
+    except Exception as error:
+        from treadle.cli.problems import report
+
+        report(error)
+        code = FAILED
+    sys.exit(code)
+
+
+def _with_command(words: list[str]) -> list[str]:
+    """`treadle AGENT ...` means `treadle run AGENT ...`, unless it looks like a slip."""
+    if not words or words[0] in _COMMANDS or words[0].startswith(("-", "__")):
+        return words
+    from difflib import get_close_matches
+
+    from treadle.agent.places import named_agents
+
+    is_agent = words[0] in named_agents() or os.path.exists(words[0])
+    return ["run", *words] if is_agent or not get_close_matches(words[0], _COMMANDS) else words

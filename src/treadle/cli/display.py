@@ -1,0 +1,209 @@
+"""A session's events, as lines in a terminal."""
+
+from collections.abc import Sequence
+
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.padding import Padding
+from rich.segment import Segment
+from rich.text import Text
+
+from treadle import types as t
+from treadle.cli.markdown import Block, Blocks
+from treadle.cli.text import as_json, call_line, counted, inert, one_line
+from treadle.types.usage import Charge, total_cost
+
+RESULT_LINES = 5
+PREVIEW_LINES = 12
+
+
+def terminal(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+class Display:
+    """Prints what is finished. As a renderable, it is a preview of what is not."""
+
+    def __init__(
+        self, console: Console, *, answers: bool = True, whole: bool = False, indent: int = 0
+    ) -> None:
+        """Without `answers`, a reply that calls nothing is left for the caller to print.
+
+        With `whole`, no call or result is shortened.
+        """
+        self.console = console
+        self.doing = "working"
+        self._answers = answers
+        self._whole = whole
+        self._indent = indent
+        self._blocks = Blocks()
+        self._kind = "text"
+        self._held: list[str] = []
+        self._streamed = {"text": 0, "reasoning": 0}
+        self._calls: dict[str, t.ToolCall] = {}
+        """Those that have not been printed."""
+        self._last = ""
+        """The kind of the last thing printed or, for a call, its id."""
+        self._group = ""
+        self._output = ""
+        self._children: dict[str, Display] = {}
+
+    def show(self, event: t.Event | t.LiveEvent) -> None:
+        match event:
+            case t.TextDelta():
+                self._write("text", event.text)
+            case t.ReasoningDelta():
+                self._write("reasoning", event.text)
+            case t.BlockStart(kind="call"):
+                self._flush()
+                self.doing = f"calling {event.name}"
+            case t.Replied():
+                self._replied(event)
+            case t.Retrying():
+                self._end_reply(keep=False)
+                self.line(f"{event.reason} Trying again in {event.delay:.0f} s.", "yellow")
+            case t.Interrupted():
+                self._write("text", event.text[self._streamed["text"] :])
+                self._end_reply(keep=True)
+            case t.CallStarted():
+                call = self._calls.pop(event.call_id, None)
+                arguments = call.arguments if call else event.arguments
+                self._call(event.call_id, event.name, arguments)
+                self.doing = f"running {event.name}"
+            case t.OutputDelta():
+                self._output = (self._output + event.text)[-2000:]
+            case t.CallFinished():
+                self._finished(event)
+            case t.ChildEvent():
+                if event.call_id not in self._children:
+                    child = Display(self.console, answers=False, indent=self._indent + 4)
+                    self._children[event.call_id] = child
+                self._children[event.call_id].show(event.event)
+            case t.Reminded():
+                self.line(f"Told the model: {one_line(event.text, 300)}", "dim")
+            case t.Compacted():
+                self.line("The history was compacted.", "dim")
+            case t.TurnEnded():
+                self._end_reply(keep=True)
+                self._calls.clear()
+
+    def line(self, text: str, style: str = "") -> None:
+        self._print(Text(inert(text), style), "line")
+
+    def said(self, text: str) -> None:
+        """A message of the user's."""
+        self._print(Text.assemble(("› ", "bold green"), (inert(text), "bold")), "said")
+
+    def request(self, request: t.Pending) -> None:
+        """Nothing is shortened, since this is what a person agrees to."""
+        lines = [Text(f"? {one_line(request.tool, 200)}", "bold yellow")]
+        lines[0].append(f"  {one_line(request.reason, 500)}", "not bold dim")
+        for name, value in request.arguments.items():
+            # A line break in a string is kept, and marked so that it cannot pass for an argument.
+            shown = inert(value if isinstance(value, str) and value.strip() else as_json(value))
+            label = f"  {one_line(name, 200)}: "
+            shown = f"\n{shown}".replace("\n", "\n  │ ") if "\n" in shown else shown
+            lines.append(Text.assemble((label, "yellow"), shown))
+        self._print(Text("\n").join(lines), "request")
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        room = max(min(PREVIEW_LINES, console.height - 8), 1)
+        if self._output:
+            preview: RenderableType = Padding(Text(inert(self._output.rstrip()), "dim"), (0, 4))
+            room = min(room, RESULT_LINES)
+        elif text := self._blocks.tail(room).strip("\n"):
+            preview = self._styled(text)
+            yield Segment.line()
+        else:
+            return
+        for line in console.render_lines(preview, options.update(height=None), pad=False)[-room:]:
+            yield from (*line, Segment.line())
+
+    def _write(self, kind: str, text: str) -> None:
+        if not text:
+            return
+        if kind != self._kind:
+            self._flush()
+        self._kind, self.doing = kind, "writing" if kind == "text" else "thinking"
+        self._streamed[kind] += len(text)
+        for block in self._blocks.feed(text):
+            self._block(block)
+
+    def _flush(self) -> None:
+        self._block(self._blocks.flush())
+
+    def _block(self, text: str) -> None:
+        if text.strip() and self._kind == "text" and not self._answers:
+            self._held.append(text)
+        elif text.strip():
+            self._print(self._styled(text), "block")
+
+    def _styled(self, text: str) -> RenderableType:
+        if self._kind == "reasoning":
+            return Text(inert(text), "dim italic")
+        return Block(text) if self.console.is_terminal else Text(inert(text))
+
+    def _replied(self, event: t.Replied) -> None:
+        reply = event.reply
+        for kind, whole in (("reasoning", reply.reasoning), ("text", reply.text)):
+            if kind == "text" or not any(self._streamed.values()):
+                self._write(kind, whole[self._streamed[kind] :])  # Deltas may have been missed.
+        if event.unfinished:
+            self._streamed = dict.fromkeys(self._streamed, 0)
+        else:
+            self._end_reply(keep=bool(reply.tool_calls))
+        self._calls = dict(zip(event.call_ids, reply.tool_calls, strict=False))
+
+    def _end_reply(self, *, keep: bool) -> None:
+        self._flush()
+        held, self._held, self._kind = self._held, [], "text"
+        for text in held if keep else ():
+            self._print(self._styled(text), "block")
+        self._streamed, self.doing = dict.fromkeys(self._streamed, 0), "working"
+
+    def _call(self, id: str, name: str, arguments: dict[str, object] | None) -> None:
+        line = call_line(name, arguments)
+        line = inert(line) if self._whole else one_line(line, 2 * self.console.width - 8)
+        text = Text(f"→ {line}", "cyan")
+        text.stylize("bold", 2, 2 + len(name))
+        self._print(text, id, group="call")
+
+    def _finished(self, event: t.CallFinished) -> None:
+        if call := self._calls.pop(event.call_id, None):
+            self._call(event.call_id, call.name, call.arguments)
+        children = self._children.pop(event.call_id, None)
+        self._output, self.doing = "", "working"
+        parts = (it.text if isinstance(it, t.Text) else f"[{it.label}]" for it in event.content)
+        lines = "\n".join(parts).strip("\n").split("\n")
+        if not self._whole:
+            width, more = max(self.console.width - self._indent - 6, 20), len(lines) - RESULT_LINES
+            width *= 3 if len(lines) == 1 else 1
+            lines = [
+                it if len(it) <= width else f"{it[: width - 1]}…" for it in lines[:RESULT_LINES]
+            ]
+            lines += [f"… {counted(more, 'more line')}"] * (more > 0)
+        labels = [event.name] * (self._last != event.call_id or bool(children))
+        labels += [event.outcome.replace("_", " ")] * event.is_error
+        text = "".join(f"{label}: " for label in labels) + "\n    ".join(lines)
+        self._print(Text(inert(f"  ← {text}"), "red" if event.is_error else "dim"), "", "call")
+
+    def _print(self, what: RenderableType, last: str, group: str = "") -> None:
+        """A blank line parts blocks, and groups of lines of different kinds."""
+        group, console = group or last, self.console
+        apart = group != self._group or group in ("block", "request")
+        if console.is_terminal and self._group and apart:
+            console.print()
+        self._last, self._group = last, group
+        if self._indent:
+            what = Padding(what, (0, 0, 0, self._indent), expand=False)
+        console.print(what, soft_wrap=isinstance(what, Text) and not console.is_terminal)
+
+
+def spending(charges: Sequence[Charge]) -> str:
+    """Tokens and cost, or nothing if the model reported none. The first price is slow to find."""
+    usage = sum((charge.usage for charge in charges), t.Usage())
+    if not usage.total_tokens:
+        return ""
+    cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
+    cost = total_cost(charges)
+    price = "" if cost is None else f" · ${cost:.{4 if cost < 1 else 2}f}"
+    return f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out{price}"

@@ -1,0 +1,67 @@
+"""How each session was started on this machine, so that a later command can find its agent.
+
+This is kept beside the user's data and never in the log: a log may have been imported, or
+written by someone else, and must not choose what code runs or which server is asked.
+"""
+
+import os
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from treadle.agent import Agent
+from treadle.agent.places import data_folder, locate
+from treadle.cli.options import AgentOptions
+
+
+class Launch(msgspec.Struct, frozen=True):
+    agent: str
+    folder: str
+    """The current folder at the time."""
+    model: str | None = None
+    base_url: str | None = None
+
+    @classmethod
+    def of(cls, reference: str, options: AgentOptions) -> "Launch":
+        return cls(str(locate(reference)), os.getcwd(), options.model, options.base_url)
+
+    def load(self, store: str | None) -> Agent[Any]:
+        """Its tools and modules may use relative paths, so this goes back to its folder."""
+        os.chdir(self.folder)
+        return AgentOptions(model=self.model, base_url=self.base_url, store=store).load(self.agent)
+
+
+class Launches:
+    """Those of one store."""
+
+    def __init__(self, store: object) -> None:
+        self._store = absolute(store) if isinstance(store, str | os.PathLike) else ""
+
+    def get(self, session: str) -> Launch | None:
+        try:
+            return msgspec.json.decode(self._path(session).read_bytes(), type=Launch)
+        except (OSError, ValueError):
+            return None
+
+    def put(self, session: str, launch: Launch | None) -> None:
+        """With `None`, forget the session."""
+        path = self._path(session)
+        if launch is None:
+            path.unlink(missing_ok=True)
+        elif self._store != "memory" and launch != self.get(session):
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.write_bytes(msgspec.json.encode(launch))
+
+    def _path(self, session: str) -> Path:
+        key = f"{self._store.rstrip('/')}\n{session}".encode(errors="replace")
+        return data_folder() / "launches" / sha256(key).hexdigest()[:32]
+
+
+def absolute(store: str | os.PathLike[str]) -> str:
+    """A store's name, as it would be written from any other folder."""
+    name = os.fspath(store)
+    if name == "memory" or "://" in name:
+        return name
+    return os.path.abspath(os.path.expanduser(name)) + ("/" if name.endswith(("/", os.sep)) else "")

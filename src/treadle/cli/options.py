@@ -1,0 +1,61 @@
+"""The AGENT argument and the options that go with it, for every command that loads an agent.
+
+async def serve(agent: AgentName, /, *, options: AgentOptions = NO_OPTIONS) -> None:
+    async with options.load(agent) as loaded:
+        ...
+"""
+
+import logging
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from treadle.agent import Agent, load_agent
+from treadle.agent.loading import keep_sessions_in
+from treadle.agent.places import data_folder, named_agents
+from treadle.cli.problems import Warnings
+
+AgentName = Annotated[
+    str,
+    Parameter(
+        help="echo, assistant, a name under TOOLS_ROOT, a folder, a stack file or "
+        "module:attribute.",
+        completer=lambda _: list(named_agents()),
+    ),
+]
+StoreName = Annotated[
+    str | None,
+    Parameter(
+        help="Where sessions are kept: x.db, a folder ending in /, a postgresql:// URL or "
+        "memory. By default the agent's own store, or one in your data folder."
+    ),
+]
+
+
+def default_store() -> str:
+    data_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    return str(data_folder() / "sessions.db")
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class AgentOptions:
+    model: Annotated[
+        str | None, Parameter(alias="-m", help="Use this model in place of the agent's.")
+    ] = None
+    base_url: Annotated[
+        str | None, Parameter(help="The model's server, such as http://localhost:8000/v1.")
+    ] = None
+    store: StoreName = None
+
+    def load(self, reference: str) -> Agent[Any]:
+        """The agent, which always has a store. Close it with `async with`."""
+        logging.lastResort = Warnings()
+        agent = load_agent(reference, model=self.model, base_url=self.base_url, store=self.store)
+        if agent.store is None:
+            keep_sessions_in(default_store(), agent)
+        return agent
+
+
+NO_OPTIONS = AgentOptions()

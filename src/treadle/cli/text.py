@@ -1,0 +1,34 @@
+"""Text from models, tools and logs, made fit for a terminal."""
+
+import json
+import re
+from typing import Any
+
+# Control characters, lone surrogates, and the marks that reorder or hide what is around them.
+_UNSAFE = re.compile(
+    "[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\U000e0000-\U000e001f]"
+)
+
+
+def inert(text: str) -> str:
+    """With each character that could command a terminal written out as an escape."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, width: int) -> str:
+    line = inert(" ".join(text[: width * 4].split()))
+    return line if len(line) <= width and len(text) <= width * 4 else f"{line[: width - 1]}…"
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def call_line(name: str, arguments: dict[str, Any] | None) -> str:
+    if arguments is None:
+        return f"{name}(…)"
+    return f"{name}({', '.join(f'{key}={as_json(value)}' for key, value in arguments.items())})"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,125 @@
+"""Taking a turn as far as it goes, for a command that then exits."""
+
+import getpass
+import shlex
+import sys
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
+
+import msgspec
+
+from treadle.cli import exits
+from treadle.cli.display import Display, spending, terminal
+from treadle.errors import ApprovalClosed, TreadleError
+from treadle.runtime import RunStream, Session
+from treadle.types import Pending, Result
+
+QUESTION = "Allow it? y, n, or what to do instead: "
+
+
+def user() -> str:
+    """Who decides, for the log."""
+    with suppress(OSError, KeyError):
+        return getpass.getuser()
+    return "terminal"
+
+
+async def take_answer(
+    session: Session[Any], request: Pending, typed: str, *, go_on: bool = False
+) -> None:
+    """Only `y` or `yes` approves. Any other words than `n` or `no` are the reason why not."""
+    word = typed.strip().lower()
+    approved = word in ("y", "yes")
+    reason = "" if approved or word in ("n", "no") else typed.strip()
+    await session.decide(request.id, approved, by=user(), reason=reason, go_on=go_on)
+
+
+class Output:
+    """A terminal gets it all. A pipe gets the answer alone, with the activity on stderr."""
+
+    def __init__(self, *, json: bool = False, store: str | None = None, saved: bool = True) -> None:
+        self._json = json
+        self._saved = saved
+        self._store = f" --store {shlex.quote(store)}" if store and "://" not in store else ""
+        self._piped = not sys.stdout.isatty()
+        self.display = Display(terminal(stderr=self._piped or json), answers=not self._piped)
+
+    async def finish(self, session: Session[Any], run: RunStream[Any]) -> int:
+        """Show a run, and those that decisions lead to. Returns the exit code."""
+        result = await self._watch(run)
+        while await self.decide(session, result):
+            result = await self._watch(session.stream())
+        if self._json:
+            self._print_result(result)
+        elif self._piped and result.status == "completed" and result.text:
+            print(result.text.removesuffix("\n"), flush=True)
+        if self.display.console.is_terminal and (spent := spending(result.charges)):
+            self.display.line(spent, "dim")
+        return self.conclude(result)
+
+    async def decide(self, session: Session[Any], result: Result[Any]) -> bool:
+        """Ask about each open request, if someone is there. Returns whether the turn can go on."""
+        present = sys.stdin.isatty() and self.display.console.is_terminal and not self._json
+        if result.status != "waiting" or (self._saved and not present):
+            return False
+        for request in result.pending:
+            if request.kind == "approval" and present:
+                self.display.request(request)
+                if (typed := await _ask()) is None:
+                    return False
+            else:
+                typed = "Nobody is there to approve or answer it."
+            with suppress(ApprovalClosed):  # It was decided elsewhere meanwhile.
+                await take_answer(session, request, typed)
+        return True
+
+    def conclude(self, result: Result[Any]) -> int:
+        """Say how to go on with a turn that did not complete, and return the exit code."""
+        if result.status == "cancelled":
+            self.display.line("The turn was cancelled.", "yellow")
+        for request in result.pending if self._saved else ():
+            self.display.request(request)
+            self.display.line(f"Waiting: treadle approvals approve {request.id}{self._store}")
+        return exits.OF_STATUS[result.status]
+
+    async def _watch(self, run: RunStream[Any]) -> Result[Any]:
+        try:
+            with self._preview():
+                async with run:
+                    async for event in run:
+                        (_print_json if self._json else self.display.show)(event)
+        except TreadleError as error:
+            if self._json and error.result:
+                self._print_result(error.result, error=str(error))
+            raise
+        return run.result
+
+    def _preview(self) -> AbstractContextManager[object]:
+        console = self.display.console
+        if self._json or not console.is_terminal:
+            return nullcontext()
+        from treadle.cli.preview import preview
+
+        return preview(self.display)
+
+    def _print_result(self, result: Result[Any], **more: str) -> None:
+        names = ("status", "session", "text", "pending", "usage", "cost")
+        _print_json({"type": "Result"} | {name: getattr(result, name) for name in names} | more)
+
+
+def _print_json(value: object) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(value) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+async def _ask() -> str | None:
+    """`None` for Ctrl-C or Ctrl-D, which leave the request open."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.output import create_output
+
+    prompt: PromptSession[str] = PromptSession(output=create_output(always_prefer_tty=True))
+    with suppress(KeyboardInterrupt, EOFError):
+        while not (typed := await prompt.prompt_async(QUESTION)).strip():
+            pass
+        return typed
+    return None
