@@ -15,7 +15,7 @@ TreadleError
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 from treadle.types.result import Result
 
@@ -92,6 +92,9 @@ class ApprovalClosed(TreadleError):
 
 class ToolError(TreadleError):
     """Raise it in a tool to tell the model what went wrong."""
+
+    outcome: Literal["error", "invalid", "denied", "rate_limited"] = "error"
+    """How the call is logged and audited."""
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:

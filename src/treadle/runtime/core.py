@@ -60,6 +60,7 @@ class Runtime:
         self.closing = False
         self.closed = False
         self._models: dict[object, Model] = {}
+        self._demanding: tuple[int, list[Tool]] = (-1, [])
         self._checked: set[object] = set()
         self._open: WeakValueDictionary[object, OpenSession] = WeakValueDictionary()
         self._recent: deque[OpenSession] = deque(maxlen=64)
@@ -83,6 +84,13 @@ class Runtime:
             yield tool
             if isinstance(tool, Delegate) and tool.runtime not in (self, *seen):
                 yield from tool.runtime.reachable_tools((self, *seen))
+
+    def demanding_tools(self) -> list[Tool]:
+        """Those that need something of a run: a principal, or someone to approve them."""
+        if self._demanding[0] != self.tools.version:
+            found = [t for t in self.reachable_tools() if t.approval or t.needs_principal]
+            self._demanding = self.tools.version, found
+        return self._demanding[1]
 
     def check_scopes(self, principal: Principal | None) -> None:
         """Report every mistake in the agent's and the principal's scopes at once."""

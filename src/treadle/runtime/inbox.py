@@ -70,7 +70,16 @@ class Inbox:
             raise ConfigError(f"A decision is True or False, not {approved!r}.")
         content = None if answer is None else to_content(answer)
         decided = log.ApprovalDecided(id, approved, self._by(by), encodable(reason), content)
-        await self._append_if(partial(approvals.decision, decided))
+
+        def if_open(state: SessionState) -> list[log.ApprovalDecided]:
+            events, asked = approvals.decision(decided, state), state.turn and state.turn.input
+            # An outside caller has no conversation in which a person could have agreed.
+            caller = asked.principal if asked and asked.options.surface == "mcp" else None
+            if approved and not content and caller and (self.principal or by == caller.id):
+                raise Forbidden("An MCP caller cannot approve their own call.")
+            return events
+
+        await self._append_if(if_open)
         if go_on:
             await self._wake()
 

@@ -32,12 +32,11 @@ class Budget:
         self.deadline = None if limits.max_seconds is None else self._now() + limits.max_seconds
         self._cost, self._priced_replies, self._priced_spent = 0.0, 0, 0
 
-    def check(self, child_steps: int = 0) -> None:
+    def check(self) -> None:
         """A sub-agent has only what the turns above it have left."""
         progress, limits = self._progress, self._limits
-        steps = len(progress.replies) + child_steps
-        if limits.max_steps is not None and steps >= limits.max_steps:
-            raise _used_up(f"{steps} steps", "max_steps")
+        if limits.max_steps is not None and progress.steps >= limits.max_steps:
+            raise _used_up(f"{progress.steps} steps", "max_steps")
         if limits.max_total_tokens is not None and progress.tokens >= limits.max_total_tokens:
             raise _used_up(f"{progress.tokens} tokens", "max_total_tokens")
         if limits.max_cost is not None and self._spent() >= limits.max_cost:
@@ -45,7 +44,7 @@ class Budget:
         if self.deadline is not None and self._now() >= self.deadline:
             raise self.out_of_time()
         if self._parent:
-            self._parent.check(steps)
+            self._parent.check()
 
     def out_of_time(self) -> LimitReached:
         return _used_up(f"{self._limits.max_seconds} seconds", "max_seconds")

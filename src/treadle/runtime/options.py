@@ -53,13 +53,17 @@ def check_run(
 ) -> None:
     """Raise for a message that could not be answered, before it is logged."""
     config, forced = runtime.config, options.force_tool
-    if not (caller.can_wait or caller.approver or caller.parent):
-        for tool in runtime.reachable_tools():
-            if tool.approval and permits(runtime, principal, tool):
-                raise ConfigError(
-                    f"The tool {tool.name!r} needs approval, and this run could never get it. "
-                    "Give the run a session, or the agent an approver."
-                )
+    unattended = not (caller.can_wait or caller.approver or caller.parent)
+    for tool in runtime.demanding_tools():
+        if tool.needs_principal and not principal:
+            raise ConfigError(
+                f"The tool {tool.name!r} acts for a user. Pass principal=, or use agent.bind(...)."
+            )
+        if tool.approval and unattended and permits(runtime, principal, tool):
+            raise ConfigError(
+                f"The tool {tool.name!r} needs approval, and this run could never get it. "
+                "Give the run a session, or the agent an approver."
+            )
     if runtime.instructions is None:
         return  # They may bring tools and a model of their own.
     if forced:

@@ -101,7 +101,7 @@ async def _run(turn: Turn, job: Job) -> None:
         if scope.expired():
             elapsed = time.perf_counter() - began
             return await cut_short(turn, call, f"it timed out after {seconds} s", duration=elapsed)
-        outcome, value = "error", _failure(error, job)
+        outcome, value = _failure(error, job)
     await finish(turn, call, outcome, value, duration=time.perf_counter() - began)
 
 
@@ -113,11 +113,11 @@ def _is_the_tools_own(error: BaseException, job: Job) -> bool:
     return not (isinstance(error, StoreError) and isinstance(job.tool, Delegate))
 
 
-def _failure(error: BaseException, job: Job) -> str:
+def _failure(error: BaseException, job: Job) -> tuple[Outcome, str]:
     if isinstance(error, ToolError):
-        return str(error)
+        return error.outcome, str(error)
     logger.error("The tool %s failed", job.tool.name, exc_info=error)
-    return f"The tool failed with {type(error).__name__}."  # Its text may hold secrets.
+    return "error", f"The tool failed with {type(error).__name__}."  # Its text may hold secrets.
 
 
 def _side_by_side(turn: Turn, calls: list[CallState]) -> list[CallState]:

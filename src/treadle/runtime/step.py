@@ -37,7 +37,7 @@ async def step(turn: Turn) -> None:
     )
     await turn.record(replied)
     if parent := turn.caller.parent:
-        await parent.spend(reply.charge(replied.at), turn.config.name)
+        await parent.spend(reply.charge(replied.at), turn.config.name, step=True)
     if replied.unfinished:
         most = turn.config.max_continuations
         latest = turn.progress.replies[-most - 1 :]

@@ -105,10 +105,10 @@ class Turn:
     async def record(self, *events: log.Event, durable: bool = False) -> None:
         await self.log.append(events, claim=self._claim, durable=durable)
 
-    async def spend(self, charge: Charge, source: str) -> None:
+    async def spend(self, charge: Charge, source: str, *, step: bool = False) -> None:
         """Count a request that was made on this turn's behalf, here and in those above."""
         for turn in self.lineage:
-            await turn.record(log.Spent(charge, source))
+            await turn.record(log.Spent(charge, source, step))
 
     async def reveal(self, *names: str) -> None:
         """Offer deferred tools for the rest of the session."""

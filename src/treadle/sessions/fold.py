@@ -105,6 +105,7 @@ def _compacted(state: SessionState, event: log.Compacted) -> None:
 def _spent(state: SessionState, event: log.Spent) -> None:
     turn = state.turns[-1]  # A manual compaction is charged to the turn before it.
     turn.spent.append(event)
+    turn.steps += event.step
     turn.tokens += event.charge.usage.total_tokens
 
 
@@ -124,6 +125,7 @@ def _replied(state: SessionState, turn: TurnState, event: log.Replied) -> None:
     text = reply.text or reply.refusal or ""
     turn.text = turn.text + text if turn.replies and turn.replies[-1].unfinished else text
     turn.replies.append(event)
+    turn.steps += 1
     turn.tokens += reply.usage.total_tokens
     turn.calls = {
         id: CallState(id, call) for id, call in zip(event.call_ids, reply.tool_calls, strict=True)

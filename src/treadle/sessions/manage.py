@@ -1,7 +1,7 @@
 """Whole sessions: fork, export, import, delete, and the requests that wait in them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -25,49 +25,79 @@ async def fork_session(
         raise StoreError(f"Session {session!r} has {len(starts)} turns, not {abs(turns)}.")
     if turns is not None and turns < len(starts):
         events = events[: starts[turns] - 1]
+    return await _create(store, SessionId(id or new_id()), _forked(session, events))
+
+
+def _forked(original: SessionId, events: Sequence[log.Event]) -> list[log.Event]:
+    """A copy with nothing left to run, since whatever is open goes on in the original."""
     state = fold(events)
     assert state.started
-    copy = [log.SessionStarted(state.started.agent, state.started.owner, forked_from=session)]
-    kept = [event for event in events[1:] if event.id not in state.queue]
-    if state.turn:  # It goes on in the original, so the fork must not run its calls too.
+    copy: list[log.Event] = [
+        log.SessionStarted(state.started.agent, state.started.owner, forked_from=original),
+        *(event for event in events[1:] if event.id not in state.queue),
+    ]
+    if state.turn:
         for call in state.turn.calls.values():
             if not call.finished:
                 text = Text("The conversation was forked before this call had a result.")
                 outcome: log.Outcome = "unknown" if call.started else "not_run"
-                kept.append(log.CallFinished(call.id, call.call.name, outcome, (text,)))
-        kept.append(log.TurnEnded("cancelled"))
-    return await _create(store, SessionId(id or new_id()), [*copy, *kept])
+                copy.append(log.CallFinished(call.id, call.call.name, outcome, (text,)))
+        copy.append(log.TurnEnded("cancelled"))
+    return copy
 
 
 class _Export(msgspec.Struct):
     format: int
     session: SessionId
     events: msgspec.Raw
+    children: "list[_Export]"
 
 
 async def export_session(store: Store, session: SessionId) -> bytes:
-    """One JSON document with the whole log."""
+    """One JSON document with the whole log, and those of its sub-agents."""
     from treadle.sessions.stores.codec import FORMAT, encode
 
-    lines = b",\n".join(map(encode, await _existing(store, session)))
-    return msgspec.json.encode(_Export(FORMAT, session, msgspec.Raw(b"[\n%b\n]" % lines))) + b"\n"
+    async def export(id: SessionId) -> _Export:
+        lines = b",\n".join(map(encode, await _existing(store, id)))
+        children = [await export(child.id) for child in await store.sessions(parent=id)]
+        return _Export(FORMAT, id, msgspec.Raw(b"[\n%b\n]" % lines), children)
+
+    return msgspec.json.encode(await export(session)) + b"\n"
 
 
 async def import_session(store: Store, data: bytes, *, id: str | None = None) -> SessionId:
-    """Add an exported session, under its own id or another. It never overwrites one."""
-    from treadle.sessions.stores.codec import FORMAT
-
+    """Add an exported session or, under another `id`, a fork of it. Nothing is overwritten."""
     try:
         export = msgspec.json.decode(data.decode("utf-8-sig"), type=_Export)
-        if export.format > FORMAT:
-            raise StoreError(f"This export has format {export.format}. Upgrade Treadle to read it.")
-        events = msgspec.json.decode(export.events, type=list[log.LogEvent])
-        if type(events[0]) is not log.SessionStarted:
-            raise ValueError("it does not begin with SessionStarted")
-        fold(events)
+        logs = dict(_logs_in(export))
     except (ValueError, LookupError, AssertionError, RecursionError) as error:
         raise StoreError(f"This is not a whole exported session: {error!r}") from error
-    return await _create(store, SessionId(id or export.session), events)
+    if id and id != export.session:
+        return await _create(store, SessionId(id), _forked(export.session, logs[export.session]))
+    if await store.read(export.session):
+        raise _exists(export.session)
+    for session, events in logs.items():  # Children first, so that no parent lacks its own.
+        if session == export.session or not await store.read(session):
+            await _create(store, session, events)
+    return export.session
+
+
+def _logs_in(
+    export: _Export, parent: SessionId | None = None
+) -> Iterator[tuple[SessionId, Sequence[log.Event]]]:
+    from treadle.sessions.stores.codec import FORMAT
+
+    if export.format > FORMAT:
+        raise StoreError(f"This export has format {export.format}. Upgrade Treadle to read it.")
+    events = msgspec.json.decode(export.events, type=list[log.LogEvent])
+    if type(events[0]) is not log.SessionStarted or parent not in (None, events[0].parent):
+        raise ValueError(f"the log of {export.session!r} does not begin with its SessionStarted")
+    if [event.seq for event in events] != list(range(1, len(events) + 1)):
+        raise ValueError(f"the events of {export.session!r} are not numbered from 1, with no gap")
+    fold(events)
+    for child in export.children:
+        yield from _logs_in(child, export.session)
+    yield export.session, events
 
 
 async def delete_session(store: Store, session: SessionId) -> None:
@@ -123,5 +153,9 @@ async def _create(store: Store, session: SessionId, events: Sequence[log.Event])
         session, [first, *events[1:]], after=0, exclusive=True, durable=True
     )
     if written[0].id != first.id:
-        raise StoreError(f"Session {session!r} already exists. Choose another id.")
+        raise _exists(session)
     return session
+
+
+def _exists(session: SessionId) -> StoreError:
+    return StoreError(f"Session {session!r} already exists. Choose another id.")

@@ -44,6 +44,7 @@ class TurnState:
     replies: list[log.Replied] = field(default_factory=list)
     results: list[log.CallFinished] = field(default_factory=list)
     spent: list[log.Spent] = field(default_factory=list)
+    steps: int = 0
     tokens: int = 0
     text: str = ""
     answered: bool = False

@@ -79,6 +79,8 @@ class Tool:
     target: Target = "tool"
     granted: bool = False
     """It needs no scope, because it touches only its own session."""
+    needs_principal: bool = False
+    """It acts for a user, so a run that has no principal is a `ConfigError`."""
     deferred: bool = False
     """It is not offered until `Turn.reveal` names it."""
     remember: Callable[[str], str] | None = None

@@ -203,6 +203,8 @@ class Spent(Event, frozen=True):
 
     charge: Charge
     source: str
+    step: bool = False
+    """It was a sub-agent's step, and counts as one of this turn's."""
 
 
 class Compacted(Event, frozen=True):
