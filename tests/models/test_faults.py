@@ -238,6 +238,30 @@ async def test_a_reply_past_the_size_limit_is_refused_once(stream):
     assert len(server.requests) == 1
 
 
+@pytest.mark.parametrize(
+    ("protocol", "body"),
+    [
+        ("openai-chat", {"choices": [{"message": {}}], "usage": {"prompt_tokens": [1]}}),
+        ("anthropic", {"content": [{"type": "tool_use", "id": 7, "name": "f"}]}),
+        ("gemini", {"candidates": [{"content": {"parts": [{"functionCall": "f"}]}}]}),
+        ("openai-responses", {"output": [{"type": "message", "content": [None]}]}),
+    ],
+)
+async def test_a_field_of_the_wrong_type_is_a_model_error(protocol, body):
+    with pytest.raises(ModelError, match="not in this protocol"):
+        await read(body, protocol)
+
+
+async def test_counts_written_as_floats_become_integers():
+    reply = await read({"choices": [{"message": {}}], "usage": {"prompt_tokens": 5.0}})
+    assert repr(reply.usage) == "Usage(input_tokens=5)"
+
+
+async def test_a_listeners_own_bug_is_not_blamed_on_the_model():
+    with pytest.raises(AttributeError):
+        await read(chat_stream({"content": "Hi"}), emit=lambda event: event.missing)
+
+
 async def test_an_unreachable_server_is_named():
     async with Server() as server:
         model = server.model(max_retries=0)

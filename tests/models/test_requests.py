@@ -127,7 +127,7 @@ def in_gemini(**fields):
     ("name", "thinking", "fields"),
     [
         ("qwen-plus", True, {"enable_thinking": True}),
-        ("qwen-plus", "off", {"enable_thinking": False}),
+        ("qwen-plus", "Off", {"enable_thinking": False}),
         ("deepseek-flash", False, {"thinking": {"type": "disabled"}}),
         ("deepseek-flash", "medium", {"thinking": {"type": "enabled"}, "reasoning_effort": "high"}),
         ("gpt-6-luna", "low", {"reasoning": {"effort": "low", "summary": "auto"}}),

@@ -2,14 +2,16 @@
 
 import logging
 from functools import cached_property
+from traceback import walk_tb
 from typing import TYPE_CHECKING, Any
 
-from msgspec import Raw, json
+from msgspec import Raw, ValidationError, convert, json, to_builtins
 from msgspec.structs import replace
 
 from treadle.errors import ConfigError, MediaRefused, ModelError
 from treadle.models.backend import Attempt, Backend, PreparedRequest, asking_for_output
 from treadle.models.builder import ReplyBuilder
+from treadle.models.failures import unreadable
 from treadle.models.history import ONE_OFF, History, to_json
 from treadle.models.options import Options
 from treadle.models.protocols import get_protocol
@@ -77,6 +79,7 @@ class Endpoint(Backend):
         route = self._route or await self._connect()
         body, tools, origin = self._encode(request, native)
         target = self.target
+        pricing = self.options.pricing or target.provider.pricing
 
         async def attempt(emit: Emit | None) -> Reply:
             reply = ReplyBuilder(emit, tools.real_names)
@@ -84,10 +87,15 @@ class Endpoint(Backend):
             try:
                 await Exchange(route, parser).run(body)
                 parser.finish()
+                built = reply.build(target.model, target.provider.name, origin, pricing)
+                # A field of the wrong type would be saved, and then make its log unreadable.
+                return convert(to_builtins(built), Reply, strict=False)
             except ModelError as error:
                 raise self._attributed(error, request) from None
-            pricing = self.options.pricing or target.provider.pricing
-            return reply.build(target.model, target.provider.name, origin, pricing)
+            except (AttributeError, TypeError, ValidationError) as error:
+                if not _arose_in_reading(error):
+                    raise
+                raise self._attributed(unreadable(error), request) from error
 
         return attempt
 
@@ -262,6 +270,12 @@ class Endpoint(Backend):
             retry_after=error.retry_after,
             source=source,
         )
+
+
+def _arose_in_reading(error: Exception) -> bool:
+    """Whether the response is to blame, and not a listener that was called on the way."""
+    modules = (frame.f_globals["__name__"] for frame, _ in walk_tb(error.__traceback__))
+    return all(module.startswith(("treadle.models", "treadle.types")) for module in modules)
 
 
 def _overlaid(headers: dict[str, str], others: dict[str, str]) -> dict[str, str]:

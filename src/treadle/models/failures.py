@@ -76,6 +76,10 @@ def failure(
     return ModelError(message, status=status, retryable=retryable, retry_after=wait)
 
 
+def unreadable(error: Exception) -> ModelError:
+    return ModelError(f"The reply is cut off or not in this protocol: {error}", retryable=True)
+
+
 def _fields(body: Any) -> dict[str, Any]:
     """The innermost object that describes the error."""
     if isinstance(body, bytes):

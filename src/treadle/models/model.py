@@ -310,7 +310,8 @@ def _checked(given: dict[str, Any]) -> tuple[Options, Settings]:
             values[key] = (values[key],)
     if "ca_file" in values:
         values["ca_file"] = os.fspath(values["ca_file"])
-    thinking_level(values.get("thinking"))
+    if isinstance(values.get("thinking"), str):
+        values["thinking"] = thinking_level(values["thinking"].strip().lower())
     try:
         return msgspec.convert(values, Options), msgspec.convert(values, Settings)
     except msgspec.ValidationError as error:

@@ -43,6 +43,7 @@ def find_target(name: str, provider: str | None, protocol: str | None, url: str 
     if not protocol:  # Gemini's Chat endpoint, and Azure's by deployment, show in the path.
         is_chat = row.name in ("gemini", "azure") and re.search(r"beta/openai|/deployments/", url)
         protocol = "openai-chat" if is_chat else row.protocol
+    protocol = protocol.lower()
     origin = f"{protocol} {row.name or host_of(url)} {name}"
     return Target(name, row, protocol, url.rstrip("/"), row.quirks_of(name), origin)
 

@@ -9,7 +9,7 @@ from msgspec import DecodeError
 from yarl import URL
 
 from treadle.errors import ModelError
-from treadle.models.failures import failure
+from treadle.models.failures import failure, unreadable
 from treadle.models.pool import current_pool, tls_context
 from treadle.models.protocols.base import Parser
 from treadle.models.sse import EventSplitter
@@ -179,7 +179,7 @@ class Exchange:
                 event = parser.decode_event(self._mend(data))
             except (DecodeError, RecursionError) as error:
                 if b"}\n{" not in data and not data.endswith(b"\n[DONE]"):
-                    raise _unreadable(error) from None
+                    raise unreadable(error) from None
                 for line in data.split(b"\n"):  # Events with no blank line between them.
                     self._rescue(line)
             else:
@@ -193,7 +193,7 @@ class Exchange:
                 reply = self.parser.decode_whole(self._mend(body, streamed=False))
         except (DecodeError, RecursionError) as error:
             is_report = body.startswith(b"<") or b'"error"' in body[:100]
-            raise (failure(body[:MAX_ERROR_BYTES]) if is_report else _unreadable(error)) from None
+            raise (failure(body[:MAX_ERROR_BYTES]) if is_report else unreadable(error)) from None
         self.parser.whole(reply)
         if not self.parser.complete:
             raise failure(body[:MAX_ERROR_BYTES])
@@ -224,10 +224,6 @@ def _large(body: bytes) -> aiohttp.BytesIOPayload:
     from io import BytesIO
 
     return aiohttp.BytesIOPayload(BytesIO(body))
-
-
-def _unreadable(error: Exception) -> ModelError:
-    return ModelError(f"The reply is cut off or in another protocol: {error}", retryable=True)
 
 
 async def _read_up_to(content: aiohttp.StreamReader, limit: int) -> bytes:

@@ -15,7 +15,7 @@ _PROTOCOLS: "Registry[WireProtocol | None]" = Registry(
 
 
 def register_protocol(name: str, protocol: "WireProtocol") -> Undo:
-    return _PROTOCOLS.register(name, protocol)
+    return _PROTOCOLS.register(name.lower(), protocol)
 
 
 def check_protocol(name: str) -> None:

@@ -269,9 +269,9 @@ class Anthropic(WireProtocol):
 
     def abandoned(self, parts: list[Part]) -> list[Part]:
         states = [part.state for part in parts if type(part) is Opaque]
-        answered = {state.get("tool_use_id") for state in states}
+        answered = [state.get("tool_use_id") for state in states]
         waiting = [
-            s for s in states if s.get("type") == "server_tool_use" and s["id"] not in answered
+            s for s in states if s.get("type") == "server_tool_use" and s.get("id") not in answered
         ]
         return [part for part in parts if not (type(part) is Opaque and part.state in waiting)]
 

@@ -34,7 +34,7 @@ class Function(Struct, gc=False):
 
 class Call(Struct, gc=False):
     index: int | None = None
-    id: str | None = None
+    id: str | int | None = None
     function: Function | None = None
     extra_content: Json | None = None
 
@@ -128,7 +128,17 @@ class ChatParser(Parser):
                         self._content_parts(content)
                 if delta.tool_calls:
                     for call in delta.tool_calls:
-                        self._call(call)
+                        block, function = self._by_index.get(call.index), call.function
+                        if (
+                            block
+                            and function
+                            and type(piece := function.arguments) is str
+                            and piece
+                            and not (call.id or function.name or call.extra_content)
+                        ):  # Nearly every fragment just goes on with its call.
+                            self.reply.arguments(block, piece)
+                        else:
+                            self._call(call)
                 if (
                     delta.refusal
                     or delta.annotations
@@ -221,7 +231,7 @@ class ChatParser(Parser):
 
     def _block_for(self, call: Call, name: str, piece: str) -> Block:
         """Servers omit the index or repeat 0, and omit, repeat or change ids and names."""
-        name, id = self.reply.tool_names.get(name, name), call.id or ""
+        name, id = self.reply.tool_names.get(name, name), str(call.id or "")
         block = self._by_id.get((call.index, id)) or self._by_index.get(call.index)
         if block is None and not name:
             block = self._latest if self._latest and id in ("", self._latest.id) else None

@@ -225,7 +225,8 @@ class OpenAIResponses(WireProtocol):
         self, request: Request, target: Target, items: list[Raw], tools: list[Raw], stream: bool
     ) -> Json:
         settings = request.settings
-        include = [] if target.model.startswith("gpt-4") else ["reasoning.encrypted_content"]
+        # Models that do not reason refuse to include it.
+        include = [] if "gpt-4" in target.model else ["reasoning.encrypted_content"]
         if settings.web_search and target.provider.name != "xai":
             include.append("web_search_call.action.sources")
         return present(
