@@ -34,7 +34,7 @@ def load_agent(
     else:
         agent = _imported(found)
     if model or base_url:
-        agent.model = _served_at(base_url, model or agent.model)
+        agent.model = served_at(base_url, model or agent.model)
     if store is not None:
         keep_sessions_in(store, agent)
     return agent
@@ -60,7 +60,7 @@ def _imported(reference: str) -> Agent[Any]:
     return found
 
 
-def _served_at(
+def served_at(
     base_url: str | None, model: Model | ModelAdapter | str | None
 ) -> Model | ModelAdapter | str:
     if not (model := model or os.environ.get("TREADLE_MODEL", "").strip()):

@@ -106,7 +106,7 @@ def _as_data(annotation: Any) -> Any:
 
 def _refuse_unknown_keys(value: Any, schema: Any, place: str) -> None:
     """As the schema would, but with the nearest valid key."""
-    kind = {dict: "object", list: "array"}.get(type(value))
+    kind = "object" if isinstance(value, dict) else "array" if isinstance(value, list) else None
     fitting = [member for member in schema.get("anyOf", [schema]) if member.get("type") == kind]
     if not kind or len(fitting) != 1:
         return

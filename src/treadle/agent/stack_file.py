@@ -62,7 +62,8 @@ def _refuse_unknown(data: dict[str, Any], types: dict[str, Any]) -> None:
 
 def _entries(key: str, data: dict[str, Any]) -> list[tuple[str, Any]]:
     """Take a list out of the data. Each entry is `name` or `name: config`."""
-    given, entries = data.pop(key, None) or [], []
+    given = data.pop(key, None) or []
+    entries: list[tuple[str, Any]] = []
     if isinstance(given, dict):
         return list(given.items())
     for entry in given if isinstance(given, list) else [given]:

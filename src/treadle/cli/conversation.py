@@ -1,13 +1,16 @@
-"""The options that `run` and `chat` share: which session, and how the model is asked."""
+"""What `run` and `chat` share: which session, and how its model is asked."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
+from msgspec.structs import replace
 
 from treadle.agent import Agent
+from treadle.agent.loading import served_at
 from treadle.cli.launches import Launch, Launches
 from treadle.errors import ConfigError
+from treadle.models import as_model
 from treadle.runtime import Session
 from treadle.runtime.options import Options
 from treadle.types import Settings
@@ -17,7 +20,7 @@ from treadle.types.settings import Effort
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Conversation:
+class Flags:
     resume: Annotated[
         bool, Parameter(name=["--continue", "-c"], help="Go on with this agent's last session.")
     ] = False
@@ -37,28 +40,54 @@ class Conversation:
         settings = Settings(thinking=self.thinking) if self.thinking else None
         return Options(surface="cli", strategy=self.strategy, settings=settings)
 
-    async def open(self, agent: Agent[Any], launch: Launch) -> Session[Any]:
+    async def open(self, agent: Agent[Any], launch: Launch) -> "Conversation":
         if self.resume + self.no_save + (self.session is not None) > 1:
             raise ConfigError("Give only one of --continue, --session and --no-save.")
         if self.no_save:
-            return agent.session()
-        if self.resume:
-            return agent.session(await _last_session(agent, launch))
-        session = agent.session(new_id() if self.session is None else self.session)
-        if (started := (await session.state()).started) and started.agent != agent.name:
-            raise ConfigError(
-                f"Session {session.id!r} is with the agent {started.agent!r}, not "
-                f"{agent.name!r}. Name that agent, or another session."
-            )
-        return session
+            return Conversation(agent, agent.session(), launch, self)
+        id = await _last_session(agent, launch) if self.resume else self.session
+        session = await session_of(agent, new_id() if id is None else id)
+        conversation = Conversation(agent, session, launch, self)
+        earlier = Launches(agent.store).get(session.id)
+        if earlier and earlier.agent == launch.agent and not (launch.model or launch.base_url):
+            conversation.use_model(earlier.model, earlier.base_url)
+        return conversation
 
-    def remember(self, agent: Agent[Any], session: Session[Any], launch: Launch) -> None:
+
+NO_FLAGS = Flags()
+
+
+@dataclass
+class Conversation:
+    agent: Agent[Any]
+    session: Session[Any]
+    launch: Launch
+    flags: Flags
+
+    @property
+    def saved(self) -> bool:
+        return not self.flags.no_save and self.agent.store != "memory"
+
+    def use_model(self, name: str | None, base_url: str | None) -> None:
+        if name or base_url:
+            self.agent.model = as_model(served_at(base_url, name or self.agent.model))
+            self.launch = replace(self.launch, model=name, base_url=base_url)
+
+    def remember(self) -> None:
         """Before each message, so that a turn that waits or crashes can be taken up again."""
-        if not self.no_save:
-            Launches(agent.store).put(session.id, launch)
+        if self.saved:
+            Launches(self.agent.store).put(self.session.id, self.launch)
 
 
-NEW_CONVERSATION = Conversation()
+async def session_of(agent: Agent[Any], id: str) -> Session[Any]:
+    """A session that is new, or is this agent's."""
+    session = agent.session(id)
+    if (started := (await session.state()).started) and started.agent != agent.name:
+        raise ConfigError(
+            f"Session {id!r} is with the agent {started.agent!r}, not {agent.name!r}. "
+            "Name that agent, or another session."
+        )
+    return session
 
 
 async def _last_session(agent: Agent[Any], launch: Launch) -> str:

@@ -9,7 +9,8 @@ from rich.text import Text
 
 from treadle import types as t
 from treadle.cli.markdown import Block, Blocks
-from treadle.cli.text import as_json, call_line, counted, inert, one_line
+from treadle.cli.text import as_json, call_line, content_text, counted, inert, one_line
+from treadle.sessions import SessionState
 from treadle.types.usage import Charge, total_cost
 
 RESULT_LINES = 5
@@ -24,15 +25,25 @@ class Display:
     """Prints what is finished. As a renderable, it is a preview of what is not."""
 
     def __init__(
-        self, console: Console, *, answers: bool = True, whole: bool = False, indent: int = 0
+        self,
+        console: Console,
+        *,
+        answers: bool = True,
+        inputs: bool = False,
+        whole: bool = False,
+        indent: int = 0,
     ) -> None:
         """Without `answers`, a reply that calls nothing is left for the caller to print.
 
-        With `whole`, no call or result is shortened.
+        With `inputs`, what the user said and how turns ended are printed too. With `whole`, no
+        call or result is shortened.
         """
         self.console = console
         self.doing = "working"
         self._answers = answers
+        self.queued: dict[str, str] = {}
+        """Messages that no turn has taken yet."""
+        self._inputs = inputs
         self._whole = whole
         self._indent = indent
         self._blocks = Blocks()
@@ -85,15 +96,34 @@ class Display:
             case t.TurnEnded():
                 self._end_reply(keep=True)
                 self._calls.clear()
+                if self._inputs and event.status == "cancelled":
+                    self.line("The turn was cancelled.", "yellow")
+                elif self._inputs and event.status == "failed":
+                    self.line(f"Error: {event.error or event.error_type}", "red")
+            case t.InputQueued() if self._inputs and event.message:
+                parts = [it for it in event.message.parts if isinstance(it, t.Content)]
+                self.queued[event.id] = content_text(parts)
+            case t.InputTaken() if event.input_id in self.queued:
+                self.said(self.queued.pop(event.input_id))
+            case t.ApprovalDecided() if self._whole:
+                self.line(
+                    f"{'Approved' if event.approved else 'Rejected'} by {event.by}.", "yellow"
+                )
+            case t.CallResolved():
+                found = content_text(event.content)
+                self.line(f"{event.by} settled call {event.call_id}: {found}", "yellow")
 
     def line(self, text: str, style: str = "") -> None:
         self._print(Text(inert(text), style), "line")
 
     def said(self, text: str) -> None:
         """A message of the user's."""
-        self._print(Text.assemble(("› ", "bold green"), (inert(text), "bold")), "said")
+        if not self._whole and (more := text.count("\n") - 2 * RESULT_LINES) > 0:
+            text = f"{text.rsplit(chr(10), more)[0]}\n… {counted(more, 'more line')}"
+        text = inert(text).replace("\n", "\n  ")
+        self._print(Text.assemble(("› ", "bold green"), (text, "bold")), "said")
 
-    def request(self, request: t.Pending) -> None:
+    def request(self, request: t.Pending, footer: str = "") -> None:
         """Nothing is shortened, since this is what a person agrees to."""
         lines = [Text(f"? {one_line(request.tool, 200)}", "bold yellow")]
         lines[0].append(f"  {one_line(request.reason, 500)}", "not bold dim")
@@ -103,6 +133,7 @@ class Display:
             label = f"  {one_line(name, 200)}: "
             shown = f"\n{shown}".replace("\n", "\n  │ ") if "\n" in shown else shown
             lines.append(Text.assemble((label, "yellow"), shown))
+        lines += [Text(inert(footer))] * bool(footer)
         self._print(Text("\n").join(lines), "request")
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
@@ -172,8 +203,7 @@ class Display:
             self._call(event.call_id, call.name, call.arguments)
         children = self._children.pop(event.call_id, None)
         self._output, self.doing = "", "working"
-        parts = (it.text if isinstance(it, t.Text) else f"[{it.label}]" for it in event.content)
-        lines = "\n".join(parts).strip("\n").split("\n")
+        lines = content_text(event.content).strip("\n").split("\n")
         if not self._whole:
             width, more = max(self.console.width - self._indent - 6, 20), len(lines) - RESULT_LINES
             width *= 3 if len(lines) == 1 else 1
@@ -196,6 +226,11 @@ class Display:
         if self._indent:
             what = Padding(what, (0, 0, 0, self._indent), expand=False)
         console.print(what, soft_wrap=isinstance(what, Text) and not console.is_terminal)
+
+
+def charges_of(state: SessionState) -> list[Charge]:
+    replies = [it.reply.charge(it.at) for turn in state.turns for it in turn.replies]
+    return replies + [it.charge for turn in state.turns for it in turn.spent]
 
 
 def spending(charges: Sequence[Charge]) -> str:

@@ -5,6 +5,7 @@ written by someone else, and must not choose what code runs or which server is a
 """
 
 import os
+import shlex
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ from typing import Any
 import msgspec
 
 from treadle.agent import Agent
-from treadle.agent.places import data_folder, locate
-from treadle.cli.options import AgentOptions
+from treadle.agent.places import data_folder, locate, named_agents
+from treadle.cli.options import AgentOptions, default_store
+from treadle.errors import ConfigError
 
 
 class Launch(msgspec.Struct, frozen=True):
@@ -27,9 +29,21 @@ class Launch(msgspec.Struct, frozen=True):
     def of(cls, reference: str, options: AgentOptions) -> "Launch":
         return cls(str(locate(reference)), os.getcwd(), options.model, options.base_url)
 
+    @property
+    def name(self) -> str:
+        """The shortest way to name its agent."""
+        names = (name for name, folder in named_agents().items() if str(folder) == self.agent)
+        return next(names, self.agent)
+
     def load(self, store: str | None) -> Agent[Any]:
         """Its tools and modules may use relative paths, so this goes back to its folder."""
-        os.chdir(self.folder)
+        try:
+            os.chdir(self.folder)
+        except OSError as error:
+            raise ConfigError(
+                f"The session was started in {self.folder}: {error.strerror}. To go on in the "
+                "current folder, name its agent with --agent."
+            ) from error
         return AgentOptions(model=self.model, base_url=self.base_url, store=store).load(self.agent)
 
 
@@ -57,6 +71,15 @@ class Launches:
     def _path(self, session: str) -> Path:
         key = f"{self._store.rstrip('/')}\n{session}".encode(errors="replace")
         return data_folder() / "launches" / sha256(key).hexdigest()[:32]
+
+
+def store_flag(store: object) -> str:
+    """What a later command needs in order to find this store. A URL may hold a password."""
+    if not isinstance(store, str | os.PathLike):
+        return " --agent AGENT"
+    if (name := absolute(store)) == default_store():
+        return ""
+    return f" --store {'URL' if '://' in name else shlex.quote(name)}"
 
 
 def absolute(store: str | os.PathLike[str]) -> str:

@@ -24,6 +24,12 @@ AgentName = Annotated[
         completer=lambda _: list(named_agents()),
     ),
 ]
+ModelName = Annotated[
+    str | None, Parameter(alias="-m", help="Use this model in place of the agent's.")
+]
+BaseUrl = Annotated[
+    str | None, Parameter(help="The model's server, such as http://localhost:8000/v1.")
+]
 StoreName = Annotated[
     str | None,
     Parameter(
@@ -41,12 +47,8 @@ def default_store() -> str:
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class AgentOptions:
-    model: Annotated[
-        str | None, Parameter(alias="-m", help="Use this model in place of the agent's.")
-    ] = None
-    base_url: Annotated[
-        str | None, Parameter(help="The model's server, such as http://localhost:8000/v1.")
-    ] = None
+    model: ModelName = None
+    base_url: BaseUrl = None
     store: StoreName = None
 
     def load(self, reference: str) -> Agent[Any]:

@@ -29,7 +29,7 @@ def preview(display: Display) -> Iterator[None]:
         live.refresh()
         timer = loop.call_later(FRAME, redraw)
 
-    timer = loop.call_later(FRAME, redraw)
+    timer: asyncio.Handle = loop.call_later(FRAME, redraw)
     try:
         with live:
             yield

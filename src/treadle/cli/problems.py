@@ -25,7 +25,7 @@ def report(error: Exception) -> None:
 class Warnings(logging.Handler):
     """Shows what is logged, such as a tool's exception, with only the user's lines of it."""
 
-    def __init__(self, show: Callable[[str], None] = note) -> None:
+    def __init__(self, show: Callable[[str], object] = note) -> None:
         super().__init__(logging.WARNING)
         self.show = show
 

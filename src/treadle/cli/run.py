@@ -7,7 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from treadle.cli.conversation import NEW_CONVERSATION, Conversation
+from treadle.cli.conversation import NO_FLAGS, Flags
 from treadle.cli.launches import Launch
 from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions
 from treadle.cli.turns import Output
@@ -24,12 +24,10 @@ async def run(
     attach: Annotated[tuple[Path, ...], Parameter(alias="-a", show_default=False)] = (),
     tool: str | None = None,
     json: bool = False,
-    conversation: Conversation = NEW_CONVERSATION,
+    flags: Flags = NO_FLAGS,
     options: AgentOptions = NO_OPTIONS,
 ) -> int:
     """Send an agent one message.
-
-    It exits with 0 if the turn completed, 3 if it waits for approval, and 1 if it failed.
 
     Args:
         message: What to say. Piped input comes before it.
@@ -38,16 +36,15 @@ async def run(
         json: Print each event as a line of JSON, and then the result.
     """
     async with options.load(agent) as loaded:
-        launch = Launch.of(agent, options)
-        session = await conversation.open(loaded, launch)
+        conversation = await flags.open(loaded, Launch.of(agent, options))
         content = [*map(attachment, attach)]
         if text := "\n\n".join(filter(str.strip, (_piped(), " ".join(message)))):
             content.append(Text(text))
         if not content:
             raise ConfigError(f"There is no message. Give one, or use `treadle chat {agent}`.")
-        conversation.remember(loaded, session, launch)
-        output = Output(json=json, store=options.store, saved=not conversation.no_save)
-        run_options = conversation.options
+        conversation.remember()
+        output = Output(loaded.store if conversation.saved else None, json=json)
+        session, run_options = conversation.session, flags.options
         run_options["force_tool"] = tool
         return await output.finish(session, session.stream(content, **run_options))
 

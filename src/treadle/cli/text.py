@@ -2,7 +2,13 @@
 
 import json
 import re
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from treadle.types import Content, Text
+
+if TYPE_CHECKING:
+    from treadle.tools import Tool
 
 # Control characters, lone surrogates, and the marks that reorder or hide what is around them.
 _UNSAFE = re.compile(
@@ -28,6 +34,24 @@ def call_line(name: str, arguments: dict[str, Any] | None) -> str:
     if arguments is None:
         return f"{name}(…)"
     return f"{name}({', '.join(f'{key}={as_json(value)}' for key, value in arguments.items())})"
+
+
+def content_text(content: Iterable[Content]) -> str:
+    return "\n".join(it.text if isinstance(it, Text) else f"[{it.label}]" for it in content)
+
+
+def tool_list(tools: "Iterable[Tool]") -> str:
+    lines = []
+    for tool in tools:
+        schema = tool.spec.parameters
+        required = schema.get("required", ())
+        names = [name if name in required else f"[{name}]" for name in schema.get("properties", ())]
+        lines.append(
+            f"{tool.name}({', '.join(names)}){'  needs approval' * (tool.approval is True)}"
+        )
+        if summary := tool.description.strip().partition("\n")[0]:
+            lines.append(f"    {one_line(summary, 160)}")
+    return "\n".join(lines) or "There are no tools."
 
 
 def counted(number: int, noun: str) -> str:

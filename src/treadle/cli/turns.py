@@ -1,15 +1,14 @@
 """Taking a turn as far as it goes, for a command that then exits."""
 
 import getpass
-import shlex
 import sys
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
-import msgspec
-
 from treadle.cli import exits
 from treadle.cli.display import Display, spending, terminal
+from treadle.cli.launches import store_flag
+from treadle.cli.tables import print_json
 from treadle.errors import ApprovalClosed, TreadleError
 from treadle.runtime import RunStream, Session
 from treadle.types import Pending, Result
@@ -37,10 +36,11 @@ async def take_answer(
 class Output:
     """A terminal gets it all. A pipe gets the answer alone, with the activity on stderr."""
 
-    def __init__(self, *, json: bool = False, store: str | None = None, saved: bool = True) -> None:
+    def __init__(self, store: object, *, json: bool = False) -> None:
+        """`store` is where the session is saved, or `None` if it is not."""
         self._json = json
-        self._saved = saved
-        self._store = f" --store {shlex.quote(store)}" if store and "://" not in store else ""
+        self._store = store
+        self._saved = store not in (None, "memory")
         self._piped = not sys.stdout.isatty()
         self.display = Display(terminal(stderr=self._piped or json), answers=not self._piped)
 
@@ -51,7 +51,7 @@ class Output:
             result = await self._watch(session.stream())
         if self._json:
             self._print_result(result)
-        elif self._piped and result.status == "completed" and result.text:
+        elif self._piped and result.status == "completed" and result.steps:
             print(result.text.removesuffix("\n"), flush=True)
         if self.display.console.is_terminal and (spent := spending(result.charges)):
             self.display.line(spent, "dim")
@@ -78,8 +78,8 @@ class Output:
         if result.status == "cancelled":
             self.display.line("The turn was cancelled.", "yellow")
         for request in result.pending if self._saved else ():
-            self.display.request(request)
-            self.display.line(f"Waiting: treadle approvals approve {request.id}{self._store}")
+            where = store_flag(self._store)
+            self.display.request(request, f"Waiting: treadle approvals approve {request.id}{where}")
         return exits.OF_STATUS[result.status]
 
     async def _watch(self, run: RunStream[Any]) -> Result[Any]:
@@ -87,7 +87,7 @@ class Output:
             with self._preview():
                 async with run:
                     async for event in run:
-                        (_print_json if self._json else self.display.show)(event)
+                        (print_json if self._json else self.display.show)(event)
         except TreadleError as error:
             if self._json and error.result:
                 self._print_result(error.result, error=str(error))
@@ -104,12 +104,7 @@ class Output:
 
     def _print_result(self, result: Result[Any], **more: str) -> None:
         names = ("status", "session", "text", "pending", "usage", "cost")
-        _print_json({"type": "Result"} | {name: getattr(result, name) for name in names} | more)
-
-
-def _print_json(value: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.encode(value) + b"\n")
-    sys.stdout.buffer.flush()
+        print_json({"type": "Result"} | {name: getattr(result, name) for name in names} | more)
 
 
 async def _ask() -> str | None:

@@ -1,0 +1,97 @@
+"""`treadle approvals`."""
+
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+from treadle.cli import exits
+from treadle.cli.display import Display, terminal
+from treadle.cli.problems import note
+from treadle.cli.stored import AS_BEFORE, HERE, GoingOn, Stored, Where
+from treadle.cli.tables import AsJson, print_json, print_table, when
+from treadle.cli.text import call_line
+from treadle.cli.turns import Output, user
+from treadle.errors import ApprovalClosed
+from treadle.sessions import pending_requests
+from treadle.types import Pending
+
+approvals = App(name="approvals", help="List and decide the calls that wait for approval.")
+
+By = Annotated[str | None, Parameter(help="Who decides, for the log. By default your user name.")]
+RecordOnly = Annotated[
+    bool, Parameter(help="Leave the turn for `treadle sessions resume`.", show_default=False)
+]
+
+
+@approvals.command(name="list")
+async def list_requests(*, json: AsJson = False, where: Where = HERE) -> None:
+    """List the open requests, oldest first."""
+    async with where.open() as stored:
+        requests = await _open_requests(stored)
+    console = terminal()
+    if json:
+        for request in requests:
+            print_json(request)
+    elif not requests:
+        note("Nothing waits for approval.")
+    elif console.is_terminal:
+        display = Display(console)
+        for it in requests:
+            facts = (it.agent, it.principal, f"session {it.session}", when(it.asked_at))
+            display.request(it, f"{it.id}  {' · '.join(filter(None, facts))}")
+    else:
+        rows = [(it.id, it.session, it.agent, call_line(it.tool, it.arguments)) for it in requests]
+        print_table((), rows)
+
+
+@approvals.command
+async def approve(
+    id: str, /, *, by: By = None, record_only: RecordOnly = False, where: GoingOn = AS_BEFORE
+) -> int:
+    """Approve a request, and carry its turn on.
+
+    Args:
+        id: The request, as `treadle approvals list` shows it.
+    """
+    return await _decide(id, True, "", by, record_only, where)
+
+
+@approvals.command
+async def reject(
+    id: str,
+    /,
+    *reason: str,
+    by: By = None,
+    record_only: RecordOnly = False,
+    where: GoingOn = AS_BEFORE,
+) -> int:
+    """Reject a request, and carry its turn on.
+
+    Args:
+        id: The request, as `treadle approvals list` shows it.
+        reason: What the model is told.
+    """
+    return await _decide(id, False, " ".join(reason), by, record_only, where)
+
+
+async def _open_requests(stored: Stored) -> list[Pending]:
+    return await pending_requests(stored.store, agent=stored.agent.name if stored.named else None)
+
+
+async def _decide(
+    id: str, approved: bool, reason: str, by: str | None, record_only: bool, where: GoingOn
+) -> int:
+    async with where.open() as stored:
+        request = next((it for it in await _open_requests(stored) if it.id == id), None)
+        if not request:
+            raise ApprovalClosed(
+                f"There is no open request {id!r}: it may have been decided or withdrawn, or "
+                "have expired. See `treadle approvals list`."
+            )
+        if record_only:
+            session = stored.agent.session(request.session)
+            await session.decide(id, approved, by=by or user(), reason=reason)
+            return exits.COMPLETED
+        async with where.session(stored, request.session) as session:
+            await session.decide(id, approved, by=by or user(), reason=reason)
+            return await Output(stored.agent.store).finish(session, session.stream())

@@ -1,0 +1,64 @@
+"""`treadle chat`."""
+
+import sys
+from contextlib import suppress
+
+from treadle.cli import exits
+from treadle.cli.conversation import NO_FLAGS, Conversation, Flags
+from treadle.cli.launches import Launch
+from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions
+from treadle.cli.slash import Commands, Leave
+from treadle.cli.turns import Output
+from treadle.runtime.host import resolved
+from treadle.tools.calling import call_maybe_async
+
+
+async def chat(
+    agent: AgentName = "assistant",
+    /,
+    *,
+    flags: Flags = NO_FLAGS,
+    options: AgentOptions = NO_OPTIONS,
+) -> int:
+    """Talk with an agent."""
+    loaded = options.load(agent)
+    try:
+        conversation = await flags.open(loaded, Launch.of(agent, options))
+        if own_chat := loaded.services.get("chat"):
+            conversation.remember()
+            await resolved(own_chat(conversation.session))
+        elif sys.stdin.isatty() and sys.stdout.isatty():
+            from treadle.cli.terminal_chat import TerminalChat
+
+            await TerminalChat(conversation).run()
+        else:
+            with suppress(Leave):
+                return await _piped(conversation)
+    finally:
+        await loaded.aclose(grace=0)
+    return exits.COMPLETED
+
+
+async def _piped(chat: Conversation) -> int:
+    """Each line is a message or a command. It stops at the first turn that does not complete."""
+    output, code = Output(chat.agent.store if chat.saved else None), exits.COMPLETED
+
+    async def resume() -> None:
+        nonlocal code
+        code = await output.finish(chat.session, chat.session.stream())
+
+    commands = Commands(chat, resume)
+    while code == exits.COMPLETED and (raw := await _next_line()):
+        line = raw.decode("utf-8-sig", "replace").strip()
+        if commands.is_command(line):
+            output.display.line(await commands.run(line))
+        elif line:
+            run = chat.session.stream(commands.message(line), **chat.flags.options)
+            code = await output.finish(chat.session, run)
+    return code
+
+
+async def _next_line() -> bytes:
+    """On a daemon thread, and with no buffer to lock, so that Ctrl-C can end the process."""
+    with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as stdin:
+        return await call_maybe_async(stdin.readline)  # type: ignore[no-any-return]

@@ -1,0 +1,212 @@
+"""`treadle sessions`."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from cyclopts import App, Parameter, validators
+
+from treadle import sessions as saved
+from treadle.cli.display import Display, charges_of, spending, terminal
+from treadle.cli.launches import store_flag
+from treadle.cli.problems import note
+from treadle.cli.stored import AS_BEFORE, HERE, GoingOn, Where
+from treadle.cli.tables import AsJson, print_json, print_table, when
+from treadle.cli.text import call_line, counted, inert
+from treadle.cli.turns import Output, user
+from treadle.errors import ConfigError, StoreError
+from treadle.runtime import past_request
+from treadle.types import CallStarted, Replied, SessionId
+
+sessions = App(name="sessions", help="List, show, copy, mend and delete saved conversations.")
+
+Id = Annotated[str, Parameter(help="The session, as `treadle sessions list` shows it.")]
+NewId = Annotated[str | None, Parameter(help="The id to give it.")]
+_SECONDS = {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+
+@sessions.command(name="list")
+async def list_sessions(
+    *,
+    limit: Annotated[int, Parameter(alias="-n", validator=validators.Number(gte=1))] = 20,
+    json: AsJson = False,
+    where: Where = HERE,
+) -> None:
+    """List sessions, last updated first.
+
+    Args:
+        limit: How many to list.
+    """
+    async with where.open() as stored:
+        found = await (stored.agent if stored.named else stored.store).sessions(limit=limit + 1)
+        statuses = [_status(saved.fold(await stored.store.read(it.id))) for it in found[:limit]]
+    listed = list(zip(found, statuses, strict=False))
+    if json:
+        for info, status in listed:
+            print_json(msgspec.structs.asdict(info) | {"status": status})
+    elif listed:
+        rows = [(it.id, it.agent, when(it.updated_at), status, it.title) for it, status in listed]
+        print_table(("session", "agent", "updated", "status", "first message"), rows)
+    else:
+        note("There are no sessions.")
+    if len(found) > limit:
+        note("There are more. Raise --limit to see them.")
+
+
+@sessions.command
+async def show(
+    session: Id, /, *, step: int | None = None, json: AsJson = False, where: Where = HERE
+) -> None:
+    """Print a conversation, or the request of one of its steps.
+
+    Args:
+        step: Print the exact request of this step, counted from 1, less its secrets.
+        json: Print a line of JSON for each event of the log.
+    """
+    async with where.open() as stored:
+        events = await stored.events(session)
+        if step is not None:
+            model, request = past_request(events, step)
+            encoded = msgspec.json.encode(model.prepare(request))
+            sys.stdout.buffer.write(msgspec.json.format(encoded) + b"\n")
+            return
+    if json:
+        for event in events:
+            print_json(event)
+        return
+    display, state, steps = Display(terminal(), whole=True, inputs=True), saved.fold(events), 0
+    for event in events:
+        if isinstance(event, Replied):
+            display.line(f"step {(steps := steps + 1)} · {event.reply.model_id}", "dim")
+        display.show(event)
+    flag = store_flag(stored.agent.store)
+    for pending in state.pending:
+        display.request(pending, f"Waiting: treadle approvals approve {pending.id}{flag}")
+    for call in _in_doubt(state):
+        display.line(
+            f"Outcome unknown: {call.call_id} {call_line(call.name, call.arguments)}", "red"
+        )
+    display.line(" · ".join(filter(None, [_status(state), spending(charges_of(state))])), "dim")
+
+
+@sessions.command
+async def export(session: Id, /, *, where: Where = HERE) -> None:
+    """Print a session's whole log as one JSON document."""
+    async with where.open() as stored:
+        sys.stdout.buffer.write(await saved.export_session(stored.store, SessionId(session)))
+
+
+@sessions.command(name="import")
+async def import_session(
+    file: Annotated[Path, Parameter(allow_leading_hyphen=True)],
+    /,
+    *,
+    id: NewId = None,
+    where: Where = HERE,
+) -> None:
+    """Add an exported session, and print its id. It never overwrites one.
+
+    Args:
+        file: What `treadle sessions export` printed, or - for piped input.
+    """
+    data = sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()
+    async with where.open() as stored:
+        imported = await saved.import_session(stored.store, data, id=id)
+        stored.launches.put(imported, None)  # An earlier session may have had this id.
+    print(inert(imported))
+
+
+@sessions.command
+async def fork(
+    session: Id, /, *, turns: int | None = None, id: NewId = None, where: Where = HERE
+) -> None:
+    """Copy a session, and print the copy's id.
+
+    Args:
+        turns: Copy only this many turns. A negative number counts from the end.
+    """
+    async with where.open() as stored:
+        copy = await saved.fork_session(stored.store, SessionId(session), turns=turns, id=id)
+        stored.launches.put(copy, stored.launches.get(session))
+    print(inert(copy))
+
+
+@sessions.command
+async def delete(session: Id, /, *more: str, where: Where = HERE) -> None:
+    """Delete sessions for good, with those of their sub-agents.
+
+    Args:
+        more: Further sessions.
+    """
+    async with where.open() as stored:
+        for id in (session, *more):  # A slip in one name deletes none.
+            await stored.events(id)
+        for id in (session, *more):
+            await saved.delete_session(stored.store, SessionId(id))
+            stored.launches.put(id, None)
+
+
+@sessions.command
+async def prune(*, older_than: str, where: Where = HERE) -> None:
+    """Delete the sessions that have long been idle, except those that run or await a decision.
+
+    Args:
+        older_than: An age in minutes, hours, days or weeks: 90m, 12h, 30d, 8w.
+    """
+    if not (age := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([mhdw])", older_than.strip())):
+        raise ConfigError(f"{older_than!r} is not an age. Write it as 90m, 12h, 30d or 8w.")
+    if where.agent:
+        raise ConfigError("prune goes through a whole store. Name that with --store, not --agent.")
+    async with where.open() as stored:
+        deleted = await saved.delete_idle_sessions(stored.store, float(age[1]) * _SECONDS[age[2]])
+        for id in deleted:
+            stored.launches.put(id, None)
+    print(f"Deleted {counted(len(deleted), 'session')}.")
+
+
+@sessions.command
+async def resume(session: Id, /, *, where: GoingOn = AS_BEFORE) -> int:
+    """Carry on a turn that crashed, failed or has been decided."""
+    async with where.open() as stored, where.session(stored, session) as opened:
+        state = await opened.state()
+        if state.idle and _last_turn(state) not in ("failed", "waiting"):
+            raise StoreError(f"Session {session!r} has no turn to resume. Send it a message.")
+        return await Output(stored.agent.store).finish(opened, opened.stream())
+
+
+@sessions.command
+async def resolve(
+    session: Id, call: str, result: str, /, *, by: str | None = None, where: Where = HERE
+) -> None:
+    """Say what came of a call whose outcome is unknown.
+
+    Args:
+        call: The call's id, as `treadle sessions show` lists it.
+        result: What you found out. The model hears it at its next step.
+        by: Who says so, for the log. By default your user name.
+    """
+    async with where.open() as stored:
+        await stored.events(session)
+        await stored.agent.session(session).resolve(call, result, by=by or user())
+
+
+def _in_doubt(state: saved.SessionState) -> list[CallStarted]:
+    """Calls that started and have no known result. Those of an open turn may still be running."""
+    calls = state.turn.calls.values() if state.turn else ()
+    unfinished = [it.started for it in calls if not (it.finished or it.resolved or it.parked)]
+    return [*state.unknown.values(), *filter(None, unfinished)]
+
+
+def _last_turn(state: saved.SessionState) -> str:
+    if not state.idle:
+        return "unfinished"
+    if not state.turns:
+        return "empty"
+    return ended.status if (ended := state.turns[-1].ended) else "waiting"
+
+
+def _status(state: saved.SessionState) -> str:
+    unknown = f", {counted(len(state.unknown), 'unknown outcome')}" if state.unknown else ""
+    return _last_turn(state) + unknown

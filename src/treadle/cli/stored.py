@@ -1,0 +1,94 @@
+"""Reaching saved sessions, and the agents that carry them on."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+from msgspec.structs import replace
+
+from treadle.agent import Agent
+from treadle.cli.conversation import session_of
+from treadle.cli.launches import Launches, absolute
+from treadle.cli.options import AgentOptions, BaseUrl, ModelName, StoreName, default_store
+from treadle.errors import ConfigError, StoreError
+from treadle.runtime import Session
+from treadle.sessions import Store
+from treadle.types import Event, SessionId
+
+
+@dataclass
+class Stored:
+    agent: Agent[Any]
+    """The one that was named, or else one that has nothing but the store."""
+    named: bool
+
+    @property
+    def store(self) -> Store:
+        assert self.agent.runtime.store
+        return self.agent.runtime.store
+
+    @property
+    def launches(self) -> Launches:
+        return Launches(self.agent.store)
+
+    async def events(self, session: str) -> list[Event]:
+        if events := await self.store.read(SessionId(session)):
+            return events
+        raise StoreError(f"There is no session {session!r}. See `treadle sessions list`.")
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Where:
+    store: StoreName = None
+    agent: Annotated[
+        str | None, Parameter(help="The sessions' agent, as `treadle run` takes it.")
+    ] = None
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Stored]:
+        agent: Agent[Any]
+        if self.agent:
+            agent = self._options().load(self.agent)
+        else:
+            agent = Agent(store=absolute(self.store) if self.store else default_store())
+        async with agent:
+            yield Stored(agent, bool(self.agent))
+
+    def _options(self) -> AgentOptions:
+        return AgentOptions(store=self.store)
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class GoingOn(Where):
+    """For a command that runs a turn."""
+
+    model: ModelName = None
+    base_url: BaseUrl = None
+
+    @asynccontextmanager
+    async def session(self, stored: Stored, id: str) -> AsyncIterator[Session[Any]]:
+        """The session, with the agent that was named or that it was started with."""
+        await stored.events(id)
+        if stored.named:
+            yield await session_of(stored.agent, id)
+            return
+        if not (launch := stored.launches.get(id)):
+            raise ConfigError(
+                f"Session {id!r} was not started with `treadle run` or `treadle chat` here. "
+                "Name its agent with --agent."
+            )
+        if self.model or self.base_url:
+            launch = replace(launch, model=self.model or launch.model, base_url=self.base_url)
+        async with launch.load(str(stored.agent.store)) as agent:
+            yield await session_of(agent, id)
+
+    def _options(self) -> AgentOptions:
+        return AgentOptions(store=self.store, model=self.model, base_url=self.base_url)
+
+
+HERE = Where()
+AS_BEFORE = GoingOn()

@@ -1,0 +1,258 @@
+"""A chat on a terminal. It writes to the session's inbox, and shows whatever its log then says."""
+
+import asyncio
+import logging
+import shlex
+import time
+from collections.abc import Coroutine, Mapping
+from contextlib import aclosing, suppress
+from typing import Any
+
+from prompt_toolkit.formatted_text import StyleAndTextTuples
+from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from rich.console import Group, RenderableType
+from rich.spinner import Spinner
+from rich.text import Text
+
+from treadle import types as t
+from treadle.agent.code import own_lines
+from treadle.agent.places import data_folder
+from treadle.cli.conversation import Conversation
+from treadle.cli.display import Display, charges_of, spending
+from treadle.cli.launches import store_flag
+from treadle.cli.preview import FRAME
+from treadle.cli.problems import Warnings, note
+from treadle.cli.screen import Screen
+from treadle.cli.slash import Commands, Leave
+from treadle.cli.text import counted, one_line
+from treadle.cli.turns import QUESTION, take_answer
+from treadle.errors import ConfigError, TreadleError
+from treadle.runtime import Session
+
+RECAP_TURNS = 3
+_WORK = (t.InputQueued, t.TurnStarted, t.TurnResumed, t.Replied, t.CallStarted, t.LiveEvent)
+
+
+class TerminalChat:
+    def __init__(self, conversation: Conversation) -> None:
+        self.chat = conversation
+        self.commands = Commands(conversation, self._resume)
+        self.screen = Screen(self, _history(conversation.saved))
+        self.display = Display(self.screen.console, inputs=True)
+        self._spinner = Spinner("dots", style="dim")
+        self._busy_since: float | None = None
+        self._asking: list[t.Pending] = []
+        self._spent = ""
+        self._in_order = asyncio.Lock()
+        self._counting = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._follower: asyncio.Task[None] | None = None
+        self._command: asyncio.Task[Any] | None = None
+
+    async def run(self) -> None:
+        agent, loop = self.chat.agent, asyncio.get_running_loop()
+        agent.runtime.model()  # One that cannot be found is an error now, not after a message.
+        warnings = Warnings(lambda text: loop.call_soon_threadsafe(self._say, text, "yellow"))
+        warnings.addFilter(_is_not_in_the_log)
+        logging.lastResort = warnings
+        self._say(" · ".join(filter(None, [agent.name, agent.description])), "bold")
+        self._say("Enter sends, Alt-Enter adds a line, / lists commands, Ctrl-D leaves.", "dim")
+        await self._open(recap=True)
+        self._spawn(self._animate())
+        try:
+            await self.screen.run()
+        finally:
+            logging.lastResort = Warnings()
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self.chat.saved and (await self.chat.session.state()).started:
+            words = shlex.join([self.chat.launch.name, "--session", self.chat.session.id])
+            flag = store_flag(agent.store)
+            note(f"\nTo go on: treadle chat {words}{flag if '--store' in flag else ''}")
+
+    # What the screen asks for.
+
+    def preview(self) -> RenderableType:
+        parts: list[RenderableType] = [self.display]
+        if self._busy_since is not None or self._command:
+            seconds = f" {time.monotonic() - self._busy_since:.0f} s" if self._busy_since else ""
+            self._spinner.update(text=Text(one_line(self.display.doing, 60) + seconds, "dim"))
+            parts += [Text(), self._spinner]
+        width = self.screen.console.width - 12
+        waiting = list(self.display.queued.values())[-3:]
+        return Group(*parts, *(Text(f"  queued: {one_line(it, width)}", "dim") for it in waiting))
+
+    def prompt(self) -> StyleAndTextTuples:
+        return [("ansiyellow bold", QUESTION)] if self._asking else [("ansigreen bold", "› ")]
+
+    def status(self) -> str:
+        keys = "a line steers, Ctrl-C cancels" if self._busy_since is not None else ""
+        return " · ".join(filter(None, [self.chat.agent.runtime.model().name, self._spent, keys]))
+
+    def summaries(self) -> Mapping[str, str]:
+        return self.commands.summaries
+
+    def entered(self, line: str) -> bool:
+        if self.commands.is_command(line):
+            self._spawn(self._run_command(line))
+        elif self._asking:
+            self._spawn(self._answer(self._asking.pop(0), line))
+            return False
+        else:
+            self._spawn(self._send(line))
+        return True
+
+    def interrupt(self) -> bool:
+        if self._busy_since is not None or self._asking:
+            self._asking = []
+            self._spawn(self.chat.session.cancel())
+        elif self._command:
+            self._command.cancel()
+        else:
+            return False
+        return True
+
+    # What the user does.
+
+    async def _send(self, line: str) -> None:
+        async with self._in_order:
+            session = self.chat.session
+            deliver = session.send if self._busy_since is None else session.steer
+            await deliver(self.commands.message(line), **self.chat.flags.options)
+
+    async def _answer(self, request: t.Pending, line: str) -> None:
+        async with self._in_order:
+            self.display.line(f"{QUESTION}{line}", "dim")
+            try:
+                await take_answer(self.chat.session, request, line, go_on=not self._asking)
+            finally:
+                self._ask()
+
+    async def _run_command(self, line: str) -> None:
+        async with self._in_order:
+            self.display.said(line)
+            name, session = line.split()[0][1:], self.chat.session
+            if self._busy_since is not None and name in ("new", "undo", "resume"):
+                raise ConfigError("A turn is running. Wait for it, or cancel it with Ctrl-C.")
+            self._command = asyncio.current_task()
+            try:
+                if said := await self.commands.run(line):
+                    self._say(said, "dim")
+            except Leave:
+                self.screen.app.exit()
+            finally:
+                self._command = None
+            if self.chat.session is not session:
+                await self._open(recap=False)
+
+    async def _resume(self) -> None:
+        async def resume(session: Session[Any]) -> None:
+            try:
+                await session.resume()
+            except TreadleError as error:
+                if not error.result:  # Otherwise it is in the log, and has been shown.
+                    raise
+
+        self._busy_since = time.monotonic()
+        self._spawn(resume(self.chat.session)).add_done_callback(self._resumed)
+
+    def _resumed(self, _: object) -> None:
+        self._busy_since = None
+
+    # What the session does.
+
+    async def _open(self, *, recap: bool) -> None:
+        if self._follower:
+            self._follower.cancel()
+        session = self.chat.session
+        state = await session.state()
+        after, self._asking = state.seq, []
+        self.display.queued.clear()
+        if recap and state.turns:
+            first = state.turns[-RECAP_TURNS:][0]
+            if (hidden := len(state.turns) - RECAP_TURNS) > 0:
+                self._say(f"… {counted(hidden, 'earlier turn')}", "dim")
+            for event in await session.events(first.input.seq - 1):
+                if event.seq <= after and (event.seq >= first.seq or type(event) is t.InputQueued):
+                    self.display.show(event)
+            self.display.queued = {
+                id: it for id, it in self.display.queued.items() if id in state.queue
+            }
+        if not state.idle:
+            self._say("The last turn has not finished. /resume carries it on.", "yellow")
+        await self._paused(session)
+        self._spawn(self._count(session))
+        self._follower = self._spawn(self._follow(session, after))
+
+    async def _follow(self, session: Session[Any], after: int) -> None:
+        async with aclosing(session.follow(after)) as events:
+            async for event in events:
+                self.display.show(event)
+                if isinstance(event, t.TurnEnded | t.TurnPaused):
+                    self._busy_since = None
+                    await self._paused(session)
+                elif isinstance(event, _WORK):
+                    self._busy_since = self._busy_since or time.monotonic()
+                elif isinstance(event, t.ApprovalDecided):  # Perhaps from another process.
+                    self._withdraw(event.request_id)
+                if isinstance(event, t.Replied | t.Spent):
+                    self._spawn(self._count(session))
+                self.screen.app.invalidate()
+
+    async def _paused(self, session: Session[Any]) -> None:
+        self._asking = [it for it in await session.pending() if it.kind == "approval"]
+        self._ask()
+
+    def _ask(self) -> None:
+        if self._asking:
+            self.display.request(self._asking[0])
+
+    def _withdraw(self, id: str) -> None:
+        was_shown = self._asking and self._asking[0].id == id
+        self._asking = [request for request in self._asking if request.id != id]
+        if was_shown:
+            self._ask()
+
+    async def _count(self, session: Session[Any]) -> None:
+        async with self._counting:
+            self._spent = await asyncio.to_thread(spending, charges_of(await session.state()))
+
+    async def _animate(self) -> None:
+        while True:
+            await asyncio.sleep(FRAME)
+            if self._busy_since is not None or self._command:
+                self.screen.app.invalidate()
+
+    def _say(self, text: str, style: str = "") -> None:
+        self.display.line(text, style)
+        self.screen.app.invalidate()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Whatever goes wrong in it is printed, and the chat goes on."""
+
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            with suppress(asyncio.CancelledError):
+                if error := task.exception():
+                    shown = error if isinstance(error, TreadleError) else own_lines(error)
+                    self._say(f"Error: {shown}", "red")
+            self.screen.app.invalidate()
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(done)
+        return task
+
+
+def _is_not_in_the_log(record: logging.LogRecord) -> bool:
+    """A turn that failed in the background is logged as well as ended, and is shown once."""
+    error = record.exc_info and record.exc_info[1]
+    return not (isinstance(error, TreadleError) and record.msg.startswith("A turn of"))
+
+
+def _history(saved: bool) -> History:
+    if not saved:
+        return InMemoryHistory()
+    data_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    (path := data_folder() / "history").touch(mode=0o600)
+    return FileHistory(path)
