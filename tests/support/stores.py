@@ -1,12 +1,12 @@
-"""Small events, waiting, and other processes, for tests of stores."""
+"""Small events and other processes, for tests of stores."""
 
-import asyncio
 import subprocess
 import sys
 import textwrap
 from contextlib import contextmanager
 from pathlib import Path
 
+from treadle.sessions.stores import open_store
 from treadle.types.events import PluginEvent
 
 
@@ -18,17 +18,10 @@ def values(events):
     return [event.data for event in events]
 
 
-async def until(condition, seconds=30):
-    async with asyncio.timeout(seconds):
-        while not condition():
-            await asyncio.sleep(0.005)
-
-
-async def claim_soon(store, session):
-    async with asyncio.timeout(30):
-        while not (claim := await store.claim(session)):
-            await asyncio.sleep(0.02)
-    return claim
+def separate(where):
+    """A store object that shares nothing but the data with any other."""
+    store = open_store(where)
+    return type(store)(where) if where.startswith("postgres") else store
 
 
 _PROGRAM = """

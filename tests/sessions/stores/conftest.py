@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.postgres import postgres, postgres_url  # noqa: F401
+from tests.support.stores import separate
 from treadle.sessions.stores import open_store
 
 
@@ -23,6 +24,6 @@ async def store(where):
 @pytest.fixture
 async def other(where):
     """A second store object on the same data."""
-    store = open_store(where)
+    store = separate(where)
     yield store
     await store.aclose()

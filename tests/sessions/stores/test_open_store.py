@@ -27,6 +27,12 @@ def test_a_setting_chooses_its_store(setting, kind):
     assert open_store(store) is store
 
 
+def test_agents_that_name_one_server_share_its_connections():
+    store = open_store("postgresql://127.0.0.1/desk")
+    assert open_store("postgresql://127.0.0.1/desk") is store
+    assert open_store("postgresql://127.0.0.1/shop") is not store
+
+
 def test_a_tilde_is_the_home_folder():
     assert open_store("~/desk.db").path == str(Path.home() / "desk.db")
 

@@ -7,17 +7,8 @@ import psycopg
 import pytest
 
 from tests.support.postgres import PASSWORD
-from tests.support.stores import (
-    claim_soon,
-    heard,
-    kinds,
-    notes,
-    output,
-    process,
-    tell,
-    until,
-    values,
-)
+from tests.support.stores import heard, kinds, notes, output, process, tell, values
+from tests.support.waiting import until
 from treadle.errors import ConfigError, SessionBusy, StoreError
 from treadle.sessions.stores import open_store
 from treadle.sessions.stores.postgres import PostgresStore, database, server
@@ -80,7 +71,7 @@ async def test_a_frozen_writer_is_taken_over_and_can_then_append_nothing(store, 
     """
     with process(where, body) as child:
         assert heard(child) == "freezing"
-        claim = await claim_soon(store, "s")
+        claim = await until(lambda: store.claim("s"))
         await store.append("s", notes("second"), after=1, claim=claim)
         child.send_signal(signal.SIGCONT)
         tell(child)
@@ -136,7 +127,7 @@ async def test_a_long_outage_is_a_clear_error_and_work_goes_on_after_it(where, o
     await store.release(claim)
     postgres.start()
     assert await store.read("s") == []
-    await other.release(await claim_soon(other, "s"))
+    await other.release(await until(lambda: other.claim("s")))
     with pytest.raises(SessionBusy):
         await store.append("s", notes(1), after=0, claim=claim)
 

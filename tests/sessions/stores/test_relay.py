@@ -5,7 +5,8 @@ from contextlib import aclosing, asynccontextmanager
 
 import pytest
 
-from tests.support.stores import kinds, notes, until
+from tests.support.stores import kinds, notes, separate
+from tests.support.waiting import until
 from treadle.sessions.follow import follow
 from treadle.sessions.stores import open_store
 from treadle.sessions.stores.postgres.relay import Relay
@@ -69,7 +70,7 @@ async def test_followers_who_join_late_get_the_reply_from_its_start(writer, othe
         await until(lambda: text(first) == "[start]one ")
         assert len(first) == 2  # The deltas came joined.
         writer.emit(TextDelta("two "))
-        async with following(open_store(where)) as second, following(other) as third:
+        async with following(separate(where)) as second, following(other) as third:
             await until(lambda: text(second) == "[start]one two ")
             writer.emit(TextDelta("three"))
             await writer.append("reply")
@@ -94,7 +95,7 @@ async def test_a_follower_who_comes_back_gets_the_partial_reply_and_no_finished_
 async def test_a_follower_who_waits_hears_each_replica_that_takes_the_claim(store, other, where):
     expected = ""
     async with following(other) as seen:
-        for name, replica in (("a", store), ("b", other), ("c", open_store(where)), ("d", store)):
+        for name, replica in (("a", store), ("b", other), ("c", separate(where)), ("d", store)):
             writer = Writer(replica, await replica.claim("s"))
             await writer.append(name)
             writer.emit(TextDelta(name * 3))

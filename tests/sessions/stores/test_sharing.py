@@ -11,9 +11,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.stores import heard, kinds, notes, output, process, tell, until, values
+from tests.support.stores import heard, kinds, notes, output, process, separate, tell, values
+from tests.support.waiting import until
 from treadle.errors import StoreError
-from treadle.sessions.stores import open_store, threads
+from treadle.sessions.stores import threads
 from treadle.types.events import Reminded
 
 pytestmark = kinds("jsonl", "sqlite", "postgres")
@@ -75,7 +76,7 @@ async def test_processes_that_start_together_share_a_new_store_and_its_rates(sto
 
 
 async def test_many_store_objects_open_a_new_store_at_once(where):
-    stores = [open_store(where) for _ in range(12)]
+    stores = [separate(where) for _ in range(12)]
     await asyncio.gather(*(store.append("s", notes(1), after=0) for store in stores))
     assert len(await stores[0].read("s")) == 12
     await asyncio.gather(*(store.aclose() for store in stores))
@@ -125,7 +126,7 @@ async def test_stores_that_are_dropped_unclosed_leave_no_threads_or_files(store,
     gc.collect()
     before, files = store_threads(), open_files()
     for n in range(15):
-        dropped = open_store(where)
+        dropped = separate(where)
         with dropped.channel("s").watch(lambda: None):
             await dropped.claim(f"s{n}")
             await dropped.append("s", notes(n), after=n)

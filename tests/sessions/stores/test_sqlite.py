@@ -71,6 +71,14 @@ async def test_a_damaged_row_is_named(store, where, harm):
         await store.read("s")
 
 
+async def test_a_deleted_session_leaves_no_text_in_the_file(store, tmp_path):
+    await store.append("s", notes("a secret " * 5000), after=0)
+    await store.aclose()
+    await store.delete("s")
+    await store.aclose()
+    assert not [data for data in contents(tmp_path).values() if data and b"a secret" in data]
+
+
 async def test_a_link_to_the_file_shares_its_claims(store, where, tmp_path):
     assert await store.claim("s")
     (tmp_path / "link.db").symlink_to(where)

@@ -2,11 +2,15 @@
 
 import os
 import re
+from weakref import WeakValueDictionary
 
 from treadle.errors import ConfigError, needs_extra
 from treadle.sessions.store import Store
 
 __all__ = ["open_store"]
+
+_servers: WeakValueDictionary[str, Store] = WeakValueDictionary()
+"""Connections are scarce, so all the agents that name one URL share its store."""
 
 
 def open_store(store: str | os.PathLike[str] | Store) -> Store:
@@ -24,7 +28,7 @@ def open_store(store: str | os.PathLike[str] | Store) -> Store:
         with needs_extra("postgres"):
             from treadle.sessions.stores.postgres import PostgresStore
 
-        return PostgresStore(name)
+        return _servers.get(name) or _servers.setdefault(name, PostgresStore(name))
     # These may hold a password, so they are not quoted.
     if url := re.match(r"\s*([\w+]{2,}):/", name):
         raise _unknown(f"This {url[1]}: URL")

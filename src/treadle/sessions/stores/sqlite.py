@@ -19,6 +19,12 @@ from treadle.sessions.stores.threaded import POLL_SECONDS, Poller, Watched
 from treadle.sessions.stores.threads import Job, Pool, Ticker
 from treadle.types.ids import SessionId
 
+_SETTINGS = """
+    PRAGMA synchronous = NORMAL;
+    PRAGMA fullfsync = ON;                -- On macOS, a plain flush stops at the drive's cache.
+    PRAGMA secure_delete = ON;            -- What is deleted does not linger in free pages.
+    PRAGMA journal_size_limit = 16777216; -- One huge append does not leave a huge journal.
+"""
 _creating = Lock()
 """Closing a file drops all of this process's SQLite locks on it, so none opens it meanwhile."""
 
@@ -122,7 +128,7 @@ class _Database(SqlBackend):
         try:
             current = self.version() == FORMAT
             self._use_wal(db)
-            db.executescript("PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON")
+            db.executescript(_SETTINGS)
             self._flushes = False
             if not current:
                 db.execute("BEGIN IMMEDIATE")
