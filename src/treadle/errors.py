@@ -11,6 +11,7 @@ TreadleError
 ├── Forbidden
 ├── ApprovalClosed
 └── ToolError         raised by a tool; its text is for the model
+    └── OutcomeUnknown
 """
 
 from collections.abc import Iterable, Iterator
@@ -27,6 +28,7 @@ __all__ = [
     "LimitReached",
     "MediaRefused",
     "ModelError",
+    "OutcomeUnknown",
     "SessionBusy",
     "StoreError",
     "ToolError",
@@ -95,6 +97,10 @@ class ToolError(TreadleError):
 
     outcome: Literal["error", "invalid", "denied", "rate_limited"] = "error"
     """How the call is logged and audited."""
+
+
+class OutcomeUnknown(ToolError):
+    """Raise it in a tool that cannot tell whether it had its effect, as when a line drops."""
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:

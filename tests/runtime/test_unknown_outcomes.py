@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.server import Call
-from treadle import NOT_DONE, ConfigError
+from treadle import NOT_DONE, ConfigError, OutcomeUnknown
 
 REFUND = Call("refund", {"order": "1"})
 SAME_IN_OTHER_WORDS = Call("refund", {"cents": "100", "order": "1"})
@@ -75,3 +75,12 @@ async def test_reconcile_is_asked_after_a_time_out(make_agent, bank, reconcile, 
     agent = make_agent(REFUND, tools=[bank.refund(timeout=0.05, reconcile=reconcile)])
     assert [call.outcome for call in (await agent.run("Go")).calls] == [outcome]
     assert bank.refunds == ["1"]
+
+
+async def test_a_tool_can_say_that_it_does_not_know(make_agent):
+    def refund(order: str) -> None:
+        raise OutcomeUnknown("The bank hung up.")
+
+    result = await make_agent(REFUND, REFUND, tools=[refund]).run("Go")
+    assert [call.outcome for call in result.calls] == ["unknown", "denied"]
+    assert "The bank hung up" in result.calls[0].text

@@ -30,10 +30,10 @@ class Driver:
             {"recursion_limit": 2 * MAX_STEPS},
             stream_mode="messages",
         ):
-            if isinstance(message, AIMessageChunk):
-                if isinstance(content := message.content, str) and content:
-                    text.append(content)
-                    on_text(content)
+            content = message.content
+            if isinstance(message, AIMessageChunk) and isinstance(content, str) and content:
+                text.append(content)
+                on_text(content)
         return "".join(text)
 
     async def aclose(self) -> None:

@@ -20,9 +20,9 @@ class Driver:
     async def run(self, agent: Agent, prompt: str, on_text: Callable[[str], None]) -> str:
         result = Runner.run_streamed(agent, prompt, max_turns=MAX_STEPS)
         async for event in result.stream_events():
-            if event.type == "raw_response_event":
-                if event.data.type == "response.output_text.delta":
-                    on_text(event.data.delta)
+            raw = event.type == "raw_response_event"
+            if raw and event.data.type == "response.output_text.delta":
+                on_text(event.data.delta)
         return str(result.final_output)
 
     async def aclose(self) -> None:

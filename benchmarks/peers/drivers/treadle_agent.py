@@ -1,4 +1,4 @@
-"""Treadle on its public API. Only the step limit and the context window differ from the defaults."""
+"""Treadle on its public API. Only the step limit and the context window are not defaults."""
 
 from collections.abc import Callable
 

@@ -7,7 +7,7 @@ from inspect import isawaitable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from treadle import models
-from treadle.errors import ConfigError
+from treadle.errors import ConfigError, ContextOverflow
 from treadle.models import Request
 from treadle.tools import Context, Tool, ToolRegistry
 from treadle.types import AuditRecord, Event, LiveEvent, Pending, Principal, Reply, SessionId
@@ -52,7 +52,7 @@ class Hooks:
     around_turn: tuple[AroundTurn, ...] = ()
     around_request: tuple[AroundRequest, ...] = ()
     around_call: tuple[AroundCall, ...] = ()
-    on_overflow: tuple[Callable[["Turn"], Maybe[bool]], ...] = ()
+    on_overflow: tuple[Callable[["Turn", ContextOverflow], Maybe[bool]], ...] = ()
     on_stop: tuple[Callable[["Turn"], Maybe[str | None]], ...] = ()
     on_event: tuple[Callable[[SessionId, Event], None], ...] = ()
     on_stream: tuple[Callable[[SessionId, LiveEvent], None], ...] = ()
@@ -137,7 +137,7 @@ class Host:
         """Wrap each tool's body: `return await run()`."""
         return self._hook("around_call", hook)
 
-    def on_overflow(self, hook: Callable[["Turn"], Maybe[bool]]) -> object:
+    def on_overflow(self, hook: Callable[["Turn", ContextOverflow], Maybe[bool]]) -> object:
         """Make room in a request that did not fit, and return whether to try again."""
         return self._hook("on_overflow", hook)
 

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from treadle.errors import StoreError, ToolError
+from treadle.errors import OutcomeUnknown, StoreError, ToolError
 from treadle.runtime import approvals, checks
 from treadle.runtime.checks import Job, Refusal
 from treadle.runtime.core import Delegate
@@ -98,9 +98,9 @@ async def _run(turn: Turn, job: Job) -> None:
     except (Exception, asyncio.CancelledError) as error:
         if not _is_the_tools_own(error, job):
             raise
-        if scope.expired():
-            elapsed = time.perf_counter() - began
-            return await cut_short(turn, call, f"it timed out after {seconds} s", duration=elapsed)
+        if scope.expired() or isinstance(error, OutcomeUnknown):
+            why = f"it timed out after {seconds} s" if scope.expired() else str(error).rstrip(".")
+            return await cut_short(turn, call, why, duration=time.perf_counter() - began)
         outcome, value = _failure(error, job)
     await finish(turn, call, outcome, value, duration=time.perf_counter() - began)
 

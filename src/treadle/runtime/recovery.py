@@ -122,8 +122,8 @@ async def _conclude(
         await finish(turn, call, "ok", found, duration=duration)
     else:
         text = (
-            f"Outcome unknown: this call was interrupted after it started, because {why}. It may "
-            "or may not have had its effect. Do not repeat it: check, or tell the user."
+            f"Outcome unknown: this call started and was interrupted ({why}). It may or may not "
+            "have had its effect. Do not repeat it: check, or tell the user."
         )
         await finish(turn, call, "unknown", text, duration=duration)
 

@@ -96,8 +96,7 @@ async def _ask(turn: Turn) -> tuple[Request, Reply]:
             reply = await send(request)
         except (ContextOverflow, MediaRefused) as error:
             repairs += 1
-            mend = _make_room if isinstance(error, ContextOverflow) else _drop_media
-            if repairs > _MAX_REPAIRS or not await mend(turn):
+            if repairs > _MAX_REPAIRS or not await _mend(turn, error):
                 raise
         else:
             turn.streaming = False
@@ -110,9 +109,11 @@ def _wrapped(
     return hook(turn, request, send)
 
 
-async def _make_room(turn: Turn) -> bool:
+async def _mend(turn: Turn, error: ContextOverflow | MediaRefused) -> bool:
+    if isinstance(error, MediaRefused):
+        return await _drop_media(turn)
     for hook in turn.hooks.on_overflow:
-        if await resolved(hook(turn)):
+        if await resolved(hook(turn, error)):
             return True
     return False
 

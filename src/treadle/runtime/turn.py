@@ -65,7 +65,8 @@ class Turn:
         self.ran = False
         """The loop has run, so a started call is this process's and not left by a crash."""
         self.streaming = False
-        self._memo = session.memo
+        self.memo = session.memo
+        """Scratch space that lasts while this process has the session open. Only a cache."""
         self._claim = claim
         self._channel = session.log.channel
         self._instructions = runtime.instructions or Rendered()
@@ -186,7 +187,7 @@ class Turn:
         forced = progress.input.options.force_tool
         if forced and any(result.name == forced for result in progress.results):
             forced = None  # It has been called, so the model is free to answer.
-        return build_request(self.state, self.setup, forced, self.config.name, self._memo)
+        return build_request(self.state, self.setup, forced, self.config.name, self.memo)
 
     def _offer(self, key: object) -> tuple[ToolSpec, ...]:
         offers = self.runtime.offers

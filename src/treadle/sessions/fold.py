@@ -114,7 +114,7 @@ def _input_taken(state: SessionState, turn: TurnState, event: log.InputTaken) ->
     state.turn_of[queued.id] = turn
     turn.answered = False
     if queued.message:
-        state.history.append(queued.message)
+        _add(state, queued.message, queued)
     elif queued.call:
         call_id = CallId(f"call_{event.id}")
         turn.calls = {call_id: CallState(call_id, queued.call)}
@@ -132,18 +132,18 @@ def _replied(state: SessionState, turn: TurnState, event: log.Replied) -> None:
     }
     turn.answered = not turn.calls and not event.unfinished
     if turn.calls or reply.text.strip() or reply.finish_reason == "pause":
-        state.history.append(Message("assistant", reply.parts, reply.origin))
+        _add(state, Message("assistant", reply.parts, reply.origin), event)
     elif reply.refusal:
-        state.history.append(Message("assistant", reply.refusal))
+        _add(state, Message("assistant", reply.refusal), event)
 
 
 def _interrupted(state: SessionState, turn: TurnState, event: log.Interrupted) -> None:
-    state.history.append(Message("assistant", event.text))
+    _add(state, Message("assistant", event.text), event)
     turn.text = event.text
 
 
 def _reminded(state: SessionState, turn: TurnState, event: log.Reminded) -> None:
-    state.history.append(Message("user", event.text))
+    _add(state, Message("user", event.text), event)
     turn.reminders[event.source] = turn.reminders.get(event.source, 0) + 1
     turn.answered = False
     if event.source == SETTLED:
@@ -185,15 +185,23 @@ def _call_finished(state: SessionState, turn: TurnState, event: log.CallFinished
     # Calls mostly finish in order, so look for an unfinished one from the end.
     if all(other.finished for other in reversed(turn.calls.values())):
         if turn.input.message:
-            state.history.append(Message("tool", tuple(map(_result, turn.calls.values()))))
+            _add_results(state, turn)
         else:
             turn.text, turn.answered = event.text, True
         turn.calls = {}
 
 
-def _result(call: CallState) -> ToolResult:
-    assert call.finished
-    return ToolResult(call.call.id, call.call.name, call.finished.content, call.finished.is_error)
+def _add_results(state: SessionState, turn: TurnState) -> None:
+    done = [(call.call, call.finished) for call in turn.calls.values() if call.finished]
+    results = [ToolResult(call.id, call.name, end.content, end.is_error) for call, end in done]
+    _add(state, Message("tool", tuple(results)), tuple([end for _, end in done]))
+
+
+def _add(
+    state: SessionState, message: Message, source: log.Event | tuple[log.CallFinished, ...]
+) -> None:
+    state.history.append(message)
+    state.transcript.append(source)
 
 
 def _child_call_unknown(state: SessionState, turn: TurnState, event: log.ChildCallUnknown) -> None:

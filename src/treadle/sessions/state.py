@@ -83,6 +83,8 @@ class SessionState:
     setup: Setup | None = None
     history: list[Message] = field(default_factory=list)
     """What the model is sent."""
+    transcript: list[log.Event | tuple[log.CallFinished, ...]] = field(default_factory=list)
+    """What lies behind each message that has entered history, compacted ones included."""
     stale_before: int = 0
     """How much of history was answered under a prefix that has since changed."""
     compacted: log.Compacted | None = None

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
+
+from treadle.models.schemas import resolve_ref
 
 Schema = dict[str, Any]
 
@@ -28,19 +29,7 @@ def branches(schema: Any, root: Schema, seen: set[int] | None = None) -> Iterato
             yield node
             for keyword in ("allOf", "oneOf", "anyOf"):
                 waiting += reversed(node.get(keyword, ()))
-            waiting.append(_target(node.get("$ref"), root))
-
-
-def _target(ref: Any, root: Schema) -> Any:
-    if not isinstance(ref, str) or not ref.startswith("#"):
-        return None
-    node: Any = root
-    for step in unquote(ref).split("/")[1:]:
-        if isinstance(node, list):
-            node = {str(index): item for index, item in enumerate(node)}
-        key = step.replace("~1", "/").replace("~0", "~")
-        node = node.get(key) if isinstance(node, dict) else None
-    return node
+            waiting.append(resolve_ref(root, str(node.get("$ref"))))
 
 
 def choices(schema: Schema) -> list[Any]:
