@@ -1,0 +1,159 @@
+"""Access to one folder that stays inside it, even while a command rearranges it.
+
+A path is resolved and checked, and then opened one folder at a time with no link followed. So a
+link that is swapped in after the check gives an error. Windows cannot open paths in that way,
+and has only the check.
+"""
+
+import os
+import secrets
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from treadle.errors import ConfigError, ToolError
+
+MAX_BYTES = 20_000_000
+_BY_HANDLE = os.open in os.supports_dir_fd
+# Opening a FIFO would otherwise wait for a writer.
+_READ = os.O_RDONLY | sum(getattr(os, flag, 0) for flag in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
+
+
+class Entry(NamedTuple):
+    """A name in an open folder or, with no `folder`, a whole path."""
+
+    folder: int | None
+    name: str
+
+    @contextmanager
+    def opened(self) -> Iterator["Folder"]:
+        if not _BY_HANDLE:
+            yield Folder(None, self.name)
+            return
+        handle = os.open(self.name, _READ | os.O_DIRECTORY, dir_fd=self.folder)
+        try:
+            yield Folder(handle, "")
+        finally:
+            os.close(handle)
+
+    def status(self) -> os.stat_result | None:
+        try:
+            return os.stat(self.name, dir_fd=self.folder, follow_symlinks=False)
+        except FileNotFoundError:
+            return None
+
+    def read(self) -> bytes:
+        with open(
+            self.name, "rb", opener=lambda name, _: os.open(name, _READ, dir_fd=self.folder)
+        ) as file:
+            status = os.fstat(file.fileno())
+            _require_file(status)
+            require_size(status.st_size)
+            return file.read(status.st_size)
+
+    def write(self, data: bytes) -> None:
+        """Whatever happens, the file is either as it was or wholly new."""
+        require_size(len(data))
+        if old := self.status():
+            _require_file(old)
+            if not old.st_mode & stat.S_IWUSR:
+                raise ToolError("It is read-only.")
+        draft = os.path.join(os.path.dirname(self.name), f".treadle-{secrets.token_hex(8)}")
+        opener = partial(os.open, mode=0o600 if old else 0o666, dir_fd=self.folder)
+        try:
+            with open(draft, "xb", opener=opener) as file:
+                file.write(data)
+                file.flush()
+                if old and _BY_HANDLE:
+                    with suppress(PermissionError):
+                        os.fchown(file.fileno(), old.st_uid, old.st_gid)
+                    os.fchmod(file.fileno(), old.st_mode & 0o777)  # New code gets no setuid.
+                os.fsync(file.fileno())
+            os.replace(draft, self.name, src_dir_fd=self.folder, dst_dir_fd=self.folder)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(draft, dir_fd=self.folder)
+            raise
+        if self.folder is not None:
+            with suppress(OSError):  # Some file systems cannot sync a folder.
+                os.fsync(self.folder)
+
+
+class Folder(NamedTuple):
+    handle: int | None
+    path: str
+
+    def entry(self, name: str) -> Entry:
+        return Entry(self.handle, os.path.join(self.path, name))
+
+    def names(self) -> list[str]:
+        return sorted(os.listdir(self.path if self.handle is None else self.handle))
+
+
+class Workspace:
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.root = Path(folder).expanduser().resolve()
+        if not self.root.is_dir():
+            raise ConfigError(f"Files: there is no folder {self.root}. Create the workspace first.")
+        self._own_code = [
+            path
+            for prefix in (sys.prefix, sys.base_prefix)
+            for part in ("bin", "lib", "Scripts", "pyvenv.cfg")
+            if self.root in (path := Path(prefix, part).resolve()).parents
+        ]
+
+    @contextmanager
+    def reach(
+        self, path: str, *, change: bool = False, create: bool = False
+    ) -> Iterator[tuple[Entry, tuple[str, ...]]]:
+        """A path's entry, and its parts from the root. Any failure in the block names the path."""
+        try:
+            parts = self._parts(path, change)
+            with ExitStack() as handles:
+                entry = Entry(None, str(self.root))
+                for depth, part in enumerate(parts):
+                    if create and depth:
+                        with suppress(FileExistsError):
+                            os.mkdir(entry.name, dir_fd=entry.folder)
+                    entry = handles.enter_context(entry.opened()).entry(part)
+                yield entry, parts
+        except OSError as error:
+            raise ToolError(f"{path[:300]}: {error.strerror}.") from error
+        except ToolError as error:
+            raise ToolError(f"{path[:300]}: {error}") from None
+
+    def _parts(self, path: str, change: bool) -> tuple[str, ...]:
+        if len(path) > 4096 or "\0" in path:
+            raise ToolError("That is not a valid path.")
+        if path.startswith("~/") or Path(path).drive.lower() not in ("", self.root.drive.lower()):
+            raise ToolError("It is outside the workspace. Give a path from the workspace's root.")
+        try:
+            real = Path(os.path.realpath(self.root / path))
+        except (UnicodeError, RecursionError):
+            raise ToolError("That is not a valid path.") from None
+        if not real.is_relative_to(self.root):
+            raise ToolError("It is outside the workspace, or a link leads out of it.")
+        parts = real.relative_to(self.root).parts
+        if change and any(part.lower() == ".git" for part in parts):
+            raise ToolError("Git's own files cannot be changed, because git runs what they name.")
+        if change and any(map(real.is_relative_to, self._own_code)):
+            raise ToolError("The Python that runs this agent cannot be changed.")
+        return parts
+
+
+def require_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise ToolError(
+            f"It is too large: {size:,} bytes, and the limit is {MAX_BYTES:,}. "
+            "Use a shell command, such as head or grep, if you can."
+        )
+
+
+def _require_file(status: os.stat_result) -> None:
+    if not stat.S_ISREG(status.st_mode):
+        kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a link, pipe, socket or device"
+        raise ToolError(f"It is {kind}, not a file.")

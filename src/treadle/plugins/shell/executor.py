@@ -1,0 +1,34 @@
+"""Where commands run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from treadle.tools import Context
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    text: str
+    """A bash script."""
+    context: Context
+    """Who asks for it: the principal, the session and the app's dependencies."""
+    background: bool = False
+
+
+class Executor(Protocol):
+    """Runs commands. `Shell` does the rest: approval, time-outs, jobs and bounds on output."""
+
+    sandboxed: bool
+    """Its commands can do no harm beyond the workspace, so they need no approval."""
+
+    async def run(self, command: Command, write: Callable[[bytes], None]) -> int:
+        """Run a command with no input, `write` its output as it comes, and give its exit code.
+
+        Call `write` on the event loop. When cancelled, end every process that the command started.
+        """
+
+
+def owner_of(context: Context) -> object:
+    """Equal for the calls that may see each other's jobs."""
+    return context.principal and context.principal.id, context.session

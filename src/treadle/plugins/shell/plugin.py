@@ -1,0 +1,217 @@
+"""The `Shell` plugin and its two tools."""
+
+import logging
+import os
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+from treadle.errors import ConfigError, ToolError
+from treadle.plugins.shell.allow import AllowRules
+from treadle.plugins.shell.executor import Command, Executor
+from treadle.plugins.shell.jobs import Job, Jobs
+from treadle.plugins.shell.local import Local
+from treadle.plugins.shell.sandbox import Bubblewrap, why_no_sandbox
+from treadle.runtime import Host, Turn
+from treadle.tools import Context, tool
+
+_MAX_COMMAND_BYTES = 100_000  # Linux takes no argument over 128 KB.
+_JOB_NAME = re.compile(r"\w[\w .:/-]{0,63}")
+
+
+class Shell:
+    """Gives the model `bash` and `background_bash`.
+
+    Args:
+        workspace: The folder that commands start in. In the sandbox they can change no other.
+        approval: Ask before each command, also in a sandbox. Without one, that is always so.
+        allow: Commands that need no approval: `git status`, or `pytest *` with any arguments.
+        sandbox: Whether to use bubblewrap. By default it is used wherever it works.
+        network: Let sandboxed commands use the host's network.
+        readable: Further files and folders that sandboxed commands can read, such as toolchains.
+        env: Environment variables for commands. They inherit only a few harmless ones.
+        timeout: Seconds that a command gets, unless the model asks for another time.
+        max_timeout: The most seconds that the model can ask for.
+        job_timeout: Seconds after which a background job is stopped.
+        executor: Runs the commands, in place of this machine.
+    """
+
+    def __init__(
+        self,
+        workspace: str | os.PathLike[str],
+        *,
+        approval: bool = False,
+        allow: Sequence[str] = (),
+        sandbox: bool | None = None,
+        network: bool = False,
+        readable: Sequence[str | os.PathLike[str]] = (),
+        env: Mapping[str, str] | None = None,
+        timeout: float = 120,
+        max_timeout: float = 600,
+        job_timeout: float = 4 * 3600,
+        executor: Executor | None = None,
+    ) -> None:
+        for name, many in {"allow": allow, "readable": readable}.items():
+            if isinstance(many, str | os.PathLike):
+                raise ConfigError(f"Shell: `{name}` takes a list, not {many!r}.")
+        times = {"timeout": timeout, "max_timeout": max_timeout, "job_timeout": job_timeout}
+        for name, seconds in times.items():
+            if not (isinstance(seconds, int | float) and seconds > 0):
+                raise ConfigError(f"Shell: {name} must be a positive number, not {seconds!r}.")
+        for name, flag in {"sandbox": sandbox, "network": network}.items():
+            if not isinstance(flag, bool | None):
+                raise ConfigError(f"Shell: {name} must be True or False, not {flag!r}.")
+        if executor and (sandbox is not None or network or readable or env):
+            raise ConfigError("Shell: set sandbox, network, readable and env on your executor.")
+        self.executor = executor or _on_this_machine(workspace, sandbox, network, readable, env)
+        self._allowed = AllowRules(allow)
+        self._asks = (approval or not self.executor.sandboxed) and not self._allowed.everything
+        self._network = network
+        self._timeout, self._max_timeout = timeout, max(timeout, max_timeout)
+        self._job_timeout = job_timeout
+
+    def setup(self, host: Host) -> None:
+        tools = _Tools(self)
+        backstop = self._max_timeout + 30  # A command's own time-out can say what happened.
+        bash = tool(
+            tools.bash,
+            target="bash",
+            timeout=backstop,
+            approval=self._asks and self._is_unlisted,
+        )
+        bash.description += f" It gets {self._timeout:g} s by default."
+        if isinstance(self.executor, Bubblewrap):
+            bash.description += (
+                " It runs in a sandbox: only the workspace is writable, its .git is read-only, and "
+                f"/tmp is new for each command.{'' if self._network else ' There is no internet.'}"
+            )
+        host.tool(bash)
+        host.tool(
+            tool(
+                tools.background_bash,
+                target="background_bash",
+                timeout=backstop,
+                approval=self._asks and self._starts_unlisted,
+            )
+        )
+        host.around_turn(tools.end_unreachable_jobs)
+        host.on_dispose(tools.jobs.close)
+
+    async def _is_unlisted(self, command: str) -> bool:
+        return not self._allowed.cover(command)
+
+    async def _starts_unlisted(self, action: str, command: str) -> bool:
+        return action == "start" and not self._allowed.cover(command)
+
+
+class _Tools:
+    """One agent's tools and jobs."""
+
+    def __init__(self, shell: Shell) -> None:
+        self.jobs = Jobs()
+        self._shell = shell
+
+    async def bash(self, command: str, context: Context, timeout: float | None = None) -> str:
+        """Run a command in a new bash, in the workspace, with no input.
+
+        Whatever it leaves running ends with it, so start servers with background_bash.
+
+        Args:
+            command: The command, or a script.
+            timeout: Seconds after which it is stopped.
+        """
+        shell = self._shell
+        if timeout is not None and not timeout > 0:
+            raise ToolError("The timeout must be a positive number of seconds.")
+        seconds = min(timeout or shell._timeout, shell._max_timeout)
+        job = Job(shell.executor, Command(_checked(command), context), seconds)
+        await job.wait()
+        report = f"{job.status}\n{job.output.text()}".rstrip()
+        if job.code is None:
+            raise ToolError(report)
+        return report
+
+    async def background_bash(
+        self,
+        action: Literal["start", "status", "logs", "stop"],
+        context: Context,
+        name: str = "",
+        command: str = "",
+        wait: float | None = None,
+        until: str = "",
+        lines: int = 100,
+    ) -> str:
+        """Start, watch and stop named commands that keep running, such as servers.
+
+        Args:
+            action: What to do. `status` with no name lists all your jobs.
+            name: The job's name.
+            command: For `start`. Keep it in the foreground: no `&`, no daemon.
+            wait: Seconds to wait, at most, for the job to end or to print `until`.
+            until: Text to wait for in its output.
+            lines: How many of its last lines to show.
+        """
+        shell = self._shell
+        if action == "status" and not name:
+            listed = [f"{name}: {job.status}" for name, job in self.jobs.of(context).items()]
+            return "\n".join(listed) or "There are no jobs."
+        if action == "start":
+            if not _JOB_NAME.fullmatch(name):
+                raise ToolError("Give the job a name of 1 to 64 letters, digits, - and _.")
+            started = Command(_checked(command), context, background=True)
+            job = self.jobs.start(name, shell.executor, started, shell._job_timeout)
+        else:
+            job = self.jobs.find(context, name)
+        if wait is None:  # A moment, so that a command which fails at once is seen to.
+            wait = 30 if until else 0.5 if action == "start" else 0
+        if action == "stop":
+            await job.stop()
+        await job.watch(min(wait, shell._max_timeout), lambda: bool(until) and until in job.output)
+        if action == "status":
+            return f"{name}: {job.status}"
+        printed, lines = job.output.text().rstrip().split("\n"), max(lines, 1)
+        gap = ["[Earlier lines left out.]"] if len(printed) > lines else []
+        return "\n".join((f"{name}: {job.status}", *gap, *printed[-lines:])).rstrip()
+
+    async def end_unreachable_jobs(self, turn: Turn, run: Callable[[], Awaitable[None]]) -> None:
+        """A run with no session, or a sub-agent's, has no later turn that could stop its jobs."""
+        try:
+            await run()
+        finally:
+            if (turn.caller.parent or not turn.caller.can_wait) and not turn.progress.paused:
+                await self.jobs.close(turn.context())
+
+
+def _checked(command: str) -> str:
+    if not command.strip():
+        raise ToolError("The command is empty.")
+    if re.search("[\0\ud800-\udfff]", command):
+        raise ToolError(r"A command cannot hold NUL or half a character. Use printf '\0'.")
+    if len(command.encode()) > _MAX_COMMAND_BYTES:
+        raise ToolError(f"A command is at most {_MAX_COMMAND_BYTES:,} bytes. Write it to a file.")
+    return command
+
+
+def _on_this_machine(
+    workspace: str | os.PathLike[str],
+    sandbox: bool | None,
+    network: bool,
+    readable: Sequence[str | os.PathLike[str]],
+    env: Mapping[str, str] | None,
+) -> Executor:
+    folder = Path(workspace).expanduser().resolve()
+    if not folder.is_dir():
+        raise ConfigError(f"Shell: the workspace {folder} is not a folder. Create it first.")
+    paths = [Path(os.path.abspath(os.path.expanduser(path))) for path in readable]
+    if missing := [str(path) for path in paths if not path.exists()]:
+        raise ConfigError(f"Shell: `readable` names what does not exist: {', '.join(missing)}.")
+    variables = {name: str(value) for name, value in (env or {}).items()}
+    if sandbox is False:
+        return Local(folder, variables)
+    if not (problem := why_no_sandbox()):
+        return Bubblewrap(folder, variables, paths, network)
+    if sandbox:
+        raise ConfigError(f"Shell has no sandbox: {problem}. Mend that, or leave `sandbox` unset.")
+    logging.getLogger("treadle").warning("No sandbox, so commands need approval: %s", problem)
+    return Local(folder, variables)

@@ -1,0 +1,105 @@
+"""Runs one program, and sees to it that nothing which the program started outlives it.
+
+This is a process of its own, so that it can clean up after a host that was killed. Its arguments
+are the host's process id and the program; its input is a socket, which the host shuts to stop it.
+It starts for every command, so it imports little.
+"""
+
+import os
+import select
+import signal
+import sys
+import time
+
+_PR_SET_CHILD_SUBREAPER = 36
+_GRACE_SECONDS = 0.5
+_LINUX = sys.platform == "linux"
+
+
+def main(host: int, program: list[str]) -> int:
+    if _LINUX:
+        import ctypes
+
+        # Orphans become our children, so neither `setsid` nor a double fork gets away.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    signals, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    child = os.posix_spawn(
+        program[0],
+        program,
+        os.environ,
+        file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)],
+        setsid=True,
+        setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these.
+    )
+    codes: dict[int, int] = {}
+    # A fork of the host holds the socket open, so the host itself is watched too.
+    while child not in codes and os.getppid() == host:
+        ready = select.select([0, signals], [], [], 0.5)[0]
+        if 0 in ready or (ready and set(os.read(signals, 4096)) != {signal.SIGCHLD}):
+            break
+        codes.clear()
+        reap(codes)
+    end_all(child, codes)
+    code = codes.get(child, -signal.SIGKILL)
+    return 128 - code if code < 0 else code
+
+
+def reap(codes: dict[int, int]) -> bool:
+    """Note the exit codes of the children that have ended. Return whether any is left."""
+    try:
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+    except ChildProcessError:
+        return False
+    return True
+
+
+def end_all(child: int, codes: dict[int, int]) -> None:
+    began = time.monotonic()
+    if reap(codes):
+        # Bubblewrap would take its whole sandbox down at once, with no time to tidy up.
+        send(signal.SIGTERM, [pid for pid, name in tree(child).items() if name != b"bwrap"])
+    # What runs as another user cannot be killed, so this does not wait for ever.
+    while reap(codes) and (waited := time.monotonic() - began) < 10:
+        if waited > _GRACE_SECONDS:
+            send(signal.SIGKILL, list(tree(child)))
+        time.sleep(0.002)
+    if not _LINUX:
+        send(signal.SIGKILL, [-child])
+
+
+def tree(child: int) -> dict[int, bytes]:
+    """The id and name of each descendant, parents first. Off Linux, the child's process group."""
+    if not _LINUX:
+        return {-child: b""}
+    children: dict[int, dict[int, bytes]] = {}
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                name, _, fields = file.read().partition(b"(")[2].rpartition(b")")
+            children.setdefault(int(fields.split()[1]), {})[int(pid)] = name
+        except (OSError, IndexError):
+            continue  # It has just ended.
+    found: dict[int, bytes] = {}
+    parents = [os.getpid()]
+    while parents:
+        below = children.pop(parents.pop(), {})
+        found |= below
+        parents += below
+    return found
+
+
+def send(number: int, pids: list[int]) -> None:
+    for pid in pids:
+        try:
+            os.kill(pid, number)
+        except OSError:
+            continue
+
+
+if __name__ == "__main__":
+    os._exit(main(int(sys.argv[1]), sys.argv[2:]))

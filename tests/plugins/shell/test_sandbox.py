@@ -1,0 +1,97 @@
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.workbench import Workbench
+from treadle import ConfigError
+from treadle.plugins import Shell
+
+pytestmark = pytest.mark.needs("bwrap", "nsenter")
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    (tmp_path / "work").mkdir()
+    return tmp_path / "work"
+
+
+async def run(workspace, command, **options):
+    return (await Workbench(Shell(workspace, **options)).bash(command=command)).text
+
+
+async def test_only_the_workspace_can_be_changed(workspace, tmp_path):
+    tools = tmp_path / "tools"
+    tools.mkdir()
+    (tools / "a").write_text("kept")
+    script = f"echo >in; echo >../out; echo lost >{tools}/a; cat {tools}/a"
+    text = await run(workspace, script, readable=[tools])
+    assert "Read-only file system" in text and text.endswith("kept")
+    assert (workspace / "in").exists() and not (tmp_path / "out").exists()
+
+
+async def test_the_home_folder_cannot_be_read_even_through_a_link(workspace, tmp_path, monkeypatch):
+    (tmp_path / "key").write_text("hunter2")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (workspace / "link").symlink_to(tmp_path / "key")
+    text = await run(workspace, f"cat ~/key {tmp_path}/key link")
+    assert text.count("No such file") == 3
+
+
+async def test_a_command_has_no_privileges(workspace):
+    assert "CapEff:\t0000000000000000" in await run(workspace, "cat /proc/self/status")
+
+
+@pytest.mark.parametrize("network", [False, True])
+async def test_the_hosts_network_is_reached_only_if_allowed(workspace, network):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        probe = f"echo >/dev/tcp/127.0.0.1/{listener.getsockname()[1]}"
+        async with Workbench(Shell(workspace, network=network)) as bench:
+            alone = await bench.bash(command=probe)
+            job = await bench.background_bash(action="start", name="a", command=probe, wait=30)
+    assert ("Exit code 0" in alone.text, "Exit code 0" in job.text) == (network, network)
+
+
+async def test_a_session_reaches_its_own_server_and_no_other_does(workspace):
+    async with Workbench(Shell(workspace)) as bench:
+        serve = "python -m http.server 8123 --bind 127.0.0.1"
+        await bench.background_bash(action="start", name="web", command=serve, until="Serving")
+        probe = "echo >/dev/tcp/127.0.0.1/8123"
+        assert "Exit code 0" in (await bench.bash(command=probe)).text
+        other = Workbench(agent=bench.agent, session="two")
+        await other.background_bash(action="start", name="idle", command="sleep 60")
+        assert "refused" in (await other.bash(command=probe)).text
+
+
+@pytest.mark.needs("git")
+async def test_no_git_hook_can_be_planted(workspace):
+    subprocess.run(["git", "init", "-q", workspace], check=True)
+    text = await run(workspace, "echo >.git/hooks/pre-commit; mv .git old; git status")
+    assert "No commits yet" in text
+    assert not (workspace / ".git/hooks/pre-commit").exists() and not (workspace / "old").exists()
+
+
+async def test_the_agents_own_python_cannot_be_changed(workspace, monkeypatch):
+    (workspace / "envs/a/lib").mkdir(parents=True)
+    monkeypatch.setattr(sys, "prefix", str(workspace / "envs/a"))
+    await run(workspace, "touch envs/a/lib/x.pth; mv envs/a envs/b; mv envs old; touch ran")
+    assert sorted(path.name for path in workspace.rglob("*")) == ["a", "envs", "lib", "ran"]
+
+
+async def test_a_link_planted_as_git_shows_nothing_to_a_later_command(workspace, tmp_path):
+    (tmp_path / "private").mkdir()
+    (tmp_path / "private/key").write_text("hunter2")
+    await run(workspace, f"ln -s {tmp_path}/private .git")
+    assert "No such file" in await run(workspace, "cat .git/key")
+
+
+async def test_without_a_working_sandbox_commands_need_approval(workspace, tmp_path, monkeypatch):
+    (tmp_path / "bwrap").write_text("#!/bin/sh\necho no namespaces >&2; exit 1")
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setattr("os.defpath", str(tmp_path))
+    agent = Workbench(Shell(workspace)).agent
+    assert (await agent.call("bash", {"command": "touch ran"}, session="a")).status == "waiting"
+    assert not (workspace / "ran").exists()
+    with pytest.raises(ConfigError, match="no namespaces"):
+        Shell(workspace, sandbox=True)

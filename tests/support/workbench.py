@@ -1,0 +1,59 @@
+"""Calling a plugin's tools through the pipeline, and finding the processes that they start."""
+
+import asyncio
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+from treadle import Agent
+from treadle.models.scripted import ScriptedModel
+
+
+class Workbench:
+    """`await bench.bash(command=...)` gives the finished call of the tool of that name."""
+
+    def __init__(self, *plugins, session="one", principal=None, agent=None, **options):
+        self.agent = agent or Agent(ScriptedModel(), plugins=plugins, store="memory", **options)
+        self._where = {"session": session, "principal": principal}
+
+    def __getattr__(self, tool):
+        async def call(**arguments):
+            return (await self.agent.call(tool, arguments, **self._where)).calls[0]
+
+        return call
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        await self.agent.aclose()
+
+
+class Sleepers:
+    """A script that leaves three processes behind, each hard to end in its own way."""
+
+    def __init__(self):
+        self.mark = f"90.{secrets.randbelow(10**12):012}"
+        sleep = f"sleep {self.mark}"
+        self.script = f"{sleep} & (setsid {sleep} &); (trap '' TERM HUP; exec {sleep}) &"
+
+    def processes(self):
+        """The command lines that hold the mark: the sleepers, and whatever runs them."""
+        return [line for line in command_lines() if self.mark in line]
+
+    async def started(self):
+        await eventually(lambda: self.processes().count(f"sleep {self.mark} ") == 3)
+
+
+def command_lines():
+    lines = []
+    for path in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            lines.append((path / "cmdline").read_text(errors="replace").replace("\0", " "))
+    return lines
+
+
+async def eventually(holds):
+    async with asyncio.timeout(30):
+        while not holds():
+            await asyncio.sleep(0.02)
