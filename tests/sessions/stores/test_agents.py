@@ -78,7 +78,7 @@ async def test_a_writer_that_thaws_after_a_takeover_starts_nothing_new(where):
     with Server([Call("first", {}), Call("second", {})], default="Done.") as server:
         body = f"""
             import signal
-            from treadle import Agent, Model
+            from treadle import Agent, Model, SessionBusy
             from treadle.sessions.stores.postgres import PostgresStore
 
             def first():
@@ -91,7 +91,10 @@ async def test_a_writer_that_thaws_after_a_takeover_starts_nothing_new(where):
 
             model, writer = Model("m", base_url={server.url!r}), PostgresStore(where, lease=0.5)
             agent = Agent(model, tools=[first, second], store=writer)
-            print((await agent.run("Go", session="s")).text)
+            try:
+                print((await agent.run("Go", session="s")).text)
+            except SessionBusy:
+                print("superseded")
         """
         with process(where, body) as child:
             assert heard(child) == "first"
@@ -100,7 +103,8 @@ async def test_a_writer_that_thaws_after_a_takeover_starts_nothing_new(where):
             events = await agent.session("s").events()
             child.send_signal(signal.SIGCONT)
             tell(child)
-            assert output(child) == "Done."  # The answer of the writer that took over.
+            # It meets either the end of its turn in the log first, or the refusal of an append.
+            assert output(child) in ("Done.", "superseded")
         assert await agent.session("s").events() == events
         await agent.aclose()
     assert effects == ["second"]

@@ -124,7 +124,7 @@ class _Database(SqlBackend):
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             os.close(files.open_private(os.path.realpath(self.name), flags))
             files.sync_folder(os.path.dirname(self.name))
-        db = self._db = sqlite3.connect(self.name, files.LOCK_SECONDS, isolation_level=None)
+        db = self._db = sqlite3.connect(self.name, timeout=files.LOCK_SECONDS, isolation_level=None)
         try:
             current = self.version() == FORMAT
             self._use_wal(db)

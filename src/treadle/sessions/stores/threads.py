@@ -69,7 +69,8 @@ class _Threads(ABC, Generic[R]):
         self.lock = Lock()
         self._inbox: Inbox = SimpleQueue()
         self._threads: set[Thread] = set()
-        _everyone.add(self)
+        with _pausing:
+            _everyone.add(self)
 
     def stop(self) -> list[Thread]:
         """Have the threads finish their work and leave. Later work starts new ones.
