@@ -1,0 +1,33 @@
+"""`treadle mcp`."""
+
+import getpass
+import sys
+from contextlib import redirect_stdout
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions
+from treadle.types import Principal
+
+
+async def mcp(
+    agent: AgentName,
+    /,
+    *,
+    principal: str | None = None,
+    scope: Annotated[tuple[str, ...], Parameter(show_default=False)] = ("tools:*",),
+    options: AgentOptions = NO_OPTIONS,
+) -> None:
+    """Serve an agent's tools over MCP, on standard input and output.
+
+    Args:
+        principal: Who the calls act for. By default local:USER.
+        scope: Offer only what this grants, such as tools:read. It may be repeated.
+    """
+    from treadle.mcp_server import serve_stdio
+
+    with redirect_stdout(sys.stderr):  # Standard output belongs to the protocol.
+        loaded = options.load(agent)
+    async with loaded:
+        await serve_stdio(loaded, Principal(principal or f"local:{getpass.getuser()}", scope))
