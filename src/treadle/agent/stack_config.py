@@ -8,6 +8,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
+from treadle.agent.code import import_object, users_code
 from treadle.errors import ConfigError, ToolError, unknown_name
 from treadle.tools.records import Field, Record, resolve
 from treadle.tools.shapes import Shape
@@ -55,20 +56,32 @@ def arguments_for(
 
 
 def checked(fields: list[Field], config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Each value as its field's type, less the parts of that type that only code can give."""
+    """Each value as its field's type. Where that can only be code, the value names the code."""
+    data, code = [], {}
     for field in fields:
         if (annotation := _as_data(field.annotation)) is None:
-            raise ConfigError(f"`{field.name}` takes a Python object. Set it in a plugin's code.")
-        field.annotation = annotation
-    if not fields:
-        return {}
-    shape = Shape(Record(fields, owner="It"))
-    _refuse_unknown_keys(config, shape.schema, "")
+            code[field.name] = _named_code(field.name, config.get(field.name), folder)
+        else:
+            data.append(Field(field.name, annotation))
+    if not data:
+        return code
+    shape = Shape(Record(data, owner="It"))
+    given = {key: value for key, value in config.items() if key not in code}
+    _refuse_unknown_keys(given, shape.schema, "")
     try:
-        values = shape.convert(config)
+        values = shape.convert(given)
     except ToolError as error:
         raise ConfigError(str(error)) from None
-    return {name: _anchored(value, folder) for name, value in values.items()}
+    return code | {name: _anchored(value, folder) for name, value in values.items()}
+
+
+def _named_code(key: str, value: Any, folder: Path) -> Any:
+    if isinstance(value, list):
+        return [_named_code(key, item, folder) for item in value]
+    if not isinstance(value, str) or ":" not in value:
+        raise ConfigError(f"`{key}` takes a Python object. Name one: file.py:name or module:name.")
+    with users_code(key):
+        return import_object(value, folder)
 
 
 def _annotation(parameter: Parameter, module: dict[str, Any]) -> Any:

@@ -70,6 +70,8 @@ def _variable(match: re.Match[str], key: str) -> str:
     escaped, name, default = match.groups()
     if escaped:
         return match[0][1:]
+    if name == "PWD":  # Only a shell keeps the variable true.
+        return os.getcwd()
     if default is not None:
         return os.environ.get(name) or default
     if name not in os.environ:

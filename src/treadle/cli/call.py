@@ -1,6 +1,5 @@
 """`treadle call`."""
 
-import sys
 from collections import deque
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -12,9 +11,8 @@ from treadle.cli import exits
 from treadle.cli.conversation import Flags
 from treadle.cli.launches import Launch
 from treadle.cli.options import AgentName, AgentOptions, StoreName
-from treadle.cli.problems import note
-from treadle.cli.text import content_text, inert, tool_list
-from treadle.cli.turns import Output
+from treadle.cli.text import inert, tool_list
+from treadle.cli.turns import Output, print_outcome
 from treadle.errors import ConfigError, unknown_name
 from treadle.tools.schemas import Schema
 
@@ -52,15 +50,9 @@ async def call(
         result = await conversation.session.call(tool, given, surface="cli")
         while await output.decide(conversation.session, result):
             result = await conversation.session.resume()
-        if result.status != "completed":
-            return output.conclude(result)
-    finished = result.calls[-1]
-    text = finished.full_text or content_text(finished.content)
-    if finished.is_error:
-        note(f"Error ({finished.outcome}): {text}")
-        return exits.FAILED
-    print((inert(text) if sys.stdout.isatty() else text).removesuffix("\n"))
-    return exits.COMPLETED
+        if result.status == "completed":
+            return print_outcome(result.calls[-1])
+        return await output.conclude(conversation.session, result)
 
 
 def read_arguments(words: Sequence[str], schema: Schema) -> dict[str, Any]:

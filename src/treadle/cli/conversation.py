@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from treadle.agent import Agent
 from treadle.agent.loading import served_at
 from treadle.cli.launches import Launch, Launches
+from treadle.cli.problems import note
 from treadle.errors import ConfigError
 from treadle.models import as_model
 from treadle.runtime import Session
@@ -49,6 +50,10 @@ class Flags:
         session = await session_of(agent, new_id() if id is None else id)
         conversation = Conversation(agent, session, launch, self)
         earlier = Launches(agent.store).get(session.id)
+        if earlier and (await session.state()).turn:
+            earlier.check_folder()
+        elif earlier and earlier.folder != launch.folder:
+            note(f"This session was last used in {earlier.folder}.")
         if earlier and earlier.agent == launch.agent and not (launch.model or launch.base_url):
             conversation.use_model(earlier.model, earlier.base_url)
         return conversation

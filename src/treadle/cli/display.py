@@ -126,7 +126,8 @@ class Display:
     def request(self, request: t.Pending, footer: str = "") -> None:
         """Nothing is shortened, since this is what a person agrees to."""
         lines = [Text(f"? {one_line(request.tool, 200)}", "bold yellow")]
-        lines[0].append(f"  {one_line(request.reason, 500)}", "not bold dim")
+        reason = one_line(request.reason.removeprefix(f"{request.tool} "), 500)
+        lines[0].append(f" {reason}" if reason[:1].islower() else f": {reason}", "not bold")
         for name, value in request.arguments.items():
             # A line break in a string is kept, and marked so that it cannot pass for an argument.
             shown = inert(value if isinstance(value, str) and value.strip() else as_json(value))
@@ -148,6 +149,11 @@ class Display:
             return
         for line in console.render_lines(preview, options.update(height=None), pad=False)[-room:]:
             yield from (*line, Segment.line())
+
+    @property
+    def _room(self) -> int:
+        """The width of a result's lines."""
+        return max(self.console.width - self._indent - 5, 20)
 
     def _write(self, kind: str, text: str) -> None:
         if not text:
@@ -205,7 +211,7 @@ class Display:
         self._output, self.doing = "", "working"
         lines = content_text(event.content).strip("\n").split("\n")
         if not self._whole:
-            width, more = max(self.console.width - self._indent - 6, 20), len(lines) - RESULT_LINES
+            width, more = self._room, len(lines) - RESULT_LINES
             width *= 3 if len(lines) == 1 else 1
             lines = [
                 it if len(it) <= width else f"{it[: width - 1]}…" for it in lines[:RESULT_LINES]
@@ -213,8 +219,12 @@ class Display:
             lines += [f"… {counted(more, 'more line')}"] * (more > 0)
         labels = [event.name] * (self._last != event.call_id or bool(children))
         labels += [event.outcome.replace("_", " ")] * event.is_error
-        text = "".join(f"{label}: " for label in labels) + "\n    ".join(lines)
-        self._print(Text(inert(f"  ← {text}"), "red" if event.is_error else "dim"), "", "call")
+        text = "".join(f"{label}: " for label in labels) + "\n".join(lines)
+        shown = Text(inert(text), "red" if event.is_error else "dim")
+        if self.console.is_terminal:
+            shown = Text("\n").join(shown.wrap(self.console, self._room))
+        shown = Text("  ← ", shown.style) + Text("\n    ").join(shown.split(allow_blank=True))
+        self._print(shown, "", "call")
 
     def _print(self, what: RenderableType, last: str, group: str = "") -> None:
         """A blank line parts blocks, and groups of lines of different kinds."""

@@ -35,6 +35,13 @@ class Launch(msgspec.Struct, frozen=True):
         names = (name for name, folder in named_agents().items() if str(folder) == self.agent)
         return next(names, self.agent)
 
+    def check_folder(self) -> None:
+        """A call that waits, such as `rm -r build`, must not run in another folder."""
+        if os.path.isdir(self.folder) and not os.path.samefile(self.folder, "."):
+            raise ConfigError(
+                f"The session has an open turn that was started in {self.folder}. Go on from there."
+            )
+
     def load(self, store: str | None) -> Agent[Any]:
         """Its tools and modules may use relative paths, so this goes back to its folder."""
         try:

@@ -1,12 +1,12 @@
 """Markdown that arrives in pieces, and is printed a whole block at a time."""
 
 import re
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from markdown_it import MarkdownIt
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.markdown import CodeBlock, Heading, Markdown, MarkdownElement
-from rich.padding import Padding
+from rich.segment import Segment
 from rich.syntax import Syntax
 
 from treadle.cli.text import inert
@@ -23,8 +23,7 @@ class _Heading(Heading):
 
 class _Code(CodeBlock):
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        code = Syntax(str(self.text).rstrip(), self.lexer_name, theme="ansi_dark", word_wrap=True)
-        yield Padding(code, (0, 0, 0, 2), expand=False)
+        yield Syntax(str(self.text).rstrip(), self.lexer_name, theme="ansi_dark", word_wrap=True)
 
 
 class Block(Markdown):
@@ -43,6 +42,20 @@ class Block(Markdown):
             for child in token.children or ():
                 if child.type == "softbreak":  # A model means the line breaks that it writes.
                     child.type = "hardbreak"
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        """Without the padding that rich adds, which would be copied, and wrap on a resize."""
+        padded: Any = super().__rich_console__(console, options)  # It yields only segments.
+        lines = [_trimmed(line) for line in Segment.split_lines(padded)]
+        filled = [place for place, line in enumerate(lines) if line] or [0]
+        for line in lines[filled[0] : filled[-1] + 1]:
+            yield from (*line, Segment.line())
+
+
+def _trimmed(line: list[Segment]) -> list[Segment]:
+    while line and not line[-1].text.strip():
+        line.pop()
+    return [*line[:-1], Segment(line[-1].text.rstrip(), line[-1].style)] if line else line
 
 
 class Blocks:

@@ -60,7 +60,7 @@ def attachment(path: Path) -> Content:
         return Image(data, kind, name=path.name)
     if kind == "application/pdf":
         return File(data, kind, name=path.name)
-    return Text(f"The file {path.name}:\n\n{_as_text(data, str(path))}\n\n")
+    return Text(f"The file {path.name}:\n\n{_as_text(data, str(path))}")
 
 
 def _piped() -> str:

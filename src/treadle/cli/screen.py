@@ -68,6 +68,7 @@ class Screen:
 
     async def run(self) -> None:
         """Until `app.exit`. What tools print meanwhile also goes above the input."""
+        self._print()
         try:
             with patch_stdout():
                 await self.app.run_async()

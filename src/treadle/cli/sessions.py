@@ -200,11 +200,12 @@ def _in_doubt(state: saved.SessionState) -> list[CallStarted]:
 
 
 def _last_turn(state: saved.SessionState) -> str:
+    if state.pending:
+        return "waiting"
     if not state.idle:
         return "unfinished"
-    if not state.turns:
-        return "empty"
-    return ended.status if (ended := state.turns[-1].ended) else "waiting"
+    ended = state.turns[-1].ended if state.turns else None
+    return ended.status if ended else "empty"
 
 
 def _status(state: saved.SessionState) -> str:

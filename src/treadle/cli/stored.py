@@ -73,10 +73,13 @@ class GoingOn(Where):
     async def session(self, stored: Stored, id: str) -> AsyncIterator[Session[Any]]:
         """The session, with the agent that was named or that it was started with."""
         await stored.events(id)
+        launch = stored.launches.get(id)
         if stored.named:
+            if launch:
+                launch.check_folder()
             yield await session_of(stored.agent, id)
             return
-        if not (launch := stored.launches.get(id)):
+        if not launch:
             raise ConfigError(
                 f"Session {id!r} was not started with `treadle run` or `treadle chat` here. "
                 "Name its agent with --agent."

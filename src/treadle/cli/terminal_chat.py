@@ -141,6 +141,8 @@ class TerminalChat:
                     self._say(said, "dim")
             except Leave:
                 self.screen.app.exit()
+            except TreadleError as error:  # Now, before the next line is taken.
+                self._say(f"Error: {error}", "red")
             finally:
                 self._command = None
             if self.chat.session is not session:

@@ -8,10 +8,12 @@ from typing import Any
 from treadle.cli import exits
 from treadle.cli.display import Display, spending, terminal
 from treadle.cli.launches import store_flag
+from treadle.cli.problems import note
 from treadle.cli.tables import print_json
+from treadle.cli.text import content_text, inert
 from treadle.errors import ApprovalClosed, TreadleError
 from treadle.runtime import RunStream, Session
-from treadle.types import Pending, Result
+from treadle.types import CallFinished, Pending, Result
 
 QUESTION = "Allow it? y, n, or what to do instead: "
 
@@ -51,11 +53,13 @@ class Output:
             result = await self._watch(session.stream())
         if self._json:
             self._print_result(result)
-        elif self._piped and result.status == "completed" and result.steps:
+        elif result.status == "completed" and result.calls and not result.steps:
+            return print_outcome(result.calls[-1])  # The turn was a `treadle call`.
+        elif self._piped and result.status == "completed":
             print(result.text.removesuffix("\n"), flush=True)
         if self.display.console.is_terminal and (spent := spending(result.charges)):
             self.display.line(spent, "dim")
-        return self.conclude(result)
+        return await self.conclude(session, result)
 
     async def decide(self, session: Session[Any], result: Result[Any]) -> bool:
         """Ask about each open request, if someone is there. Returns whether the turn can go on."""
@@ -73,11 +77,11 @@ class Output:
                 await take_answer(session, request, typed)
         return True
 
-    def conclude(self, result: Result[Any]) -> int:
+    async def conclude(self, session: Session[Any], result: Result[Any]) -> int:
         """Say how to go on with a turn that did not complete, and return the exit code."""
         if result.status == "cancelled":
             self.display.line("The turn was cancelled.", "yellow")
-        for request in result.pending if self._saved else ():
+        for request in await session.pending() if self._saved and result.pending else ():
             where = store_flag(self._store)
             self.display.request(request, f"Waiting: treadle approvals approve {request.id}{where}")
         return exits.OF_STATUS[result.status]
@@ -105,6 +109,16 @@ class Output:
     def _print_result(self, result: Result[Any], **more: str) -> None:
         names = ("status", "session", "text", "pending", "usage", "cost")
         print_json({"type": "Result"} | {name: getattr(result, name) for name in names} | more)
+
+
+def print_outcome(finished: CallFinished) -> int:
+    """Print the whole result of a call that a person made, and return the exit code."""
+    text = finished.full_text or content_text(finished.content)
+    if finished.is_error:
+        note(f"Error: {text}")
+        return exits.FAILED
+    print((inert(text) if sys.stdout.isatty() else text).removesuffix("\n"))
+    return exits.COMPLETED
 
 
 async def _ask() -> str | None:

@@ -1,0 +1,303 @@
+import os
+import sys
+from pathlib import Path
+from textwrap import dedent
+
+import pytest
+
+from treadle import ConfigError, ScriptedModel, Settings, load_agent
+
+GREETER = """
+    from dataclasses import dataclass
+    from pathlib import Path
+
+    @dataclass
+    class Retry:
+        times: int = 1
+
+    def greeter(host, *, word: str = "hi", notes: Path | None = None, retry: Retry | None = None,
+                count: int = 1, callback: object = None):
+        host.provide("greeter", {"word": word, "notes": notes, "retry": retry, "count": count})
+"""
+
+
+@pytest.fixture(autouse=True)
+def write(tmp_path, monkeypatch):
+    """Writes files, and returns the path of the first."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+
+    def write(files):
+        for name, text in files.items():
+            (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(text if isinstance(text, bytes) else dedent(text).encode())
+        return tmp_path / next(iter(files))
+
+    return write
+
+
+async def tool_names(agent):
+    return [tool.name for tool in await agent.available_tools() if not tool.deferred]
+
+
+def problem(reference):
+    with pytest.raises(ConfigError) as raised:
+        load_agent(reference)
+    return str(raised.value)
+
+
+async def test_only_the_public_functions_defined_in_tools_py_are_tools(write):
+    tools = """
+        import functools
+        import os
+        from dataclasses import dataclass
+        from os.path import join
+
+        from treadle import Tool, tool
+
+        from .shared import *
+        from .shared import borrowed, plain
+
+        @dataclass
+        class Order:
+            id: int
+
+        class Lookup(Tool):
+            def run(self, id: int): ...
+
+        def own(order: Order): ...
+        def _private(): ...
+
+        @functools.cache
+        def cached(x: int): ...
+
+        gated = tool(plain, name="gated", approval=True)
+        alias, remove = own, os.remove
+    """
+    shared = """
+        from treadle import tool
+        def plain(): ...
+        def starred(): ...
+        @tool
+        def borrowed(): ...
+    """
+    write({"a/tools.py": tools, "a/shared.py": shared})
+    assert await tool_names(load_agent("a")) == ["lookup", "own", "cached", "gated"]
+
+
+async def test_two_agents_each_have_their_own_tools_py(write):
+    write(
+        {
+            "a/tools.py": "def one(): ...",
+            "b/tools.py": "def two(): ...\ndef no(): ...\n__all__ = ['two']",
+        }
+    )
+    assert [await tool_names(load_agent(name)) for name in "ab"] == [["one"], ["two"]]
+
+
+async def test_a_folder_as_people_save_it(write):
+    def saved(text):
+        return b"\xef\xbb\xbf" + text.replace("\n", " \t\r\n").encode()
+
+    write(
+        {
+            "a/System.MD": saved("\nBe kind.\n"),
+            "a/tools.py": saved("def one(): ...\n"),
+            "a/.env": saved("DESK_NAME=front\nDESK_STEPS=3\n"),
+            "a/Treadle.yaml": saved(
+                "\nname: ${DESK_NAME}\n\nmax_steps: ${DESK_STEPS}\ntools: [tools.py]\n"
+            ),
+            "a/skills/tea/SKILL.md": "---\nname: tea\ndescription: Make tea.\n---\nBoil water.",
+        }
+    )
+    os.environ["DESK_STEPS"] = "7"
+    agent = load_agent("a", model=(model := ScriptedModel("Hi.")))
+    await agent.run("Hello")
+    assert (agent.name, agent.max_steps) == ("front", 7)
+    assert model.requests[0].system.startswith("Be kind.\n\n")
+    assert "Make tea." in model.requests[0].system
+    assert model.requests[0].tools[0].name == "one"
+
+
+def test_nothing_is_loaded_from_the_current_folder_unless_it_is_named(write):
+    boom = "raise RuntimeError('loaded')"
+    write({"tools.py": boom, "echo/tools.py": boom, ".env": "STRAY=1", "root/mine/system.md": "Hi"})
+    write({"mine/tools.py": boom})
+    os.environ["TOOLS_ROOT"] = "root"
+    assert (load_agent("echo").name, load_agent("mine").instructions) == ("echo", "Hi")
+    assert "STRAY" not in os.environ
+    assert "loaded" in problem("./mine")
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("import json\njson.loads('{')", ["line 2", "json.loads('{')", "JSONDecodeError"]),
+        ("\n\ndef f(:", ["line 3", "def f(:", "SyntaxError"]),
+        ("import missing_thing", ["line 1", "missing_thing"]),
+        ("raise SystemExit(4)", ["line 1", "SystemExit"]),
+        ("\ndef f(*names): ...", ["line 2", "'*names'"]),
+        ("import socket\ndef f(s: socket.socket): ...", ["line 2", "parameter 's'"]),
+    ],
+)
+def test_an_error_in_tools_py_shows_the_users_own_line(write, source, expected):
+    write({"a/tools.py": source})
+    message = problem("a")
+    assert all(part in message for part in ["tools.py", *expected]), message
+    assert message.count("File ") <= 1
+
+
+@pytest.mark.parametrize("reference", ["{0}:agent", "{0}:make", "{0}.py:agent", "{0}.py"])
+async def test_an_agent_in_python_can_be_given_another_model_and_store(write, tmp_path, reference):
+    module = f"app_{abs(hash(reference))}"
+    source = "from treadle import Agent\nagent = Agent('gpt-5', name='app')\nmake = lambda: agent"
+    write({f"{module}.py": source})
+    model = ScriptedModel("Hi.")
+    async with load_agent(reference.format(module), model=model, store="logs/") as agent:
+        assert (await agent.run("Hello", session="s")).text == "Hi."
+    assert list((tmp_path / "logs").glob("*.jsonl"))
+
+
+@pytest.mark.parametrize(
+    ("reference", "expected"),
+    [
+        ("ecko", "Did you mean 'echo'?"),
+        ("", "Unknown agent"),
+        ("plain", "is not an agent"),
+        ("gone.yml", "Cannot read"),
+        ("plain/ap.py", "Did you mean 'app.py'?"),
+        ("plain/app.py:numbr", "Did you mean 'number'?"),
+        ("plain/app.py:number", "Name an Agent"),
+        ("no_such_module:agent", "Cannot import no_such_module"),
+        ("latin", "not UTF-8"),
+    ],
+)
+def test_a_reference_that_leads_nowhere_says_why(write, reference, expected):
+    write({"plain/app.py": "number = 3", "latin/system.md": b"caf\xe9"})
+    assert expected in problem(reference)
+
+
+async def test_a_stack_file_sets_fields_and_configures_plugins(write, tmp_path):
+    stack = """
+        name: no
+        description: Costs $${PRICE} at 12:30, ${UNSET_THING:-mostly}.
+        model: {name: "ollama:small", thinking: off, stop: END, pricing: {input: 1, output: 2}}
+        store: logs/
+        max_cost: 1e-1
+        settings: {temperature: 0.5}
+        scopes: [tools:read]
+        tools:
+          - more.py:extra
+        plugins:
+          - user.py
+          - greeter.py:
+              word: 010
+              notes: notes.txt
+              retry: {times: "${UNSET_THING:-4}"}
+          - todos
+          - audit: audit.jsonl
+    """
+    user = """
+        class User:
+            needs = ["greeter"]
+            def setup(self, host):
+                host.provide("word", host.service("greeter")["word"])
+    """
+    more = "from treadle import tool\n@tool(read_only=True)\ndef extra(): ...\ndef other(): ..."
+    write({"a/desk.yml": stack, "a/greeter.py": GREETER, "a/user.py": user, "a/more.py": more})
+    async with load_agent("a/desk.yml") as agent:
+        assert (agent.name, agent.description) == ("no", "Costs ${PRICE} at 12:30, mostly.")
+        assert (agent.max_cost, agent.settings) == (0.1, Settings(temperature=0.5))
+        assert agent.model.settings == Settings(thinking="off", stop=("END",))
+        assert Path(agent.store) == tmp_path / "a/logs"
+        greeter = agent.services["greeter"]
+        assert (greeter["notes"], greeter["retry"].times) == (tmp_path / "a/notes.txt", 4)
+        assert agent.services["word"] == "010"
+        assert await tool_names(agent) == ["extra", "write_todos"]
+    assert (tmp_path / "a/audit.jsonl").exists()
+
+
+async def test_a_setting_that_takes_code_names_it(write):
+    code = """
+        from dataclasses import dataclass
+
+        @dataclass
+        class Answer:
+            total: int
+
+        def never(*_): return "Never."
+        def is_long(turn): return len(turn.progress.replies) > 1 or "Try again."
+    """
+    stack = """
+        output: code.py:Answer
+        policies: [code.py:never]
+        plugins:
+          - completion: code.py:is_long
+          - compaction: {preset: early, model: "ollama:small"}
+    """
+    write({"stack.yml": stack, "code.py": code})
+    agent = load_agent("stack.yml", model=ScriptedModel('{"total": 1}', '{"total": 2}'))
+    assert (await agent.run("Sum")).output.total == 2
+    assert [policy() for policy in agent.policies] == ["Never."]
+
+
+def test_a_stack_file_names_installed_plugins(write, tmp_path):
+    write(
+        {
+            "site/acme-1.dist-info/METADATA": "Name: acme\nVersion: 1",
+            "site/acme-1.dist-info/entry_points.txt": "[treadle.plugins]\nacme = acme:greeter",
+            "site/acme.py": GREETER,
+            "stack.yml": "plugins: [{acme: yo}]",
+        }
+    )
+    sys.path.append(str(tmp_path / "site"))
+    assert load_agent("stack.yml").services["greeter"]["word"] == "yo"
+
+
+BOMB = "deps:\n  a0: &a0 [x, x]\n" + "".join(
+    f"  a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)
+)
+
+
+@pytest.mark.parametrize(
+    ("stack", "expected"),
+    [
+        ("max_step: 3", ["'max_step'", "Did you mean 'max_steps'?"]),
+        ("max_steps: many", ["`max_steps` should be an integer"]),
+        ("settings: {temprature: 1}", ["settings: ", "Did you mean 'temperature'?"]),
+        ("model: {name: gpt-5, base_ulr: x}", ["model: ", "Did you mean 'base_url'?"]),
+        ("model: {base_url: 'http://127.0.0.1/v1'}", ["model: ", "`name`"]),
+        ("approver: true", ["`approver` takes a Python object"]),
+        ("plugins: [todo]", ["Did you mean 'todos'?"]),
+        ("plugins: [greeter]", ["Did you mean 'greeter.py'?"]),
+        ("plugins: [files]", ["plugins: files: ", "`workspace`"]),
+        ("plugins: [greeter.py: {wrod: x}]", ["greeter.py: ", "Did you mean 'word'?"]),
+        ("plugins: [greeter.py: {count: x}]", ["`count` should be an integer"]),
+        ("plugins: [greeter.py: {retry: {time: 1}}]", ["retry: ", "Did you mean 'times'?"]),
+        ("plugins:\n- greeter.py:\n  word: x", ["indented beneath it"]),
+        ("plugins: [two.py]", ["two.py:a or two.py:b"]),
+        ("plugins: [two.py:a, two.py:b]", ["a needs 'b'; b needs 'a'", "cycle"]),
+        ("plugins: [broken.py]", ["line 2", "ZeroDivisionError"]),
+        ("name: ${UNSET_THING}", ["`name` uses ${UNSET_THING}"]),
+        ("name: a\n\nname: b", ["line 3", "'name'"]),
+        ("name: a\ndescription: Use when: x", ["line 2"]),
+        ("name: !!python/object/apply:os.getcwd []", ["is not YAML"]),
+        ("- todos", ["keys and their values"]),
+        ("deps: &a [*a]", ["holds itself"]),
+        pytest.param("deps: " + "[" * 2000, ["nests too deeply"], id="deep"),
+        pytest.param(BOMB, ["over 100,000 values"], id="aliases"),
+    ],
+)
+def test_a_mistake_in_a_stack_file_is_named(write, stack, expected):
+    two = """
+        from treadle import plugin
+        @plugin(needs=["b"])
+        def a(host): host.provide("a", 1)
+        @plugin(needs=["a"])
+        def b(host): host.provide("b", 1)
+    """
+    files = {"greeter.py": GREETER, "two.py": two, "broken.py": "def broken(host):\n    1 / 0"}
+    path = write({"stack.yml": stack} | files)
+    message = problem(path)
+    assert all(part in message for part in [str(path), *expected]), message
