@@ -84,3 +84,9 @@ async def test_a_tool_can_say_that_it_does_not_know(make_agent):
     result = await make_agent(REFUND, REFUND, tools=[refund]).run("Go")
     assert [call.outcome for call in result.calls] == ["unknown", "denied"]
     assert "The bank hung up" in result.calls[0].text
+
+
+async def test_undoing_the_turn_does_not_lift_the_guard(make_agent, bank):
+    session = make_agent(REFUND, "Unsure.", REFUND, tools=[bank.refund(timeout=0.05)]).session("s")
+    await session.run("Go")
+    assert ((await (await session.fork(-1)).run("Go")).status, bank.refunds) == ("waiting", ["1"])

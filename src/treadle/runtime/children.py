@@ -10,7 +10,7 @@ from treadle.runtime.session import Session
 from treadle.runtime.turn import Caller, Turn
 from treadle.tools import NOT_DONE, Context, ToolReturn
 from treadle.tools.base import Parked
-from treadle.types import CallFinished, ChildCallUnknown, ChildEvent, SessionId
+from treadle.types import CallFinished, ChildEvent, SessionId, UnknownInherited
 
 
 class SubAgent(Delegate):
@@ -102,4 +102,4 @@ class SubAgent(Delegate):
     async def _pass_doubts_up(self, turn: Turn, child: Session[Any]) -> None:
         for call_id, started in (await child.state()).unknown.items():
             if call_id not in turn.state.unknown:
-                await turn.record(ChildCallUnknown(started))
+                await turn.record(UnknownInherited(started))

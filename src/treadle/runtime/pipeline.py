@@ -1,6 +1,6 @@
 """The one path that every call takes.
 
-find → parse → validate → scope → policy → rate limit → approval → log start → run (with
+find → scope → parse → validate → policy → rate limit → approval → log start → run (with
 time-out) → redact, cap → log result → audit
 """
 

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from treadle.errors import StoreError
-from treadle.models import Model, Request
+from treadle.models import Model, Request, ScriptedModel
 from treadle.sessions import SessionState, fold
 from treadle.types import Event, Replied
 from treadle.types.settings import Setup
@@ -43,5 +43,12 @@ def past_request(events: Sequence[Event], step: int) -> tuple[Model, Request]:
     assert state.setup and state.started
     request = build_request(state, state.setup, replied.forced_tool, state.started.agent)
     ref = state.setup.model
-    model = Model.from_ref(ref).replace(strategy=ref.strategy, **asdict(ref.settings))
-    return model, request
+    model = Model.from_ref(ref) if ref.protocol else Model(_absent_adapter(ref.name))
+    return model.replace(strategy=ref.strategy, **asdict(ref.settings)), request
+
+
+def _absent_adapter(name: str) -> ScriptedModel:
+    """An adapter is code, which a log does not hold. This one can show a request, and no more."""
+    adapter = ScriptedModel()
+    adapter.name = name
+    return adapter

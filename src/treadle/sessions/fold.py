@@ -109,6 +109,10 @@ def _spent(state: SessionState, event: log.Spent) -> None:
     turn.tokens += event.charge.usage.total_tokens
 
 
+def _unknown_inherited(state: SessionState, event: log.UnknownInherited) -> None:
+    state.unknown[event.started.call_id] = event.started
+
+
 def _input_taken(state: SessionState, turn: TurnState, event: log.InputTaken) -> None:
     queued = state.queue.pop(event.input_id)
     state.turn_of[queued.id] = turn
@@ -204,10 +208,6 @@ def _add(
     state.transcript.append(source)
 
 
-def _child_call_unknown(state: SessionState, turn: TurnState, event: log.ChildCallUnknown) -> None:
-    state.unknown[event.started.call_id] = event.started
-
-
 def _turn_paused(state: SessionState, turn: TurnState, event: log.TurnPaused) -> None:
     turn.paused, state.stopped_at = event.awaiting, event.seq
 
@@ -230,6 +230,7 @@ _SESSION_CHANGES: dict[type[log.Event], Callable[[SessionState, Any], None]] = {
     log.ToolsRevealed: _tools_revealed,
     log.Compacted: _compacted,
     log.Spent: _spent,
+    log.UnknownInherited: _unknown_inherited,
 }
 _TURN_CHANGES: dict[type[log.Event], Callable[[SessionState, TurnState, Any], None]] = {
     log.InputTaken: _input_taken,
@@ -240,7 +241,6 @@ _TURN_CHANGES: dict[type[log.Event], Callable[[SessionState, TurnState, Any], No
     log.CallStarted: _call_started,
     log.CallParked: _call_parked,
     log.CallFinished: _call_finished,
-    log.ChildCallUnknown: _child_call_unknown,
     log.TurnPaused: _turn_paused,
     log.TurnEnded: _turn_ended,
 }

@@ -23,9 +23,13 @@ async def fork_session(
     starts = [event.seq for event in events if type(event) is log.TurnStarted]
     if turns is not None and abs(turns) > len(starts):
         raise StoreError(f"Session {session!r} has {len(starts)} turns, not {abs(turns)}.")
+    copy = _forked(session, events)
     if turns is not None and turns < len(starts):
-        events = events[: starts[turns] - 1]
-    return await _create(store, SessionId(id or new_id()), _forked(session, events))
+        # Leaving a turn out does not undo what it may have done.
+        unknown = fold(copy).unknown.values()
+        copy = _forked(session, events[: starts[turns] - 1])
+        copy += [log.UnknownInherited(started) for started in unknown]
+    return await _create(store, SessionId(id or new_id()), copy)
 
 
 def _forked(original: SessionId, events: Sequence[log.Event]) -> list[log.Event]:
@@ -85,10 +89,9 @@ async def import_session(store: Store, data: bytes, *, id: str | None = None) ->
 def _logs_in(
     export: _Export, parent: SessionId | None = None
 ) -> Iterator[tuple[SessionId, Sequence[log.Event]]]:
-    from treadle.sessions.stores.codec import FORMAT
+    from treadle.sessions.stores.codec import check_format
 
-    if export.format > FORMAT:
-        raise StoreError(f"This export has format {export.format}. Upgrade Treadle to read it.")
+    check_format(export.format, "This export")
     events = msgspec.json.decode(export.events, type=list[log.LogEvent])
     if type(events[0]) is not log.SessionStarted or parent not in (None, events[0].parent):
         raise ValueError(f"the log of {export.session!r} does not begin with its SessionStarted")

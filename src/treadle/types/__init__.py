@@ -9,7 +9,6 @@ from treadle.types.events import (
     CallResolved,
     CallStarted,
     CancelAsked,
-    ChildCallUnknown,
     Compacted,
     Event,
     InputQueued,
@@ -27,6 +26,7 @@ from treadle.types.events import (
     TurnPaused,
     TurnResumed,
     TurnStarted,
+    UnknownInherited,
 )
 from treadle.types.ids import AgentId, CallId, SessionId
 from treadle.types.live import (
@@ -73,7 +73,6 @@ __all__ = [
     "CallResolved",
     "CallStarted",
     "CancelAsked",
-    "ChildCallUnknown",
     "ChildEvent",
     "Compacted",
     "Content",
@@ -116,6 +115,7 @@ __all__ = [
     "TurnPaused",
     "TurnResumed",
     "TurnStarted",
+    "UnknownInherited",
     "Usage",
     "UsageReported",
     "cost",

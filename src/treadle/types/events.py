@@ -184,8 +184,8 @@ class CallFinished(Event, frozen=True):
         return self.outcome != "ok"
 
 
-class ChildCallUnknown(Event, frozen=True):
-    """A sub-agent's call has an unknown outcome, so no later sub-agent may repeat it unasked."""
+class UnknownInherited(Event, frozen=True):
+    """A call with an unknown outcome, of a sub-agent or of a fork's original, is guarded here."""
 
     started: CallStarted
 
@@ -252,7 +252,7 @@ LogEvent = (
     | CallStarted
     | CallParked
     | CallFinished
-    | ChildCallUnknown
+    | UnknownInherited
     | ApprovalAsked
     | Spent
     | Compacted
