@@ -2,8 +2,14 @@
 
 from collections.abc import Sequence
 
+from treadle.plugins.compaction import Compaction
+from treadle.plugins.recall import Recall
 from treadle.runtime import Plugin
 
 
 def default_plugins(given: Sequence[Plugin]) -> list[Plugin]:
-    return []
+    return [
+        default()
+        for default in (Compaction, Recall)
+        if not any(isinstance(plugin, default) for plugin in given)
+    ]
