@@ -1,0 +1,90 @@
+"""Each search service's request and reply."""
+
+import html
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from treadle.models.failures import failure
+from treadle.plugins.search.shapes import Hit, Query
+
+
+class Service(NamedTuple):
+    title: str
+    base_url: str
+    key_variable: str
+    method: str
+    path: str
+    request: Callable[[Query, str], dict[str, Any]]
+    """From a query and the key to the keywords of an aiohttp request."""
+    read: Callable[[dict[str, Any]], list[dict[str, Any]]]
+    """From a reply to the fields of each `Hit`."""
+
+
+def _brave_request(query: Query, key: str) -> dict[str, Any]:
+    params = {"q": query.query, "count": str(query.count), "text_decorations": "false"}
+    if query.freshness:
+        params["freshness"] = f"p{query.freshness[0]}"
+    headers = {"X-Subscription-Token": key, "Accept": "application/json"}
+    return {"params": params, "headers": headers}
+
+
+def _brave_hits(body: dict[str, Any]) -> list[dict[str, Any]]:
+    if "web" not in body and body.get("type") != "search":  # With no results, `web` is absent.
+        raise failure(body)
+    return [
+        _hit(it.get("url"), _plain(it.get("title")), _plain(it.get("description")), it.get("age"))
+        for it in (body.get("web") or {}).get("results") or ()
+    ]
+
+
+def _plain(text: str | None) -> str:
+    """Brave's texts are HTML."""
+    return html.unescape(re.sub(r"</?strong>", "", text or ""))
+
+
+def _bocha_request(query: Query, key: str) -> dict[str, Any]:
+    freshness = f"one{query.freshness.title()}" if query.freshness else "noLimit"
+    body = {"query": query.query, "count": query.count, "freshness": freshness, "summary": True}
+    return {"json": body, "headers": {"Authorization": f"Bearer {key}"}}
+
+
+def _bocha_hits(body: dict[str, Any]) -> list[dict[str, Any]]:
+    if str(body.get("code")) != "200":  # An error can come under HTTP 200.
+        raise failure(body)
+    pages = ((body.get("data") or {}).get("webPages") or {}).get("value") or ()
+    return [
+        _hit(
+            it.get("url"),
+            it.get("name"),
+            it.get("summary") or it.get("snippet"),
+            it.get("datePublished"),
+        )
+        for it in pages
+    ]
+
+
+def _hit(url: object, *texts: object) -> dict[str, Any]:
+    return dict(zip(Hit.__struct_fields__, (url or "", *texts), strict=True))
+
+
+SERVICES = {
+    "brave": Service(
+        "Brave Search",
+        "https://api.search.brave.com/res/v1",
+        "BRAVE_API_KEY",
+        "GET",
+        "/web/search",
+        _brave_request,
+        _brave_hits,
+    ),
+    "bocha": Service(
+        "Bocha",
+        "https://api.bochaai.com/v1",
+        "BOCHA_API_KEY",
+        "POST",
+        "/web-search",
+        _bocha_request,
+        _bocha_hits,
+    ),
+}
