@@ -200,7 +200,7 @@ async def test_what_the_host_would_run_and_read_only_files_are_not_changed(root,
     fill(root, {"locked": "old"})
     (root / "locked").chmod(0o444)
     bench = Workbench(Files(root))
-    for path in (".git/hooks/pre-commit", "sub/.GIT/config", ".venv/lib/x.pth", "locked"):
+    for path in (".git/hooks/pre-commit", "sub/.GIT/config", ".venv/lib/x.pth", "locked", "a/"):
         assert (await bench.write_file(path=path, content="new")).is_error
     assert [(path.name, path.read_text()) for path in root.iterdir()] == [("locked", "old")]
 

@@ -1,10 +1,10 @@
 """Calling a plugin's tools through the pipeline, and finding the processes that they start."""
 
-import asyncio
 import secrets
 from contextlib import suppress
 from pathlib import Path
 
+from tests.support.waiting import until
 from treadle import Agent
 from treadle.models.scripted import ScriptedModel
 
@@ -42,7 +42,7 @@ class Sleepers:
         return [line for line in command_lines() if self.mark in line]
 
     async def started(self):
-        await eventually(lambda: self.processes().count(f"sleep {self.mark} ") == 3)
+        await until(lambda: self.processes().count(f"sleep {self.mark} ") == 3)
 
 
 def command_lines():
@@ -51,9 +51,3 @@ def command_lines():
         with suppress(OSError):
             lines.append((path / "cmdline").read_text(errors="replace").replace("\0", " "))
     return lines
-
-
-async def eventually(holds):
-    async with asyncio.timeout(30):
-        while not holds():
-            await asyncio.sleep(0.02)

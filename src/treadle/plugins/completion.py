@@ -58,7 +58,8 @@ class Completion:
                 f"A completion check returned {type(verdict).__name__}. "
                 "Return True to pass, and False or the reason to fail."
             )
-        reason = encodable((verdict or "").strip() or self._message).replace("\0", "")
+        given = verdict.strip() if isinstance(verdict, str) else ""
+        reason = encodable(given or self._message).replace("\0", "")
         if turn.progress.reminders.get("stop", 0) >= self._max_reminders:
             raise LimitReached(
                 "The model stopped while the completion check still fails. Resume the session, "

@@ -180,5 +180,5 @@ async def test_an_app_can_route_commands_to_its_own_executor(caplog):
     bench = Workbench(Shell("/not/here", executor=Remote()), principal=ann)
     assert re.fullmatch("Exit code 7 .*\nann ran ls", (await bench.bash(command="ls")).text)
     broken = await bench.bash(command="break")
-    assert broken.is_error and "ConnectionError" in broken.text
+    assert broken.outcome == "unknown" and "ConnectionError" in broken.text
     assert "password" not in broken.text and "password" in caplog.text

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.server import Call, Server
-from tests.support.workbench import Sleepers, Workbench, eventually
+from tests.support.waiting import until
+from tests.support.workbench import Sleepers, Workbench
 from treadle import Agent, Principal
 from treadle.plugins import Completion, Files, Shell, Todos
 
@@ -135,7 +136,7 @@ async def test_no_process_outlives_a_killed_host(tmp_path, sandbox):
             await command.started()
         finally:
             host.kill()
-        await eventually(lambda: not job.processes() and not command.processes())
+        await until(lambda: not job.processes() and not command.processes())
 
 
 @pytest.mark.needs("bwrap", "nsenter")

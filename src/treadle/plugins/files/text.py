@@ -2,6 +2,7 @@
 
 import re
 from codecs import BOM_UTF8
+from io import BytesIO
 from itertools import islice
 
 from treadle.errors import ToolError
@@ -22,7 +23,7 @@ def require_text(data: bytes) -> bytes:
 
 
 def shown(line: bytes, limit: int) -> str:
-    text = line.decode("utf-8-sig", "replace").removesuffix("\r")
+    text = line.decode("utf-8-sig", "replace").removesuffix("\n").removesuffix("\r")
     return text if len(text) <= limit else f"{text[:limit]} [{len(text) - limit:,} more characters]"
 
 
@@ -35,13 +36,13 @@ def page(data: bytes, first: int, count: int) -> str:
         raise ToolError(f"It has lines 1 to {total}. Start at one of them, and read at least one.")
     last = min(first + count - 1, total)
     lines, room = [], PAGE_CHARS
-    for number, line in enumerate(data.split(b"\n", last)[first - 1 : last], first):
+    for number, line in enumerate(islice(BytesIO(data), first - 1, last), first):
         lines.append(f"{number}\t{shown(line, _LINE_CHARS if count > 1 else PAGE_CHARS)}")
         room -= len(lines[-1]) + 1
-        if room < 0 or number == last < total:
-            if number < total:
-                lines.append(f"[{total:,} lines in all. Go on with offset={number + 1}.]")
+        if room < 0:
             break
+    if (following := first + len(lines)) <= total:
+        lines.append(f"[{total:,} lines in all. Go on with offset={following}.]")
     return "\n".join(lines)
 
 

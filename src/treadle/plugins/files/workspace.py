@@ -129,6 +129,8 @@ class Workspace:
     def _parts(self, path: str, change: bool) -> tuple[str, ...]:
         if len(path) > 4096 or "\0" in path:
             raise ToolError("That is not a valid path.")
+        if change and path.endswith("/"):
+            raise ToolError("That names a folder. Name a file in it, and the folder is made too.")
         if path.startswith("~/") or Path(path).drive.lower() not in ("", self.root.drive.lower()):
             raise ToolError("It is outside the workspace. Give a path from the workspace's root.")
         try:

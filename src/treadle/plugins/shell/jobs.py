@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from treadle.errors import ToolError, unknown_name
+from treadle.errors import OutcomeUnknown, ToolError, unknown_name
 from treadle.plugins.shell.executor import Command, Executor, owner_of
 from treadle.plugins.shell.output import Output
 from treadle.sessions.waiting import uninterrupted
@@ -24,6 +24,8 @@ class Job:
         self.output = Output(None if command.background else command.context.output)
         self.code: int | None = None
         """`None` unless it came to its own end."""
+        self.lost = False
+        """The executor failed, so the command may have run, or may be running still."""
         self._verdict = "Stopped"
         self._stopping = False
         self._began = time.monotonic()
@@ -67,11 +69,11 @@ class Job:
         except asyncio.CancelledError:
             pass  # Kept on the task, its traceback would keep the whole turn in memory.
         except ToolError as error:
-            self._verdict = "Failed"
+            self._verdict, self.lost = "Failed", isinstance(error, OutcomeUnknown)
             self.output.write(str(error).encode(errors="replace"))
         except Exception as error:
             logging.getLogger("treadle").exception("The executor %r failed", executor)
-            self._verdict = f"The executor failed with {type(error).__name__}"
+            self._verdict, self.lost = f"The executor failed with {type(error).__name__}", True
         finally:
             timer.cancel()
 

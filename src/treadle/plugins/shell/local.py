@@ -97,7 +97,7 @@ def _start_warden(
     try:
         return subprocess.Popen(
             [_PYTHON, "-I", "-S", "-c", _WARDEN, str(os.getpid()), *program],
-            stdin=lifeline,
+            stdin=lifeline.fileno(),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             cwd=folder,

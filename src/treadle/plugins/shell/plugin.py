@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
-from treadle.errors import ConfigError, ToolError
+from treadle.errors import ConfigError, OutcomeUnknown, ToolError
 from treadle.plugins.shell.allow import AllowRules
 from treadle.plugins.shell.executor import Command, Executor
 from treadle.plugins.shell.jobs import Job, Jobs
@@ -128,6 +128,8 @@ class _Tools:
         job = Job(shell.executor, Command(_checked(command), context), seconds)
         await job.wait()
         report = f"{job.status}\n{job.output.text()}".rstrip()
+        if job.lost:
+            raise OutcomeUnknown(f"its executor failed ({report})")
         if job.code is None:
             raise ToolError(report)
         return report

@@ -144,7 +144,7 @@ def _mounts(workspace: Path, readable: Sequence[Path]) -> Iterator[str]:
     shown: list[Path] = []
     protected = {workspace / ".git"}  # Git runs what its hooks and settings name, unsandboxed.
     settings = [path for pattern in _SETTINGS for path in glob(f"/etc/{pattern}")]
-    for path in map(Path, (*_SYSTEM, *settings, *sorted(readable))):
+    for path in (*map(Path, (*_SYSTEM, *settings)), *sorted(readable)):
         real = path.resolve()
         if inside := [each for each in (path, real) if workspace in each.parents]:
             # From the top, or a command could swap a folder on the way to it for a link.
