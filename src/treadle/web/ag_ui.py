@@ -1,0 +1,188 @@
+"""The AG-UI protocol, version 1.0."""
+
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct, field
+from starlette.exceptions import HTTPException
+
+from treadle.types import Pending
+from treadle.web.api import Id, Reason
+from treadle.web.exchange import Chunks, Exchange, Kind, Response, inline_file
+from treadle.web.site import Visit
+from treadle.web.snapshot import UNFINISHED, AssistantMessage, Snapshot, ToolMessage, UserMessage
+from treadle.web.sse import EventStream
+
+_DECISION = {
+    "type": "object",
+    "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
+    "required": ["approved"],
+}
+
+
+class _Source(Struct, rename="camel"):
+    value: str = ""
+    mime_type: str = ""
+
+
+class _Part(Struct):
+    type: str
+    text: str = ""
+    source: _Source = field(default_factory=_Source)
+
+
+class _Message(Struct, rename="camel"):
+    id: Id
+    role: str
+    content: str | list[_Part] | dict[str, Any] | None = None
+    tool_call_id: str = ""
+    error: str | None = None
+
+    def blocks(self) -> list[Any]:
+        if not isinstance(self.content, list):
+            return [self.content] if isinstance(self.content, str) else []
+        return [
+            p.text if p.type == "text" else inline_file(p.source.value, p.source.mime_type)
+            for p in self.content
+        ]
+
+
+class _Decision(Struct):
+    approved: bool
+    reason: Reason = ""
+
+
+class _Resume(Struct, rename="camel"):
+    interrupt_id: str
+    status: Literal["resolved", "cancelled"]
+    payload: _Decision | None = None
+
+
+class _Input(Struct, rename="camel"):
+    thread_id: Id
+    run_id: Id
+    messages: list[_Message]
+    resume: list[_Resume] | None = None
+
+
+async def run(visit: Visit) -> EventStream:
+    given = await visit.body(_Input)
+    exchange = Exchange(visit, given.thread_id, AgUi(given.thread_id, given.run_id))
+    last = given.messages[-1] if given.messages else None
+    if last and last.role == "user":
+        await exchange.send(last.id, last.blocks())
+    else:
+        await exchange.respond([*map(_decision, given.resume or ()), *_answers(given.messages)])
+    return exchange.stream({})
+
+
+def _decision(entry: _Resume) -> Response:
+    if entry.status == "cancelled":
+        return Response(entry.interrupt_id, False)
+    if not entry.payload:
+        raise HTTPException(422, 'Resolve an interrupt with the payload {"approved": true|false}.')
+    return Response(entry.interrupt_id, entry.payload.approved, entry.payload.reason)
+
+
+def _answers(messages: list[_Message]) -> list[Response]:
+    """The results that end the history."""
+    answers = []
+    for message in reversed(messages):
+        if message.role != "tool":
+            break
+        blocks, error = message.blocks(), message.error
+        result = blocks[0] if len(blocks) == 1 else blocks
+        answers.append(Response(message.tool_call_id, not error, error or "", result, "answer"))
+    return answers
+
+
+class AgUi:
+    def __init__(self, thread: str, run: str) -> None:
+        self._run = {"threadId": thread, "runId": run}
+        self._interrupts: list[dict[str, Any]] = []
+
+    def start(self, input_id: str) -> Chunks:
+        yield {"type": "RUN_STARTED", **self._run}
+
+    def open(self, kind: Kind, id: str) -> Chunks:
+        if kind == "reasoning":
+            yield {"type": "REASONING_START", "messageId": f"{id}-reasoning"}
+        yield _of_message(kind, id, "START", role="assistant" if kind == "text" else kind)
+
+    def delta(self, kind: Kind, id: str, text: str) -> Chunks:
+        yield _of_message(kind, id, "CONTENT", delta=text)
+
+    def close(self, kind: Kind, id: str) -> Chunks:
+        yield _of_message(kind, id, "END")
+        if kind == "reasoning":
+            yield {"type": "REASONING_END", "messageId": f"{id}-reasoning"}
+
+    def discard(self, snapshot: Snapshot) -> Chunks:
+        """Text cannot be taken back, but the history can be stated again without it."""
+        yield {"type": "MESSAGES_SNAPSHOT", "messages": list(_history(snapshot))}
+
+    def reply(self, message: AssistantMessage) -> Chunks:
+        yield from ()
+
+    def call(self, id: str, name: str, arguments: Any) -> Chunks:
+        yield {"type": "TOOL_CALL_START", "toolCallId": id, "toolCallName": name}
+        yield {"type": "TOOL_CALL_ARGS", "toolCallId": id, "delta": _json(arguments)}
+        yield {"type": "TOOL_CALL_END", "toolCallId": id}
+
+    def result(self, call: ToolMessage) -> Chunks:
+        if call.kind != "client" or call.status not in ("ok", "error"):  # Else the client gave it.
+            ids = {"messageId": f"{call.id}-result", "toolCallId": call.id}
+            yield {"type": "TOOL_CALL_RESULT", "role": "tool", "content": call.result, **ids}
+
+    def ask(self, request: Pending, announced: bool) -> Chunks:
+        """A call with no result is the client's to run. An approval is an interrupt."""
+        if not announced:
+            yield from self.call(request.call_id, request.tool, request.arguments)
+        if request.kind == "approval":
+            expiry = datetime.fromtimestamp(min(request.expires_at, 2**34), UTC)
+            self._interrupts.append(
+                {
+                    "id": request.id,
+                    "reason": "tool_call",
+                    "message": request.reason,
+                    "toolCallId": request.call_id,
+                    "responseSchema": _DECISION,
+                    "expiresAt": expiry.isoformat(),
+                }
+            )
+
+    def finish(self, status: str, error: str) -> Chunks:
+        if status == "failed":
+            yield {"type": "RUN_ERROR", "message": error}
+            return
+        outcome: dict[str, Any] = {"type": "cancelled" if status == "cancelled" else "success"}
+        if self._interrupts:
+            outcome = {"type": "interrupt", "interrupts": self._interrupts}
+        yield {"type": "RUN_FINISHED", "outcome": outcome, **self._run}
+
+
+def _of_message(kind: Kind, id: str, part: str, **fields: str) -> dict[str, str]:
+    id = id if kind == "text" else f"{id}-reasoning"
+    return {"type": f"{kind.upper()}_MESSAGE_{part}", "messageId": id, **fields}
+
+
+def _history(snapshot: Snapshot) -> Chunks:
+    for message in snapshot.messages:
+        id = message.id
+        if isinstance(message, UserMessage):
+            yield {"id": id, "role": "user", "content": message.text}
+        elif isinstance(message, AssistantMessage):
+            if message.reasoning:
+                yield {"id": f"{id}-reasoning", "role": "reasoning", "content": message.reasoning}
+            yield {"id": id, "role": "assistant", "content": message.text}
+        elif isinstance(message, ToolMessage) and message.status not in UNFINISHED:
+            function = {"name": message.name, "arguments": _json(message.arguments or {})}
+            calls = [{"id": id, "type": "function", "function": function}]
+            yield {"id": id, "role": "assistant", "toolCalls": calls}
+            result = {"toolCallId": id, "content": message.result}
+            yield {"id": f"{id}-result", "role": "tool", **result}
+
+
+def _json(value: Any) -> str:
+    return msgspec.json.encode(value).decode()

@@ -1,0 +1,180 @@
+"""The HTTP API. A client sends only new text, or an id and a decision, and never history."""
+
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Annotated, Any
+from urllib.parse import quote
+
+from msgspec import Meta, Struct, field
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from treadle.errors import ApprovalClosed
+from treadle.sessions import delete_session
+from treadle.tools.plain import jsonable
+from treadle.types.ids import new_id
+from treadle.web.attachments import IMAGE_TYPES, Upload, find_attachment
+from treadle.web.controller import ChatController
+from treadle.web.patches import Patcher, with_html, with_rights
+from treadle.web.site import Visit
+from treadle.web.sse import KEEP_ALIVE, EventStream, frame, snapshots
+
+Id = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f]{1,200}\Z")]
+Reason = Annotated[str, Meta(max_length=10_000)]
+_RECHECK_SECONDS = 30
+
+
+class _Body(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class NewMessage(_Body):
+    text: Annotated[str, Meta(max_length=1_000_000)] = ""
+    attachments: Annotated[list[Upload], Meta(max_length=20)] = []
+    id: Id = field(default_factory=new_id)
+    steer: bool = False
+
+
+class Decision(_Body):
+    approved: bool
+    reason: Reason = ""
+
+
+class Answer(_Body):
+    result: Any = None
+    error: Reason | None = None
+
+
+class Fork(_Body):
+    turns: Annotated[int, Meta(ge=0)] | None = None
+
+
+class ActionInput(_Body):
+    input: Any = None
+
+
+async def about(visit: Visit) -> Any:
+    site = visit.site
+    return {
+        "title": site.title,
+        "description": site.agent.description,
+        "suggestions": list(site.suggestions),
+        "user": visit.user.id,
+        "commands": {name: command.help for name, command in site.agent.commands.items()},
+        "can_inspect": await visit.can_inspect(),
+        "max_body": site.max_body,
+    }
+
+
+async def list_sessions(visit: Visit) -> Any:
+    return [
+        {"id": info.id, "title": info.title, "updated_at": info.updated_at, "waiting": info.waiting}
+        for info in await visit.site.agent.bind(visit.user).sessions(limit=visit.number("limit"))
+    ]
+
+
+async def start_session(visit: Visit) -> Any:
+    message = await visit.body(NewMessage)
+    # Named after its first message, so that sending that again makes no second session.
+    return await _send(visit.chat_named("message", message.id), message)
+
+
+async def send_message(visit: Visit) -> Any:
+    return await _send(await visit.chat(), await visit.body(NewMessage))
+
+
+async def _send(chat: ChatController, message: NewMessage) -> Any:
+    prompt: list[Any] = [upload.content() for upload in message.attachments]
+    if message.text.strip():
+        prompt.append(message.text)
+    await (chat.steer if message.steer else chat.run)(prompt, id=message.id)
+    return {"session": chat.session.id, "id": message.id}
+
+
+async def list_messages(visit: Visit) -> Any:
+    chat = await visit.chat(reading=True)
+    await chat.store.load(chat.session)
+    messages = chat.store.snapshot.messages[: visit.number("before")]
+    earlier = max(len(messages) - last, 0) if (last := visit.number("last")) else 0
+    return {"earlier": earlier, "messages": await with_html(messages[earlier:])}
+
+
+async def stream_events(visit: Visit) -> Response:
+    chat = await visit.chat(reading=True)
+    after = visit.number("after", visit.request.headers.get("last-event-id"))
+    has = await chat.store.load(chat.session, after or 0)
+    patcher = Patcher(has, visit.number("last"), visit.can_approve)
+    return EventStream(_patches(visit, chat, patcher), visit.site.closing)
+
+
+async def _patches(
+    visit: Visit, chat: ChatController, patcher: Patcher
+) -> AsyncGenerator[bytes, None]:
+    checked = time.monotonic()
+    chat.store.follow(chat.session)
+    async with aclosing(chat.store) as store, aclosing(snapshots(store)) as latest:
+        async for snapshot in latest:
+            if store.failure:
+                return  # The client attaches again, and is then told what is wrong.
+            if time.monotonic() > checked + _RECHECK_SECONDS:
+                if not await visit.is_still_valid():
+                    return
+                checked = time.monotonic()
+            patch = await patcher.patch(snapshot)
+            yield frame(patch, patch.get("seq")) if patch else KEEP_ALIVE
+
+
+async def stop(visit: Visit) -> None:
+    await (await visit.chat()).abort()
+
+
+async def resume(visit: Visit) -> None:
+    await (await visit.chat()).resume()
+
+
+async def fork(visit: Visit) -> Any:
+    session, turns = (await visit.chat()).session, (await visit.body(Fork)).turns
+    if turns and turns > (has := len((await session.state()).turns)):
+        raise HTTPException(422, f"The session has {has} turns, not {turns}.")
+    return {"session": (await session.fork(turns)).id}
+
+
+async def delete(visit: Visit) -> None:
+    session = (await visit.chat()).session
+    await delete_session(session.store, session.id)
+
+
+async def act(visit: Visit) -> Any:
+    chat, body = await visit.chat(), await visit.body(ActionInput)
+    return {"result": jsonable(await chat.act(visit.request.path_params["name"], body.input))}
+
+
+async def download(visit: Visit) -> Response:
+    chat = await visit.chat(reading=True)
+    if not (media := await find_attachment(chat.session, visit.request.path_params["id"])):
+        raise HTTPException(404, "The session has no such attachment.")
+    kind = media.media_type if media.media_type in IMAGE_TYPES else "application/octet-stream"
+    disposition = f"attachment; filename*=UTF-8''{quote(media.name or 'file', safe='')}"
+    return Response(media.data, media_type=kind, headers={"content-disposition": disposition})
+
+
+async def list_approvals(visit: Visit) -> Any:
+    """What the user may decide, in anyone's session. It shows none of the conversation."""
+    requests = await visit.site.agent.pending() if visit.site.can_approve else []
+    return [with_rights(request, True) for request in requests if await visit.can_approve(request)]
+
+
+async def decide(visit: Visit) -> None:
+    decision, id = await visit.body(Decision), visit.request.path_params["id"]
+    state = await visit.site.agent.session(visit.session_id).state()
+    request = next((request for request in state.pending if request.id == id), None)
+    started = state.started
+    if not (request and started and started.agent == visit.site.agent.name and not started.parent):
+        raise ApprovalClosed(f"The request {id!r:.100} was decided, was withdrawn or has expired.")
+    await visit.decide(request, decision.approved, decision.reason)
+
+
+async def answer(visit: Visit) -> None:
+    chat, body, id = await visit.chat(), await visit.body(Answer), visit.request.path_params["id"]
+    await (chat.answer(id, body.result) if body.error is None else chat.reject(id, body.error))

@@ -1,0 +1,165 @@
+"""The ASGI app: its settings and its routes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import FileResponse, Response
+from starlette.routing import Mount, Route
+
+from treadle.agent import Agent
+from treadle.errors import ConfigError, StoreError, TreadleError
+from treadle.types import Principal
+from treadle.web import ag_ui, api, inspector, vercel
+from treadle.web.controller import Action
+from treadle.web.guard import LOOPBACK, Guard, json_response, on_error, problem
+from treadle.web.site import Authenticate, CanApprove, CanInspect, Site, Visit
+from treadle.web.snapshot import Show
+
+Handler = Callable[[Visit], Awaitable[Any]]
+_API: list[tuple[str, str, Handler]] = [
+    ("GET", "/about", api.about),
+    ("GET", "/approvals", api.list_approvals),
+    ("GET", "/sessions", api.list_sessions),
+    ("POST", "/sessions", api.start_session),
+    ("DELETE", "/sessions/{session}", api.delete),
+    ("GET", "/sessions/{session}/events", api.stream_events),
+    ("GET", "/sessions/{session}/messages", api.list_messages),
+    ("POST", "/sessions/{session}/messages", api.send_message),
+    ("POST", "/sessions/{session}/stop", api.stop),
+    ("POST", "/sessions/{session}/resume", api.resume),
+    ("POST", "/sessions/{session}/fork", api.fork),
+    ("POST", "/sessions/{session}/approvals/{id}", api.decide),
+    ("POST", "/sessions/{session}/answers/{id}", api.answer),
+    ("POST", "/sessions/{session}/actions/{name}", api.act),
+    ("GET", "/sessions/{session}/attachments/{id}", api.download),
+    ("GET", "/sessions/{session}/steps", inspector.list_steps),
+    ("GET", "/sessions/{session}/steps/{step}", inspector.show_request),
+    ("POST", "/ag-ui", ag_ui.run),
+    ("POST", "/vercel", vercel.run),
+    ("GET", "/vercel/{chat}/stream", vercel.reattach),
+]
+_STATIC = Path(__file__).parent / "static"
+# The system's own table is not used, since on Windows it may call scripts plain text.
+_TYPES = {
+    ".css": "text/css",
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+    ".ts": "text/plain",
+}
+_READY_SECONDS = 3
+
+
+def create_app(
+    agent: Agent[Any],
+    *,
+    authenticate: Authenticate | None = None,
+    anonymous: bool = False,
+    can_approve: CanApprove | None = None,
+    can_inspect: CanInspect | None = None,
+    hosts: Collection[str] = LOOPBACK,
+    origins: Collection[str] = (),
+    show: Show | None = None,
+    actions: Mapping[str, Action] | None = None,
+    title: str | None = None,
+    suggestions: Collection[str] = (),
+    max_body: int = 25_000_000,
+) -> Starlette:
+    """The chat page and its API. It needs no lifespan, and leaves closing the agent to its owner.
+
+    Args:
+        authenticate: Gives a request's `Principal`, or `None` for a 401.
+        anonymous: In its place: all visitors are one user, who may use every tool.
+        can_approve: Whether a user may decide a request. By default nobody may.
+        can_inspect: Whether a user may see exact requests, system prompt included.
+        hosts: The names that it is served under. `*` is a wildcard.
+        origins: Other origins whose pages may call it.
+        show: Changes or hides each message before a client sees it.
+        actions: The app's own actions, by name.
+        title: What the page calls the agent.
+        suggestions: First messages that an empty chat offers.
+        max_body: The largest request, in bytes.
+    """
+    if (authenticate is None) != anonymous:
+        raise ConfigError(
+            "Pass either authenticate=, a function from a request to a Principal or None, or "
+            "anonymous=True, to let every visitor use all tools and read all web sessions."
+        )
+    for name, given in {"hosts": hosts, "origins": origins, "suggestions": suggestions}.items():
+        if isinstance(given, str):
+            raise ConfigError(f"`{name}` takes a list, not {given!r}.")
+    if "*" in origins:
+        raise ConfigError("Any website could then act for your users. Name each of the `origins`.")
+    if agent.principal:
+        raise ConfigError("The app acts for each of its users in turn. Pass the agent unbound.")
+    agent.session("any")  # Raises if there is no store.
+    site = Site(
+        agent,
+        authenticate=authenticate or (lambda _: Principal("anonymous", ["tools:*"])),
+        can_approve=can_approve,
+        can_inspect=can_inspect,
+        show=show,
+        actions=actions or {},
+        title=title or agent.name,
+        suggestions=suggestions,
+        max_body=max_body,
+    )
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=list(origins),
+        allow_methods=["*"],
+        allow_headers=["*"],
+        allow_credentials=True,
+        expose_headers=["x-treadle-session"],
+    )
+    guarded = Starlette(
+        routes=[
+            *(Route(f"/api{p}", partial(_handle, site, run), methods=[m]) for m, p, run in _API),
+            Route("/", partial(_file, _STATIC / "index.html")),
+            *(
+                Route(f"/static/{path.relative_to(_STATIC).as_posix()}", partial(_file, path))
+                for path in _STATIC.rglob("*.*")
+            ),
+        ],
+        middleware=[Middleware(Guard, hosts, origins), *([cors] if origins else [])],
+        exception_handlers={HTTPException: on_error, TreadleError: on_error},
+    )
+    # Probes come by address and with no credentials, so they stand outside the guard.
+    probes = [Route("/healthz", _health), Route("/readyz", partial(_readiness, site))]
+    app = Starlette(routes=[*probes, Mount("", guarded)])
+    app.state.closing = site.closing
+    return app
+
+
+async def _handle(site: Site, handler: Handler, request: Request) -> Response:
+    result = await handler(await Visit.of(site, request))
+    if result is None:
+        return Response(status_code=204)
+    return result if isinstance(result, Response) else json_response(result)
+
+
+async def _file(path: Path, request: Request) -> Response:
+    return FileResponse(path, media_type=_TYPES.get(path.suffix))
+
+
+async def _health(request: Request) -> Response:
+    return json_response({"status": "ok"})
+
+
+async def _readiness(site: Site, request: Request) -> Response:
+    if site.closing.is_set() or site.agent.runtime.closing:
+        return problem(503, "The server is shutting down.")
+    try:
+        async with asyncio.timeout(_READY_SECONDS):
+            await site.agent.session("readiness probe").events()
+    except (StoreError, TimeoutError):
+        return problem(503, "The session store is not available.")
+    return json_response({"status": "ready"})

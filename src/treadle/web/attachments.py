@@ -1,0 +1,54 @@
+"""Images and files: how they arrive, and how a client names one to fetch it."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from treadle.runtime import Session
+from treadle.types import CallFinished, Event, File, Image, InputQueued, Part
+from treadle.web.snapshot import Attachment
+
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+"""Those that providers read, and that hold no script."""
+
+
+class Upload(Struct, forbid_unknown_fields=True):
+    data: Annotated[bytes, Meta(min_length=1)]
+    media_type: Annotated[str, Meta(pattern=r"\A[\w.+-]{1,100}/[\w.+-]{1,100}\Z")]
+    name: Annotated[str, Meta(max_length=255)] = ""
+
+    def content(self) -> Image | File:
+        media_type = self.media_type.lower()
+        kind = Image if media_type in IMAGE_TYPES else File
+        return kind(self.data, media_type, name=self.name or None)
+
+
+def attachments_of(event: Event) -> tuple[Attachment, ...]:
+    return tuple(
+        Attachment(id, media.name or "", media.media_type, len(media.data))
+        for id, media in _media(event).items()
+    )
+
+
+async def find_attachment(session: Session[Any], id: str) -> Image | File | None:
+    seq = id.partition("-")[0]
+    if not (seq.isdecimal() and len(seq) < 10):
+        return None
+    events = await session.events(max(int(seq) - 1, 0))
+    return _media(events[0]).get(id) if events else None
+
+
+def _media(event: Event) -> dict[str, Image | File]:
+    parts: Sequence[Part] = ()
+    if isinstance(event, InputQueued) and event.message:
+        parts = event.message.parts
+    elif isinstance(event, CallFinished):
+        parts = event.content
+    # The digest keeps a client from guessing the id of a file that the app hides.
+    return {
+        f"{event.seq}-{sha256(f'{event.id} {place}'.encode()).hexdigest()[:16]}": part
+        for place, part in enumerate(parts)
+        if isinstance(part, Image | File) and part.data
+    }

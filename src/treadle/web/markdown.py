@@ -1,0 +1,130 @@
+"""Markdown as HTML that is safe to insert: no raw HTML, no images, and only web and mail links."""
+
+import re
+import time
+from collections.abc import Sequence
+from functools import lru_cache
+from html import escape
+from os.path import commonprefix
+from typing import Any
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexer import Lexer
+from pygments.lexers import get_all_lexers, get_lexer_by_name
+
+_MAX_RENDERED = 1_000_000
+_MAX_BLOCK = 20_000
+"""A longer block is not highlighted, and is not rendered again while it streams."""
+_MARKUP = re.compile(r"[\n\r*_`~\[\])|>#\\;]")
+_LINK = re.compile(r"(?i)https?://|mailto:")
+_SPANS: HtmlFormatter[str] = HtmlFormatter(nowrap=True)
+
+
+class _Parser(MarkdownIt):
+    def validateLink(self, url: str) -> bool:
+        return bool(_LINK.match(url))
+
+
+@lru_cache(256)
+def _lexer(language: str) -> Lexer | None:
+    if any(language in aliases for _, aliases, _, _ in get_all_lexers(plugins=False)):
+        return get_lexer_by_name(language, stripnl=False, ensurenl=False)
+    return None
+
+
+def _code(renderer: Any, tokens: Sequence[Token], place: int, *_: Any) -> str:
+    token = tokens[place]
+    code, language = token.content.removesuffix("\n"), (token.info.split() or [""])[0].lower()[:30]
+    if len(code) <= _MAX_BLOCK and (lexer := _lexer(language)):
+        html = highlight(code, lexer, _SPANS).removesuffix("\n")
+    else:
+        html = escape(code)
+    return f'<pre data-language="{escape(language)}"><code>{html}</code></pre>\n'
+
+
+def _link_open(renderer: Any, tokens: Sequence[Token], place: int, *_: Any) -> str:
+    return _anchor(tokens[place].attrs["href"])
+
+
+def _image(renderer: Any, tokens: Sequence[Token], place: int, *_: Any) -> str:
+    """A link in its place, since loading an image would send its address to another host."""
+    token = tokens[place]
+    return f"{_anchor(token.attrs['src'])}{escape(token.content or 'image')}</a>"
+
+
+def _cell_open(renderer: Any, tokens: Sequence[Token], place: int, *_: Any) -> str:
+    """The page's policy forbids the `style` attribute that would align it."""
+    token = tokens[place]
+    side = str(token.attrs.get("style", "")).removeprefix("text-align:")
+    return f'<{token.tag} class="{side}">' if side else f"<{token.tag}>"
+
+
+def _anchor(url: object) -> str:
+    return f'<a href="{escape(str(url))}" target="_blank" rel="noopener noreferrer">'
+
+
+_PARSER = _Parser("commonmark", {"html": False, "breaks": True}).enable(["table", "strikethrough"])
+for _name, _rule in {
+    "fence": _code,
+    "code_block": _code,
+    "link_open": _link_open,
+    "image": _image,
+    "th_open": _cell_open,
+    "td_open": _cell_open,
+}.items():
+    _PARSER.add_render_rule(_name, _rule)
+
+
+def render(text: str) -> str:
+    if len(text) > _MAX_RENDERED:
+        return f"<pre><code>{escape(text)}</code></pre>"
+    return str(_PARSER.render(text))
+
+
+class Draft:
+    """Renders a reply as it grows, with work and bytes in proportion to its length.
+
+    Only the last block is ever rendered again, and only where markup has arrived. Until then,
+    a client shows new text as it is, at the end of that block.
+    """
+
+    _next_render = 0.0
+    """Shared by all drafts, which keeps them to a tenth of the process's time."""
+
+    def __init__(self) -> None:
+        self._source = ""
+        self._html = ""
+        self._fresh = ""
+
+    def add(self, text: str) -> dict[str, Any] | None:
+        """Take more text, and say how the HTML changes, if it does now."""
+        self._fresh += text
+        if self._html and not _MARKUP.search(self._fresh, max(len(self._fresh) - _MAX_BLOCK, 0)):
+            return None
+        began, spent = time.monotonic(), time.thread_time()
+        if began < Draft._next_render or len(self._source) + len(self._fresh) > _MAX_BLOCK:
+            return None
+        change = self._render()
+        Draft._next_render = began + 10 * (time.thread_time() - spent)
+        return change
+
+    def _render(self) -> dict[str, Any]:
+        text = self._source + self._fresh
+        self._source = text.rstrip()
+        self._fresh = text[len(self._source) :]
+        tokens, lines = _PARSER.parse(self._source), re.split(r"\r\n?|\n", self._source)
+        # The first characters of a line do not yet say whether it carries on the block above.
+        sure = len(lines) - (len(lines[-1]) < 12)
+        starts = [(at, t.map[0]) for at, t in enumerate(tokens) if t.level == 0 and t.map]
+        last, line = max((start for start in starts if start[1] < sure), default=(0, 0))
+        settled, html = (
+            _PARSER.renderer.render(part, _PARSER.options, {})
+            for part in (tokens[:last], tokens[last:])
+        )
+        same = commonprefix([self._html, html])  # noqa: RUF071
+        self._source, self._html = "\n".join(lines[line:]), html
+        keep = len(same.encode("utf-16-le")) // 2  # As JavaScript counts.
+        return {"settled": settled, "keep": keep, "open": html[len(same) :], "rest": self._fresh}

@@ -1,0 +1,93 @@
+"""The difference between two snapshots, as `static/client/patches.js` applies it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from treadle.types import Pending
+from treadle.web import markdown
+from treadle.web.snapshot import AssistantMessage, ChatMessage, Snapshot
+
+_REPLACED = ("session", "seq", "phase", "queued", "retry", "todos", "usage", "error", "resumable")
+_RENDERED_ON_THE_LOOP = 3000
+
+
+class Patcher:
+    """Remembers what one client has, which is all that is kept for it however slow it is."""
+
+    def __init__(
+        self,
+        has: Snapshot | None,
+        last: int | None,
+        can_approve: Callable[[Pending], Awaitable[bool]],
+    ) -> None:
+        """A client that `has` nothing is sent only the `last` messages, or all."""
+        self._sent: Snapshot | None = None
+        self._messages = has.messages if has else None
+        self._last = last
+        self._can_approve = can_approve
+        self._draft = markdown.Draft()
+
+    async def patch(self, new: Snapshot) -> dict[str, Any]:
+        old, self._sent = self._sent, new
+        patch = {
+            name: getattr(new, name)
+            for name in _REPLACED
+            if not old or getattr(old, name) != getattr(new, name)
+        }
+        if not old or old.pending != new.pending:
+            patch["pending"] = [
+                with_rights(request, await self._can_approve(request)) for request in new.pending
+            ]
+        if new.messages is not self._messages:
+            patch |= await self._changed_messages(new.messages)
+        for name in ("text", "reasoning"):
+            if change := _change(getattr(old, name) if old else None, getattr(new, name)):
+                patch[name] = change
+        if change := patch.get("text"):
+            if "set" in change:
+                self._draft = markdown.Draft()
+            if new.text and (html := self._draft.add(change.get("add") or change["set"])):
+                patch["html"] = html
+        if not old or old.output != new.output:
+            had = old.output if old else {}
+            patch["output"] = {id: _change(had.get(id), text) for id, text in new.output.items()}
+        return patch
+
+    async def _changed_messages(self, new: tuple[ChatMessage, ...]) -> dict[str, Any]:
+        old, self._messages = self._messages, new
+        patch: dict[str, Any] = {"length": len(new)}
+        if old is None:
+            patch["earlier"] = max(len(new) - self._last, 0) if self._last else 0
+            places = list(range(patch["earlier"], len(new)))
+        else:
+            places = [i for i, message in enumerate(new) if i >= len(old) or old[i] is not message]
+        shown = await with_html([new[place] for place in places])
+        return patch | {"messages": list(zip(places, shown, strict=True))}
+
+
+def with_rights(request: Pending, can_approve: bool) -> dict[str, Any]:
+    return msgspec.structs.asdict(request) | {"can_approve": can_approve}
+
+
+async def with_html(messages: Sequence[ChatMessage]) -> list[Any]:
+    """Messages as they are sent: each reply has its Markdown rendered, in `html`."""
+
+    def rendered() -> list[Any]:
+        return [
+            msgspec.to_builtins(message) | {"html": markdown.render(message.text)}
+            if isinstance(message, AssistantMessage)
+            else message
+            for message in messages
+        ]
+
+    size = sum(len(message.text) for message in messages if isinstance(message, AssistantMessage))
+    return await asyncio.to_thread(rendered) if size > _RENDERED_ON_THE_LOOP else rendered()
+
+
+def _change(old: str | None, new: str) -> dict[str, str] | None:
+    if old == new:
+        return None
+    return {"add": new[len(old) :]} if old and new.startswith(old) else {"set": new}

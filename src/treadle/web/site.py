@@ -1,0 +1,123 @@
+"""An app's settings, and who may do what under them."""
+
+import asyncio
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from hashlib import sha256
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from treadle.agent import Agent
+from treadle.errors import Forbidden
+from treadle.runtime.host import Maybe, resolved
+from treadle.types import Pending, Principal
+from treadle.web.controller import Action, ChatController
+from treadle.web.guard import read_json
+from treadle.web.snapshot import Show
+
+T = TypeVar("T")
+Authenticate = Callable[[Request], Maybe[Principal | None]]
+CanApprove = Callable[[Principal, Pending], Maybe[bool]]
+CanInspect = Callable[[Principal], Maybe[bool]]
+
+
+@dataclass
+class Site:
+    agent: Agent[Any]
+    _: KW_ONLY
+    authenticate: Authenticate
+    can_approve: CanApprove | None
+    can_inspect: CanInspect | None
+    show: Show | None
+    actions: Mapping[str, Action]
+    title: str
+    suggestions: Collection[str]
+    max_body: int
+    closing: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set it to end every event stream, which a server waits for when it shuts down."""
+
+
+@dataclass
+class Visit:
+    """One request, from someone who has been authenticated."""
+
+    site: Site
+    request: Request
+    user: Principal
+
+    @classmethod
+    async def of(cls, site: Site, request: Request) -> "Visit":
+        user = await resolved(site.authenticate(request))
+        if not user:
+            message = "You are not signed in. Sign in, or open the link that the server printed."
+            raise HTTPException(401, message, {"www-authenticate": "Bearer"})
+        if not isinstance(user, Principal):
+            raise TypeError(f"`authenticate` returns a Principal or None, not {type(user)}.")
+        return cls(site, request, user)
+
+    async def is_still_valid(self) -> bool:
+        return await resolved(self.site.authenticate(self.request)) == self.user
+
+    async def body(self, shape: type[T]) -> T:
+        return await read_json(self.request, shape, self.site.max_body)
+
+    def number(self, name: str, given: str | None = None) -> int | None:
+        """A whole number from the query, unless it is `given`."""
+        text = given or self.request.query_params.get(name)
+        if text is not None and not (text.isdecimal() and len(text) < 10):
+            raise HTTPException(422, f"`{name}` is a whole number, not {text!r:.40}.")
+        return None if text is None else int(text)
+
+    async def can_approve(self, request: Pending) -> bool:
+        test = self.site.can_approve
+        if not test or request.kind != "approval":
+            return False
+        return await resolved(test(self.user, request)) is True
+
+    async def can_inspect(self) -> bool:
+        test = self.site.can_inspect
+        return test is not None and await resolved(test(self.user)) is True
+
+    def chat_named(self, *key: str) -> ChatController:
+        """The session that a client's own key stands for. Nobody else's key can name it."""
+        digest = sha256(msgspec.json.encode([self.site.agent.name, self.user.id, *key]))
+        return self._chat(digest.hexdigest()[:24])
+
+    async def chat(self, *, reading: bool = False) -> ChatController:
+        """The user's own session that the path names. A sub-agent's is only for `reading`."""
+        id = self.session_id
+        try:
+            chat = self._chat(id)
+            started = (await chat.session.state()).started
+            while reading and started and started.parent:
+                started = (await self._chat(started.parent).session.state()).started
+        except Forbidden:
+            started = None
+        if not started or started.parent or started.agent != self.site.agent.name:
+            raise HTTPException(404, f"You have no session {id!r}.")
+        return chat
+
+    @property
+    def session_id(self) -> str:
+        id: str = self.request.path_params["session"]
+        if len(id) > 256 or not id.isprintable():
+            raise HTTPException(404, "You have no such session.")
+        return id
+
+    async def decide(self, request: Pending, approved: bool, reason: str = "") -> None:
+        """Approve or reject. Anyone may reject what is asked on their own behalf."""
+        own = request.principal == self.user.id
+        if not ((own and not approved) or await self.can_approve(request)):
+            raise HTTPException(403, "You may not approve this. The app's `can_approve` decides.")
+        # The turn goes on with its owner's rights, never with the approver's.
+        session = self.site.agent.session(request.session, principal=self.user if own else None)
+        await session.decide(request.id, approved, by=self.user.id, reason=reason, go_on=True)
+
+    def _chat(self, id: str) -> ChatController:
+        site = self.site
+        return ChatController(
+            site.agent, id, principal=self.user, show=site.show, actions=site.actions
+        )

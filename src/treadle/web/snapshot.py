@@ -1,0 +1,96 @@
+"""What a person is shown of a session. `static/treadle.d.ts` has the same shapes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from treadle.types import Pending, Source
+from treadle.types.events import Outcome
+
+Phase = Literal["idle", "thinking", "tool-calling", "waiting", "complete", "error"]
+UNFINISHED = ("queued", "waiting", "running")
+
+
+class Attachment(Struct, frozen=True):
+    id: str
+    name: str
+    media_type: str
+    size: int
+
+
+class _Message(Struct, frozen=True, kw_only=True, tag_field="role"):
+    id: str
+    turn: int
+    """Counted from 0, so `fork(turn)` keeps all that came before its turn."""
+    at: float
+
+
+class UserMessage(_Message, frozen=True, tag="user"):
+    text: str
+    attachments: tuple[Attachment, ...] = ()
+
+
+class AssistantMessage(_Message, frozen=True, tag="assistant"):
+    text: str
+    reasoning: str = ""
+    sources: tuple[Source, ...] = ()
+
+
+class ToolMessage(_Message, frozen=True, tag="tool"):
+    name: str
+    arguments: dict[str, Any] | None
+    """Redacted. `None` if they are unreadable, or if it is not known which to redact."""
+    kind: Literal["tool", "agent", "client"] = "tool"
+    """What runs it. A sub-agent's own session is `sub-` and this message's id."""
+    status: Literal["queued", "waiting", "running"] | Outcome = "queued"
+    result: str = ""
+    attachments: tuple[Attachment, ...] = ()
+    sources: tuple[Source, ...] = ()
+    duration: float = 0.0
+
+
+class Notice(_Message, frozen=True, tag="notice"):
+    kind: Literal["stopped", "error", "compacted"]
+    text: str
+
+
+ChatMessage = UserMessage | AssistantMessage | ToolMessage | Notice
+Show = Callable[[ChatMessage], ChatMessage | None]
+"""Gives a message as it is to be shown, or `None` to hide it. It sees unfinished ones too."""
+
+
+class Totals(Struct, frozen=True):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = 0.0
+    """USD, or `None` if any price is unknown."""
+
+
+class Snapshot(Struct, frozen=True, kw_only=True):
+    session: str | None = None
+    seq: int = 0
+    """The number of the last logged event in it."""
+    phase: Phase = "idle"
+    messages: tuple[ChatMessage, ...] = ()
+    queued: tuple[UserMessage, ...] = ()
+    """Sent, and not yet taken by a turn."""
+    text: str = ""
+    """The reply that is streaming, until it is whole and joins `messages`."""
+    reasoning: str = ""
+    retry: int = 0
+    """The attempt at the model's request that is being waited for, after a failed one."""
+    calls: tuple[ToolMessage, ...] = ()
+    """Those that have not finished."""
+    output: Mapping[str, str] = field(default_factory=dict)
+    """The latest live output of those calls, by their id."""
+    todos: tuple[Mapping[str, str], ...] = ()
+    pending: tuple[Pending, ...] = ()
+    usage: Totals = Totals()
+    error: str | None = None
+    resumable: bool = False
+    """The last turn failed, or nothing is running it, and `resume` would carry it on."""
+
+    @property
+    def busy(self) -> bool:
+        return self.phase in ("thinking", "tool-calling")

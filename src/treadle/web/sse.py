@@ -1,0 +1,85 @@
+"""Server-sent events: the response, and the pace at which snapshots are taken for it."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from treadle.sessions.waiting import Bell
+from treadle.web.snapshot import Snapshot
+from treadle.web.store import ChatStore
+
+KEEP_ALIVE = b":\n\n"
+_FRAME_SECONDS = 0.06
+_KEEP_ALIVE_SECONDS = 15
+
+
+def frame(data: Any, id: int | None = None) -> bytes:
+    head = b"" if id is None else b"id: %d\n" % id
+    return b"%bdata: %b\n\n" % (head, msgspec.json.encode(data))
+
+
+async def snapshots(store: ChatStore) -> AsyncGenerator[Snapshot, None]:
+    """The latest snapshot, once a frame if it has changed, and now and then if it has not.
+
+    Changes that come while the consumer is busy are not queued: it gets only their sum.
+    """
+    bell, loop = Bell(), asyncio.get_running_loop()
+    unsubscribe = store.subscribe(bell.ring)
+
+    def beat() -> None:
+        nonlocal timer
+        bell.ring()
+        timer = loop.call_later(_KEEP_ALIVE_SECONDS, beat)
+
+    timer = loop.call_later(_KEEP_ALIVE_SECONDS, beat)
+    try:
+        while True:
+            yield store.snapshot
+            await asyncio.sleep(_FRAME_SECONDS)
+            await bell.wait()
+    finally:
+        timer.cancel()
+        unsubscribe()
+
+
+class EventStream(Response):
+    """Ends with its frames, when its client leaves, or when `closing` is done."""
+
+    def __init__(
+        self,
+        frames: AsyncGenerator[bytes, None],
+        closing: asyncio.Event,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        self.media_type = "text/event-stream"
+        self.init_headers({"x-accel-buffering": "no", **(headers or {})})  # For nginx.
+        self._frames = frames
+        self._closing = closing
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write() -> None:
+            async with aclosing(self._frames) as frames:
+                async for body in frames:
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+
+        async def disconnected() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        writing = asyncio.create_task(write())
+        tasks = [writing, *map(asyncio.ensure_future, (disconnected(), self._closing.wait()))]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        if not writing.cancelled():
+            writing.result()
+        await send({"type": "http.response.body", "body": b""})

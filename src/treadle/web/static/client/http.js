@@ -1,0 +1,65 @@
+// Requests to a Treadle app, and the reading of its event streams.
+
+export class ChatError extends Error {
+  constructor(status, message) {
+    super(message);
+    this.name = "ChatError";
+    this.status = status;
+  }
+
+  /** Trying again will not help. */
+  get final() {
+    return this.status >= 400 && this.status < 500 && this.status !== 408 && this.status !== 429;
+  }
+}
+
+export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+const wellFormed = (_, value) => (typeof value === "string" ? value.toWellFormed() : value);
+
+export function createHttp({ url = ".", headers = {}, credentials } = {}) {
+  async function send(method, path, { body, signal } = {}) {
+    const own = typeof headers === "function" ? await headers() : headers;
+    let response;
+    try {
+      response = await fetch(`${String(url).replace(/\/$/, "")}/api/${path}`, {
+        method,
+        signal,
+        credentials,
+        headers: body ? { ...own, "content-type": "application/json" } : own,
+        body: body && JSON.stringify(body, wellFormed),
+      });
+    } catch {
+      throw new ChatError(0, "The server cannot be reached.");
+    }
+    if (response.ok) return response;
+    const said = await response.json().catch(() => null);
+    throw new ChatError(response.status, said?.error ?? `The server answered ${response.status}.`);
+  }
+
+  const json = (response) => (response.status === 204 ? undefined : response.json());
+
+  return {
+    get: (path) => send("GET", path).then(json),
+    post: (path, body = {}) => send("POST", path, { body }).then(json),
+    delete: (path) => send("DELETE", path).then(json),
+    blob: (path) => send("GET", path).then((response) => response.blob()),
+    events: async (path, signal, onEvent) => read(await send("GET", path, { signal }), onEvent),
+  };
+}
+
+// EventSource cannot send an Authorization header, so the stream is read by hand.
+async function read(response, onEvent) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (;;) {
+    // The server speaks every 15 s, so a longer silence is a connection that died unnoticed.
+    const silence = setTimeout(() => reader.cancel().catch(() => {}), 45_000);
+    const { value, done } = await reader.read().finally(() => clearTimeout(silence));
+    if (done) return;
+    const lines = value.split("\n");
+    lines[0] = unfinished + lines[0];
+    unfinished = lines.pop();
+    for (const line of lines) if (line.startsWith("data: ")) onEvent(JSON.parse(line.slice(6)));
+  }
+}

@@ -1,0 +1,83 @@
+// A call's card: its arguments, live output, result and duration, and a sub-agent's own work.
+
+import { attachments, sources } from "./attachments.js";
+import { chat } from "./chat.js";
+import { el, fill, setText } from "./dom.js";
+import { duration, joined, literal } from "./format.js";
+import { icon } from "./icons.js";
+
+const STATUS = {
+  queued: ["clock", "Queued"],
+  waiting: ["clock", "Waiting"],
+  running: ["spinner", "Running"],
+  ok: ["check", ""],
+  error: ["alert", "Failed"],
+  invalid: ["alert", "Invalid"],
+  denied: ["close", "Denied"],
+  rate_limited: ["close", "Rate limited"],
+  rejected: ["close", "Rejected"],
+  expired: ["close", "Expired"],
+  not_run: ["close", "Not run"],
+  interrupted: ["close", "Interrupted"],
+  unknown: ["alert", "Outcome unknown"],
+};
+
+export function argumentList(values) {
+  const rows = Object.entries(values).flatMap(([name, value]) => [
+    el("dt", {}, literal(name)),
+    el("dd", {}, literal(value)),
+  ]);
+  return rows.length > 0 && el("dl.arguments", {}, rows);
+}
+
+/** `viewOf` draws the messages of a sub-agent. */
+export function callCard(first, session, viewOf) {
+  const [summary, body, extras] = [el("summary"), el("div.body"), el("div")];
+  const details = el("details", { ontoggle: drawBody }, summary, body);
+  const output = el("pre.output", { hidden: true, tabIndex: 0 });
+  const card = el("div.call", {}, el("div.card", {}, details, output), extras);
+  let call;
+
+  // Drawn only when it is open, since a long session has many large results.
+  function drawBody() {
+    if (!details.open) return;
+    const work = call.kind === "agent" && el("div.nested");
+    const result = call.result && [el("h3", {}, "Result"), el("pre", { tabIndex: 0 }, call.result)];
+    const hidden = el("p.quiet", {}, "Its arguments are not shown.");
+    fill(body, call.arguments ? argumentList(call.arguments) : hidden, work, result);
+    if (!work) return;
+    const child = `sub-${call.id}`;
+    const shown = (message) => message.role !== "user" && viewOf(message, child);
+    chat.history(child).then((messages) => fill(work, messages.map(shown)), () => work.remove());
+  }
+
+  card.update = (next) => {
+    call = next;
+    const [mark, label] = STATUS[call.status];
+    const values = Object.values(call.arguments ?? {}).map((value) => literal(value, 0));
+    card.dataset.status = call.status;
+    fill(
+      summary,
+      icon(mark),
+      el("span.name", {}, call.name),
+      call.kind === "agent" && el("span.tag", {}, icon("agent"), "sub-agent"),
+      el("span.gist", {}, values.join(", ").slice(0, 200)),
+      el("span.meta", {}, joined(label, call.duration && duration(call.duration))),
+      icon("chevron"),
+    );
+    fill(extras, attachments(call.attachments, session), sources(call.sources));
+    if (call.status !== "running") card.showOutput("");
+    drawBody();
+  };
+
+  card.showOutput = (text) => {
+    const atEnd = output.scrollHeight - output.scrollTop - output.clientHeight < 24;
+    output.hidden = !text.trim();
+    setText(output, text.replace(/\x1b\[[\d;?]*[A-Za-z]/g, "").trim());
+    if (atEnd) output.scrollTop = output.scrollHeight;
+  };
+
+  card.dataset.id = first.id;
+  card.update(first);
+  return card;
+}

@@ -1,0 +1,58 @@
+// Buttons, and the ways in which the page speaks up.
+
+import { byId, el, fill } from "./dom.js";
+import { icon } from "./icons.js";
+
+let toastTimer;
+
+export function toast(text) {
+  const box = byId("toast");
+  box.textContent = text;
+  box.togglePopover(true);
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => box.togglePopover(false), 6000);
+}
+
+/** Wraps a handler, so that its failure is shown. */
+export const reporting =
+  (action) =>
+  async (...given) => {
+    try {
+      await action(...given);
+    } catch (error) {
+      toast(error.message);
+    }
+  };
+
+export function iconButton(name, label, action) {
+  const properties = { type: "button", title: label, ariaLabel: label, onclick: reporting(action) };
+  return el("button.icon", properties, icon(name));
+}
+
+/** It cannot be pressed again while its action runs. */
+export function button(label, action, style = "") {
+  const onclick = reporting(async () => {
+    element.disabled = true;
+    await Promise.resolve(action()).finally(() => (element.disabled = false));
+  });
+  const element = el(`button.button${style}`, { type: "button", onclick }, label);
+  return element;
+}
+
+export function copyButton(label, text) {
+  const element = iconButton("copy", label, async () => {
+    if (!navigator.clipboard) throw new Error("The browser allows copying only over HTTPS.");
+    await navigator.clipboard.writeText(text());
+    fill(element, icon("check"));
+    setTimeout(() => fill(element, icon("copy")), 1200);
+  });
+  return element;
+}
+
+export function showDialog(title, ...content) {
+  const dialog = byId("dialog");
+  const close = iconButton("close", "Close", () => dialog.close());
+  fill(dialog, el("header", {}, el("h2", { id: "dialog-title" }, title), close), ...content);
+  if (!dialog.open) dialog.showModal();
+  return dialog;
+}

@@ -1,0 +1,36 @@
+// Cards for calls that wait for a person: an approval, or an answer.
+
+import { argumentList } from "./calls.js";
+import { chat } from "./chat.js";
+import { button } from "./controls.js";
+import { el } from "./dom.js";
+import { joined, moment } from "./format.js";
+import { icon } from "./icons.js";
+
+/** With `onDecided` it stands outside its conversation, so it says who is asking. */
+export function requestCard(request, onDecided) {
+  const asks = request.kind === "answer";
+  const placeholder = asks ? "Your answer" : "Reason, if you reject";
+  const note = el("input", { placeholder, ariaLabel: placeholder });
+  const choice = (label, decide, style) => button(label, () => decide().then(onDecided), style);
+  const accept = asks
+    ? choice("Answer", () => chat.answer(request.id, note.value), ".primary")
+    : request.can_approve && choice("Approve", () => chat.approve(request), ".primary");
+  const reject = choice(asks ? "Decline" : "Reject", () => chat.reject(request, note.value));
+  note.onkeydown = (event) => {
+    if (event.key === "Enter" && !event.isComposing && note.value) (asks ? accept : reject).click();
+  };
+
+  const wants = asks ? "needs your answer" : accept ? "needs approval" : "waits for an approver";
+  const why = !asks && request.reason !== `${request.tool} needs approval.` && request.reason;
+  const who = onDecided && joined(`For ${request.principal ?? "the program"}`, moment(request.asked_at));
+  return el(
+    "section.request",
+    { ariaLabel: `${request.tool} ${wants}` },
+    el("h3", {}, icon("shield"), el("span", {}, el("code", {}, request.tool), ` ${wants}`)),
+    who && el("p.quiet", {}, who),
+    why && el("p", {}, why),
+    argumentList(request.arguments),
+    el("div.choices", {}, note, reject, accept),
+  );
+}

@@ -1,0 +1,100 @@
+// The list of sessions, and the approvals that wait in other people's.
+
+import { chat } from "./chat.js";
+import { button, iconButton, showDialog } from "./controls.js";
+import { byId, el, fill } from "./dom.js";
+import { age } from "./format.js";
+import { requestCard } from "./requests.js";
+
+const MOST_SHOWN = 300;
+let sessions = [];
+let approvals = [];
+let drawn = "";
+let refreshes = 0;
+
+export function toggleDrawer(open) {
+  document.body.classList.toggle("drawer", open);
+  byId("menu").ariaExpanded = String(open);
+  document.querySelector("main").inert = open;
+  if (open) byId("new").focus();
+}
+
+export function goTo(session) {
+  chat.open(session);
+  toggleDrawer(false);
+  if (matchMedia("(pointer: fine)").matches) byId("input").focus();
+}
+
+export async function refreshSidebar() {
+  const own = ++refreshes;
+  const fetched = await Promise.all([chat.sessions(), chat.approvals()]).catch(() => null);
+  if (!fetched || own !== refreshes) return; // The conversation reports a lost connection.
+  [sessions, approvals] = fetched;
+  draw();
+}
+
+function draw() {
+  const { session } = chat.getSnapshot();
+  const query = byId("search").value.trim().toLowerCase();
+  const found = sessions.filter(({ title }) => title.toLowerCase().includes(query));
+  const title = sessions.find(({ id }) => id === session)?.title;
+  byId("title").textContent = title ?? "";
+  document.title = [title, byId("name").textContent].filter(Boolean).join(" · ");
+  byId("inbox-button").hidden = !approvals.length;
+  byId("inbox-count").textContent = approvals.length;
+
+  const content = JSON.stringify([session, query, found]);
+  if (content === drawn) return; // Drawing it again would lose the keyboard's place.
+  drawn = content;
+  const groups = Map.groupBy(found.slice(0, MOST_SHOWN), (info) => age(info.updated_at));
+  const rows = [...groups].flatMap(([name, infos]) => [
+    el("h2", {}, name),
+    el("ul", {}, infos.map((info) => row(info, info.id === session))),
+  ]);
+  const more = found.length > MOST_SHOWN && "Search to find older chats.";
+  const note = found.length ? more : query ? "No chat has that title." : "No chats yet.";
+  fill(byId("sessions"), rows, note && el("p.quiet", {}, note));
+}
+
+function row({ id, title, waiting }, current) {
+  const name = title || "Untitled";
+  const onclick = (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    goTo(id);
+  };
+  const href = `?session=${encodeURIComponent(id)}`;
+  const dot = waiting && el("i.dot", { role: "img", ariaLabel: "Waiting for a decision" });
+  const properties = { href, onclick, ariaCurrent: current ? "page" : null };
+  const link = el("a.row", properties, el("span", {}, name), dot);
+  return el("li", {}, link, iconButton("trash", `Delete ${name}`, () => askToDelete(id, name)));
+}
+
+function askToDelete(id, name) {
+  const remove = async () => {
+    await chat.delete(id);
+    dialog.close();
+    if (chat.getSnapshot().session === id) goTo(null);
+    await refreshSidebar();
+  };
+  const keep = button("Keep", () => dialog.close());
+  const dialog = showDialog(
+    "Delete this chat?",
+    el("p", {}, `“${name}” will be gone for good.`),
+    el("div.choices", {}, keep, button("Delete", remove, ".danger")),
+  );
+}
+
+function showInbox() {
+  const onDecided = () => refreshSidebar().then(showInbox);
+  const cards = approvals.map((request) => requestCard(request, onDecided));
+  showDialog("Approvals", cards, !cards.length && el("p.quiet", {}, "Nothing is waiting."));
+}
+
+byId("new").onclick = () => goTo(null);
+byId("search").oninput = draw;
+byId("inbox-button").onclick = showInbox;
+byId("menu").onclick = () => toggleDrawer(true);
+byId("scrim").onclick = () => toggleDrawer(false);
+matchMedia("(max-width: 800px)").onchange = () => toggleDrawer(false);
+setInterval(() => document.hidden || refreshSidebar(), 15_000);

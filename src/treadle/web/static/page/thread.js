@@ -1,0 +1,75 @@
+// The conversation, and keeping its end in view.
+
+import { chat } from "./chat.js";
+import { button, reporting } from "./controls.js";
+import { byId, el, fill, keyedList } from "./dom.js";
+import { showDraft } from "./draft.js";
+import { messageView } from "./messages.js";
+import { requestCard } from "./requests.js";
+
+const [scroller, messages, earlier, latest] = ["scroller", "messages", "earlier", "latest"].map(byId);
+const session = () => chat.getSnapshot().session;
+const key = ({ role, id }) => `${session()} ${role} ${id}`;
+const view = (message) => messageView(message, session());
+const showMessages = keyedList(messages, key, view);
+const showQueued = keyedList(byId("queued"), key, view);
+const showRequests = keyedList(byId("requests"), key, (request) => requestCard(request));
+let following = true;
+let scrolledTo = 0;
+
+export function showThread(now, before) {
+  const first = now.earlier < before.earlier && messages.firstChild;
+  const offset = first && first.offsetTop - scroller.scrollTop;
+  earlier.hidden = !now.earlier;
+  showMessages(now.messages);
+  showDraft(now);
+  showQueued(now.queued);
+  showRequests(now.pending);
+  for (const [id, text] of Object.entries(now.output)) {
+    if (text === before.output[id]) continue;
+    messages.querySelector(`.call[data-id="${CSS.escape(id)}"]`)?.showOutput(text);
+  }
+  if (["connection", "resumable", "phase"].some((name) => now[name] !== before[name])) {
+    showBanner(now);
+  }
+  if (now.session !== before.session) followEnd();
+  else if (first) scroller.scrollTop = first.offsetTop - offset;
+}
+
+function showBanner({ connection, resumable, phase, error }) {
+  const banner = byId("banner");
+  const say = (text, action) => fill(banner, text && el("span", {}, text), action);
+  if (connection === "refused") say(error);
+  else if (connection === "reconnecting") say("The connection was lost. Reconnecting…");
+  else if (!resumable) say();
+  else if (phase === "error") say("This turn did not finish.", button("Try again", chat.resume));
+  else say("This turn was interrupted.", button("Resume", chat.resume, ".primary"));
+  banner.hidden = !banner.firstChild;
+}
+
+export function followEnd() {
+  following = latest.hidden = true;
+  scroller.scrollTop = scroller.scrollHeight;
+  scrolledTo = scroller.scrollTop;
+}
+
+scroller.onscroll = () => {
+  const { scrollTop, scrollHeight, clientHeight } = scroller;
+  const gap = scrollHeight - scrollTop - clientHeight;
+  if (scrollTop < scrolledTo && gap > 4) following = false;
+  else if (gap < 40) following = true;
+  scrolledTo = scrollTop;
+  latest.hidden = following || gap < 160;
+};
+// What the reader unfolds should stay where it is.
+scroller.onclick = ({ target }) => {
+  if (target.closest("details:not([open]) > summary")) following = false;
+};
+latest.onclick = followEnd;
+earlier.onclick = reporting(chat.loadEarlier);
+
+const resized = new ResizeObserver(() => following && followEnd());
+resized.observe(byId("thread"));
+resized.observe(scroller);
+const nearTop = ([seen]) => seen.isIntersecting && !following && earlier.click();
+new IntersectionObserver(nearTop, { root: scroller, rootMargin: "600px" }).observe(earlier);

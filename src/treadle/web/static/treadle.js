@@ -1,0 +1,167 @@
+// A mirror of the server's chat store. It fits React's useSyncExternalStore, and needs no build.
+
+import { ChatError, createHttp, pause } from "./client/http.js";
+import { EMPTY, applyPatch } from "./client/patches.js";
+import { toolRunner } from "./client/tools.js";
+
+export { ChatError };
+
+const pathTo = (...parts) => ["sessions", ...parts].map(encodeURIComponent).join("/");
+const newId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+const unopened = (id) => (id ? { ...EMPTY, session: id, connection: "connecting" } : EMPTY);
+
+export function createChat(options = {}) {
+  const { last = 100, tools = {} } = options;
+  const http = createHttp(options);
+  const listeners = new Set();
+  const initial = unopened(options.session);
+  const runTools = toolRunner(tools, answer);
+  let snapshot = initial;
+  let stream = null;
+  let opened = 0;
+  let sending = Promise.resolve();
+
+  function update(next) {
+    snapshot = Object.freeze(next);
+    for (const listener of [...listeners]) listener();
+  }
+
+  function attach() {
+    stream?.abort();
+    stream = listeners.size && snapshot.session ? new AbortController() : null;
+    if (stream) follow(stream.signal);
+  }
+
+  async function follow(signal) {
+    for (let failures = 0; !signal.aborted; failures++) {
+      const path = `${pathTo(snapshot.session, "events")}?after=${snapshot.seq}&last=${last}`;
+      const error = await http
+        .events(path, signal, (patch) => {
+          if (signal.aborted) return; // It is of a session that has been left.
+          failures = 0;
+          update({ ...applyPatch(snapshot, patch), connection: "live" });
+          runTools(snapshot.pending);
+        })
+        .catch((error) => error);
+      if (signal.aborted) return;
+      if (error?.final) {
+        return update({ ...snapshot, connection: "refused", phase: "error", error: error.message });
+      }
+      update({ ...snapshot, connection: "reconnecting" });
+      await pause(Math.min(250 * 2 ** failures, 4000) * (0.5 + Math.random() / 2));
+    }
+  }
+
+  function open(id) {
+    opened++;
+    stream?.abort();
+    update(unopened(id));
+    attach();
+  }
+
+  // For requests that do no harm when they arrive twice.
+  async function insist(path, body) {
+    for (let attempt = 0; ; attempt++) {
+      try {
+        return await http.post(path, body);
+      } catch (error) {
+        if (error.final || attempt === 4) throw error;
+        await pause(250 * 2 ** attempt);
+      }
+    }
+  }
+
+  // One at a time, so that messages keep their order and share the session that the first makes.
+  function send(steer, text, { attachments = [], id = newId() } = {}) {
+    const [from, session] = [opened, snapshot.session];
+    const sent = sending.then(async (earlier) => {
+      const to = session ?? (earlier?.from === from ? earlier.session : null);
+      const body = { text, id, steer, attachments: await Promise.all(attachments.map(upload)) };
+      const accepted = await insist(to ? pathTo(to, "messages") : "sessions", body);
+      if (from === opened && !snapshot.session) {
+        update(unopened(accepted.session));
+        attach();
+      }
+      return { from, session: accepted.session };
+    });
+    const before = sending;
+    sending = sent.catch(() => before);
+    return sent.then(() => id);
+  }
+
+  function answer(request, outcome) {
+    return insist(pathTo(request.session, "answers", request.id), outcome);
+  }
+
+  function own(...parts) {
+    if (!snapshot.session) throw new ChatError(404, "Send a message first.");
+    return pathTo(snapshot.session, ...parts);
+  }
+
+  function decide(request, decision) {
+    const { id, session } = request.id ? request : { id: request, session: snapshot.session };
+    return http.post(pathTo(session, "approvals", id), decision);
+  }
+
+  async function loadEarlier() {
+    const { earlier, session } = snapshot;
+    if (!earlier) return;
+    const page = await http.get(`${own("messages")}?before=${earlier}&last=${last}`);
+    if (snapshot.earlier !== earlier || snapshot.session !== session) return;
+    update({ ...snapshot, ...page, messages: [...page.messages, ...snapshot.messages] });
+  }
+
+  async function abort() {
+    const { session } = snapshot;
+    if (session) await http.post(pathTo(session, "stop"));
+  }
+
+  return {
+    subscribe(listener) {
+      listeners.add(listener);
+      if (!stream) attach();
+      return () => {
+        listeners.delete(listener);
+        if (!listeners.size) attach();
+      };
+    },
+    getSnapshot: () => snapshot,
+    getServerSnapshot: () => initial,
+
+    run: (text, more) => send(false, text, more),
+    steer: (text, more) => send(true, text, more),
+    abort,
+    async reset() {
+      const stopping = abort();
+      open(null);
+      await stopping;
+    },
+    approve: (request) => decide(request, { approved: true }),
+    reject: (request, reason = "") => decide(request, { approved: false, reason }),
+    answer: (id, result) => answer({ id, session: snapshot.session }, { result }),
+    resume: async () => http.post(own("resume")),
+    act: async (name, input) => (await http.post(own("actions", name), { input })).result,
+    fork: async (turns) => open((await http.post(own("fork"), { turns })).session),
+    open,
+    loadEarlier,
+
+    about: () => http.get("about"),
+    sessions: () => http.get("sessions"),
+    approvals: () => http.get("approvals"),
+    delete: (id) => http.delete(pathTo(id)),
+    history: async (id) => (await http.get(pathTo(id, "messages"))).messages,
+    attachment: (id, session = snapshot.session) => http.blob(pathTo(session, "attachments", id)),
+    steps: async () => http.get(own("steps")),
+    request: async (step) => http.get(own("steps", step)),
+  };
+}
+
+async function upload(file) {
+  const bytes = new Uint8Array(await file.arrayBuffer());
+  let binary = "";
+  for (let at = 0; at < bytes.length; at += 8192) {
+    binary += String.fromCharCode(...bytes.subarray(at, at + 8192));
+  }
+  const media_type = file.type.split(";")[0] || "application/octet-stream";
+  return { name: file.name ?? "", media_type, data: btoa(binary) };
+}

@@ -1,0 +1,212 @@
+"""Folding a session's events into snapshots.
+
+Logged events hold the system prompt, providers' state and raw arguments. All that a client is
+shown of them is picked here.
+"""
+
+import time
+from collections.abc import Mapping
+from typing import Any, TypeVar, cast
+
+from msgspec.structs import replace
+
+from treadle.runtime.core import Delegate
+from treadle.sessions import SessionState, fold
+from treadle.tools import ProxyTool, Tool
+from treadle.tools.redaction import redacted
+from treadle.types import CallId, LiveEvent, ToolCall
+from treadle.types import events as log
+from treadle.types.usage import Charge
+from treadle.web.attachments import attachments_of
+from treadle.web.preview import Preview
+from treadle.web.snapshot import (
+    AssistantMessage,
+    ChatMessage,
+    Notice,
+    Phase,
+    Show,
+    Snapshot,
+    ToolMessage,
+    Totals,
+    UserMessage,
+)
+
+Shown = TypeVar("Shown", bound=ChatMessage)
+
+
+class Transcript:
+    def __init__(self, session: str | None, tools: Mapping[str, Tool], show: Show | None) -> None:
+        self.state = SessionState()
+        self.tools = tools
+        self.stalled = False
+        """There is work to do, and no writer."""
+        self._session = session
+        self._show = show
+        self._preview = Preview()
+        self._shown: dict[tuple[type, str], ChatMessage | None] = {}
+        self._calls: dict[str, ToolMessage] = {}
+        """As they are before `show`."""
+        self._replies = 0
+        self._usage = Totals()
+        self._logged: Snapshot | None = None
+
+    @property
+    def reply_id(self) -> str:
+        """The id that the reply which is streaming will have."""
+        return f"reply-{self._replies + 1}"
+
+    def add(self, event: log.Event | LiveEvent) -> None:
+        if self.stalled:
+            self.mark_stalled(False)
+        if isinstance(event, LiveEvent):
+            return self._preview.add(event)
+        self._logged = None
+        taken = self.state.queue.get(event.input_id) if type(event) is log.InputTaken else None
+        fold((event,), self.state)
+        if taken and taken.message:
+            self._put(self._user_message(taken))
+        elif taken and taken.call and self.state.turn:
+            self._add_call(next(iter(self.state.turn.calls)), taken.call, event)
+        else:
+            self._add_logged(event)
+
+    def mark_stalled(self, stalled: bool) -> None:
+        self.stalled, self._logged = stalled, None
+        if stalled:
+            self._preview.discard_reply()
+
+    def snapshot(self) -> Snapshot:
+        logged = self._logged = self._logged or self._from_log()
+        if not self.state.turn:
+            return logged
+        text, reasoning = self._preview.reply()
+        retry = 0 if text or reasoning else self._preview.retry
+        if self._show and (text or reasoning):
+            place = self._place(self.reply_id, time.time())
+            reply = self._filtered(AssistantMessage(text, reasoning, **place))
+            text, reasoning = (reply.text, reply.reasoning) if reply else ("", "")
+        output = {
+            id: call.result
+            for id, live in self._preview.output.items()
+            if live and (call := self._filtered(replace(self._calls[id], result=live)))
+        }
+        return replace(logged, text=text, reasoning=reasoning, retry=retry, output=output)
+
+    def _add_logged(self, event: log.Event) -> None:
+        match event:
+            case log.Replied(reply):
+                text = reply.text or reply.refusal or ""
+                self._add_reply(event, text, reply.reasoning, reply.sources)
+                for id, call in zip(event.call_ids, reply.tool_calls, strict=True):
+                    self._add_call(id, call, event)
+                self._charge(reply.charge(event.at))
+            case log.Interrupted(text):
+                self._add_reply(event, text)
+            case log.Spent(charge):
+                self._charge(charge)
+            case log.ApprovalAsked(call_id=id) | log.CallParked(id):
+                self._change_call(id, status="waiting")
+            case log.CallStarted(id):
+                self._preview.output.setdefault(id, "")
+                self._change_call(id, status="running")
+            case log.CallFinished(id):
+                self._preview.output.pop(id, None)
+                self._change_call(
+                    id,
+                    status=event.outcome,
+                    result=event.text,
+                    attachments=attachments_of(event),
+                    sources=event.sources,
+                    duration=event.duration,
+                )
+            case log.Compacted() if event.summary:
+                self._add_notice(event, "compacted", "Earlier messages were summarised.")
+            case log.TurnEnded(status):
+                self._preview = Preview()
+                if status == "cancelled":
+                    self._add_notice(event, "stopped", "Stopped.")
+                elif status == "failed":
+                    self._add_notice(event, "error", event.error or f"{event.error_type} occurred.")
+
+    def _add_reply(self, event: log.Event, text: str, *more: Any) -> None:
+        if text.strip() or any(more):
+            self._put(AssistantMessage(text, *more, **self._place(self.reply_id, event.at)))
+        self._replies += 1
+        self._preview.discard_reply()
+
+    def _add_call(self, id: CallId, call: ToolCall, event: log.Event) -> None:
+        tool, arguments = self.tools.get(call.name), None
+        if tool and call.arguments is not None:
+            arguments = redacted(call.arguments, tool.redact)
+        message = ToolMessage(call.name, arguments, **self._place(id, event.at))
+        if isinstance(tool, Delegate):
+            message = replace(message, kind="agent")
+        elif isinstance(tool, ProxyTool) and not tool.callback:
+            message = replace(message, kind="client")
+        self._calls[id] = message
+        self._put(message)
+
+    def _change_call(self, id: CallId, **changes: Any) -> None:
+        self._calls[id] = replace(self._calls[id], **changes)
+        self._put(self._calls[id])
+
+    def _add_notice(self, event: log.Event, kind: Any, text: str) -> None:
+        self._put(Notice(kind, text, **self._place(f"notice-{event.seq}", event.at)))
+
+    def _user_message(self, queued: log.InputQueued) -> UserMessage:
+        text = queued.message.text if queued.message else ""
+        return UserMessage(text, attachments_of(queued), **self._place(queued.id, queued.at))
+
+    def _charge(self, charge: Charge) -> None:
+        total, cost = self._usage, None
+        if total.cost is not None and (price := charge.cost) is not None:
+            cost = total.cost + price
+        self._usage = Totals(
+            total.input_tokens + charge.usage.input_tokens,
+            total.output_tokens + charge.usage.output_tokens,
+            cost,
+        )
+
+    def _place(self, id: str, at: float) -> dict[str, Any]:
+        return {"id": id, "turn": max(len(self.state.turns) - 1, 0), "at": at}
+
+    def _put(self, message: ChatMessage) -> None:
+        self._shown[type(message), message.id] = self._filtered(message)
+
+    def _filtered(self, message: Shown) -> Shown | None:
+        return cast(Shown | None, self._show(message)) if self._show else message
+
+    def _from_log(self) -> Snapshot:
+        state, phase, error = self.state, self._phase(), None
+        if phase == "error":
+            notice = self._shown.get((Notice, f"notice-{state.stopped_at}"))
+            error = notice.text if isinstance(notice, Notice) else "The turn failed."
+        queued = (self._user_message(queued) for queued in state.queue.values() if queued.message)
+        active = [c.id for c in state.turn.calls.values() if not c.finished] if state.turn else ()
+        calls = (self._shown[ToolMessage, id] for id in active)
+        return Snapshot(
+            session=self._session,
+            seq=state.seq,
+            phase=phase,
+            messages=tuple(filter(None, self._shown.values())),
+            queued=tuple(filter(None, map(self._filtered, queued))),
+            calls=tuple(call for call in calls if isinstance(call, ToolMessage)),
+            todos=tuple(state.plugin_data.get("todos") or ()),
+            pending=tuple(state.pending),
+            usage=self._usage,
+            error=error,
+            resumable=phase == "error" or self.stalled,
+        )
+
+    def _phase(self) -> Phase:
+        state = self.state
+        if not state.idle:
+            if self.stalled:
+                return "idle"
+            return "tool-calling" if state.turn and state.turn.calls else "thinking"
+        if state.turn:
+            return "waiting"
+        ended = state.turns[-1].ended if state.turns else None
+        if not ended or ended.status == "cancelled":
+            return "idle"
+        return "complete" if ended.status == "completed" else "error"

@@ -1,0 +1,171 @@
+"""The UI message stream of Vercel's AI SDK, version 1."""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from treadle.types import Pending, Source
+from treadle.web.api import Id, Reason
+from treadle.web.exchange import Chunks, Exchange, Kind, Response, inline_file
+from treadle.web.site import Visit
+from treadle.web.snapshot import AssistantMessage, Snapshot, ToolMessage
+from treadle.web.sse import EventStream
+
+_HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}
+_DONE = b"data: [DONE]\n\n"
+
+
+class _Approval(Struct):
+    id: str
+    approved: bool | None = None
+    reason: Reason | None = None
+
+
+class _Part(Struct, rename="camel"):
+    type: str
+    text: str = ""
+    url: str = ""
+    media_type: str = ""
+    filename: str | None = None
+    state: str = ""
+    tool_call_id: str = ""
+    approval: _Approval | None = None
+    output: Any = None
+    error_text: str = ""
+
+
+class _Message(Struct):
+    id: Id
+    role: str
+    parts: list[_Part]
+
+
+class _Input(Struct):
+    id: Id
+    messages: Annotated[list[_Message], Meta(min_length=1)]
+
+
+async def run(visit: Visit) -> EventStream:
+    given, dialect = await visit.body(_Input), Vercel(visit.site.agent.name)
+    exchange, last = Exchange(visit, given.id, dialect), given.messages[-1]
+    if last.role == "user":
+        await exchange.send(last.id, list(_blocks(last.parts)))
+    else:
+        responses = list(_responses(last.parts))
+        closed = await exchange.respond(responses)
+        own = {message.id for message in exchange.chat.store.snapshot.messages}
+        approved = {response.id for response in responses if response.accepted}
+        dialect.message_id = last.id
+        dialect.unseen = {
+            request.call_id: request.id in approved
+            for request in closed
+            if request.kind == "approval" and request.call_id not in own
+        }
+    return exchange.stream(_HEADERS, _DONE)
+
+
+async def reattach(visit: Visit) -> EventStream | None:
+    exchange = Exchange(visit, visit.request.path_params["chat"], Vercel(visit.site.agent.name))
+    return exchange.stream(_HEADERS, _DONE) if await exchange.rejoin() else None
+
+
+def _blocks(parts: list[_Part]) -> Iterator[Any]:
+    for part in parts:
+        if part.type == "text":
+            yield part.text
+        elif part.type == "file":
+            yield inline_file(part.url.partition(";base64,")[2], part.media_type, part.filename)
+
+
+def _responses(parts: list[_Part]) -> Iterator[Response]:
+    for part in parts:
+        if part.state == "approval-responded" and (said := part.approval):
+            yield Response(said.id, said.approved is True, said.reason or "")
+        elif part.state in ("output-available", "output-error"):
+            worked = part.state == "output-available"
+            yield Response(part.tool_call_id, worked, part.error_text, part.output, "answer")
+
+
+class Vercel:
+    def __init__(self, agent: str) -> None:
+        self._agent = agent
+        self.message_id = ""
+        """The client's message that this response carries on."""
+        self.unseen: dict[str, bool] = {}
+        """Decisions on calls whose result it will not be shown, as a sub-agent's."""
+        self._step: str | None = None
+
+    def start(self, input_id: str) -> Chunks:
+        yield {"type": "start", "messageId": self.message_id or f"{input_id}-reply"}
+        for id, approved in self.unseen.items():
+            yield _output(id, "ok" if approved else "rejected", "Approved.")
+
+    def open(self, kind: Kind, id: str) -> Chunks:
+        if self._step != id:
+            yield from self._next_step(id)
+        yield {"type": f"{kind}-start", "id": f"{id}-{kind}"}
+
+    def delta(self, kind: Kind, id: str, text: str) -> Chunks:
+        yield {"type": f"{kind}-delta", "id": f"{id}-{kind}", "delta": text}
+
+    def close(self, kind: Kind, id: str) -> Chunks:
+        yield {"type": f"{kind}-end", "id": f"{id}-{kind}"}
+
+    def discard(self, snapshot: Snapshot) -> Chunks:
+        yield {"type": "reset-step"}
+
+    def reply(self, message: AssistantMessage) -> Chunks:
+        yield from _sources(message.sources)
+
+    def call(self, id: str, name: str, arguments: Any) -> Chunks:
+        if self._step is None:
+            yield from self._next_step(id)
+        call = {"toolCallId": id, "toolName": name, "input": arguments}
+        yield {"type": "tool-input-available", **call}
+
+    def result(self, call: ToolMessage) -> Chunks:
+        if call.kind != "client" or call.status not in ("ok", "error"):  # Else the client gave it.
+            yield _output(call.id, call.status, call.result)
+        yield from _sources(call.sources)
+
+    def ask(self, request: Pending, announced: bool) -> Chunks:
+        if not announced:
+            # A client responds once all calls of the last step are settled, and a sub-agent's
+            # own call is not.
+            if self._step != "requests" and request.agent != self._agent:
+                yield from self._next_step("requests")
+            yield from self.call(request.call_id, request.tool, request.arguments)
+        if request.kind == "approval":
+            ids = {"approvalId": request.id, "toolCallId": request.call_id}
+            yield {"type": "tool-approval-request", **ids}
+
+    def finish(self, status: str, error: str) -> Chunks:
+        if self._step:
+            yield {"type": "finish-step"}
+        if status == "failed":
+            yield {"type": "error", "errorText": error}
+        elif status == "cancelled":
+            yield {"type": "abort"}
+        else:
+            reason = "tool-calls" if status == "waiting" else "stop"
+            yield {"type": "finish", "finishReason": reason}
+
+    def _next_step(self, id: str) -> Chunks:
+        if self._step:
+            yield {"type": "finish-step"}
+        self._step = id
+        yield {"type": "start-step"}
+
+
+def _output(id: str, status: str, text: str) -> dict[str, str]:
+    if status == "ok":
+        return {"type": "tool-output-available", "toolCallId": id, "output": text}
+    if status == "rejected":
+        return {"type": "tool-output-denied", "toolCallId": id}
+    return {"type": "tool-output-error", "toolCallId": id, "errorText": text}
+
+
+def _sources(sources: Iterable[Source]) -> Chunks:
+    for found in sources:
+        yield {"type": "source-url", "sourceId": found.url, "url": found.url, "title": found.title}

@@ -1,0 +1,119 @@
+"""Apps on real loopback ports, and a client that folds their event streams."""
+
+import asyncio
+import json
+import socket
+from contextlib import asynccontextmanager, contextmanager
+
+import httpx
+import uvicorn
+
+from treadle import ModelAdapter, Principal
+
+
+class Puppet(ModelAdapter):
+    """A model that says each piece as the test hands it over. `None` ends a reply."""
+
+    name = "puppet"
+
+    def __init__(self):
+        self.pieces = asyncio.Queue()
+        self.requests = []
+
+    def say(self, *pieces):
+        for piece in pieces:
+            self.pieces.put_nowait(piece)
+
+    def reply(self, *pieces):
+        self.say(*pieces, None)
+
+    async def stream(self, request):
+        self.requests.append(request)
+        while (piece := await self.pieces.get()) is not None:
+            if isinstance(piece, Exception):
+                raise piece
+            yield piece
+
+
+def by_bearer(request):
+    """The token is the user's name."""
+    name = request.headers.get("authorization", "").removeprefix("Bearer ")
+    return Principal(name, ["tools:*"]) if name else None
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self):
+        yield
+
+
+@asynccontextmanager
+async def hosted(app):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        server = _Server(uvicorn.Config(app, log_config=None, lifespan="off"))
+        server.config.load()
+        server.lifespan = server.config.lifespan_class(server.config)
+        await server.startup([listener])
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.servers[0].close()
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()
+            await asyncio.gather(*server.server_state.tasks)
+
+
+class User(httpx.AsyncClient):
+    def __init__(self, url, name="alice"):
+        headers = {"authorization": f"Bearer {name}"} if name else {}
+        super().__init__(base_url=f"{url}/api", headers=headers, timeout=30, verify=False)
+
+    async def start(self, text="Hello", **more):
+        response = await self.post("/sessions", json={"text": text, **more})
+        assert response.status_code == 200, response.text
+        return response.json()["session"]
+
+    @asynccontextmanager
+    async def watch(self, session, **options):
+        async with self.stream("GET", f"/sessions/{session}/events", **options) as response:
+            assert response.status_code == 200
+            yield View(response.aiter_lines())
+
+    async def settled(self, session, phase="complete"):
+        async with self.watch(session) as view:
+            return await view.until(lambda: view.phase == phase)
+
+
+class View:
+    """The fields of the snapshot, as far as the stream has been read."""
+
+    def __init__(self, lines):
+        self._lines = lines
+        self.received = self.text = self.reasoning = ""
+        self.phase, self.resumable, self.output, self.messages = None, False, {}, {}
+
+    @property
+    def texts(self):
+        return [message.get("text", message.get("result")) for message in self.messages.values()]
+
+    async def until(self, condition):
+        async with asyncio.timeout(30):
+            while not condition():
+                line = await anext(self._lines)
+                self.received += line
+                if line.startswith("data: "):
+                    self._apply(json.loads(line[6:]))
+        return self
+
+    def _apply(self, patch):
+        self.messages.update(patch.pop("messages", ()))
+        for name in {"text", "reasoning"} & patch.keys():
+            patch[name] = _changed(getattr(self, name), patch[name])
+        for id, change in patch.get("output", {}).items():
+            patch["output"][id] = _changed(self.output.get(id, ""), change)
+        vars(self).update(patch)
+
+
+def _changed(text, change):
+    return change.get("set", text + change.get("add", "")) if change else text
