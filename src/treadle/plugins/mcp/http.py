@@ -1,0 +1,86 @@
+"""A server behind streamable HTTP."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import httpx2
+from mcp.client.streamable_http import streamable_http_client
+
+from treadle.plugins.mcp.config import Server
+
+
+@dataclass(slots=True)
+class Exchange:
+    """The SDK's errors leave out the HTTP status, which tells whether a call may have run."""
+
+    server: Server
+    status: int = 0
+
+
+exchange: ContextVar[Exchange] = ContextVar("exchange")
+"""The SDK sends each request in the context of the task that made it."""
+
+
+@asynccontextmanager
+async def http_transport(server: Server, limit: int, auth: Any) -> AsyncIterator[Any]:
+    async def hurry(request: httpx2.Request) -> None:
+        # Every later message waits behind a notification, so one must not hang.
+        if request.extensions.get("mcp.message_kind") in ("notification", "response"):
+            request.extensions["timeout"] = httpx2.Timeout(10).as_dict()
+
+    async def watch(response: httpx2.Response) -> None:
+        if response.request.method == "POST" and (current := exchange.get(None)):
+            current.status = response.status_code
+        if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
+            response.stream = _Bounded(response.stream, limit)
+
+    async with (
+        httpx2.AsyncClient(
+            headers={"accept-encoding": "identity"} | server.headers,
+            auth=auth,
+            timeout=httpx2.Timeout(None, connect=30),  # A call has the tool's own time-out.
+            # Many servers drop an idle connection at 5 s, and a call sent just then is lost.
+            limits=httpx2.Limits(max_keepalive_connections=20, keepalive_expiry=4),
+            trust_env=httpx2.URL(server.url).host not in ("localhost", "127.0.0.1", "::1"),
+            event_hooks={"request": [hurry], "response": [watch]},
+        ) as client,
+        # It follows no redirect to another origin, so the headers stay with this one.
+        streamable_http_client(
+            server.url,
+            http_client=client,
+            max_sse_event_size=limit,
+            keep_open_on_network_error=True,
+        ) as streams,
+    ):
+        yield streams
+
+
+class _Bounded(httpx2.AsyncByteStream):
+    def __init__(self, stream: Any, limit: int) -> None:
+        self._stream, self._limit = stream, limit
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in self._stream:
+            if (size := size + len(chunk)) > self._limit:
+                raise httpx2.ReadError(f"it sent a message of over {self._limit:,} bytes")
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+def _without_secrets(record: logging.LogRecord) -> bool:
+    """Both libraries log whole URLs, and many servers take their key in one."""
+    if current := exchange.get(None):
+        record.msg, record.args = current.server.scrub(record.getMessage()), ()
+        record.exc_info = None
+    return True
+
+
+for _name in ("httpx2", "mcp.client.streamable_http"):
+    logging.getLogger(_name).addFilter(_without_secrets)

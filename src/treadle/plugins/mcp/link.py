@@ -1,0 +1,207 @@
+"""One connection to a server, from its handshake to its end. It runs on the home loop."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Any
+
+import httpx2
+import mcp_types as types
+from mcp import Client
+from mcp.client.oauth import OAuthError
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+from pydantic import ValidationError
+
+from treadle.errors import OutcomeUnknown, ToolError
+from treadle.plugins.mcp import home
+from treadle.plugins.mcp.content import content_of
+from treadle.plugins.mcp.http import Exchange, exchange, http_transport
+from treadle.plugins.mcp.remote import Listing, Remote
+from treadle.plugins.mcp.stdio import stdio_transport
+
+logger = logging.getLogger("treadle")
+MAX_TOOLS = 10_000
+# The SDK, and servers that relay to others, use these for an answer that was lost or unreadable.
+_NO_ANSWER = (
+    types.CONNECTION_CLOSED,
+    types.REQUEST_TIMEOUT,
+    types.PARSE_ERROR,
+    types.INVALID_REQUEST,
+)
+_UNSENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
+_ADVICE = {**dict.fromkeys((401, 403), "Check its `headers` or `auth`"), 404: "Check its `url`"}
+
+
+class Link:
+    def __init__(self, remote: Remote) -> None:
+        self.usable = True
+        self._listing = asyncio.Lock()
+        self.failure: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        """Set when the handshake is over: why it failed, or `None`."""
+        self._remote = remote
+        self._server = remote.server
+        self._calls = 0
+        self._ended = asyncio.Event()
+        self._why_ended = ""
+        self.holder = home.hold(self._hold())
+        self.holder.add_done_callback(lambda _: self._fail("the connection was closed"))
+
+    async def call(self, name: str, arguments: dict[str, Any], show: Callable[[str], None]) -> Any:
+        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
+            show(f"{message or f'{progress:g}' + (f'/{total:g}' if total else '')}\n")
+
+        exchange.set(sent := Exchange(self._server))
+        self._calls += 1
+        try:
+            result = await self._client.call_tool(name, arguments, progress_callback=on_progress)
+        except Exception as error:
+            raise self._verdict(error, sent.status) from None
+        finally:
+            self._calls -= 1
+            if not self.usable and not self._calls:
+                self._ended.set()
+        return content_of(result, self._server)
+
+    async def refresh(self) -> None:
+        """List the tools again, unless someone has done so since they last changed."""
+        remote = self._remote
+        async with self._listing:
+            if not remote.stale:
+                return
+            exchange.set(sent := Exchange(self._server))
+            changes = remote.changes
+            try:
+                async with asyncio.timeout(remote.timeout):
+                    await self._list()
+            except Exception as error:
+                why = self._explain(error, sent.status)
+                logger.warning("%r keeps its old list of tools: %s", self._server, why)
+            remote.listed = changes
+
+    async def _hold(self) -> None:
+        exchange.set(sent := Exchange(self._server))
+        try:
+            async with asyncio.timeout(self._remote.timeout) as deadline:
+                try:
+                    await self._serve("auto", deadline)
+                except Exception:
+                    if self.failure.done() or not self._why_ended.startswith("it exited"):
+                        raise
+                    # Some older servers die of the request that asks for the newer revision.
+                    self._ended, self._why_ended, self.usable = asyncio.Event(), "", True
+                    await self._serve("legacy", deadline)
+        except Exception as error:
+            self._fail(self._explain(error, sent.status))
+
+    def _fail(self, why: str) -> None:
+        self.usable = False
+        if not self.failure.done():
+            self.failure.set_result(why)
+
+    async def _serve(self, mode: str, deadline: asyncio.Timeout) -> None:
+        server, remote = self._server, self._remote
+        async with Client(
+            http_transport(server, remote.limit, remote.auth)
+            if server.url
+            else stdio_transport(server, remote.limit, self._end),
+            mode=mode,
+            client_info=types.Implementation(name="treadle", version=version("treadle")),
+            message_handler=self._on_message,
+            cache=None,
+            validate_tool_results=False,  # The call has had its effect, so the model should know.
+        ) as self._client:
+            self._modern = self._client.protocol_version in MODERN_PROTOCOL_VERSIONS
+            changes = remote.changes
+            await self._list()
+            remote.listed = changes
+            deadline.reschedule(None)
+            self.failure.set_result(None)
+            async with asyncio.TaskGroup() as group:
+                listener = group.create_task(self._listen())
+                await self._ended.wait()
+                listener.cancel()
+
+    async def _list(self) -> None:
+        tools: dict[str, types.Tool] = {}
+        cursor, cursors = None, set()
+        while True:
+            try:
+                page = await self._client.list_tools(cursor=cursor)
+            except MCPError as error:
+                if error.code != types.METHOD_NOT_FOUND or self._client.server_capabilities.tools:
+                    raise
+                break  # It has only prompts or resources.
+            tools |= {tool.name: tool for tool in page.tools}
+            if len(tools) > MAX_TOOLS or page.next_cursor in cursors:
+                raise ToolError(f"its list of tools goes in a circle or past {MAX_TOOLS:,}")
+            if not (cursor := page.next_cursor):
+                break
+            cursors.add(cursor)
+        # Sorted, since an order that differs between starts would miss the prompt cache.
+        in_order = tuple(tools[name] for name in sorted(tools))
+        self._remote.listing = Listing(in_order, self._client.instructions or "")
+
+    async def _listen(self) -> None:
+        """From 2026-07-28, changes are announced only to those who ask."""
+        tools = self._client.server_capabilities.tools
+        pause = 1
+        while self._modern and tools and tools.list_changed:
+            with suppress(Exception):
+                async with self._client.listen(tools_list_changed=True) as changes:
+                    self._remote.changes += 1  # One may have come while nobody listened.
+                    async for _ in changes:
+                        self._remote.changes += 1
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 60)
+
+    async def _on_message(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._remote.changes += 1
+
+    def _end(self, why: str) -> None:
+        self.usable = False
+        self._why_ended = self._why_ended or why
+        self._ended.set()
+
+    def _verdict(self, error: Exception, status: int) -> ToolError:
+        """Whether a call that failed may have run. In doubt, it may."""
+        server, why = self._server, self._explain(error, status)
+        if self._why_ended:  # A server's stderr is for its operator, and not for the model.
+            logger.warning("%r stopped: %s", server, why)
+            why = why.partition("\n")[0]
+        if isinstance(error, SessionNotFoundError):
+            self._end("its session expired")
+            return ToolError(
+                f"The session with {server!r} expired, so this did not run. Try again."
+            )
+        # Many servers answer 400, and not 404, to a session that they do not know.
+        if isinstance(error, ConnectionClosedError) or (status == 400 and not self._modern):
+            self.usable = False  # Other calls on it may yet be answered.
+        unsent = not status and isinstance(error.__cause__, _UNSENT)
+        if unsent or isinstance(error, OAuthError) or (400 <= status < 500 and status != 408):
+            return ToolError(f"{server!r} did not run this call: {why}")
+        if isinstance(error, MCPError) and error.code not in _NO_ANSWER and status < 300:
+            return ToolError(f"{server!r} answered with an error: {why}")
+        return OutcomeUnknown(f"{server!r} gave no answer: {why}")
+
+    def _explain(self, error: BaseException, status: int) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, ConnectionClosedError) and self._why_ended:
+            return self._why_ended
+        if isinstance(error, TimeoutError):
+            return f"it did not answer in {self._remote.timeout:g} s. Raise `connect_timeout`"
+        if isinstance(error, ValidationError):
+            place = ".".join(map(str, error.errors()[0]["loc"]))
+            return f"its answer is malformed, at {place}"
+        if isinstance(error, OSError):
+            return f"{error}. Check its `command` and `cwd`"
+        if isinstance(error.__cause__, httpx2.RequestError):
+            error = error.__cause__
+        why = self._server.scrub(str(error)).rstrip(".") or type(error).__name__
+        if status >= 300:
+            return ". ".join(filter(None, [f"HTTP {status}", why, _ADVICE.get(status)]))
+        return why

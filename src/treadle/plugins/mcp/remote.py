@@ -1,0 +1,88 @@
+"""One server, through as many connections as it takes. Its methods work from any loop."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from treadle.errors import ToolError, needs_extra
+from treadle.plugins.mcp import home
+from treadle.plugins.mcp.config import Server
+
+if TYPE_CHECKING:
+    from mcp_types import Tool
+
+    from treadle.plugins.mcp.link import Link
+
+
+class Listing(NamedTuple):
+    tools: "tuple[Tool, ...]" = ()
+    instructions: str = ""
+
+
+@dataclass(eq=False, repr=False)
+class Remote:
+    server: Server
+    timeout: float
+    limit: int
+    auth: Any
+    listing: Listing = field(default_factory=Listing)
+    changes: int = 0
+    """How often it has said that its tools changed."""
+    listed: int = 0
+    """How many of those changes `listing` covers."""
+    _links: "list[Link]" = field(default_factory=list)
+    _closed: bool = False
+
+    @property
+    def stale(self) -> bool:
+        return self.changes != self.listed
+
+    async def connect(self) -> None:
+        await home.run(self._link())
+
+    async def call(self, name: str, arguments: dict[str, Any], show: Callable[[str], None]) -> Any:
+        async def call() -> Any:
+            return await (await self._link()).call(name, arguments, show)
+
+        return await home.run(call())
+
+    async def refresh(self) -> None:
+        async def refresh() -> None:
+            if link := self._current():
+                await link.refresh()
+            else:
+                self.listed = self.changes  # The next connection lists them anyway.
+
+        await home.run(refresh())
+
+    async def aclose(self) -> None:
+        if self._links:
+            await home.run(self._close())
+        self._closed = True
+
+    def abandon(self) -> None:
+        """Close without waiting."""
+        if self._links:
+            home.submit(self._close())
+
+    async def _close(self) -> None:
+        self._closed, links, self._links = True, self._links, []
+        await home.release(*(link.holder for link in links))
+
+    def _current(self) -> "Link | None":
+        link = self._links[-1] if self._links else None
+        is_ours = link and link.holder.get_loop() is asyncio.get_running_loop()  # Not a parent's.
+        return link if link and is_ours and link.usable else None
+
+    async def _link(self) -> "Link":
+        if self._closed:
+            raise ToolError(f"{self.server!r} is closed.")
+        if not (link := self._current()):
+            with needs_extra("mcp"):  # It takes a second, which only the home loop notices.
+                from treadle.plugins.mcp.link import Link
+            link = Link(self)
+            self._links = [*(old for old in self._links if not old.holder.done()), link]
+        if why := await asyncio.shield(link.failure):
+            raise ToolError(f"Cannot connect to {self.server!r}: {why}")
+        return link

@@ -1,0 +1,157 @@
+"""A server that is a child process.
+
+Unlike the SDK's transport, this bounds a message's size, notices an exit while the server's own
+children hold its pipes, ends those children, and can say why the server stopped.
+"""
+
+import asyncio
+import json
+import logging
+import math
+import os
+import shutil
+import signal
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any, cast
+
+import anyio
+from mcp.client.stdio import get_default_environment
+from mcp.shared.message import SessionMessage
+from mcp_types import PARSE_ERROR, ErrorData, JSONRPCError, jsonrpc_message_adapter
+
+from treadle.plugins.mcp.config import Server
+
+logger = logging.getLogger("treadle")
+_GRACE_SECONDS = 1
+_DRAIN_SECONDS = 0.2
+_KEPT_STDERR = 16_000
+_SHOWN_STDERR = 1000
+
+
+@asynccontextmanager
+async def stdio_transport(
+    server: Server, limit: int, on_end: Callable[[str], None]
+) -> AsyncIterator[Any]:
+    env = get_default_environment() | server.env
+    command = server.command
+    if sys.platform == "win32":  # There, npx is npx.cmd.
+        command = shutil.which(command, path=env.get("PATH")) or command
+    _, child = await asyncio.get_running_loop().subprocess_exec(
+        lambda: _Child(server, limit, on_end),
+        command,
+        *server.args,
+        env=env,
+        cwd=server.cwd,
+        start_new_session=True,  # Ctrl-C is the host's to handle.
+    )
+    try:
+        yield child.messages, child
+    finally:
+        await child.stop()
+
+
+class _Child(asyncio.SubprocessProtocol):
+    """Also the stream that the SDK writes to."""
+
+    def __init__(self, server: Server, limit: int, on_end: Callable[[str], None]) -> None:
+        self._server, self._limit, self._on_end = server, limit, on_end
+        self._inbox, self.messages = anyio.create_memory_object_stream[SessionMessage](math.inf)
+        self._line = bytearray()
+        self._stderr = b""
+        self._ended = False
+        self._loop = asyncio.get_running_loop()
+        self._exited = self._loop.create_future()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._process = cast(asyncio.SubprocessTransport, transport)
+        self._stdin = cast(asyncio.WriteTransport, self._process.get_pipe_transport(0))
+
+    async def __aenter__(self) -> "_Child":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+    async def send(self, item: SessionMessage) -> None:
+        if not self._stdin.is_closing():  # If it is, the end of `messages` tells the sender.
+            text = item.message.model_dump_json(by_alias=True, exclude_unset=True)
+            self._stdin.write(text.encode() + b"\n")
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if fd == 2:
+            self._stderr = (self._stderr + data)[-_KEPT_STDERR:]
+            return
+        for place, piece in enumerate(data.split(b"\n")):
+            if self._ended:
+                return
+            if place:
+                self._deliver(self._line.decode("utf-8-sig", "replace"))
+                self._line.clear()
+            self._line += piece
+            if len(self._line) > self._limit:
+                self._end(f"it sent a message of over {self._limit:,} bytes")
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd != 2:
+            self._loop.call_later(_DRAIN_SECONDS, self._end)
+
+    def process_exited(self) -> None:
+        self._exited.set_result(None)
+        self._stdin.close()
+        self._signal(forcibly=True)  # Whatever it left running.
+        self._loop.call_later(_DRAIN_SECONDS, self._end)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._end()
+
+    async def stop(self) -> None:
+        """Close its input, then ask it to stop, and then make it."""
+        self._end("the connection was closed")
+        self._stdin.close()
+        try:
+            for forcibly in (False, True):
+                await asyncio.wait([self._exited], timeout=_GRACE_SECONDS)
+                if not self._exited.done():
+                    self._signal(forcibly=forcibly)
+            await asyncio.wait([self._exited], timeout=_GRACE_SECONDS)
+        finally:
+            if not self._exited.done():
+                self._signal(forcibly=True)
+            self._process.close()
+            self.messages.close()
+
+    def _signal(self, *, forcibly: bool) -> None:
+        with suppress(OSError):
+            if sys.platform == "win32":
+                self._process.kill()
+            else:
+                os.killpg(self._process.get_pid(), signal.SIGKILL if forcibly else signal.SIGTERM)
+
+    def _deliver(self, line: str) -> None:
+        data = None
+        try:
+            data = json.loads(line)  # Pydantic's parser refuses half of a surrogate pair.
+            message = jsonrpc_message_adapter.validate_python(data, by_name=False)
+        except (ValueError, RecursionError):
+            if type(data) is not dict or "method" in data or type(data.get("id")) is not int:
+                logger.debug("%r printed a line that is not JSON-RPC", self._server)
+                return
+            error = ErrorData(code=PARSE_ERROR, message="its answer is malformed")
+            message = JSONRPCError(jsonrpc="2.0", id=data["id"], error=error)
+        with suppress(anyio.BrokenResourceError):
+            self._inbox.send_nowait(SessionMessage(message))
+
+    def _end(self, why: str = "") -> None:
+        if self._ended:
+            return
+        self._ended = True
+        self._line.clear()
+        self._inbox.close()
+        if not why:
+            code = self._process.get_returncode()
+            why = "it closed its pipes" if code is None else f"it exited with code {code}"
+            if said := self._server.scrub(self._stderr.decode(errors="replace")).strip():
+                why += f"\nIts last output: {said[-_SHOWN_STDERR:]}"
+        self._on_end(why)
