@@ -185,6 +185,8 @@ async def test_a_stack_file_sets_fields_and_configures_plugins(write, tmp_path):
         model: {name: "ollama:small", thinking: off, stop: END, pricing: {input: 1, output: 2}}
         store: logs/
         max_cost: 1e-1
+        max_steps:
+        tool_timeout: null
         settings: {temperature: 0.5}
         scopes: [tools:read]
         tools:
@@ -195,7 +197,7 @@ async def test_a_stack_file_sets_fields_and_configures_plugins(write, tmp_path):
               word: 010
               notes: notes.txt
               retry: {times: "${UNSET_THING:-4}"}
-          - todos
+          - todos:
           - audit: audit.jsonl
     """
     user = """
@@ -211,6 +213,7 @@ async def test_a_stack_file_sets_fields_and_configures_plugins(write, tmp_path):
         assert (agent.max_cost, agent.settings) == (0.1, Settings(temperature=0.5))
         assert agent.model.settings == Settings(thinking="off", stop=("END",))
         assert Path(agent.store) == tmp_path / "a/logs"
+        assert (agent.max_steps, agent.tool_timeout) == (100, None)
         greeter = agent.services["greeter"]
         assert (greeter["notes"], greeter["retry"].times) == (tmp_path / "a/notes.txt", 4)
         assert agent.services["word"] == "010"

@@ -1,4 +1,5 @@
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -208,3 +209,12 @@ def test_the_assistant_reads_freely_and_asks_before_any_change(treadle, server, 
     assert treadle("approvals", "approve", write).code == 3
     assert treadle("approvals", "reject", remove).out == "Written.\n"
     assert ((tmp_path / "a.txt").exists(), (tmp_path / "b.txt").read_text()) == (True, "new")
+
+
+def test_the_assistant_asks_before_it_uses_the_users_mcp_servers(treadle):
+    servers = {"mcpServers": {"own": shlex.join([sys.executable, "-m", "treadle", "mcp", "echo"])}}
+    (config := Path(os.environ["XDG_CONFIG_HOME"], "treadle")).mkdir(parents=True)
+    (config / "mcp.json").write_text(json.dumps(servers))
+    code, _, err = treadle("call", "assistant", "own.echo", "hello")
+    assert code == 3, err
+    assert treadle("approvals", "approve", err.split()[-1]).out == "HELLO\n"

@@ -117,7 +117,11 @@ def test_control_sequences_stay_text(treadle, desk, server):
         treadle("desk", "Again", "-s", "s"),
         treadle("sessions", "list"),
         treadle("sessions", "show", "s"),
+        treadle("sessions", "show", "s", "--json"),
+        treadle("sessions", "show", "s", "--step", "1"),
+        exported := treadle("sessions", "export", "s"),
     ]
+    assert json.dumps(ESCAPES) in json.dumps(json.loads(exported.out))
     for _, out, err in shown:
         assert "title" in out + err
         assert not set(out + err) & set("\x1b\x07\x9b\r\u202e")

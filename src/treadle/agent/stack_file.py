@@ -31,11 +31,12 @@ _OWN_TYPES = {"model": str | None, "instructions": str | None, "store": str | No
 def read_stack(text: str, folder: Path) -> dict[str, Any]:
     """A `model` with options is left as a dict of `Model`'s arguments."""
     data = read_yaml(text)
-    if not isinstance(data, dict | None):
+    if data and not isinstance(data, dict):
         raise ConfigError("it must hold keys and their values, such as `model:` and `plugins:`.")
     data, types = data or {}, get_type_hints(Config) | _OWN_TYPES
     del types["_"]
     _refuse_unknown(data, types)
+    data = {key: value for key, value in data.items() if value != ""}  # As if left out.
     tools, plugins = _entries("tools", data), _entries("plugins", data)
     model = data.pop("model") if isinstance(data.get("model"), dict) else None
     arguments = checked([Field(key, types[key]) for key in data], data, folder)
@@ -65,7 +66,7 @@ def _entries(key: str, data: dict[str, Any]) -> list[tuple[str, Any]]:
     given = data.pop(key, None) or []
     entries: list[tuple[str, Any]] = []
     if isinstance(given, dict):
-        return list(given.items())
+        given = [{name: config} for name, config in given.items()]
     for entry in given if isinstance(given, list) else [given]:
         if isinstance(entry, str):
             entry = {entry: None}
@@ -74,7 +75,7 @@ def _entries(key: str, data: dict[str, Any]) -> list[tuple[str, Any]]:
             raise ConfigError(
                 f"{key}: an entry is one name, with any settings indented beneath it, not {shown}."
             )
-        entries += entry.items()
+        entries += [(name, None if config == "" else config) for name, config in entry.items()]
     return entries
 
 

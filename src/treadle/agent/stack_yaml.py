@@ -13,7 +13,7 @@ MAX_VALUES = 100_000
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 # YAML 1.1, which PyYAML follows, also reads `no` as false, `12:30` as 750 and `010` as 8.
 _SCALARS = {
-    "null": r"~|null|Null|NULL|",
+    "null": r"~|null|Null|NULL",  # Not a value left blank: `max_steps:` must not lift the limit.
     "bool": r"true|True|TRUE|false|False|FALSE",
     "int": r"[-+]?(0|[1-9][0-9]*(_[0-9]+)*)",
     "float": r"[-+]?([0-9]*\.[0-9]+([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",

@@ -3,6 +3,7 @@
 import os
 import sys
 from importlib.util import find_spec
+from io import TextIOWrapper
 from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
@@ -42,6 +43,8 @@ def build_app() -> App:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, TextIOWrapper):  # Its encoding may lack what a model writes.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code = build_app()(_with_command(sys.argv[1:]))
         sys.stdout.flush()

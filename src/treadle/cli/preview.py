@@ -18,20 +18,20 @@ FRAME = 0.1
 @contextmanager
 def preview(display: Display) -> Iterator[None]:
     """Redraw on the event loop, since `Live`'s own thread would read the display as it changes."""
-    loop, spinner = asyncio.get_running_loop(), Spinner("dots", style="dim")
+    spinner = Spinner("dots", style="dim")
     live = Live(
         Group(display, spinner), console=display.console, auto_refresh=False, transient=True
     )
 
-    def redraw() -> None:
-        nonlocal timer
-        spinner.update(text=Text(one_line(display.doing, 60), "dim"))
-        live.refresh()
-        timer = loop.call_later(FRAME, redraw)
+    async def redraw() -> None:
+        while True:
+            await asyncio.sleep(FRAME)
+            spinner.update(text=Text(one_line(display.doing, 60), "dim"))
+            live.refresh()
 
-    timer: asyncio.Handle = loop.call_later(FRAME, redraw)
+    redrawing = asyncio.create_task(redraw())
     try:
         with live:
             yield
     finally:
-        timer.cancel()
+        redrawing.cancel()

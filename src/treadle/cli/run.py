@@ -3,6 +3,7 @@
 import mimetypes
 import sys
 from pathlib import Path
+from threading import Timer
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -10,6 +11,7 @@ from cyclopts import Parameter
 from treadle.cli.conversation import NO_FLAGS, Flags
 from treadle.cli.launches import Launch
 from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions
+from treadle.cli.problems import note
 from treadle.cli.turns import Output
 from treadle.errors import ConfigError
 from treadle.types import Content, File, Image, Text
@@ -66,7 +68,12 @@ def attachment(path: Path) -> Content:
 def _piped() -> str:
     if sys.stdin is None or sys.stdin.isatty():
         return ""
-    data = _within_limit(sys.stdin.buffer.read(MAX_INPUT_BYTES + 1), "The piped input")
+    hint = Timer(5, note, ["Waiting for piped input to end. If there is none, add </dev/null."])
+    hint.start()
+    try:
+        data = _within_limit(sys.stdin.buffer.read(MAX_INPUT_BYTES + 1), "The piped input")
+    finally:
+        hint.cancel()
     return _as_text(data, "The piped input")
 
 

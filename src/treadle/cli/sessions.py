@@ -13,7 +13,7 @@ from treadle.cli.display import Display, charges_of, spending, terminal
 from treadle.cli.launches import store_flag
 from treadle.cli.problems import note
 from treadle.cli.stored import AS_BEFORE, HERE, GoingOn, Where
-from treadle.cli.tables import AsJson, print_json, print_table, when
+from treadle.cli.tables import AsJson, print_json, print_table, when, write_json
 from treadle.cli.text import call_line, counted, inert
 from treadle.cli.turns import Output, user
 from treadle.errors import ConfigError, StoreError
@@ -70,7 +70,7 @@ async def show(
         if step is not None:
             model, request = past_request(events, step)
             encoded = msgspec.json.encode(model.prepare(request))
-            sys.stdout.buffer.write(msgspec.json.format(encoded) + b"\n")
+            write_json(msgspec.json.format(encoded) + b"\n")
             return
     if json:
         for event in events:
@@ -95,7 +95,7 @@ async def show(
 async def export(session: Id, /, *, where: Where = HERE) -> None:
     """Print a session's whole log as one JSON document."""
     async with where.open() as stored:
-        sys.stdout.buffer.write(await saved.export_session(stored.store, SessionId(session)))
+        write_json(await saved.export_session(stored.store, SessionId(session)))
 
 
 @sessions.command(name="import")

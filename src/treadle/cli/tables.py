@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from treadle.cli.text import inert
+from treadle.cli.text import inert, inert_json
 
 AsJson = Annotated[bool, Parameter(help="Print a line of JSON for each.", show_default=False)]
 
@@ -31,7 +31,11 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def print_json(value: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.encode(value) + b"\n")
+    write_json(msgspec.json.encode(value) + b"\n")
+
+
+def write_json(document: bytes) -> None:
+    sys.stdout.buffer.write(inert_json(document.decode()).encode())
     sys.stdout.buffer.flush()
 
 

@@ -25,12 +25,12 @@ from treadle.cli.problems import Warnings, note
 from treadle.cli.screen import Screen
 from treadle.cli.slash import Commands, Leave
 from treadle.cli.text import counted, one_line
-from treadle.cli.turns import QUESTION, take_answer
+from treadle.cli.turns import take_answer
 from treadle.errors import ConfigError, TreadleError
 from treadle.runtime import Session
 
 RECAP_TURNS = 3
-_WORK = (t.InputQueued, t.TurnStarted, t.TurnResumed, t.Replied, t.CallStarted, t.LiveEvent)
+_WORK = (t.InputQueued, t.TurnStarted, t.TurnResumed, t.Replied, t.CallStarted)
 
 
 class TerminalChat:
@@ -51,7 +51,6 @@ class TerminalChat:
 
     async def run(self) -> None:
         agent, loop = self.chat.agent, asyncio.get_running_loop()
-        agent.runtime.model()  # One that cannot be found is an error now, not after a message.
         warnings = Warnings(lambda text: loop.call_soon_threadsafe(self._say, text, "yellow"))
         warnings.addFilter(_is_not_in_the_log)
         logging.lastResort = warnings
@@ -84,11 +83,17 @@ class TerminalChat:
         return Group(*parts, *(Text(f"  queued: {one_line(it, width)}", "dim") for it in waiting))
 
     def prompt(self) -> StyleAndTextTuples:
-        return [("ansiyellow bold", QUESTION)] if self._asking else [("ansigreen bold", "› ")]
+        return [("ansiyellow bold", "Allow it? ")] if self._asking else [("ansigreen bold", "› ")]
 
     def status(self) -> str:
+        if self._asking:
+            return "y allows it, n rejects it, other words say what to do instead, Ctrl-C cancels"
         keys = "a line steers, Ctrl-C cancels" if self._busy_since is not None else ""
-        return " · ".join(filter(None, [self.chat.agent.runtime.model().name, self._spent, keys]))
+        try:
+            model = self.chat.agent.runtime.model().name
+        except ConfigError:
+            model = "no model: choose one with /model NAME"
+        return " · ".join(filter(None, [model, self._spent, keys]))
 
     def summaries(self) -> Mapping[str, str]:
         return self.commands.summaries
@@ -123,7 +128,7 @@ class TerminalChat:
 
     async def _answer(self, request: t.Pending, line: str) -> None:
         async with self._in_order:
-            self.display.line(f"{QUESTION}{line}", "dim")
+            self.display.line(f"Allow it? {line}", "dim")
             try:
                 await take_answer(self.chat.session, request, line, go_on=not self._asking)
             finally:

@@ -21,6 +21,11 @@ def inert(text: str) -> str:
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
+def inert_json(document: str) -> str:
+    """The same JSON. Its encoder has escaped only the first 32 of those characters."""
+    return _UNSAFE.sub(lambda match: json.dumps(match[0]).strip('"'), document)
+
+
 def one_line(text: str, width: int) -> str:
     line = inert(" ".join(text[: width * 4].split()))
     return line if len(line) <= width and len(text) <= width * 4 else f"{line[: width - 1]}…"
@@ -46,9 +51,8 @@ def tool_list(tools: "Iterable[Tool]") -> str:
         schema = tool.spec.parameters
         required = schema.get("required", ())
         names = [name if name in required else f"[{name}]" for name in schema.get("properties", ())]
-        lines.append(
-            f"{tool.name}({', '.join(names)}){'  needs approval' * (tool.approval is True)}"
-        )
+        asks = "  needs approval" if tool.approval is True else "  may need approval"
+        lines.append(f"{tool.name}({', '.join(names)}){asks if tool.approval else ''}")
         if summary := tool.description.strip().partition("\n")[0]:
             lines.append(f"    {one_line(summary, 160)}")
     return "\n".join(lines) or "There are no tools."

@@ -15,7 +15,7 @@ from treadle.errors import ApprovalClosed, TreadleError
 from treadle.runtime import RunStream, Session
 from treadle.types import CallFinished, Pending, Result
 
-QUESTION = "Allow it? y, n, or what to do instead: "
+_QUESTION = "Allow it? y, n, or what to do instead: "
 
 
 def user() -> str:
@@ -128,7 +128,7 @@ async def _ask() -> str | None:
 
     prompt: PromptSession[str] = PromptSession(output=create_output(always_prefer_tty=True))
     with suppress(KeyboardInterrupt, EOFError):
-        while not (typed := await prompt.prompt_async(QUESTION)).strip():
+        while not (typed := await prompt.prompt_async(_QUESTION)).strip():
             pass
         return typed
     return None

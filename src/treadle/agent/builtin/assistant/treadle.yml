@@ -10,3 +10,4 @@ plugins:
       approval: true
   - todos
   - research.py
+  - mcp_servers.py
