@@ -29,7 +29,8 @@ def pytest_collection_modifyitems(items):
 def no_outside_settings(monkeypatch, tmp_path_factory):
     """No test sees the developer's keys, proxies, presets or saved sessions."""
     for name in list(os.environ):
-        if name.upper().endswith(("_API_KEY", "_PROXY")) or name in ("TREADLE_MODEL", "TOOLS_ROOT"):
+        own = name.startswith(("TREADLE_MODEL", "TREADLE_TEMPORAL", "TEMPORAL_", "TOOLS_ROOT"))
+        if own or name.upper().endswith(("_API_KEY", "_PROXY")):
             monkeypatch.delenv(name)
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))

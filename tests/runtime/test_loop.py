@@ -13,6 +13,7 @@ from treadle import (
     CallStarted,
     ConfigError,
     Context,
+    File,
     Image,
     LimitReached,
     Message,
@@ -26,6 +27,7 @@ from treadle import (
     System,
     TextDelta,
     past_request,
+    tool,
 )
 
 every_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -242,6 +244,16 @@ async def test_a_refused_image_becomes_a_note(make_agent, server, protocol):
     await agent.run("And now?", session="s")
     assert "cat.png" in " ".join(server.requests[-1].user_texts)
     assert len(server.refused) == 1
+
+
+@every_protocol
+async def test_a_text_file_reaches_the_model_as_text(make_agent, server, protocol):
+    table = File("\ufeffå,b\r\n".encode(), "text/csv", name="t.csv")
+    tools = [tool(lambda: table, name="export")]
+    await make_agent(Call("export"), protocol=protocol, tools=tools).run(["Read it.", table])
+    seen = server.requests[-1]
+    assert seen.media == 0
+    assert all("t.csv" in text and "]\nå,b" in text for text in (seen.user_texts[-1], seen.last))
 
 
 async def test_signed_reasoning_survives_new_instructions_and_another_provider(make_agent, server):

@@ -110,7 +110,9 @@ class Agent(Config[Output]):
         principal, runtime = self._acting_for(principal), self.runtime
         await runtime.stack.start()
         runtime.check_scopes(principal)
-        return [tool for tool in runtime.tools if permits(runtime, principal, tool)]
+        # What is both granted and deferred, as recall is, has a use only inside a conversation.
+        listed = (tool for tool in runtime.tools if not (tool.granted and tool.deferred))
+        return [tool for tool in listed if permits(runtime, principal, tool)]
 
     async def sessions(self, *, limit: int | None = None) -> list[SessionInfo]:
         """This agent's stored sessions, last updated first: if it is bound, its principal's."""

@@ -13,7 +13,17 @@ from treadle.models.request import Request
 from treadle.models.schemas import wire_name
 from treadle.models.target import Target
 from treadle.types.data import encodable
-from treadle.types.messages import Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
+from treadle.types.messages import (
+    Content,
+    File,
+    Message,
+    Opaque,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 
 ONE_OFF = " (one-off prefix)"
 """Ends the origin of a reply to a request that later ones do not extend."""
@@ -21,6 +31,7 @@ NO_RESULT = "No result was recorded for this call, so whether it ran is unknown.
 OPENING = Text("(The conversation begins.)")
 BLANK = Text("(empty message)")
 
+_TEXT_TYPE = re.compile(r"text/|application/(.*\+)?(json|xml|yaml|toml)\b", re.IGNORECASE)
 _encode = msgspec.json.Encoder().encode
 
 
@@ -142,6 +153,10 @@ class History:
                     continue
                 if type(part) is Text and not part.text and not part.state:
                     continue
+            elif type(part) is ToolResult and File in map(type, part.content):
+                part = replace(part, content=tuple(map(_readable, part.content)))
+            elif type(part) is File:
+                part = _readable(part)
             parts.append(part)
         return parts
 
@@ -155,6 +170,13 @@ class History:
         self._ids.add(id)
         # Many servers parse the arguments in history, so unreadable ones go back as none.
         return ToolCall(id, name, call.arguments or {}, state=call.state)
+
+
+def _readable(block: Content) -> Content:
+    """A text file goes as text, since most providers take no file but a PDF."""
+    if type(block) is File and block.data and _TEXT_TYPE.match(block.media_type):
+        return Text(f"[File: {block.label}]\n{block.data.decode('utf-8-sig', 'replace')}")
+    return block
 
 
 def _has_substance(part: Part) -> bool:

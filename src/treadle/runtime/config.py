@@ -28,6 +28,9 @@ Approver = Callable[[Pending], Maybe[bool | str]]
 """Decides in place. Only `True` approves; a string is the reason for rejecting."""
 
 
+UNSHARED = "Workers cannot see a store in memory. Use PostgreSQL or, on one machine, SQLite."
+
+
 class Dispatcher(Protocol):
     """Hands turns to workers, which call `Session.work`."""
 
@@ -90,6 +93,8 @@ class Config(Generic[Output]):
             given = getattr(self, name)
             if isinstance(given, str) or not isinstance(given, Collection | None):
                 raise ConfigError(f"`{name}` takes a list, not {given!r}.")
+        if self.dispatcher and self.store == "memory":
+            raise ConfigError(UNSHARED)
         for target in self.allowed_targets or ():
             if target not in get_args(Target):
                 raise ConfigError(unknown_name("run target", target, get_args(Target)))

@@ -152,7 +152,12 @@ class Inbox:
         agent = AgentId(self._runtime.config.name)
         return [log.SessionStarted(agent, owner, parent.session if parent else None), queued]
 
-    async def _ready(self) -> None:
+    async def _ready(self, caller: Caller | None = None) -> None:
+        caller = caller or self._caller
+        if self._dispatched and (caller.model or caller.deps is not None):
+            raise ConfigError(
+                "Workers cannot see a run's `model` or `deps`. Set them on the agent."
+            )
         if self._runtime.closed:
             raise ConfigError("This agent has been closed. Make a new one.")
         await self._runtime.stack.start()

@@ -47,7 +47,8 @@ def _capped(
     text = "\n".join(block.text for block in content if isinstance(block, Text))
     if len(text) <= limit:
         return content, None
-    note = f'Read them with {RECALL}(id="{call.id}").' if turn.find(RECALL) else ""
+    recall = turn.find(RECALL)  # One that is not deferred is the user's own, of the same name.
+    note = f'Read them with {RECALL}(id="{call.id}").' if recall and recall.deferred else ""
     media = [block for block in content if not isinstance(block, Text)]
     return (Text(clip(text, limit, note)), *media), clip(text, _MAX_KEPT_CHARS)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Unpack
@@ -15,9 +15,9 @@ from treadle.runtime.options import RunArguments, check_run
 from treadle.runtime.results import logged_error, result_of
 from treadle.runtime.stream import RunStream
 from treadle.runtime.turn import Caller, Turn
+from treadle.runtime.watching import watch, watch_workers
 from treadle.runtime.writer import Writer
 from treadle.sessions import SessionState, fork_session
-from treadle.sessions.follow import follow
 from treadle.sessions.waiting import uninterrupted
 from treadle.tools.plain import jsonable
 from treadle.types import Result, ToolCall
@@ -66,7 +66,9 @@ class Session(Inbox, Generic[Output]):
 
     async def wait(self) -> Result[Output]:
         """Wait until nothing runs and nothing is queued, and return the last turn's result."""
-        return await self._watch(await self.state(), None, None)
+        after = (await self.state()).seq
+        await watch(self._open().log, after, None, None)
+        return self._result(None, None)
 
     async def fork(self, turns: int | None = None, *, id: str | None = None) -> "Session[Output]":
         """A copy of the first `turns` turns, or of all. `fork(-1)` leaves out the last one."""
@@ -82,6 +84,13 @@ class Session(Inbox, Generic[Output]):
             self._permitted(state, writing=True)
             await writer.work(revive=True)
         return state.idle
+
+    async def give_up(self, input_id: str, error: TreadleError) -> None:
+        """For workers: if this input is still the one to answer, end its turn as failed."""
+        writer = self._writer(self._caller)
+        async with writer.holding() as state:
+            self._permitted(state, writing=True)
+            await writer.give_up(input_id, error)
 
     @asynccontextmanager
     async def hold(self) -> AsyncIterator[Turn]:
@@ -104,7 +113,7 @@ class Session(Inbox, Generic[Output]):
         caller = replace(self._caller, model=given.get("model"))
         caller.listener = listener or caller.listener
         caller.deps = given.get("deps", caller.deps)
-        await self._ready()
+        await self._ready(caller)
         if queued.message:
             check_run(self._runtime, self.principal, queued.options, caller)
         if self.principal and self._caller.can_wait:
@@ -172,38 +181,10 @@ class Session(Inbox, Generic[Output]):
         return self._result(None, writer.error)
 
     async def _hand_over(self, input_id: str | None, listener: Listener | None) -> Result[Output]:
-        state = self._open().log.state
-        after = state.seq
+        opened = self._open().log
+        after = opened.state.seq
         await self._wake()
-        return await self._watch(state, input_id, listener, after)
-
-    async def _watch(
-        self,
-        state: SessionState,
-        input_id: str | None,
-        listener: Listener | None,
-        after: int | None = None,
-    ) -> Result[Output]:
-        """Follow another writer until an input's turn has ended, or nothing can go on."""
-
-        def has_stopped_by(seq: int) -> bool:
-            if (turn := state.turn_of.get(input_id or "")) and turn.ended:
-                return turn.ended.seq <= seq
-            return state.idle and state.stopped_at <= seq
-
-        after = state.seq if after is None else after
-        own = input_id not in state.queue
-        if not has_stopped_by(after):
-            async with aclosing(follow(self.store, self.id, after)) as events:
-                async for event in events:
-                    if isinstance(event, log.TurnStarted | log.InputTaken):
-                        own = own or event.input_id == input_id
-                    if listener and own:
-                        listener(event)
-                    if isinstance(event, log.TurnEnded | log.TurnPaused):
-                        state = await self.state()
-                        if has_stopped_by(event.seq):
-                            break
+        await watch_workers(opened, after, input_id, listener, self._runtime.config.busy_timeout)
         return self._result(input_id, None)
 
     def _so_far(self, input_id: str | None, status: Status | None) -> Result[Output]:

@@ -59,7 +59,7 @@ class Writer:
             crashed = progress and not (progress.paused or progress.stop)
             if crashed and not revive and not state.queue:
                 return
-            queued = progress.input if progress else next(iter(state.queue.values()))
+            queued = _next_input(state)
             own = until in (None, queued.id) or goal is not None
             turn = await self.turn(queued, own=own, fresh=own and not revive and until is not None)
             self.log.listener = turn.caller.listener
@@ -73,6 +73,15 @@ class Writer:
             elif progress.paused:
                 await turn.record(TurnResumed())
             await self._run(turn, awaited=own and until is not None)
+
+    async def give_up(self, input_id: str, error: Exception) -> None:
+        state = self.log.state
+        if state.idle or (queued := _next_input(state)).id != input_id:
+            return
+        turn = await self.turn(queued, fresh=True)  # Refreshing may be what keeps failing.
+        if not state.turn:
+            await turn.record(TurnStarted(queued.id), InputTaken(queued.id))
+        await uninterrupted(abandon(turn, error))
 
     async def reopen_failed_turn(self) -> None:
         state = self.log.state
@@ -146,6 +155,8 @@ class Writer:
     async def _poll_for_claim(self, standing_by: bool) -> Claim:
         pause = 0.005
         while not (claim := await self.log.store.claim(self.log.id)):
+            if self._caller.should_yield and self._caller.should_yield():
+                raise SessionBusy(f"Session {self.log.id!r} is running elsewhere.")
             if standing_by:  # The holder may die, so a sender stays until its input is taken up.
                 state = await self.log.refresh()
                 decided = state.turn and state.turn.paused and not state.idle
@@ -170,6 +181,10 @@ class Writer:
             with suppress(StoreError):  # The turn's end is durable, so its run has succeeded.
                 if _is_asked_for(await self.log.refresh()):
                     self.wake()
+
+
+def _next_input(state: SessionState) -> InputQueued:
+    return state.turn.input if state.turn else next(iter(state.queue.values()))
 
 
 def _is_asked_for(state: SessionState) -> bool:

@@ -63,7 +63,11 @@ class Checker:
         return self._fits_flat(value) or bool(self._validator.is_valid(value))
 
     def with_defaults(self, value: Any) -> Any:
-        return self._filled(value, self.schema, 0)
+        return self._filled(value, self.schema, 0) if self._has_defaults else value
+
+    @cached_property
+    def _has_defaults(self) -> bool:
+        return "'default'" in repr(self.schema)
 
     def _fits_flat(self, value: Any) -> bool:
         """Most tools take a few scalars, and get them right. They never load the validator."""
@@ -117,7 +121,10 @@ class Checker:
         if type(value) is list:
             return [self._filled(item, schema.get("items"), 0) for item in value]
         fields = schema.get("properties", {})
-        filled = {name: self._filled(item, fields.get(name), 0) for name, item in value.items()}
+        filled = {
+            name: self._filled(item, fields.get(name), 0) if type(item) in (dict, list) else item
+            for name, item in value.items()
+        }
         for name, field in fields.items():
             if name in filled or type(field) is not dict or "default" not in field:
                 continue
