@@ -1,0 +1,66 @@
+"""What a test says that models will answer, and how that becomes a reply."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from inspect import isawaitable
+from typing import Any
+
+from msgspec.structs import replace
+
+from treadle.errors import ConfigError
+from treadle.models import Request
+from treadle.models.adapter import Piece
+from treadle.tools.plain import jsonable
+from treadle.types import Part, Reply, Source, ToolCall, Usage
+from treadle.types.ids import new_id
+
+Script = Sequence[Any] | Mapping[str, Sequence[Any]]
+"""Replies in order: one list, or a list for each agent's name."""
+
+_NOT_OUTPUT = Part | Reply | Source | Usage | BaseException
+
+
+def tool_call(tool: Any, /, **arguments: Any) -> ToolCall:
+    """A reply that calls a tool, given by its name or as the function, `Tool` or agent itself."""
+    name = tool if isinstance(tool, str) else getattr(tool, "name", None) or tool.__name__
+    return ToolCall("", name, jsonable(arguments))
+
+
+def by_name(script: Script, default: str) -> dict[str, list[Any]]:
+    """The replies for each name. Those of a plain list are for `default`."""
+    named = script if isinstance(script, Mapping) else {default: script}
+    for replies in named.values():
+        if not isinstance(replies, list | tuple):
+            raise ConfigError(
+                "A script is a list of replies, or a dict of such lists by agent name. "
+                f"Put {replies!r:.80} in a list."
+            )
+    return {name: list(replies) for name, replies in named.items()}
+
+
+async def pieces_of(reply: Any, request: Request) -> list[Piece | BaseException]:
+    """A scripted reply as a model streams it. An exception is to be raised where it stands."""
+    if callable(reply):
+        reply = reply(request)
+    if isawaitable(reply):
+        reply = await reply
+    several = isinstance(reply, list | tuple) and any(isinstance(it, _NOT_OUTPUT) for it in reply)
+    return [piece for it in (reply if several else [reply]) for piece in _streamed(it, request)]
+
+
+def _streamed(item: Any, request: Request) -> Iterator[Piece | BaseException]:
+    if isinstance(item, ToolCall) and not item.id:
+        yield replace(item, id=f"fake_{new_id()}")
+    elif isinstance(item, _NOT_OUTPUT):
+        yield item
+    else:
+        literal = isinstance(item, str) and not _is_a_choice(item, request)
+        text = item if literal else json.dumps(jsonable(item), ensure_ascii=False)
+        yield from re.findall(r"\s*\S+|\s+", text)
+
+
+def _is_a_choice(text: str, request: Request) -> bool:
+    """The output type is a `Literal` or an enum, and the text is one of its values."""
+    value = (request.output_schema or {}).get("properties", {}).get("value", {})
+    return text in value.get("enum", ())
