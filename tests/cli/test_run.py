@@ -144,6 +144,8 @@ def test_a_tool_that_raises_shows_the_users_own_line(treadle, desk, server):
         (["desk", "Hi", "--tool", "ad"], "Did you mean 'add'?"),
         (["desk", "Hi", "--strategy", "xlm"], "Did you mean 'xml'?"),
         (["desk", "Hi", "-a", "nothing.txt"], "Cannot attach nothing.txt"),
+        (["desk", "Hi", "--temporal", "127.0.0.1:1", "-m", "gpt-5"], "Workers use their own"),
+        (["echo", "Hi", "--temporal", "127.0.0.1:1"], "cannot see a store in memory"),
         (["desk", "Hi", "-c"], "no session to continue"),
         (["desk", "Hi", "-c", "--no-save"], "only one of"),
         (["desk", "Hi", "--store", "x.txt"], "does not name a store"),

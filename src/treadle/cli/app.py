@@ -2,7 +2,6 @@
 
 import os
 import sys
-from importlib.util import find_spec
 from io import TextIOWrapper
 from typing import NoReturn
 
@@ -37,8 +36,7 @@ def build_app() -> App:
         suppress_keyboard_interrupt=False,
     )
     for place, (name, summary) in enumerate(_COMMANDS.items()):
-        if find_spec(f"treadle.cli.{name}"):
-            app.command(f"treadle.cli.{name}:{name}", name=name, help=summary, sort_key=place)
+        app.command(f"treadle.cli.{name}:{name}", name=name, help=summary, sort_key=place)
     return app
 
 

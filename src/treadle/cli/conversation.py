@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from treadle.agent import Agent
 from treadle.agent.loading import served_at
 from treadle.cli.launches import Launch, Launches
+from treadle.cli.options import check_model_choice
 from treadle.cli.problems import note
 from treadle.errors import ConfigError
 from treadle.models import as_model
@@ -46,6 +47,7 @@ class Flags:
             raise ConfigError("Give only one of --continue, --session and --no-save.")
         if self.no_save:
             return Conversation(agent, agent.session(), launch, self)
+        check_model_choice(agent, launch.model, launch.base_url)
         id = await _last_session(agent, launch) if self.resume else self.session
         session = await session_of(agent, new_id() if id is None else id)
         conversation = Conversation(agent, session, launch, self)
@@ -54,7 +56,8 @@ class Flags:
             earlier.check_folder()
         elif earlier and earlier.folder != launch.folder:
             note(f"This session was last used in {earlier.folder}.")
-        if earlier and earlier.agent == launch.agent and not (launch.model or launch.base_url):
+        chosen = launch.model or launch.base_url or agent.dispatcher
+        if earlier and earlier.agent == launch.agent and not chosen:
             conversation.use_model(earlier.model, earlier.base_url)
         return conversation
 
@@ -74,6 +77,8 @@ class Conversation:
         return not self.flags.no_save and self.agent.store != "memory"
 
     def use_model(self, name: str | None, base_url: str | None) -> None:
+        if self.saved:
+            check_model_choice(self.agent, name, base_url)
         if name or base_url:
             self.agent.model = as_model(served_at(base_url, name or self.agent.model))
             self.launch = replace(self.launch, model=name, base_url=base_url)

@@ -42,7 +42,7 @@ class Launch(msgspec.Struct, frozen=True):
                 f"The session has an open turn that was started in {self.folder}. Go on from there."
             )
 
-    def load(self, store: str | None) -> Agent[Any]:
+    def load(self, store: str, temporal: str | None) -> Agent[Any]:
         """Its tools and modules may use relative paths, so this goes back to its folder."""
         try:
             os.chdir(self.folder)
@@ -51,7 +51,10 @@ class Launch(msgspec.Struct, frozen=True):
                 f"The session was started in {self.folder}: {error.strerror}. To go on in the "
                 "current folder, name its agent with --agent."
             ) from error
-        return AgentOptions(model=self.model, base_url=self.base_url, store=store).load(self.agent)
+        options = AgentOptions(
+            model=self.model, base_url=self.base_url, store=store, temporal=temporal
+        )
+        return options.load(self.agent)
 
 
 class Launches:

@@ -6,6 +6,7 @@ async def serve(agent: AgentName, /, *, options: AgentOptions = NO_OPTIONS) -> N
 """
 
 import logging
+import os
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -15,6 +16,8 @@ from treadle.agent import Agent, load_agent
 from treadle.agent.loading import keep_sessions_in
 from treadle.agent.places import data_folder, named_agents
 from treadle.cli.problems import Warnings
+from treadle.errors import ConfigError
+from treadle.runtime.config import UNSHARED
 
 AgentName = Annotated[
     str,
@@ -29,6 +32,10 @@ ModelName = Annotated[
 ]
 BaseUrl = Annotated[
     str | None, Parameter(help="The model's server, such as http://localhost:8000/v1.")
+]
+TemporalAddress = Annotated[
+    str | None,
+    Parameter(help="Hand turns to workers through Temporal at HOST:PORT. Or set TREADLE_TEMPORAL."),
 ]
 StoreName = Annotated[
     str | None,
@@ -50,6 +57,7 @@ class AgentOptions:
     model: ModelName = None
     base_url: BaseUrl = None
     store: StoreName = None
+    temporal: TemporalAddress = None
 
     def load(self, reference: str) -> Agent[Any]:
         """The agent, which always has a store. Close it with `async with`."""
@@ -57,7 +65,21 @@ class AgentOptions:
         agent = load_agent(reference, model=self.model, base_url=self.base_url, store=self.store)
         if agent.store is None:
             keep_sessions_in(default_store(), agent)
+        if address := self.temporal or os.environ.get("TREADLE_TEMPORAL", "").strip():
+            from treadle.workers import Temporal
+
+            agent.dispatcher = Temporal(address)
+        if agent.dispatcher and agent.store == "memory":
+            raise ConfigError(UNSHARED)
         return agent
 
 
 NO_OPTIONS = AgentOptions()
+
+
+def check_model_choice(agent: Agent[Any], model: str | None, base_url: str | None) -> None:
+    """For a saved session, whose turns may run elsewhere."""
+    if agent.dispatcher and (model or base_url):
+        raise ConfigError(
+            "Workers use their own model. Give --model and --base-url to `treadle worker`."
+        )

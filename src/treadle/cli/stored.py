@@ -11,7 +11,15 @@ from msgspec.structs import replace
 from treadle.agent import Agent
 from treadle.cli.conversation import session_of
 from treadle.cli.launches import Launches, absolute
-from treadle.cli.options import AgentOptions, BaseUrl, ModelName, StoreName, default_store
+from treadle.cli.options import (
+    AgentOptions,
+    BaseUrl,
+    ModelName,
+    StoreName,
+    TemporalAddress,
+    check_model_choice,
+    default_store,
+)
 from treadle.errors import ConfigError, StoreError
 from treadle.runtime import Session
 from treadle.sessions import Store
@@ -68,6 +76,7 @@ class GoingOn(Where):
 
     model: ModelName = None
     base_url: BaseUrl = None
+    temporal: TemporalAddress = None
 
     @asynccontextmanager
     async def session(self, stored: Stored, id: str) -> AsyncIterator[Session[Any]]:
@@ -77,6 +86,7 @@ class GoingOn(Where):
         if stored.named:
             if launch:
                 launch.check_folder()
+            check_model_choice(stored.agent, self.model, self.base_url)
             yield await session_of(stored.agent, id)
             return
         if not launch:
@@ -86,11 +96,14 @@ class GoingOn(Where):
             )
         if self.model or self.base_url:
             launch = replace(launch, model=self.model or launch.model, base_url=self.base_url)
-        async with launch.load(str(stored.agent.store)) as agent:
+        async with launch.load(str(stored.agent.store), self.temporal) as agent:
+            check_model_choice(agent, self.model, self.base_url)
             yield await session_of(agent, id)
 
     def _options(self) -> AgentOptions:
-        return AgentOptions(store=self.store, model=self.model, base_url=self.base_url)
+        return AgentOptions(
+            store=self.store, model=self.model, base_url=self.base_url, temporal=self.temporal
+        )
 
 
 HERE = Where()
