@@ -1,0 +1,76 @@
+"""`treadle worker`."""
+
+import asyncio
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+
+from treadle.cli.exits import FAILED
+from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions
+from treadle.cli.problems import note
+from treadle.errors import ConfigError
+
+
+async def worker(
+    agent: AgentName,
+    /,
+    *,
+    concurrency: int = 100,
+    grace: float = 25,
+    port: int | None = None,
+    host: str = "127.0.0.1",
+    options: AgentOptions = NO_OPTIONS,
+) -> None:
+    """Run an agent's turns for other processes, as Temporal hands them out.
+
+    Args:
+        concurrency: The most turns that run at once.
+        grace: Seconds that running steps get to end, after SIGTERM or Ctrl-C.
+        port: Serve /healthz and /readyz on this port.
+        host: The address to serve them on.
+    """
+    from treadle.workers import Worker, serve_probes
+
+    if not 0 <= grace <= threading.TIMEOUT_MAX:
+        raise ConfigError(f"--grace is a number of seconds, 0 or more, not {grace}.")
+    async with AsyncExitStack() as stack:
+        loaded = await stack.enter_async_context(options.load(agent))
+        running = Worker(loaded, concurrency=concurrency)
+        if port is not None:
+            port = await stack.enter_async_context(serve_probes(running, port, host))
+            note(f"Probes: http://{f'[{host}]' if ':' in host else host}:{port}/readyz")
+
+        async def announce() -> None:
+            await running.started.wait()
+            note(f"Working for {loaded.name!r} on {loaded.dispatcher}, in {loaded.runtime.store}.")
+
+        stack.callback(asyncio.create_task(announce()).cancel)
+        _on_signals(running.drain, grace)
+        await running.run()
+
+
+def _on_signals(drain: Callable[[], None], grace: float) -> None:
+    """The first drains. The second, or the end of the grace, ends the process."""
+    loop = asyncio.get_running_loop()
+    deadline = threading.Timer(grace, _die)
+    deadline.daemon = True
+
+    def stop(*_: object) -> None:
+        if deadline.ident:
+            _die()
+        deadline.start()
+        loop.call_soon_threadsafe(note, f"Stopping. Running steps have {grace:g} s to end.")
+        loop.call_soon_threadsafe(drain)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+
+
+def _die() -> None:
+    """As in a crash. Unwinding would cancel the turns, and a cancelled turn is not resumed."""
+    try:
+        os.write(2, b"Stopped before every step had ended. Other workers take those turns over.\n")
+    finally:
+        os._exit(FAILED)

@@ -1,0 +1,123 @@
+"""Reaching Temporal, and asking it for a worker."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable
+from datetime import timedelta
+from hashlib import sha256
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from temporalio.client import Client
+from temporalio.envconfig import ClientConfig
+from temporalio.service import RPCError, RPCStatusCode
+
+from treadle.errors import ConfigError, StoreError
+from treadle.types import AgentId, SessionId
+from treadle.workers.workflow import HEARTBEAT_TIMEOUT, SessionWorkflow
+
+T = TypeVar("T")
+_ADDRESS = re.compile(r"(?:[\w.-]+|\[[\da-f:.]+\]):(\d{1,5})", re.ASCII | re.IGNORECASE)
+_REFUSALS = (
+    RPCStatusCode.INVALID_ARGUMENT,
+    RPCStatusCode.NOT_FOUND,
+    RPCStatusCode.PERMISSION_DENIED,
+    RPCStatusCode.UNAUTHENTICATED,
+    RPCStatusCode.UNIMPLEMENTED,
+)
+
+
+class Temporal:
+    """A `Dispatcher`: `Agent(dispatcher=Temporal("host:7233"))` hands its turns to workers.
+
+    Args:
+        patience: Seconds of outage that a call waits through before it raises `StoreError`.
+        options: For `Client.connect`, such as `namespace`, `api_key` and `tls`. They override
+            Temporal's own variables, such as `TEMPORAL_NAMESPACE`.
+    """
+
+    def __init__(self, address: str, *, patience: float = 10, **options: Any) -> None:
+        found = _ADDRESS.fullmatch(address.strip()) if isinstance(address, str) else None
+        if not (found and 0 < int(found[1]) < 2**16):  # It is not quoted: it may hold a password.
+            raise ConfigError(
+                "Temporal's address is HOST:PORT, such as localhost:7233, with no scheme or "
+                "password. Give a key in TEMPORAL_API_KEY."
+            )
+        self.address = found[0]
+        self._patience = patience
+        try:
+            settings = ClientConfig.load_client_connect_config(disable_file=True)
+        except (OSError, RuntimeError) as error:
+            raise ConfigError(f"The TEMPORAL_* variables cannot be used: {error}") from error
+        self._options: dict[str, Any] = {**settings, **options, "target_host": self.address}
+        self._client: Client | None = None
+
+    def __repr__(self) -> str:
+        return f"Temporal({self.address!r})"
+
+    async def dispatch(self, agent: AgentId, session: SessionId) -> None:
+        async def start_or_signal() -> None:
+            # A lazy client connects once, however many calls meet, and then serves any loop.
+            client = self._client = self._client or await Client.connect(lazy=True, **self._options)
+            await client.start_workflow(
+                SessionWorkflow.run,
+                session,
+                id=workflow_id(agent, session),
+                task_queue=task_queue(agent),
+                start_signal="wake",
+                task_timeout=HEARTBEAT_TIMEOUT,
+                rpc_timeout=timedelta(seconds=self._patience),
+            )
+
+        await self._persist(
+            start_or_signal,
+            f" What you sent to session {session!r} is saved. It runs with the next message, a "
+            "resend with the same id, or resume().",
+        )
+
+    async def connect(self) -> Client:
+        """A client of its own, for a namespace that is known to exist."""
+        from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+
+        async def connected() -> Client:
+            client = await Client.connect(**self._options)
+            request = DescribeNamespaceRequest(namespace=client.namespace)
+            await client.workflow_service.describe_namespace(request)
+            return client
+
+        return await self._persist(connected)
+
+    async def _persist(self, call: Callable[[], Awaitable[T]], consequence: str = "") -> T:
+        name, cause, pause = f"Temporal at {self.address}", "no answer", 0.0
+        try:
+            async with asyncio.timeout(self._patience):
+                while True:
+                    try:
+                        return await call()
+                    except (RPCError, RuntimeError) as error:  # The second is a failed connection.
+                        cause = " ".join(str(error).split()).rstrip(".")
+                        if isinstance(error, RPCError) and error.status in _REFUSALS:
+                            raise StoreError(
+                                f"{name} refused the request: {cause}. Check its address, "
+                                f"TEMPORAL_NAMESPACE and TEMPORAL_API_KEY.{consequence}"
+                            ) from error
+                    await asyncio.sleep(pause := min(pause * 2 + 0.05, 1))
+        except TimeoutError:
+            raise StoreError(
+                f"{name} has been out of reach for {self._patience:g} s ({cause}). Check that it "
+                f"runs, and its address.{consequence}"
+            ) from None
+
+
+def task_queue(agent: str) -> str:
+    return _name("treadle", agent)
+
+
+def workflow_id(agent: str, session: str) -> str:
+    return _name("treadle", agent, session)
+
+
+def _name(*parts: str) -> str:
+    """Distinct for distinct parts, and within the 255 characters of Temporal's SQL schemas."""
+    name = "/".join(quote(part, safe="") for part in parts)
+    return name if len(name) <= 200 else f"{name[:160]}#{sha256(name.encode()).hexdigest()[:32]}"

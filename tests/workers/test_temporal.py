@@ -1,0 +1,226 @@
+"""Workers in this process, on the real Temporal server."""
+
+import asyncio
+
+import pytest
+from temporalio.client import WorkflowExecutionStatus
+
+from tests.support.server import Call
+from tests.support.temporal import temporal  # noqa: F401
+from tests.support.waiting import until
+from treadle import ConfigError, LimitReached, Principal, StoreError, TurnEnded
+from treadle.sessions.stores.memory import MemoryStore
+from treadle.workers import Temporal, Worker
+from treadle.workers.temporal import workflow_id
+from treadle.workers.workflow import MAX_HISTORY
+
+pytestmark = pytest.mark.needs("temporal")
+
+
+@pytest.fixture
+def dispatcher(temporal):  # noqa: F811
+    return Temporal(temporal.address, patience=60)
+
+
+@pytest.fixture
+def sender(make_agent, dispatcher):
+    return make_agent(dispatcher, tools=[])
+
+
+@pytest.fixture
+async def start_worker(make_agent, dispatcher, warehouse):
+    """Gives a worker and the task that runs it."""
+    workers = {}
+
+    async def start(concurrency=100, **options):
+        worker = Worker(make_agent(dispatcher, **options), concurrency=concurrency)
+        workers[worker] = asyncio.create_task(worker.run())
+        await until(worker.started.is_set)
+        return worker, workers[worker]
+
+    yield start
+    warehouse.open.set()
+    for worker in workers:
+        worker.drain()
+    await asyncio.gather(*(task for task in workers.values() if not task.cancelled()))
+
+
+@pytest.fixture
+async def workflow(dispatcher, name):
+    """The latest workflow of session `s`."""
+    return (await dispatcher.connect()).get_workflow_handle(workflow_id(name, "s"))
+
+
+async def endings(session):
+    return [event.status for event in await session.events() if isinstance(event, TurnEnded)]
+
+
+async def test_a_waiting_turn_holds_no_worker(server, sender, start_worker, workflow, warehouse):
+    await start_worker(concurrency=1)
+    server.script += [Call("refund", {"order": "secret-1"})]
+    (request,) = (await sender.run("Refund the secret.", session="s")).pending
+    await workflow.result()
+    history = (await workflow.fetch_history()).events
+    assert not any(b"secret" in event.SerializeToString() for event in history)
+    assert (await sender.run("Hi.", session="other")).text == "Done."
+    assert (await sender.session("s").approve(request.id)).status == "completed"
+    assert warehouse.shipped == ["secret-1"]
+
+
+async def test_a_message_outlasts_its_sender(make_agent, sender, dispatcher, start_worker):
+    await sender.session("s").send("Hi.")
+    await sender.aclose(grace=0)
+    await start_worker()
+    assert (await make_agent(dispatcher).session("s").wait()).text == "Done."
+
+
+async def test_no_wake_up_is_lost_as_a_workflow_ends(sender, start_worker):
+    await start_worker()
+
+    async def converse(id):
+        for number in range(8):  # Each lands at another moment of the last one's ending.
+            await asyncio.sleep(number / 100)
+            await sender.run(f"{number}", session=id)
+        return await endings(sender.session(id))
+
+    async with asyncio.timeout(120):
+        assert await asyncio.gather(*map(converse, "abcd")) == [["completed"] * 8] * 4
+
+
+async def test_history_stays_bounded_during_a_long_call(
+    server, sender, dispatcher, name, start_worker, workflow, warehouse
+):
+    await start_worker()
+    server.script += [Call("ship", {"order": "1"})]
+    warehouse.open.clear()
+    running = asyncio.create_task(sender.run("Ship it.", session="s"))
+    await warehouse.entered.wait()
+    for _ in range(MAX_HISTORY // 20 + 5):
+        await asyncio.gather(*(dispatcher.dispatch(name, "s") for _ in range(20)))
+
+    async def is_short():
+        return (await workflow.describe()).history_length < MAX_HISTORY
+
+    await until(is_short)
+    await asyncio.sleep(3)  # The first activity's next heartbeat finds that it has been dropped.
+    warehouse.open.set()
+    assert (await running).calls[0].text == "did 1"
+    assert (warehouse.shipped, await endings(sender.session("s"))) == (["1"], ["completed"])
+
+
+@pytest.mark.parametrize("how", ["drain", "cancel"])
+async def test_a_worker_stops_between_steps(server, sender, start_worker, warehouse, how):
+    worker, task = await start_worker(instructions="First.")
+    server.script += [Call("ship", {"order": "1"})]
+    warehouse.open.clear()
+    running = asyncio.create_task(sender.run("Ship it.", session="s"))
+    await warehouse.entered.wait()
+    worker.drain() if how == "drain" else task.cancel()
+    assert not (await asyncio.wait([task], timeout=0.3))[0]
+    assert await worker.problem() == "The worker is shutting down."
+    warehouse.open.set()
+    await asyncio.wait([task])
+    assert (len(server.requests), await endings(sender.session("s"))) == (1, [])
+    await start_worker(instructions="Second.")
+    assert (await running).calls[0].text == "did 1"
+    assert [request.system for request in server.requests] == ["First.", "Second."]
+
+
+async def test_a_turn_that_always_fails_is_ended(sender, start_worker, workflow):
+    def refresh(principal):
+        raise ConnectionError("The directory at secret.example is down.")
+
+    await start_worker(refresh_principal=refresh)
+    running = asyncio.create_task(sender.run("Hi.", session="s", principal=Principal("ann")))
+    await until(lambda: sender.session("s").events())
+
+    async def last_failure():
+        pending = (await workflow.describe()).raw_description.pending_activities
+        return pending and pending[0].last_failure.SerializeToString()
+
+    await asyncio.sleep(1)
+    failure = await until(last_failure)
+    assert b"ConnectionError" in failure
+    assert b"secret" not in failure
+    with pytest.raises(LimitReached, match="again and again"):
+        await running
+    await workflow.result()
+    assert (await workflow.describe()).status == WorkflowExecutionStatus.COMPLETED
+
+
+async def test_work_goes_on_through_and_after_an_outage(
+    server,
+    temporal,  # noqa: F811
+    make_agent,
+    start_worker,
+    warehouse,
+):
+    worker, _ = await start_worker()
+    sender = make_agent(Temporal(temporal.address, patience=2))
+    server.script += [Call("ship", {"order": "1"})]
+    warehouse.open.clear()
+    running = asyncio.create_task(sender.run("Ship it.", session="s"))
+    await warehouse.entered.wait()
+    temporal.stop()
+    with pytest.raises(StoreError, match=r"Temporal at 127.0.0.1:\d+ has been out of reach.*saved"):
+        await sender.session("late").send("Hi.", id="1")
+    assert await worker.problem() == "Temporal is not available."
+    warehouse.open.set()
+    assert (await running).status == "completed"
+    await asyncio.to_thread(temporal.start)
+    late = make_agent(Temporal(temporal.address, patience=60)).session("late")
+    assert (await late.run("Hi.", id="1")).text == "Done."
+    assert (await worker.problem(), await endings(late)) == (None, ["completed"])
+
+
+async def test_any_session_id_has_a_workflow_of_its_own(server, sender, start_worker):
+    await start_worker()
+    server.default = lambda seen: seen.last
+    ids = ["a/b", "a%2Fb", "🧵" * 255 + "x", "🧵" * 255 + "y"]
+    results = await asyncio.gather(*(sender.run(id, session=id) for id in ids))
+    assert [result.text for result in results] == ids
+    assert len({workflow_id("desk", id)[:255] for id in ids}) == len(ids)
+
+
+async def test_a_worker_with_another_store_says_so(sender, start_worker, tmp_path, caplog):
+    await start_worker(store=tmp_path / "other.db")
+    await sender.session("s").send("Hi.")
+    await until(lambda: "not in this worker's store" in caplog.text)
+
+
+async def test_an_unknown_namespace_is_named(temporal, make_agent, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("TEMPORAL_NAMESPACE", "nowhere")
+    agent = make_agent(Temporal(temporal.address))
+    for call in (Worker(agent).run, lambda: agent.session("s").send("Hi.")):
+        with pytest.raises(StoreError, match=r"refused.*nowhere.*TEMPORAL_NAMESPACE"):
+            await call()
+
+
+def test_one_dispatcher_serves_several_event_loops(dispatcher, name):
+    for id in "ab":
+        asyncio.run(dispatcher.dispatch(name, id))
+
+    async def status(id):
+        handle = (await dispatcher.connect()).get_workflow_handle(workflow_id(name, id))
+        return (await handle.describe()).status
+
+    assert {asyncio.run(status(id)) for id in "ab"} == {WorkflowExecutionStatus.RUNNING}
+
+
+@pytest.mark.parametrize(
+    "address", ["", "localhost", "localhost:99999", "grpc://localhost:1", "me:hunter2@localhost:1"]
+)
+def test_a_bad_address_is_refused_and_not_shown(address):
+    with pytest.raises(ConfigError, match="HOST:PORT") as raised:
+        Temporal(address)
+    assert "hunter2" not in str(raised.value)
+
+
+async def test_a_worker_that_could_do_no_work_is_refused(make_agent, dispatcher):
+    for agent, remedy in [
+        (make_agent(None), "TREADLE_TEMPORAL"),
+        (make_agent(dispatcher, store=MemoryStore()), "postgresql://"),
+        (make_agent(dispatcher).bind(Principal("ann")), "unbound"),
+    ]:
+        with pytest.raises(ConfigError, match=remedy):
+            Worker(agent)
