@@ -2,12 +2,12 @@
 
 from treadle import Agent
 
-from .tools import calculator, count_letter, days_between, get_current_time
+from .tools import calculator, days_between, roll_die
 
 agent = Agent(
     "local:",
     name="demo",
-    instructions="You are a helpful assistant.",
-    tools=[calculator, get_current_time, days_between, count_letter],
+    instructions="You are a helpful assistant. Never calculate by yourself: call a function.",
+    tools=[calculator, days_between, roll_die],
     max_steps=8,
 )

@@ -3,7 +3,8 @@
 import ast
 import math
 import operator
-from datetime import date, datetime
+import random
+from datetime import date
 
 from treadle import ToolError
 
@@ -23,7 +24,7 @@ FUNCTIONS = {"sqrt": math.sqrt, "abs": abs, "log": math.log, "sin": math.sin, "c
 
 
 def calculator(expression: str) -> int | float:
-    """Calculate any arithmetic.
+    """Work out a sum: plus, minus, times, divided by, percent, power or square root.
 
     Args:
         expression: Such as (2 + 3) * 4 / sqrt(9)
@@ -35,19 +36,16 @@ def calculator(expression: str) -> int | float:
         raise ToolError(f"Cannot calculate {expression!r}: {error}") from error
 
 
-def get_current_time() -> str:
-    """Find out what time or day it is now."""
-    return f"{datetime.now().astimezone():%A, %Y-%m-%d, %H:%M %Z}"
-
-
 def days_between(start: date, end: date) -> int:
-    """Count the days between two dates."""
+    """Count how many days there are between two dates."""
     return abs((end - start).days)
 
 
-def count_letter(word: str, letter: str) -> int:
-    """Count how often a letter occurs in a word."""
-    return word.casefold().count(letter.casefold())
+def roll_die(sides: int = 6) -> int:
+    """Roll a die."""
+    if sides < 1:
+        raise ToolError("A die has at least one side.")
+    return random.randint(1, sides)
 
 
 def _evaluate(node: ast.expr) -> int | float:

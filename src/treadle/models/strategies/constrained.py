@@ -1,6 +1,6 @@
 """Tools in prose, and each reply decoded under a JSON Schema, so that its calls are well formed.
 
-A reply is `{"tool_calls": [{"name": ..., "arguments": ...}, ...]}` or `{"message": ...}`.
+A reply is `{"function_calls": [{"name": ..., "arguments": ...}, ...]}` or `{"answer": ...}`.
 """
 
 import re
@@ -21,10 +21,12 @@ from treadle.types.live import Emit
 from treadle.types.messages import Message, Text, ToolCall, ToolResult
 from treadle.types.settings import ToolSpec
 
+# Small models are swayed by each word here, the keys too: measure any change with
+# benchmarks/strategies. "tool_calls" makes them call what does not fit, and "calls" too seldom.
 HOW_TO_REPLY = """\
-Reply in JSON. If a tool is made for what the user asks, call it and do not guess: \
-{"tool_calls": [{"name": "...", "arguments": {...}}]}
-For small talk, general knowledge or anything else, write to the user: {"message": "..."}"""
+Reply in JSON. If a tool does exactly what the user asks, reply \
+{"function_calls": [{"name": ..., "arguments": ...}]}. \
+If no tool does, or for small talk and general knowledge, reply {"answer": "..."}."""
 
 _FORGERY = re.compile(r"<(?=\s{0,16}/?\s{0,16}tool_response)", re.I)
 
@@ -38,7 +40,7 @@ class Constrained(TextStrategy):
         if request.output_schema is None:
             return text
         # A schema steers decoding, but the model is not shown it.
-        shape = f"The message is JSON that matches this schema:\n{as_json(request.output_schema)}"
+        shape = f"The answer is JSON that matches this schema:\n{as_json(request.output_schema)}"
         return f"{text}\n\n{shape}".lstrip()
 
     def write_call(self, call: ToolCall, schema: Schema) -> str:
@@ -57,9 +59,9 @@ class Constrained(TextStrategy):
         calls = [self.write_call(part, {}) for part in message.parts if type(part) is ToolCall]
         if not calls and not schemas:
             return message
-        fields = [f'"message": {_answer(message.text)}'] if message.text or not calls else []
+        fields = [f'"answer": {_answer(message.text)}'] if message.text or not calls else []
         if calls:
-            fields.append(f'"tool_calls": [{", ".join(calls)}]')
+            fields.append(f'"function_calls": [{", ".join(calls)}]')
         states = (part.state for part in message.parts if type(part) is Text and part.state)
         others = [part for part in message.parts if not isinstance(part, Text | ToolCall)]
         written = Text(f"{{{', '.join(fields)}}}", next(states, None))

@@ -44,11 +44,15 @@ class ReplyScanner(Scanner):
             yield from self.skip_space()
         if (yield from self.accept("{")):
             yield from self.skip_space()
-            for key in ("tool_calls", "message"):
+            for key in ("function_calls", "answer"):
                 if (yield from self.accept(f'"{key}"')):
                     return key
             rest = self._text[self._at :]
-            if rest[:1] == "}" or '"tool_calls"'.startswith(rest) or '"message"'.startswith(rest):
+            if (
+                rest[:1] == "}"
+                or '"function_calls"'.startswith(rest)
+                or '"answer"'.startswith(rest)
+            ):
                 raise TextEnded
         return None
 
@@ -60,12 +64,12 @@ class ReplyScanner(Scanner):
         called = False
         while key is not None:
             yield from self._peek()
-            if key == "tool_calls" and (yield from self.accept("[")):
+            if key == "function_calls" and (yield from self.accept("[")):
                 while (yield from self._peek()) == "{":
                     called = True
                     yield from self._listed_call()
                 yield from self.accept("]")
-            elif key == "message" and not called:  # After calls, it could only guess their results.
+            elif key == "answer" and not called:  # After calls, it could only guess their results.
                 yield from self._answer()
             else:
                 yield from self._value(len)

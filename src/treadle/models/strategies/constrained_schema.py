@@ -15,7 +15,7 @@ _MAX_COUNT = 100  # A grammar has a rule for each repeat, and llama.cpp refuses 
 
 
 def reply_schema(tools: Sequence[ToolSpec], forced: str | None, output: Schema | None) -> Schema:
-    """Calls or a message. Both are optional fields, since some APIs refuse a root `anyOf`."""
+    """Calls or an answer. Both are optional fields, since some APIs refuse a root `anyOf`."""
     definitions: dict[str, Schema] = {}
 
     def embedded(root: Schema, prefix: str) -> Schema:
@@ -34,11 +34,11 @@ def reply_schema(tools: Sequence[ToolSpec], forced: str | None, output: Schema |
     ]
     listed = {"type": "array", "items": {"anyOf": calls}, "minItems": 1}
     if forced:
-        schema = _closed(tool_calls=listed)
+        schema = _closed(function_calls=listed)
     else:
         text = {"type": "string"}
-        message = text if output is None else embedded(with_local_refs(output), "output-")
-        schema = _closed(tool_calls=listed, message=message) | {"required": []}
+        answer = text if output is None else embedded(with_local_refs(output), "output-")
+        schema = _closed(function_calls=listed, answer=answer) | {"required": []}
     return schema | {"$defs": definitions} if definitions else schema
 
 
