@@ -25,6 +25,8 @@ class Request(Data, frozen=True, kw_only=True):
     a change of settings has since replaced. Signatures that are bound to it no longer hold."""
     agent: str = ""
     """The name of the agent that asks, if any."""
+    purpose: str = ""
+    """What a plugin asks for, such as `compaction`. An agent's own steps have none."""
     memo: dict[Any, Any] | None = None
     """Scratch space that lives as long as the conversation, so that each message is encoded
     once. It is only a cache: `messages` usually extends those of the request before."""
