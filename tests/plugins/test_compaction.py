@@ -176,6 +176,25 @@ async def test_a_learned_window_is_in_the_log_for_the_next_process(tmp_path):
     assert len(server.refused) == 1
 
 
+@pytest.mark.parametrize(
+    ("status", "message", "learned"),
+    [
+        (400, "prompt is too long: 9120 tokens > 8192 maximum", 8192),
+        (400, "Input length 9120 exceeds the maximum allowed input length of 8,192 tokens.", 8192),
+        (400, "request (9120 tokens) exceeds the available context size (8192 tokens)", 8192),
+        (400, "Your request exceeded model token limit: 8192 (requested: 9120)", 8192),
+        (413, "Payload too large.", None),
+    ],
+)
+async def test_the_window_is_read_from_the_providers_words(status, message, learned):
+    model = reading(6, 3000)
+    script = [*[model] * 6, Fail(status, message)]
+    async with running(*script, default=model, declared=None) as (_, session):
+        await session.run(TASK)
+        state = await session.state()
+    assert state.plugin_data.get("compaction", {}).get("window") == learned
+
+
 @pytest.mark.parametrize("debounce", [3, 8])
 async def test_compactions_are_debounced(debounce):
     model = reading(40, says=prose(400))

@@ -19,7 +19,7 @@ class Section(msgspec.Struct):
 
 
 SECTIONS = {
-    "task": Section("Task", 100, keeps_newest=False),
+    "task": Section("Task", 12, keeps_newest=False),
     "constraints": Section("Constraints", 8, keeps_newest=False),
     "decisions": Section("Decisions", 3),
     "remembered": Section("Kept from tool results", 6),

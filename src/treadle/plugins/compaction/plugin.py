@@ -23,7 +23,7 @@ _PRESUMED_WINDOW = 32_000
 """A look-up is slow, so none is made until a conversation would crowd a window of this size."""
 _SMALLEST_WINDOW = 1024
 _STATED_WINDOW = (
-    r"(?i)(?:context (?:length|size|window)|(?:prompt|input|model) length|token limit"
+    r"(?i)(?:context (?:length|size|window)|maximum (?:\w+ ){1,2}length|token limit"
     r"|tokens allowed|supports up to|tokens >)(?: is| of)?[ :(]+(\d[\d,]{3,11})"
 )
 _LEARNED = "compaction"
