@@ -25,6 +25,7 @@ class Types:
         self.definitions: list[str] = []
         self._taken = set(reserved)
         self._names: dict[str, str] = {}
+        self._unfinished: set[str] = set()
 
     def define(self, hint: str, schema: Schema, root: Schema) -> str:
         """Give a schema a name, and return that."""
@@ -32,19 +33,25 @@ class Types:
         identity = json.dumps([hint, body, _reachable(body, root)], sort_keys=True)
         if identity not in self._names:
             name = self._names[identity] = self._free_name(hint)  # First, as it may be recursive.
+            self._unfinished.add(name)
             if _is_record(body):
                 self.definitions.append(self._record(name, body, root))
             else:
-                self.definitions.append(f"{name}: TypeAlias = {self._hint(name, body, root)!r}")
+                meaning = self._deferred(self._hint(name, body, root))
+                self.definitions.append(f"{name}: TypeAlias = {meaning}")
+                if meaning.startswith('"'):
+                    return name  # It is a string at run time, so its users must be strings too.
+            self._unfinished.remove(name)
         return self._names[identity]
+
+    def _deferred(self, hint: str) -> str:
+        return hint if self._unfinished.isdisjoint(re.findall(r"\w+", hint)) else quoted(hint)
 
     def _record(self, name: str, schema: Schema, root: Schema) -> str:
         fields = {}
         for key, part in schema["properties"].items():
-            hint = self._hint(f"{name}_{key}", part, root)
-            fields[key] = (
-                repr(hint) if key in schema.get("required", ()) else f"NotRequired[{hint!r}]"
-            )
+            hint = self._deferred(self._hint(f"{name}_{key}", part, root))
+            fields[key] = hint if key in schema.get("required", ()) else f"NotRequired[{hint}]"
         if all(map(_is_plain_name, fields)):
             lines = [f"    {key}: {hint}" for key, hint in fields.items()] or ["    pass"]
             return "\n".join([f"class {name}(TypedDict):", *lines])

@@ -1,7 +1,7 @@
 """What a route takes and gives, read from the OpenAPI document that FastAPI makes of it."""
 
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -12,6 +12,7 @@ from fastapi.routing import APIRoute, RouteContext
 from starlette.responses import FileResponse, StreamingResponse
 
 from treadle.routes.exposure import Entry
+from treadle.tools.redaction import without_fields
 
 Schema = dict[str, Any]
 Place = Literal["path", "query", "field", "body"]
@@ -39,8 +40,11 @@ class Contract:
     needs_body: bool = False
 
 
-def read_contract(entry: Entry, headers: Collection[str] | None) -> Contract:
-    """`headers` are the names of those that will be sent, or `None` if they are not known yet."""
+def read_contract(entry: Entry, headers: Collection[str] | None, hidden: Sequence[str]) -> Contract:
+    """`headers` are the names of those that will be sent, or `None` if they are not known yet.
+
+    `hidden` are the fields that are redacted from the result.
+    """
     _check_kind(entry)
     route = entry.route
     [method] = route.methods or set[str]()
@@ -60,7 +64,7 @@ def read_contract(entry: Entry, headers: Collection[str] | None) -> Contract:
         merged.add_body(schema, components, contract)
     contract.input, contract.places = _standalone(merged.schema, components), merged.places
     if result := _result(route, operation):
-        contract.output = _standalone(_resolved(result, components), components)
+        contract.output = _standalone(_resolved(result, components), components, hidden)
     return contract
 
 
@@ -178,7 +182,7 @@ def _resolved(schema: Schema, components: Schema) -> Schema:
     return components[name] | _without(schema, "$ref") if name in components else schema
 
 
-def _standalone(root: Schema, components: Schema) -> Schema:
+def _standalone(root: Schema, components: Schema, hidden: Sequence[str] = ()) -> Schema:
     """With the components that it uses as `$defs`, and without titles, which only cost tokens."""
     used: list[str] = []
 
@@ -193,7 +197,11 @@ def _standalone(root: Schema, components: Schema) -> Schema:
                 used.extend({name}.difference(used))
                 copy[key] = f"#/$defs/{name}"
             elif key in _SCHEMA_MAPS:
-                copy[key] = {name: rewrite(item) for name, item in value.items()}
+                gone = without_fields(dict.fromkeys(value), hidden)
+                copy[key] = {
+                    name: {"type": "string"} if gone[name] else rewrite(item)
+                    for name, item in value.items()
+                }
             elif isinstance(value, float) and value.is_integer():  # FastAPI writes ge=1 as 1.0.
                 copy[key] = int(value)
             else:

@@ -13,7 +13,6 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import HTTPConnection
 from starlette.types import Message, Scope
 
-from treadle.errors import ToolError
 from treadle.routes.lifespan import watch_lifespan
 from treadle.runtime.host import logger, resolved
 from treadle.tools import Context
@@ -49,6 +48,8 @@ class Response:
     status: int = 500
     headers: dict[bytes, bytes] = field(default_factory=dict)
     body: bytearray = field(default_factory=bytearray)
+    unread: str = ""
+    """Why it was broken off."""
 
 
 class Dispatcher:
@@ -121,18 +122,15 @@ class _Exchange:
         self._unread: bytes | None = body
         self._response = Response()
         self._over = asyncio.Event()
-        self._refusal = ""
 
     async def run(self, app: FastAPI, scope: Scope) -> Response:
         """Waits for all of the app's work, as a dependency may commit only after the response."""
         try:
             await app(scope, self._receive, self._send)
         except Exception:
-            if not self._refusal:
+            if not self._response.unread:
                 route = getattr(scope.get("route"), "path", "")  # The path may hold a secret.
                 logger.exception("The route %s %s failed", scope["method"], route)
-        if self._refusal:
-            raise ToolError(f"The route ran, but its response {self._refusal}, so it was not read.")
         return self._response if self._over.is_set() else Response()
 
     async def _receive(self) -> Message:
@@ -148,13 +146,13 @@ class _Exchange:
             response.status = message["status"]
             response.headers = {name.lower(): value for name, value in message.get("headers", ())}
             if response.headers.get(b"content-type", b"").startswith(b"text/event-stream"):
-                self._refusal = "is a stream of events"
+                response.unread = "is a stream of events"
         elif message["type"] == "http.response.body":
             response.body += message.get("body", b"")
             if len(response.body) > MAX_RESPONSE_BYTES:
-                self._refusal = f"is over {MAX_RESPONSE_BYTES:,} bytes"
+                response.unread = f"is over {MAX_RESPONSE_BYTES:,} bytes"
             elif not message.get("more_body"):
                 self._over.set()
-        if self._refusal:
+        if response.unread:
             self._over.set()
             raise ConnectionResetError  # How ASGI says that the client has gone.

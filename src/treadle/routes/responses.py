@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from treadle.errors import ToolError
+from treadle.errors import OutcomeUnknown, ToolError
 from treadle.routes.dispatch import Response
 from treadle.tools.redaction import redacted
 from treadle.tools.results import clip
@@ -28,6 +28,8 @@ def result_of(response: Response, read_only: bool, hidden: Sequence[str]) -> Any
     """The body of a success. Anything else raises, without the `hidden` fields."""
     code = response.status
     status = f"{code} {phrases.get(code, '')}".strip()
+    if response.unread:
+        raise _no_result(f"the response {response.unread}", harmless=read_only)
     if code < 300:
         return _content(response) if response.body else status
     if 400 <= code < 500:
@@ -35,9 +37,13 @@ def result_of(response: Response, read_only: bool, hidden: Sequence[str]) -> Any
         if wait := response.headers.get(b"retry-after"):
             text += f" (Retry-After: {wait.decode('latin-1')})"
         raise RouteError(text, _OUTCOMES.get(code, "error"))
-    what = "The app failed." if code >= 500 else "Redirects are not followed."
-    warning = "" if read_only else " The call may have had its effect: check before you repeat it."
-    raise RouteError(f"{status}. {what}{warning}")
+    why = f"the app answered {status}" + (", which is not followed" if code < 400 else "")
+    raise _no_result(why, harmless=read_only or code in (307, 308))
+
+
+def _no_result(why: str, harmless: bool) -> ToolError:
+    """A route can fail after it has committed, so a write must not be repeated unasked."""
+    return ToolError(f"There is no result, because {why}.") if harmless else OutcomeUnknown(why)
 
 
 def _content(response: Response) -> str | Image | File:

@@ -84,14 +84,15 @@ class RouteTool(Tool):
         route = entry.route
         self._entry = entry
         self._dispatcher = dispatcher
-        self._contract = contract = read_contract(entry, dispatcher.header_names)
+        redacted = exposure.facts.get("redact_result", ())
+        self._contract = contract = read_contract(entry, dispatcher.header_names, redacted)
         self._pattern, self._template, _ = compile_path(entry.path)
         self._in_path = list(self._pattern.groupindex)
         self.name = exposure.name
         self.description = exposure.description or route.description or route.summary or str(entry)
         self.parameters = contract.input
         self._declare({"read_only": contract.method in ("GET", "HEAD"), **exposure.facts})
-        self.output_schema = None if self.redact_result else contract.output
+        self.output_schema = contract.output
         self._hidden = [
             name
             for names in (self.redact, self.redact_result)

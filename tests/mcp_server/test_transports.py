@@ -1,0 +1,136 @@
+import getpass
+import json
+import os
+import subprocess
+import sys
+
+import httpx
+import pytest
+from fastapi import FastAPI
+from mcp import Client, StdioServerParameters
+from pydantic import BaseModel
+
+from tests.support.mcp_serving import connected, served
+from treadle import Agent, Principal, tool
+from treadle.mcp_server import mcp_app
+from treadle.plugins import Todos
+
+USERS = {"all": Principal("a", ["tools:*"]), "reader": Principal("r", ["tools:read"])}
+LIST = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
+
+
+class Sum(BaseModel):
+    total: int
+
+
+def calculator():
+    def add(a: int) -> Sum:
+        return Sum(total=a + 1) if a else {"wrong": 1}
+
+    def fail():
+        raise RuntimeError("db-secret")
+
+    tools = [
+        tool(add, name="math.add", read_only=True),
+        tool(lambda: "dotted", name="a.b"),
+        tool(lambda: "plain", name="a_b"),
+        fail,
+    ]
+    return mcp_app(Agent(tools=tools, plugins=[Todos()]), USERS.get, origins=["https://ok.test"])
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 401),
+        ({"Authorization": "Bearer wrong"}, 401),
+        ({"Authorization": "Basic all"}, 401),
+        ({"Authorization": "bearer all", "Host": "desk.test"}, 200),
+        ({"Authorization": "Bearer all", "Origin": "https://ok.test"}, 200),
+        ({"Authorization": "Bearer all", "Origin": "https://other.test"}, 403),
+    ],
+)
+async def test_a_request_needs_a_token_and_a_known_origin(headers, status):
+    async with served(calculator()) as url, httpx.AsyncClient() as http:
+        response = await http.post(url, json=LIST, headers=headers)
+    assert response.status_code == status
+    assert ("www-authenticate" in response.headers) == (status == 401)
+
+
+async def test_a_caller_is_shown_only_what_it_may_use():
+    app = FastAPI()
+    app.mount("/mcp", calculator())
+    async with served(app) as url, connected(f"{url}/mcp/", "reader") as client:
+        [add] = (await client.list_tools()).tools
+        assert (add.name, add.title, add.annotations.read_only_hint) == (
+            "math_add",
+            "math.add",
+            True,
+        )
+        assert add.output_schema["required"] == ["total"]
+        assert (await client.call_tool(add.name, {"a": 1})).structured_content == {"total": 2}
+        assert "does not fit" in (await client.call_tool(add.name, {"a": 0})).content[0].text
+        assert "fail" not in (await client.call_tool("nothing")).content[0].text
+
+
+async def test_names_that_would_collide_stay_apart_and_exceptions_stay_private():
+    async with served(calculator()) as url, connected(url, "all") as client:
+        names = {it.title: it.name for it in (await client.list_tools()).tools}
+        assert list(names) == ["math.add", "a.b", "a_b", "fail"]
+        said = [(await client.call_tool(names[it])).content[0].text for it in list(names)[1:]]
+    assert said == ["dotted", "plain", "The tool failed with RuntimeError."]
+
+
+AGENT = """
+from treadle import Agent, Context, tool
+print("noise at import")
+
+@tool(read_only=True)
+def whoami(context: Context):
+    print("noise in a tool")
+    return context.principal.id
+
+@tool(approval=True)
+def pay():
+    return "paid"
+
+agent = Agent(tools=[whoami, pay], store="desk.db")
+"""
+TREADLE = ["-c", "from treadle.cli import main; main()"]
+
+
+@pytest.mark.parametrize("mode", ["legacy", "2026-07-28"])
+async def test_the_command_serves_the_local_user_who_approves_from_a_terminal(tmp_path, mode):
+    (tmp_path / "desk.py").write_text(AGENT)
+    words = [*TREADLE, "mcp", "desk:agent"]
+    server = StdioServerParameters(
+        command=sys.executable, args=words, cwd=tmp_path, env=dict(os.environ)
+    )
+    async with Client(server, mode=mode) as client, Agent(store=tmp_path / "desk.db") as terminal:
+        assert (await client.call_tool("whoami")).content[0].text == f"local:{getpass.getuser()}"
+        await client.call_tool("pay")
+        [request] = await terminal.pending()
+        await terminal.session(request.session).decide(request.id, True, by=getpass.getuser())
+        assert (await client.call_tool("pay")).content[0].text == "paid"
+
+
+def test_standard_output_carries_only_the_protocol(tmp_path):
+    (tmp_path / "desk.py").write_text(AGENT)
+    hello = {"protocolVersion": "2025-11-25", "capabilities": {}}
+    requests = [
+        ("initialize", hello | {"clientInfo": {"name": "test", "version": "1"}}),
+        ("tools/call", {"name": "whoami"}),
+        ("tools/list", {}),
+    ]
+    words = [sys.executable, *TREADLE, "mcp", "desk:agent", "--scope", "tools:read"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*words, "--principal", "carol"], cwd=tmp_path, **pipes) as server:
+        results = []
+        for method, params in requests:
+            request = LIST | {"id": method, "method": method, "params": params}
+            print(json.dumps(request), file=server.stdin, flush=True)
+            results.append(json.loads(server.stdout.readline())["result"])
+        assert server.communicate(timeout=60)[0] == ""
+    assert server.returncode == 0
+    assert results[1]["content"][0]["text"] == "carol"
+    assert [it["name"] for it in results[2]["tools"]] == ["whoami"]
