@@ -248,7 +248,16 @@ async def test_a_summariser_with_a_small_window_reads_in_parts():
 
 @pytest.mark.parametrize(
     "summary",
-    ["", "No.", "{}", '{"task": [', '{"task": []}', Call("read", {"number": 0}), Fail(400, "No.")],
+    [
+        "",
+        "No.",
+        "{}",
+        '{"task": [',
+        '{"task": []}',
+        json.dumps(dict.fromkeys(NOTES, "Ravens.")),
+        Call("read", {"number": 0}),
+        Fail(400, "No."),
+    ],
 )
 async def test_a_summariser_that_fails_leaves_mechanical_notes(summary):
     async with running(default=reading(80, summary=summary)) as (server, session):
@@ -256,11 +265,12 @@ async def test_a_summariser_that_fails_leaves_mechanical_notes(summary):
     assert len(result.calls) == 80
     assert not server.refused
     assert TASK in block_in(server.requests[-1])
+    assert "Task:" not in notes_in(server.requests[-1])
     assert re.search(r'read\({"number": (\d+).* gave: File \1:', notes_in(server.requests[-1]))
 
 
 async def test_the_state_budget_holds_against_a_wordy_summariser():
-    wordy = json.dumps({name: [prose(300, n) for n in range(50)] for name in NOTES})
+    wordy = json.dumps({name: [prose(300, (name, n)) for n in range(50)] for name in NOTES})
     async with running(default=reading(80, summary=wordy)) as (server, session):
         await session.run(TASK)
     assert 200 < len(notes_in(server.requests[-1])) / 4 < 8000 * 0.05

@@ -89,7 +89,9 @@ def _read(text: str) -> Notes | None:
             for line in lines
             if line
         ]
-    return notes if any(notes.values()) else None
+    said = [line for lines in notes.values() for line in lines]
+    # A model that is too small for the job fills the sections with one line, over and over.
+    return notes if said and len(set(said)) * 2 >= len(said) else None
 
 
 def _parts(entries: Sequence[Entry], budget: float, gauge: Gauge) -> Iterator[str]:
