@@ -67,13 +67,16 @@ def read_servers(source: str | os.PathLike[str] | Mapping[str, Any]) -> list[Ser
     else:
         path = Path(source).expanduser().absolute()
         document = _read_file(path)
+        # The texts of some other JSON file must not be taken for commands.
+        if _entries(document) is document and str in map(type, document.values()):
+            raise ConfigError(f'{path} has no "mcpServers". Put the servers under that key.')
         # .vscode/mcp.json and .cursor/mcp.json speak of the project that holds them.
         folder = path.parents[1] if path.parent.name in (".vscode", ".cursor") else path.parent
     servers: dict[str, Server] = {}
     for name, entry in _entries(document).items():
         try:
             server = _server(str(name), entry, folder)
-        except (ConfigError, ValueError, OSError) as error:
+        except (ConfigError, ValueError, OSError, RecursionError) as error:
             raise ConfigError(f"MCP server {name!r}: {error}") from None
         if server and servers.setdefault(server.name, server) is not server:
             raise ConfigError(f"Two MCP servers are named {server.name!r}. Rename one.")
@@ -186,7 +189,10 @@ def _settle_command(server: Server, folder: Path) -> list[str]:
             saved = dotenv_values(stream=file)
         server.env = {key: it for key, it in saved.items() if it is not None} | server.env
     flags = re.findall(r"^(-[\w-]+)[=\n](?!-)(.+)", "\n".join(server.args), re.M)
-    return [value for flag, value in flags if _SECRET_NAME.search(flag)]
+    passwords = re.findall(
+        r"://[^:/\s]*:([^@/\s]+)@", " ".join([*server.args, *server.env.values()])
+    )
+    return passwords + [value for flag, value in flags if _SECRET_NAME.search(flag)]
 
 
 def _settle_url(server: Server) -> list[str]:

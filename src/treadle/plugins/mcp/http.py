@@ -29,7 +29,7 @@ exchange: ContextVar[Exchange] = ContextVar("exchange")
 async def http_transport(server: Server, limit: int, auth: Any) -> AsyncIterator[Any]:
     async def hurry(request: httpx2.Request) -> None:
         # Every later message waits behind a notification, so one must not hang.
-        if request.extensions.get("mcp.message_kind") in ("notification", "response"):
+        if request.extensions.get("mcp.message_kind") in ("initialized", "background", "response"):
             request.extensions["timeout"] = httpx2.Timeout(10).as_dict()
 
     async def watch(response: httpx2.Response) -> None:
@@ -74,13 +74,15 @@ class _Bounded(httpx2.AsyncByteStream):
         await self._stream.aclose()
 
 
-def _without_secrets(record: logging.LogRecord) -> bool:
+def _fit_to_log(record: logging.LogRecord) -> bool:
     """Both libraries log whole URLs, and many servers take their key in one."""
     if current := exchange.get(None):
         record.msg, record.args = current.server.scrub(record.getMessage()), ()
         record.exc_info = None
+        # As at exit, when names no longer resolve. The session expires by itself.
+        return not record.msg.startswith("Session termination")
     return True
 
 
 for _name in ("httpx2", "mcp.client.streamable_http"):
-    logging.getLogger(_name).addFilter(_without_secrets)
+    logging.getLogger(_name).addFilter(_fit_to_log)

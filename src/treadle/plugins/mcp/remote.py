@@ -1,9 +1,10 @@
 """One server, through as many connections as it takes. Its methods work from any loop."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from treadle.errors import ToolError, needs_extra
 from treadle.plugins.mcp import home
@@ -14,8 +15,11 @@ if TYPE_CHECKING:
 
     from treadle.plugins.mcp.link import Link
 
+logger = logging.getLogger("treadle")
 
-class Listing(NamedTuple):
+
+@dataclass(frozen=True, eq=False)  # Each step compares these, so only by identity.
+class Listing:
     tools: "tuple[Tool, ...]" = ()
     instructions: str = ""
 
@@ -43,7 +47,12 @@ class Remote:
 
     async def call(self, name: str, arguments: dict[str, Any], show: Callable[[str], None]) -> Any:
         async def call() -> Any:
-            return await (await self._link()).call(name, arguments, show)
+            try:
+                link = await self._link()
+            except ToolError as error:  # What follows the first line is the server's stderr.
+                logger.warning("%s", error)
+                raise ToolError(str(error).partition("\n")[0]) from None
+            return await link.call(name, arguments, show)
 
         return await home.run(call())
 
