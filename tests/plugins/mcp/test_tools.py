@@ -59,7 +59,7 @@ async def test_a_mistake_in_an_approval_function_stops_the_start(connect, journa
     pay = {"name": "pay", "inputSchema": {"type": "object", "properties": {"cents": {}}}}
     facts = {"s.pay": {"approval": lambda cent: True}}
     agent = connect({"s": journal.stdio(tools=[pay])}, facts=facts)
-    with pytest.raises(ConfigError, match="Did you mean .cents."):
+    with pytest.raises(ConfigError, match="Did you mean 'cents'"):
         await names(agent)
 
 

@@ -17,6 +17,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, cast
 
 import anyio
+from anyio.streams.memory import MemoryObjectSendStream
 from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 from mcp_types import PARSE_ERROR, ErrorData, JSONRPCError, jsonrpc_message_adapter
@@ -38,26 +39,33 @@ async def stdio_transport(
     command = server.command
     if sys.platform == "win32":  # There, npx is npx.cmd.
         command = shutil.which(command, path=env.get("PATH")) or command
-    _, child = await asyncio.get_running_loop().subprocess_exec(
-        lambda: _Child(server, limit, on_end),
-        command,
-        *server.args,
-        env=env,
-        cwd=server.cwd,
-        start_new_session=True,  # Ctrl-C is the host's to handle.
-    )
-    try:
-        yield child.messages, child
-    finally:
-        await child.stop()
+    inbox, messages = anyio.create_memory_object_stream[SessionMessage](math.inf)
+    with inbox, messages:
+        _, child = await asyncio.get_running_loop().subprocess_exec(
+            lambda: _Child(server, inbox, limit, on_end),
+            command,
+            *server.args,
+            env=env,
+            cwd=server.cwd,
+            start_new_session=True,  # Ctrl-C is the host's to handle.
+        )
+        try:
+            yield messages, child
+        finally:
+            await child.stop()
 
 
 class _Child(asyncio.SubprocessProtocol):
     """Also the stream that the SDK writes to."""
 
-    def __init__(self, server: Server, limit: int, on_end: Callable[[str], None]) -> None:
-        self._server, self._limit, self._on_end = server, limit, on_end
-        self._inbox, self.messages = anyio.create_memory_object_stream[SessionMessage](math.inf)
+    def __init__(
+        self,
+        server: Server,
+        inbox: MemoryObjectSendStream[SessionMessage],
+        limit: int,
+        on_end: Callable[[str], None],
+    ) -> None:
+        self._server, self._inbox, self._limit, self._on_end = server, inbox, limit, on_end
         self._line = bytearray()
         self._stderr = b""
         self._ended = False
@@ -75,7 +83,7 @@ class _Child(asyncio.SubprocessProtocol):
         pass
 
     async def send(self, item: SessionMessage) -> None:
-        if not self._stdin.is_closing():  # If it is, the end of `messages` tells the sender.
+        if not self._stdin.is_closing():  # If it is, the end of the inbox tells the sender.
             text = item.message.model_dump_json(by_alias=True, exclude_unset=True)
             self._stdin.write(text.encode() + b"\n")
 
@@ -120,7 +128,6 @@ class _Child(asyncio.SubprocessProtocol):
             if not self._exited.done():
                 self._signal(forcibly=True)
             self._process.close()
-            self.messages.close()
 
     def _signal(self, *, forcibly: bool) -> None:
         with suppress(OSError):
@@ -140,7 +147,7 @@ class _Child(asyncio.SubprocessProtocol):
                 return
             error = ErrorData(code=PARSE_ERROR, message="its answer is malformed")
             message = JSONRPCError(jsonrpc="2.0", id=data["id"], error=error)
-        with suppress(anyio.BrokenResourceError):
+        with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
             self._inbox.send_nowait(SessionMessage(message))
 
     def _end(self, why: str = "") -> None:
