@@ -156,7 +156,7 @@ async def test_work_goes_on_through_and_after_an_outage(
     warehouse,
 ):
     worker, _ = await start_worker()
-    sender = make_agent(Temporal(temporal.address, patience=2))
+    sender = make_agent(Temporal(temporal.address, patience=3))
     server.script += [Call("ship", {"order": "1"})]
     warehouse.open.clear()
     running = asyncio.create_task(sender.run("Ship it.", session="s"))
@@ -168,9 +168,8 @@ async def test_work_goes_on_through_and_after_an_outage(
     warehouse.open.set()
     assert (await running).status == "completed"
     await asyncio.to_thread(temporal.start)
-    late = make_agent(Temporal(temporal.address, patience=60)).session("late")
-    assert (await late.run("Hi.", id="1")).text == "Done."
-    assert (await worker.problem(), await endings(late)) == (None, ["completed"])
+    assert (await sender.session("late").wait()).text == "Done."
+    assert await worker.problem() is None
 
 
 async def test_any_session_id_has_a_workflow_of_its_own(server, sender, start_worker):
@@ -219,7 +218,7 @@ def test_a_bad_address_is_refused_and_not_shown(address):
 async def test_a_worker_that_could_do_no_work_is_refused(make_agent, dispatcher):
     for agent, remedy in [
         (make_agent(None), "TREADLE_TEMPORAL"),
-        (make_agent(dispatcher, store=MemoryStore()), "postgresql://"),
+        (make_agent(dispatcher, store=MemoryStore()), "PostgreSQL"),
         (make_agent(dispatcher).bind(Principal("ann")), "unbound"),
     ]:
         with pytest.raises(ConfigError, match=remedy):

@@ -4,15 +4,18 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
+from functools import partial
 from hashlib import sha256
 from typing import Any, TypeVar
 from urllib.parse import quote
 
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode
 
 from treadle.errors import ConfigError, StoreError
+from treadle.runtime.host import logger
 from treadle.types import AgentId, SessionId
 from treadle.workers.workflow import HEARTBEAT_TIMEOUT, SessionWorkflow
 
@@ -25,6 +28,10 @@ _REFUSALS = (
     RPCStatusCode.UNAUTHENTICATED,
     RPCStatusCode.UNIMPLEMENTED,
 )
+
+
+class _Outage(StoreError):
+    """Unlike a refusal, it passes."""
 
 
 class Temporal:
@@ -43,6 +50,8 @@ class Temporal:
                 "Temporal's address is HOST:PORT, such as localhost:7233, with no scheme or "
                 "password. Give a key in TEMPORAL_API_KEY."
             )
+        if not patience > 0:
+            raise ConfigError(f"`patience` is a number of seconds above zero, not {patience}.")
         self.address = found[0]
         self._patience = patience
         try:
@@ -51,33 +60,27 @@ class Temporal:
             raise ConfigError(f"The TEMPORAL_* variables cannot be used: {error}") from error
         self._options: dict[str, Any] = {**settings, **options, "target_host": self.address}
         self._client: Client | None = None
+        self._owed: set[tuple[AgentId, SessionId]] = set()
+        self._catching_up: asyncio.Task[None] | None = None
 
     def __repr__(self) -> str:
         return f"Temporal({self.address!r})"
 
     async def dispatch(self, agent: AgentId, session: SessionId) -> None:
-        async def start_or_signal() -> None:
-            # A lazy client connects once, however many calls meet, and then serves any loop.
-            client = self._client = self._client or await Client.connect(lazy=True, **self._options)
-            await client.start_workflow(
-                SessionWorkflow.run,
-                session,
-                id=workflow_id(agent, session),
-                task_queue=task_queue(agent),
-                start_signal="wake",
-                task_timeout=HEARTBEAT_TIMEOUT,
-                rpc_timeout=timedelta(seconds=self._patience),
-            )
-
-        await self._persist(
-            start_or_signal,
-            f" What you sent to session {session!r} is saved. It runs with the next message, a "
-            "resend with the same id, or resume().",
-        )
+        try:
+            await self._persist(partial(self._start_or_signal, agent, session))
+        except StoreError as error:
+            later = ""
+            if isinstance(error, _Outage):
+                self._owe(agent, session)
+                later = "when Temporal returns, if this process lasts, or else "
+            raise StoreError(
+                f"{error} What you sent to session {session!r} is saved. It runs {later}with the "
+                "next message, a resend with the same id, or resume()."
+            ) from error.__cause__
 
     async def connect(self) -> Client:
         """A client of its own, for a namespace that is known to exist."""
-        from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 
         async def connected() -> Client:
             client = await Client.connect(**self._options)
@@ -87,7 +90,36 @@ class Temporal:
 
         return await self._persist(connected)
 
-    async def _persist(self, call: Callable[[], Awaitable[T]], consequence: str = "") -> T:
+    async def _start_or_signal(self, agent: AgentId, session: SessionId) -> None:
+        # A lazy client connects once, however many calls meet, and then serves any event loop.
+        self._client = self._client or await Client.connect(lazy=True, **self._options)
+        await self._client.start_workflow(
+            SessionWorkflow.run,
+            session,
+            id=workflow_id(agent, session),
+            task_queue=task_queue(agent),
+            start_signal="wake",
+            task_timeout=HEARTBEAT_TIMEOUT,
+            rpc_timeout=timedelta(seconds=self._patience),
+        )
+
+    def _owe(self, agent: AgentId, session: SessionId) -> None:
+        """A decision cannot be made twice, so its session would otherwise wait for a `resume`."""
+        self._owed.add((agent, session))
+        if not self._catching_up or self._catching_up.done():
+            self._catching_up = asyncio.create_task(self._catch_up())
+
+    async def _catch_up(self) -> None:
+        while self._owed:
+            owed = self._owed.pop()
+            try:
+                await self._persist(partial(self._start_or_signal, *owed))
+            except _Outage:
+                self._owed.add(owed)
+            except StoreError as error:
+                logger.error("Session %r could not be handed to a worker: %s", owed[1], error)
+
+    async def _persist(self, call: Callable[[], Awaitable[T]]) -> T:
         name, cause, pause = f"Temporal at {self.address}", "no answer", 0.0
         try:
             async with asyncio.timeout(self._patience):
@@ -99,13 +131,13 @@ class Temporal:
                         if isinstance(error, RPCError) and error.status in _REFUSALS:
                             raise StoreError(
                                 f"{name} refused the request: {cause}. Check its address, "
-                                f"TEMPORAL_NAMESPACE and TEMPORAL_API_KEY.{consequence}"
+                                f"TEMPORAL_NAMESPACE and TEMPORAL_API_KEY."
                             ) from error
                     await asyncio.sleep(pause := min(pause * 2 + 0.05, 1))
         except TimeoutError:
-            raise StoreError(
+            raise _Outage(
                 f"{name} has been out of reach for {self._patience:g} s ({cause}). Check that it "
-                f"runs, and its address.{consequence}"
+                f"runs, and its address."
             ) from None
 
 

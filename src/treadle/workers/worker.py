@@ -13,6 +13,7 @@ from temporalio.service import RPCError
 
 from treadle.agent import Agent
 from treadle.errors import ConfigError, SessionBusy, StoreError
+from treadle.runtime.config import UNSHARED
 from treadle.runtime.host import logger
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.sessions.waiting import uninterrupted
@@ -33,11 +34,8 @@ class Worker:
                 "A worker needs Temporal's address. Give --temporal HOST:PORT, set "
                 'TREADLE_TEMPORAL, or pass dispatcher=Temporal("HOST:PORT") to the agent.'
             )
-        if agent.runtime.store is None or isinstance(agent.runtime.store, MemoryStore):
-            raise ConfigError(
-                "A worker needs the store that its senders use, and memory is not shared. Give "
-                "both a postgresql:// URL or, on one machine, a SQLite file."
-            )
+        if isinstance(agent.session("any").store, MemoryStore):
+            raise ConfigError(UNSHARED)
         if agent.principal:
             raise ConfigError("A worker acts for each session's principal. Pass the agent unbound.")
         if concurrency < 1:

@@ -1,0 +1,101 @@
+"""Turns a second with one worker and with two, and what a step costs each part of the cluster."""
+
+import asyncio
+import os
+import random
+import string
+import time
+from pathlib import Path
+
+import psycopg
+
+from treadle import Agent, ModelAdapter, ToolCall, tool
+from treadle.workers import Temporal
+
+REFERENCE = f"{__name__}:shop"
+TURNS, STEPS = 4, 5
+"""A session's turns, and a turn's steps. All but the last step call a tool with a side effect."""
+AT_ONCE = 50
+_COUNTERS = """
+    SELECT pg_current_xact_id()::text::bigint, pg_current_wal_lsn() - '0/0',
+        pg_total_relation_size('treadle_events') + pg_total_relation_size('treadle_sessions')
+"""
+
+
+def filler(size):
+    """Text that PostgreSQL cannot compress away."""
+    return "".join(random.choices(string.ascii_lowercase + "    ", k=size))
+
+
+class InstantModel(ModelAdapter):
+    async def stream(self, request):
+        steps = sum(message.role == "assistant" for message in request.messages) + 1
+        yield ToolCall("", "update", {"note": filler(50)}) if steps % STEPS else filler(500)
+
+
+def shop(store=None, dispatcher=None):
+    @tool
+    async def update(note: str) -> str:
+        return filler(1000)
+
+    model = InstantModel()
+    return Agent(model, name="shop", tools=[update], store=store, dispatcher=dispatcher)
+
+
+def cpu_seconds(pids):
+    """Of these processes and their children, as Linux counts it. Elsewhere it is 0."""
+    ticks = 0
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            fields = path.read_text().rpartition(")")[2].split()
+        except OSError:
+            continue
+        if int(path.parent.name) in pids or int(fields[1]) in pids:
+            ticks += sum(map(int, fields[11:15]))
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def counters(cluster, workers):
+    with psycopg.connect(cluster.store) as connection:
+        writes, wal, stored = connection.execute(_COUNTERS).fetchone()
+        (folder,) = connection.execute("SHOW data_directory").fetchone()
+    postgres = int(Path(folder, "postmaster.pid").read_text().split()[0])
+    return {
+        "writes": writes,
+        "wal_bytes": int(wal),
+        "stored_bytes": stored,
+        "worker_cpu_ms": 1000 * cpu_seconds({worker.pid for worker in workers}),
+        "postgres_cpu_ms": 1000 * cpu_seconds({postgres}),
+        "temporal_cpu_ms": 1000 * cpu_seconds({cluster.temporal.process.pid}),
+        "sender_cpu_ms": 1000 * time.process_time(),
+    }
+
+
+async def converse(agent, prefix, sessions):
+    numbers = iter(range(sessions))
+
+    async def customer():
+        for number in numbers:
+            for _ in range(TURNS):
+                result = await agent.run(filler(200), session=f"{prefix}-{number}")
+                if len(result.steps) != STEPS or any(call.is_error for call in result.calls):
+                    raise RuntimeError(f"A turn went wrong: {result}")
+
+    await asyncio.gather(*(customer() for _ in range(AT_ONCE)))
+
+
+async def throughput(cluster, options):
+    figures, workers, turns = {}, [], options.sessions * TURNS
+    async with shop(cluster.store, Temporal(cluster.temporal.address)) as agent:
+        for name in ("one_worker", "two_workers"):
+            workers += await cluster.workers(1, REFERENCE)
+            await converse(agent, f"warm-{name}", min(options.sessions, 10))
+            before, began = counters(cluster, workers), time.monotonic()
+            await converse(agent, name, options.sessions)
+            seconds, after = time.monotonic() - began, counters(cluster, workers)
+            figures[name] = {
+                "turns_per_s": round(turns / seconds, 1),
+                "steps_per_s": round(turns * STEPS / seconds),
+                "per_step": {k: round((after[k] - before[k]) / turns / STEPS, 1) for k in after},
+            }
+    return figures, True
