@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+import sys
 from contextlib import asynccontextmanager, contextmanager
 
 import httpx
@@ -62,6 +63,22 @@ async def hosted(app):
             for connection in list(server.server_state.connections):
                 connection.transport.abort()
             await asyncio.gather(*server.server_state.tasks)
+
+
+@asynccontextmanager
+async def serving(*arguments, cwd=None):
+    """`treadle serve` in a process of its own. Gives the process and the link that it printed."""
+    command = [sys.executable, "-c", "from treadle.cli import main; main()", "serve"]
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        *command, *map(str, arguments), cwd=cwd, stdout=pipe, stderr=pipe
+    )
+    try:
+        yield process, (await process.stdout.readline()).decode().strip()
+    finally:
+        if process.returncode is None:
+            process.kill()
+        await process.communicate()
 
 
 class User(httpx.AsyncClient):

@@ -83,7 +83,7 @@ async def main(folder):
         for title in EARLIER:
             puppet.reply("Done.")
             await user.settled(await user.start(title))
-        size = {"width": 1440, "height": 940}
+        size = {"width": 1440, "height": 860}
         page = await browser.new_page(viewport=size, device_scale_factor=1.5)
         page.on("console", lambda message: print(message.text))
         page.on("pageerror", print)

@@ -114,6 +114,7 @@ class Exchange:
 
     async def _frames(self, end: bytes) -> AsyncGenerator[bytes, None]:
         yield b"".join(map(frame, self._dialect.start(self._input)))
+        resumed = False
         async with self.chat, aclosing(snapshots(self.chat.store)) as latest:
             async for snapshot in latest:
                 ending = self._ending(snapshot)
@@ -124,6 +125,9 @@ class Exchange:
                 yield b"".join(map(frame, chunks)) or KEEP_ALIVE
                 if ending:
                     break
+                if self.chat.store.transcript.stalled and not resumed:  # They have no such button.
+                    resumed = True
+                    await self.chat.resume()
         yield end
 
     def _ending(self, snapshot: Snapshot) -> str | None:
@@ -131,9 +135,6 @@ class Exchange:
         turn = transcript.state.turn_of.get(self._input)
         if self.chat.store.failure:
             return "failed"
-        if transcript.stalled:
-            self._visit.site.agent.runtime.spawn(self.chat.resume())
-            transcript.mark_stalled(False)
         if not turn or snapshot.seq <= self._after:
             return None
         return turn.ended.status if turn.ended else "waiting" if turn.blocked else None

@@ -26,7 +26,7 @@ _HEADERS = {
     "referrer-policy": "same-origin",
     "cache-control": "no-store",
 }
-_STATUS = {ApprovalClosed: 409, SessionBusy: 409, Forbidden: 403, ConfigError: 422}
+_STATUS: dict[type, int] = {ApprovalClosed: 409, SessionBusy: 409, Forbidden: 403, ConfigError: 422}
 
 
 class Guard:

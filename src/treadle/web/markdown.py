@@ -63,6 +63,8 @@ def _cell_open(renderer: Any, tokens: Sequence[Token], place: int, *_: Any) -> s
 
 
 def _anchor(url: object) -> str:
+    if not url:
+        return "<a>"
     return f'<a href="{escape(str(url))}" target="_blank" rel="noopener noreferrer">'
 
 

@@ -1,7 +1,7 @@
 """An app's settings, and who may do what under them."""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from hashlib import sha256
 from typing import Any, TypeVar
@@ -12,16 +12,16 @@ from starlette.requests import Request
 
 from treadle.agent import Agent
 from treadle.errors import Forbidden
-from treadle.runtime.host import Maybe, resolved
+from treadle.runtime.host import resolved
 from treadle.types import Pending, Principal
 from treadle.web.controller import Action, ChatController
 from treadle.web.guard import read_json
 from treadle.web.snapshot import Show
 
 T = TypeVar("T")
-Authenticate = Callable[[Request], Maybe[Principal | None]]
-CanApprove = Callable[[Principal, Pending], Maybe[bool]]
-CanInspect = Callable[[Principal], Maybe[bool]]
+Authenticate = Callable[[Request], Principal | Awaitable[Principal | None] | None]
+CanApprove = Callable[[Principal, Pending], bool | Awaitable[bool]]
+CanInspect = Callable[[Principal], bool | Awaitable[bool]]
 
 
 @dataclass

@@ -28,15 +28,15 @@ async def snapshots(store: ChatStore) -> AsyncGenerator[Snapshot, None]:
 
     Changes that come while the consumer is busy are not queued: it gets only their sum.
     """
-    bell, loop = Bell(), asyncio.get_running_loop()
+    bell = Bell()
     unsubscribe = store.subscribe(bell.ring)
 
-    def beat() -> None:
-        nonlocal timer
-        bell.ring()
-        timer = loop.call_later(_KEEP_ALIVE_SECONDS, beat)
+    async def beat() -> None:
+        while True:
+            await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+            bell.ring()
 
-    timer = loop.call_later(_KEEP_ALIVE_SECONDS, beat)
+    timer = asyncio.create_task(beat())
     try:
         while True:
             yield store.snapshot
@@ -48,7 +48,7 @@ async def snapshots(store: ChatStore) -> AsyncGenerator[Snapshot, None]:
 
 
 class EventStream(Response):
-    """Ends with its frames, when its client leaves, or when `closing` is done."""
+    """Ends with its frames, when its client leaves, or when `closing` is set."""
 
     def __init__(
         self,

@@ -113,13 +113,14 @@ class ChatStore:
         while True:
             self._quiet = True
             await asyncio.sleep(_QUIET_SECONDS)
-            if not self._quiet or transcript.stalled or transcript.state.idle:
+            if not self._quiet or transcript.state.idle:
                 continue
             with suppress(StoreError):
-                if await uninterrupted(_is_unclaimed(session)):
+                stalled = await uninterrupted(_is_unclaimed(session))
+                if stalled != transcript.stalled:
                     logged = await session.state()
                     if self._quiet and logged.seq == transcript.state.seq:
-                        transcript.mark_stalled(True)
+                        transcript.mark_stalled(stalled)
                         self._changed()
 
 

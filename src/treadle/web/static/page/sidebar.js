@@ -1,4 +1,4 @@
-// The list of sessions, and the approvals that wait in other people's.
+// The list of sessions, and the approvals that wait in anyone's.
 
 import { chat } from "./chat.js";
 import { button, iconButton, showDialog } from "./controls.js";

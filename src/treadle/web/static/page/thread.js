@@ -11,6 +11,7 @@ const [scroller, messages, earlier, latest] = ["scroller", "messages", "earlier"
 const session = () => chat.getSnapshot().session;
 const key = ({ role, id }) => `${session()} ${role} ${id}`;
 const view = (message) => messageView(message, session());
+const cardOf = (id) => messages.querySelector(`.call[data-id="${CSS.escape(id)}"]`);
 const showMessages = keyedList(messages, key, view);
 const showQueued = keyedList(byId("queued"), key, view);
 const showRequests = keyedList(byId("requests"), key, (request) => requestCard(request));
@@ -26,8 +27,14 @@ export function showThread(now, before) {
   showQueued(now.queued);
   showRequests(now.pending);
   for (const [id, text] of Object.entries(now.output)) {
-    if (text === before.output[id]) continue;
-    messages.querySelector(`.call[data-id="${CSS.escape(id)}"]`)?.showOutput(text);
+    if (text !== before.output[id]) cardOf(id)?.showOutput(text);
+  }
+  if (now.pending !== before.pending || now.calls !== before.calls) {
+    // A request's card stands in for that of its call.
+    for (const { id } of [...(before.calls ?? []), ...now.calls]) {
+      const card = cardOf(id);
+      if (card) card.hidden = now.pending.some((request) => request.call_id === id);
+    }
   }
   if (["connection", "resumable", "phase"].some((name) => now[name] !== before[name])) {
     showBanner(now);

@@ -1,0 +1,132 @@
+"""The real AG-UI and Vercel clients, and Treadle's own module, on Node."""
+
+import asyncio
+import json
+import shutil
+
+import pytest
+
+from tests.support.node import FOLDER, node_env, node_modules
+from tests.web.hosting import Puppet
+from treadle import Agent, ModelError, ReasoningDelta, ToolCall
+from treadle.web import Snapshot
+
+pytestmark = pytest.mark.needs("npm")
+each_protocol = pytest.mark.parametrize("protocol", ["ag-ui", "vercel"])
+REFUND = ToolCall("1", "refund", {"cents": 5})
+
+
+async def node(*arguments):
+    await asyncio.to_thread(node_modules)
+    program, pipe = shutil.which("node", path=node_env()["PATH"]), asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        program, *arguments, cwd=FOLDER, env=node_env(), stdout=pipe, stderr=pipe
+    )
+    out, err = await process.communicate()
+    assert process.returncode == 0, (out + err).decode()[-3000:]
+    return json.loads(out or "null")
+
+
+def client(site, protocol, verdict="approve"):
+    return node(f"{protocol}.mjs", f"{site.url}/api/{protocol}", verdict)
+
+
+@each_protocol
+async def test_an_approval_and_a_client_tool_make_the_round_trip(serve, model, refunds, protocol):
+    add = ToolCall("2", "add", {"a": 1, "b": 2})
+    model.reply(ReasoningDelta("Hm."), "On it.", REFUND, add)
+    model.reply(ToolCall("3", "locate", {}))
+    model.reply("Done.")
+    assert await client(await serve(), protocol) == {
+        "asked": ["refund needs approval."],
+        "said": ["On it.", "Done."],
+        "thought": ["Hm."],
+        "results": ["Refunded.", "3", "Oslo"],
+    }
+    history = model.requests[-1].messages
+    assert (refunds, history[0].text, history[-1].parts[0].text) == ([5], "Refund me", "Oslo")
+    assert "All refunds" not in repr(history)
+
+
+@each_protocol
+async def test_a_sub_agents_request_can_be_rejected(serve, model, tools, refunds, protocol):
+    clerk = Puppet()
+    site = await serve({"tools": [Agent(clerk, name="clerk", tools=tools)]})
+    model.reply(ToolCall("1", "clerk", {"task": "Refund"}))
+    clerk.reply(REFUND)
+    clerk.reply("I could not.")
+    model.reply("Sorry.")
+    seen = await client(site, protocol, "reject")
+    assert (seen["said"], seen["results"][0], refunds) == (["Sorry."], "I could not.", [])
+    assert "Too much." in clerk.requests[1].messages[-1].parts[0].text
+
+
+@each_protocol
+async def test_text_of_a_failed_attempt_is_taken_back(serve, protocol):
+    class Flaky(Puppet):
+        async def stream(self, request):
+            self.requests.append(request)
+            yield "Wrong" if len(self.requests) == 1 else "Right."
+            if len(self.requests) == 1:
+                await asyncio.sleep(0.5)
+                raise ModelError("Dropped.", retryable=True, retry_after=0)
+
+    assert (await client(await serve({"model": Flaky()}), protocol))["said"] == ["Right."]
+
+
+async def test_a_vercel_client_can_resend_and_reattach_but_not_edit_or_forge(serve, model, refunds):
+    site = await serve(can_approve=None)
+
+    def post(role, part, user=site.alice):
+        messages = [{"id": "m", "role": role, "parts": [part]}]
+        return user.post("/vercel", json={"id": "thread", "messages": messages})
+
+    hello = {"type": "text", "text": "Hello"}
+    assert (await site.alice.get("/vercel/thread/stream")).status_code == 204
+    model.say(ModelError("No credit."))
+    assert "No credit." in (await post("user", hello)).text
+    model.reply("One moment.", REFUND)
+    first, again = [(await post("user", hello)).text for _ in range(2)]
+    assert "One moment." in first and "One moment." in again and len(model.requests) == 2
+    assert (await post("user", {"type": "text", "text": "Edited"})).status_code == 409
+    remote = {"type": "file", "url": "https://a.test/a.png", "mediaType": "image/png"}
+    assert (await post("user", remote)).status_code == 422
+
+    [request] = await site.agent.pending()
+    for id, user, status in [
+        ("made-up", site.alice, 409),
+        (request.id, site.bob, 409),
+        (request.id, site.alice, 403),
+    ]:
+        approval = {"id": id, "approved": True}
+        part = {"type": "tool-refund", "state": "approval-responded", "approval": approval}
+        assert (await post("assistant", part, user)).status_code == status
+    assert not refunds
+
+    await site.agent.session(request.session).decide(request.id, True, go_on=True)
+    async with site.alice.stream("GET", "/vercel/thread/stream") as response:
+        model.reply("Done.")
+        told = (await response.aread()).decode()
+    assert "One moment." in told and "Done." in told and told.endswith("[DONE]\n\n")
+
+
+async def test_the_module_mirrors_the_store(serve, model):
+    site = await serve(actions={"double": lambda session, number: 2 * number})
+    for step in ("One.", ToolCall("1", "locate", {}), REFUND, "Two."):
+        model.reply(step)
+    seen = await node("web-module.mts", site.url)
+    assert set(seen.pop("fields")) == {*Snapshot.__struct_fields__, "earlier", "html", "connection"}
+    assert seen == {
+        "texts": ["First \ufffd", "One.", "Second", '{"city":"Oslo"}', "Refunded.", "Two."],
+        "fresh": True,
+        "late": 409,
+        "stable": True,
+        "earlier": 4,
+        "acted": 42,
+        "sessions": 1,
+    }
+
+
+async def test_the_modules_types_check():
+    options = ["--noEmit", "--strict", "--target", "esnext", "--module", "preserve"]
+    await node("node_modules/typescript/bin/tsc", *options, "web-module.mts")

@@ -1,0 +1,64 @@
+import json
+import re
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from treadle.web.markdown import Draft, render
+
+TAGS = "p br a em strong s code pre span ul ol li blockquote hr table thead tbody tr th td"
+PIECES = [
+    *["<script>", "<img src=x onerror=y>", "[a](", "![a](", "javascript:x", "JaVa&#115;cript:x"],
+    *["https://a.test", "data:text/html,x", "//a.test", ")", "<", ">", '"', "`", "```", "html "],
+    *["\n", "\n\n", "|a|\n|-:|\n", "*", "- ", "[r]: ", "[r]", " onclick=", "&lt;", "\\", "# "],
+]
+SAMPLE = (
+    "# Tïtle 🧵\r\n\r\nSome **bold 🧵** text, and `code`.\n\n1. one\n\n2. two\n\n"
+    "```python\ndef f():\n\n    return 1\n```\n\n| a | b |\n|---|--:|\n| 1 | 2 |\n\n> The *end*"
+)
+
+
+class Checker(HTMLParser):
+    def handle_starttag(self, tag, attributes):
+        assert tag in TAGS.split() or re.fullmatch("h[1-6]", tag)
+        for name, value in attributes:
+            assert name in ("href", "target", "rel", "class", "data-language", "start")
+            assert name != "href" or re.match("https?://|mailto:", value)
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join))
+def test_text_never_becomes_active_html(text):
+    Checker().feed(render(text))
+
+
+def test_an_image_becomes_a_link_and_code_is_highlighted():
+    html = render("![chart](https://a.test/c.png)\n\n```PYTHON\nimport x\n```")
+    assert '<a href="https://a.test/c.png"' in html and "<img" not in html
+    assert '<span class="kn">import</span>' in html
+
+
+def stream(text, size):
+    """The HTML that a client ends up with, and the bytes that it was sent for that."""
+    draft, settled, last, sent = Draft(), "", "", 0
+    for at in range(0, len(text), size):
+        Draft._next_render = 0  # As on an idle server.
+        if change := draft.add(text[at : at + size]):
+            kept = last.encode("utf-16-le")[: 2 * change["keep"]].decode("utf-16-le")
+            settled, last = settled + change["settled"], kept + change["open"]
+            sent += len(json.dumps(change))
+    return settled + last, sent
+
+
+@pytest.mark.parametrize("size", [1, 3, 7, 50])
+def test_a_streamed_reply_renders_as_the_whole_one_does(size):
+    assert stream(SAMPLE, size)[0] == render(SAMPLE)
+
+
+@pytest.mark.parametrize(
+    ("start", "line"), [("", "A *b* c.\n\n"), ("", "- a *b*\n"), ("```python\n", "x = f(1)\n")]
+)
+def test_bytes_grow_in_proportion_to_the_reply(start, line):
+    small, large = (stream(start + line * lines, 10)[1] for lines in (20, 80))
+    assert large < 4.5 * small

@@ -1,0 +1,209 @@
+import asyncio
+import base64
+import re
+
+import pytest
+from playwright.async_api import expect
+
+from tests.support.waiting import until
+from tests.web.browsing import say
+from tests.web.hosting import Puppet
+from treadle import Agent, Context, ModelError, ReasoningDelta, Source, ToolCall, Usage, tool
+from treadle.plugins import Todos
+
+pytestmark = pytest.mark.needs("chromium")
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="  # noqa: E501
+
+
+@pytest.fixture
+def visit(serve, page):
+    async def start(*agent, **options):
+        site = await serve(*agent, **options)
+        await page.goto(f"{site.url}/#token=alice")
+        return site
+
+    return start
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+async def test_a_reply_streams_through_a_reload_and_into_a_second_tab(visit, page, model):
+    await visit()
+    await page.get_by_role("textbox", name="Message").press_sequentially("Hello\n")
+    model.say(ReasoningDelta("Let me see."))
+    await expect(page.get_by_text("Let me see.")).to_be_visible()
+    model.say("A **bold 🧵** ")
+    await expect(page.locator("#draft strong")).to_have_text("bold 🧵")
+    await expect(page.get_by_text("Let me see.")).to_be_hidden()
+    model.say("start")
+    await expect(page.locator("#draft .markdown")).to_have_text("A bold 🧵 start")
+
+    await page.reload()
+    second = await page.context.new_page()
+    await second.goto(page.url)
+    model.say(".\n\n```python\nimport os")
+    for tab in (page, second):
+        await expect(tab.locator("#draft .markdown")).to_contain_text("A bold 🧵 start.")
+    model.reply("\n```", Usage(1200, 34))
+    for tab in (page, second):
+        await expect(tab.locator(".assistant .kn")).to_have_text("import")
+        await expect(tab.locator("#draft .markdown")).to_be_hidden()
+    await expect(second.locator("#usage")).to_have_text("1.2k tokens")
+    await button(second, "Copy code").click()
+    assert await second.evaluate("navigator.clipboard.readText()") == "import os"
+    assert len(model.requests) == 1 and "token" not in page.url
+
+
+async def test_calls_show_their_work_and_wait_for_a_decision(visit, page, model, tools, refunds):
+    finish, clerk = asyncio.Event(), Puppet()
+
+    @tool(read_only=True)
+    async def build(target: str, context: Context) -> str:
+        """Build something."""
+        context.output("\x1b[32mCompiling\x1b[0m")
+        await finish.wait()
+        return "Built it."
+
+    helper = Agent(clerk, name="clerk", tools=tools)
+    await visit({"tools": [build, helper], "plugins": [Todos()]}, can_inspect=lambda user: True)
+    await say(page, "Go")
+    todos = [{"text": "Build the app", "status": "in_progress"}]
+    model.reply(ToolCall("0", "write_todos", {"todos": todos}))
+    model.reply(ToolCall("1", "build", {"target": "app"}))
+    card = page.locator(".call", has=page.get_by_text("build", exact=True))
+    await expect(card.locator(".output")).to_have_text("Compiling")
+    await expect(page.locator("#todos summary")).to_contain_text("Build the app")
+    finish.set()
+    await card.locator("summary").click()
+    await expect(card).to_contain_text(re.compile(r"\d m?s.*targetapp.*Built it\."))
+
+    model.reply(ToolCall("2", "clerk", {"task": "Refund"}))
+    clerk.reply(ToolCall("3", "refund", {"cents": 5, "note": "private"}))
+    await expect(page.locator(".request")).to_contain_text("note[redacted]")
+    await button(page, "Approve").press("Enter")
+    clerk.say("Nearly there")
+    await expect(page.locator(".output", has_text="Nearly there")).to_be_visible()
+    clerk.reply()
+    model.reply("All set.", Source("https://a.test/x", "The policy"))
+    await expect(page.get_by_role("link", name="The policy")).to_be_visible()
+    await page.get_by_text("sub-agent").click()
+    await expect(page.locator(".nested .call")).to_contain_text("refund")
+    assert refunds == [5]
+
+    await button(page, "Inspector").click()
+    await page.get_by_text("Step 4").click()
+    await expect(page.locator("#inspector pre")).to_contain_text("The secret system prompt.")
+
+
+async def test_typing_steers_and_stop_keeps_what_was_said(visit, page, model):
+    await visit()
+    await say(page, "Count")
+    model.say("One")
+    await expect(page.locator("#draft")).to_contain_text("One")
+    await say(page, "In French")
+    await expect(page.locator("#queued")).to_contain_text("In French")
+    model.reply()
+    model.say("Un, deux")
+    await expect(page.locator("#draft")).to_contain_text("Un, deux")
+    await button(page, "Stop").click()
+    shown = page.locator("#messages :is(.bubble, .markdown, .notice)")
+    await expect(shown).to_have_text(["Count", "One", "In French", "Un, deux", "Stopped."])
+
+    await say(page, "Again")
+    model.say(ModelError("No credit."))
+    await expect(shown.last).to_contain_text("No credit.")
+    await button(page, "Try again").click()
+    model.reply("Trois")
+    await expect(shown.last).to_have_text("Trois")
+
+
+async def test_hostile_text_stays_text(visit, page, model):
+    site, fetched = await visit(), []
+    page.on("request", lambda request: fetched.append(request.url))
+    markup = f'<img src="{site.url}/leak" onerror="window.ran=1"><script>window.ran=1</script>'
+    await say(page, markup)
+    model.say(markup, f'\n\n[a](javascript:window.ran=1) ![b]({site.url}/leak)\n\n```"><b>\nx\n```')
+    await expect(page.locator("#draft")).to_contain_text("<script>")
+    calls = [ToolCall("1", markup, {}), ToolCall("2", "add", {"a": markup, "b": "\u202egnp"})]
+    model.reply(
+        *calls, ToolCall("3", "refund", {"cents": 5}), Source("javascript:window.ran=1", markup)
+    )
+    await expect(button(page, "Approve")).to_be_visible()
+    for summary in await page.locator(".call:visible summary").all():
+        await summary.click()
+    await expect(page.locator(".call .arguments")).to_contain_text(r"\u{202e}gnp")
+    await expect(page.locator("#sessions")).to_contain_text("<img src=")
+    assert await page.locator(":is(#thread, #sessions) :is(img, script, b)").count() == 0
+    links = await page.locator("#thread a").evaluate_all("all => all.map(a => a.href)")
+    assert links == [f"{site.url}/leak"] and links[0] not in fetched
+    assert await page.evaluate("window.ran") is None
+
+
+async def test_attach_fork_command_and_delete_on_a_phone(visit, page, model):
+    await page.set_viewport_size({"width": 360, "height": 700})
+    site = await visit({"plugins": [lambda host: host.command("shout", lambda _, t: t.upper())]})
+    await expect(button(page, "Attach files")).to_be_visible()
+    await page.locator("#picker").set_input_files(
+        [
+            {"name": "dot.png", "mimeType": "image/png", "buffer": base64.b64decode(PIXEL)},
+            {"name": "code.ts", "mimeType": "video/mp2t", "buffer": b"\xef\xbb\xbflet a\r\n"},
+            {"name": "a.zip", "mimeType": "application/zip", "buffer": b"\xff\xfe"},
+        ]
+    )
+    await expect(page.locator("#toast")).to_contain_text("a.zip is not an image")
+    await say(page, "Look")
+    model.reply("A dot. " + "wide" * 100)
+    await expect(page.locator(".thumbnail img")).to_have_js_property("naturalWidth", 1)
+    [request] = await until(lambda: model.requests)
+    assert "let a" in repr([getattr(part, "data", part) for part in request.messages[0].parts])
+    await expect(page.locator(".user .chip")).to_contain_text("code.ts")
+    await expect(page.locator(".assistant")).to_be_visible()
+    assert await page.locator("#scroller").evaluate("e => e.scrollWidth <= e.clientWidth")
+
+    await say(page, "/shout hi")
+    await expect(page.get_by_role("dialog")).to_contain_text("HI")
+    await page.keyboard.press("Escape")
+    await button(page, "Edit in a fork").click()
+    await expect(page.get_by_role("textbox", name="Message")).to_have_value("Look")
+    await expect(page.locator(".assistant")).to_have_count(0)
+    await button(page, "Chats").click()
+    await page.get_by_role("link", name="Look").hover()
+    await button(page, "Delete Look").click()
+    await button(page, "Delete").click()
+    await expect(page.locator("#sessions a")).to_have_text(["Untitled"])
+    assert len(await site.agent.sessions()) == 1
+
+
+async def test_a_long_session_opens_at_its_end_and_scrolls_back(serve, page, model):
+    site = await serve({"store": "memory"})
+    model.reply("Answer 0")
+    session = await site.alice.start("Question 0")
+    for number in range(1, 50):
+        model.reply(f"Answer {number}")
+        await site.alice.post(f"/sessions/{session}/messages", json={"text": f"Question {number}"})
+    await site.alice.settled(session)
+    await page.goto(f"{site.url}/?session={session}#token=alice")
+    await expect(page.get_by_text("Answer 49")).to_be_in_viewport()
+    await expect(page.locator("article")).to_have_count(60)
+    await page.locator("#scroller").press("Home")
+    await expect(page.locator("article")).to_have_count(100)
+    await button(page, "Go to the latest message").click()
+    await expect(page.get_by_text("Answer 49")).to_be_in_viewport()
+
+
+async def test_an_approver_decides_from_the_inbox(serve, page, model, refunds):
+    site = await serve(can_approve=lambda user, request: user.id == "bob")
+    model.reply(ToolCall("1", "refund", {"cents": 5}))
+    session = await site.alice.start()
+    await site.alice.settled(session, "waiting")
+    await page.goto(site.url)
+    await expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
+    await page.goto(f"{site.url}/?session={session}#token=bob")
+    await expect(page.locator("#banner")).to_contain_text("You have no session")
+    await page.get_by_role("button", name="Approvals").click()
+    await expect(page.get_by_role("dialog")).to_contain_text("For alice")
+    await button(page, "Approve").click()
+    await expect(page.get_by_role("dialog")).to_contain_text("Nothing is waiting.")
+    assert await until(lambda: refunds) == [5]
