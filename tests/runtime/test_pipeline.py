@@ -279,3 +279,27 @@ async def test_no_call_runs_if_the_audit_file_cannot_be_written(make_agent, bank
     with pytest.raises(ConfigError, match="audit file"):
         await agent.run("Go")
     assert bank.refunds == []
+
+
+async def test_a_tool_that_is_unloaded_while_it_runs_keeps_its_secrets(make_agent):
+    @tool(redact=["code"], redact_result=["iban"])
+    async def pay(code: str) -> dict:
+        await agent.unload(payments)
+        return {"iban": "NO93"}
+
+    def payments(host):
+        host.tool(pay)
+
+    records = []
+    agent = make_agent(
+        Call("pay", {"code": "open sesame"}), plugins=[payments, Audit(records.append)]
+    )
+    assert "NO93" not in (await agent.run("Go")).calls[0].text
+    assert "sesame" not in repr(records[0])
+
+
+async def test_a_tool_that_appears_later_and_is_not_granted_is_hidden(make_agent, server, bank):
+    agent = make_agent(tools=[find], scopes=["tools:read"])
+    agent.load(lambda host: host.tool(bank.refund()))
+    await agent.run("Hi")
+    assert len(server.requests[0].tools) == 1

@@ -34,6 +34,7 @@ class Agent(Config[Output]):
         super().__post_init__()
         self.runtime = Runtime(self)
         self.runtime.stack.load([self._own_parts, *self.plugins, *default_plugins(self.plugins)])
+        self.runtime.first_tools = list(self.runtime.tools)
 
     def __repr__(self) -> str:
         return f"Agent({self.model!r}, name={self.name!r})"

@@ -55,6 +55,8 @@ class Runtime:
             else render_instructions(config.instructions or "")
         )
         """`None` where they depend on the run."""
+        self.first_tools: list[Tool] = []
+        """Those that it was built with, which its scopes must grant. Later ones are just hidden."""
         self.offers: dict[object, tuple[ToolSpec, ...]] = {}
         """Equal offers are one object, which the models layer then encodes once."""
         self.closing = False
@@ -100,7 +102,7 @@ class Runtime:
         if (declared is None and not held) or key in self._checked:
             return
         reachable = list(self.reachable_tools()) if complete else None
-        if problems := scope_problems(declared, held, list(self.tools), reachable):
+        if problems := scope_problems(declared, held, self.first_tools, reachable):
             raise ConfigError("\n".join([f"Agent {self.config.name!r} cannot run:", *problems]))
         if len(self._checked) < 1024:
             self._checked.add(key)

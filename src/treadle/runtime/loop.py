@@ -35,7 +35,6 @@ async def run_turn(turn: Turn) -> None:
 async def _loop(turn: Turn, budget: Budget) -> None:
     progress, watchdog = turn.progress, Watchdog(turn.config.max_corrections)
     await turn.read_instructions()
-    turn.ran = True
     while not progress.stop:
         if calls := progress.calls:
             if awaiting := await run_calls(turn):

@@ -21,7 +21,7 @@ _MAX_MEDIA_BYTES = 20_000_000
 async def finish(
     turn: Turn, call: CallState, outcome: Outcome, value: Any, *, duration: float = 0.0
 ) -> None:
-    tool = turn.find(call.call.name)
+    tool = turn.tool_of(call)
     content = to_content(value, tool.redact_result if tool else ())
     content, full_text = _capped(turn, call, content)
     sources = tuple(value.sources) if isinstance(value, ToolReturn) else ()
@@ -55,7 +55,7 @@ def _capped(
 
 async def _record_and_audit(turn: Turn, call: CallState, finished: CallFinished) -> None:
     await turn.record(finished)
-    tool = turn.find(call.call.name)
+    tool = turn.tool_of(call)
     arguments = call.started.arguments if call.started else call.call.arguments
     decisions = [asked.decision for asked in call.requests if asked.asked.binding]
     record = AuditRecord(
@@ -66,7 +66,8 @@ async def _record_and_audit(turn: Turn, call: CallState, finished: CallFinished)
         session=turn.session,
         call_id=call.id,
         tool=call.call.name,
-        arguments=arguments and redacted(arguments, tool.redact if tool else ()),
+        # With no tool to say which fields are secret, all of them are.
+        arguments=arguments and redacted(arguments, tool.redact if tool else tuple(arguments)),
         outcome=finished.outcome,
         reason=clip(finished.text, 500) if finished.is_error else "",
         approver=decisions[-1].by if decisions and decisions[-1] else None,

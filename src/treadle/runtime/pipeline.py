@@ -90,6 +90,7 @@ async def _run(turn: Turn, job: Job) -> None:
     outcome: Outcome = "ok"
     began = time.perf_counter()
     turn.unentered.discard(call.id)
+    turn.running[call.id] = tool
     try:
         async with scope:
             value = await body()

@@ -28,7 +28,7 @@ async def recover(turn: Turn, call: CallState) -> bool:
     if _awaits_client(call):
         await cut_short(turn, call, "the client never answered")
         return True
-    tool = turn.find(call.call.name)
+    tool = turn.tool_of(call)
     if tool and (tool.read_only or tool.idempotent or isinstance(tool, Delegate)):
         return False  # A sub-agent goes on from its own log.
     found = await _reconcile(turn, call)
@@ -42,7 +42,7 @@ async def cut_short(turn: Turn, call: CallState, why: str, *, duration: float = 
     """Give a started call the result that is known, without running it again."""
     if await _finish_as_told(turn, call):
         return
-    if (tool := turn.find(call.call.name)) and call.started:
+    if (tool := turn.tool_of(call)) and call.started:
         try:
             await tool.withdraw(call_context(turn, call, call.started.key or call.id))
         except StoreError:
@@ -72,7 +72,7 @@ async def abandon(turn: Turn, error: Exception | None = None) -> None:
         if not call.started or call.id in turn.unentered:
             await finish(turn, call, "not_run", f"This call was not run: {why}.")
         else:
-            await cut_short(turn, call, why if turn.ran or call.parked else _CRASH)
+            await cut_short(turn, call, why if call.id in turn.running or call.parked else _CRASH)
     events: list[Event] = [Interrupted(shown)] if shown.strip() else []
     if error:
         # Only our own messages are known to hold no secrets.
@@ -101,7 +101,7 @@ async def _finish_as_told(turn: Turn, call: CallState) -> bool:
 
 
 async def _reconcile(turn: Turn, call: CallState) -> Any:
-    tool = turn.find(call.call.name)
+    tool = turn.tool_of(call)
     if not (tool and call.started and call.call.arguments is not None):
         return None
     context = call_context(turn, call, call.started.key or call.id)

@@ -13,7 +13,7 @@ from treadle.runtime.access import grants
 from treadle.runtime.host import resolved, tell
 from treadle.runtime.requests import build_request
 from treadle.sessions import Claim, SessionState
-from treadle.sessions.state import TurnState
+from treadle.sessions.state import CallState, TurnState
 from treadle.tools import Context, Tool, ToolRegistry
 from treadle.types import CallId, LiveEvent, Principal, SessionId, Settings, ToolSpec
 from treadle.types import events as log
@@ -60,10 +60,10 @@ class Turn:
         self.deps = self.config.deps if caller.deps is None else caller.deps
         self.lineage: tuple[Turn, ...] = (self, *(caller.parent.lineage if caller.parent else ()))
         """This turn, and those of the agents that it works for."""
+        self.running: dict[CallId, Tool] = {}
+        """The calls that this process has started."""
         self.unentered: set[CallId] = set()
         """Calls that are being logged as started, whose body has not begun."""
-        self.ran = False
-        """The loop has run, so a started call is this process's and not left by a crash."""
         self.streaming = False
         self.memo = session.memo
         """Scratch space that lasts while this process has the session open. Only a cache."""
@@ -138,6 +138,10 @@ class Turn:
 
     def find(self, name: str) -> Tool | None:
         return self._own_tools.get(name) or self.runtime.tools.get(name)
+
+    def tool_of(self, call: CallState) -> Tool | None:
+        """The tool that a call ran on, even if it has been unloaded since."""
+        return self.running.get(call.id) or self.find(call.call.name)
 
     def tools(self) -> list[Tool]:
         """The tools that this turn may use, deferred ones included."""
