@@ -2,6 +2,7 @@
 
 # fmt: off
 # ruff: noqa
+# mypy: disable-error-code="no-any-return"
 
 from typing import (
     TYPE_CHECKING, Any, Generic, Literal, Never, NotRequired, TypeAlias, TypedDict, TypeVar,

@@ -1,3 +1,4 @@
+import asyncio
 import getpass
 import json
 import os
@@ -55,6 +56,32 @@ async def test_a_request_needs_a_token_and_a_known_origin(headers, status):
         response = await http.post(url, json=LIST, headers=headers)
     assert response.status_code == status
     assert ("www-authenticate" in response.headers) == (status == 401)
+
+
+async def test_an_oversized_body_is_refused():
+    headers = {"Authorization": "Bearer all"}
+    async with served(calculator()) as url, httpx.AsyncClient(headers=headers) as http:
+        assert (await http.post(url, json=LIST | {"id": "x" * 5_000_000})).status_code == 413
+
+
+async def test_a_client_that_cancels_stops_a_read_only_call():
+    started, stopped = asyncio.Event(), asyncio.Event()
+
+    @tool(read_only=True)
+    async def watch():
+        started.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            stopped.set()
+
+    async with served(mcp_app(Agent(tools=[watch]), USERS.get)) as url:
+        async with connected(url, "all") as client:
+            call = asyncio.create_task(client.call_tool("watch"))
+            await started.wait()
+            call.cancel()
+            await asyncio.wait([call])
+        await asyncio.wait_for(stopped.wait(), 30)
 
 
 async def test_a_caller_is_shown_only_what_it_may_use():

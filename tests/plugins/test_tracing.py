@@ -13,6 +13,7 @@ from tests.support.server import Call, Fail, Server
 from treadle import Agent, ModelError, Principal, tool
 from treadle.plugins import Tracing
 from treadle.routes import expose, route_tools
+from treadle.testing import fake_models, tool_call
 
 PAY = Call("pay", {"iban": "DE-1", "password": "hunter2", "cents": 5})
 
@@ -121,3 +122,13 @@ async def test_a_route_is_told_the_span_that_called_it():
 
     spans = await spans_of(Call("ping", {}), "Done.", tools=route_tools(app))
     assert f"{spans[1].context.span_id:016x}" in seen[0]
+
+
+async def test_a_sub_agents_spans_nest_under_its_call():
+    tracing, spans = traced()
+    with fake_models({"lead": [tool_call("helper", task="Go"), "Done."], "helper": ["Did it."]}):
+        helper = Agent("claude-sonnet-5-6", name="helper", plugins=[tracing])
+        await Agent("claude-sonnet-5-6", name="lead", tools=[helper], plugins=[tracing]).run("Hi")
+    named = {span.name: span for span in spans()}
+    call = named["execute_tool helper"]
+    assert named["invoke_agent helper"].parent.span_id == call.context.span_id

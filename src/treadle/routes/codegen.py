@@ -18,6 +18,7 @@ _MODULE = '''\
 
 # fmt: off
 # ruff: noqa
+# mypy: disable-error-code="no-any-return"
 
 from typing import (
     TYPE_CHECKING, Any, Generic, Literal, Never, NotRequired, TypeAlias, TypedDict, TypeVar,

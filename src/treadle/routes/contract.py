@@ -202,8 +202,8 @@ def _standalone(root: Schema, components: Schema, hidden: Sequence[str] = ()) ->
                     name: {"type": "string"} if gone[name] else rewrite(item)
                     for name, item in value.items()
                 }
-            elif isinstance(value, float) and value.is_integer():  # FastAPI writes ge=1 as 1.0.
-                copy[key] = int(value)
+            elif isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+                copy[key] = int(value)  # FastAPI writes ge=1 as 1.0.
             else:
                 copy[key] = value if key in _DATA else rewrite(value)
         return copy
