@@ -2,10 +2,13 @@
 
 import os
 import re
+import shutil
+import sys
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub.errors import HTTPError
+from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from treadle.errors import ConfigError
@@ -18,6 +21,7 @@ _NOT_A_WHOLE_MODEL = re.compile(r"mmproj|-\d{5}-of-\d{5}")
 
 def download(repo: str, variant: str | None, folder: Path) -> Path:
     """Put `repo` in `folder` as one GGUF file, converting it if it has none."""
+    print(f"Downloading {repo}. This happens only once.", file=sys.stderr)
     try:
         files = hub.list_repo_files(repo)
         ready = [f for f in files if f.endswith(".gguf") and not _NOT_A_WHOLE_MODEL.search(f)]
@@ -41,7 +45,11 @@ def download(repo: str, variant: str | None, folder: Path) -> Path:
             "network, set HF_TOKEN for a gated model, or name a file as local:PATH.gguf."
         ) from error
     target = folder / "converted.gguf"
-    convert(folder, target, lambda tensors: tqdm(tensors, "Converting", leave=False, disable=None))
+    try:
+        convert(folder, target, partial(tqdm, desc="Converting", leave=False, disable=None))
+    except (KeyError, ValueError) as error:
+        shutil.rmtree(folder)
+        raise ConfigError(f"Cannot convert {repo}: {error!r}. Name a GGUF file instead.") from error
     with target.open("r+b") as written:
         os.fsync(written.fileno())  # A power cut must not leave half a model in the cache.
     return target

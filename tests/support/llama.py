@@ -1,0 +1,54 @@
+"""llama.cpp's own `llama-server`, on loopback. Mark a test that uses it `needs("llama-server")`."""
+
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
+
+TOOL_TEMPLATE = Path(__file__).with_name("llama_tools.jinja")
+"""SmolLM2's own template drops tools. This one shows them, and takes content as a list too."""
+
+
+@contextmanager
+def llama_server(weights):
+    """Serve a GGUF file of SmolLM2, and give the base URL."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [
+        *("llama-server", "--model", weights, "--host", "127.0.0.1", "--port", str(port)),
+        *("--jinja", "--chat-template-file", TOOL_TEMPLATE, "--temp", "0", "--predict", "200"),
+        *("--ctx-size", "2048", "--parallel", "1", "--threads", "1", "--no-warmup"),
+        # Batches of 32 or more go to BLAS, which is slower than llama.cpp's own kernels.
+        *("--ubatch-size", "31"),
+    ]
+    environment = {name: value for name, value in os.environ.items() if "LLAMA" not in name}
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process,
+    ):
+        try:
+            deadline = time.monotonic() + 300
+            while not _is_ready(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise RuntimeError(f"llama-server did not start:\n{log.read().decode()}")
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            process.kill()
+
+
+def _is_ready(port):
+    connection = HTTPConnection("127.0.0.1", port, timeout=10)
+    try:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    except OSError:
+        return False
+    finally:
+        connection.close()
