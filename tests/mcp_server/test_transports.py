@@ -109,6 +109,7 @@ async def test_names_that_would_collide_stay_apart_and_exceptions_stay_private()
 
 
 AGENT = """
+from pathlib import Path
 from treadle import Agent, Context, tool
 print("noise at import")
 
@@ -119,26 +120,33 @@ def whoami(context: Context):
 
 @tool(approval=True)
 def pay():
-    return "paid"
+    return f"paid in {Path.cwd().name}"
 
 agent = Agent(tools=[whoami, pay], store="desk.db")
 """
 TREADLE = ["-c", "from treadle.cli import main; main()"]
 
 
-@pytest.mark.parametrize("mode", ["legacy", "2026-07-28"])
-async def test_the_command_serves_the_local_user_who_approves_from_a_terminal(tmp_path, mode):
-    (tmp_path / "desk.py").write_text(AGENT)
-    words = [*TREADLE, "mcp", "desk:agent"]
+def client_in(folder, agent, **options):
+    words = [*TREADLE, "mcp", f"{agent}:agent", "--store", str(agent.with_suffix(".db"))]
     server = StdioServerParameters(
-        command=sys.executable, args=words, cwd=tmp_path, env=dict(os.environ)
+        command=sys.executable, args=words, cwd=folder, env={**os.environ}
     )
-    async with Client(server, mode=mode) as client, Agent(store=tmp_path / "desk.db") as terminal:
+    return Client(server, **options)
+
+
+async def test_the_local_user_approves_from_a_terminal_for_one_folder_only(tmp_path):
+    agent, first, second = tmp_path / "desk.py", tmp_path / "first", tmp_path / "second"
+    agent.write_text(AGENT)
+    first.mkdir()
+    second.mkdir()
+    async with client_in(first, agent) as client, client_in(second, agent, mode="legacy") as other:
         assert (await client.call_tool("whoami")).content[0].text == f"local:{getpass.getuser()}"
-        await client.call_tool("pay")
-        [request] = await terminal.pending()
-        await terminal.session(request.session).decide(request.id, True, by=getpass.getuser())
-        assert (await client.call_tool("pay")).content[0].text == "paid"
+        id = (await client.call_tool("pay")).structured_content["id"]
+        approve = [sys.executable, *TREADLE, "approvals", "approve", id, "--store", "desk.db"]
+        subprocess.run(approve, cwd=tmp_path, check=True)
+        assert (await other.call_tool("pay")).structured_content["status"] == "pending"
+        assert (await client.call_tool("pay")).content[0].text == "paid in first"
 
 
 def test_standard_output_carries_only_the_protocol(tmp_path):

@@ -7,7 +7,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from treadle.cli.launches import Launch, Launches
 from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions
+from treadle.runtime import Host
 from treadle.types import Principal
 
 
@@ -28,6 +30,13 @@ async def mcp(
     from treadle.mcp_server import serve_stdio
 
     with redirect_stdout(sys.stderr):  # Standard output belongs to the protocol.
-        loaded = options.load(agent)
+        launch, loaded = Launch.of(agent, options), options.load(agent)
+    launches = Launches(loaded.store)
+
+    def remember(host: Host) -> None:
+        """So that `treadle approvals` finds the agent, and its folder."""
+        host.on_approval(lambda request: launches.put(request.session, launch))
+
+    loaded.load(remember)
     async with loaded:
         await serve_stdio(loaded, Principal(principal or f"local:{getpass.getuser()}", scope))

@@ -28,7 +28,9 @@ class Answer(NamedTuple):
 
 
 class Calls:
-    def __init__(self, agent: Agent[Any], replay_seconds: float) -> None:
+    def __init__(self, agent: Agent[Any], replay_seconds: float, place: str = "") -> None:
+        """Calls count as identical only between servers of the same `place`."""
+        self._place = place
         self._agent = agent
         self._replay_seconds = replay_seconds
 
@@ -74,7 +76,8 @@ class Calls:
         if self._agent.runtime.store is None or (tool.read_only and not tool.approval):
             return None
         with suppress(Exception):  # The pipeline reports invalid arguments.
-            call = (self._agent.name, principal.id, tool.name, tool.plain(tool.validate(arguments)))
+            plain = tool.plain(tool.validate(arguments))
+            call = (self._agent.name, ascii(self._place), principal.id, tool.name, plain)
             return "mcp-" + sha256(msgspec.json.encode(call, order="sorted")).hexdigest()[:40]
         return None
 

@@ -28,12 +28,13 @@ class ToolServer:
         *,
         replay_seconds: float,
         cancels_side_effects: bool,
+        place: str = "",
     ) -> None:
         _check(agent)
         self._agent = agent
         self._caller = caller
         self._cancels_side_effects = cancels_side_effects
-        self._calls = Calls(agent, replay_seconds)
+        self._calls = Calls(agent, replay_seconds, place)
         self._listing: tuple[int, Listing] | None = None
         self.sdk: Server[Any] = Server(
             agent.name,

@@ -1,5 +1,6 @@
 """Streamable HTTP with bearer tokens, and stdio."""
 
+import os
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import redirect_stdout
@@ -61,7 +62,11 @@ async def serve_stdio(
 ) -> None:
     """Serve the agent's tools, as `principal`, until standard input closes."""
     server = ToolServer(
-        agent, lambda _: principal, replay_seconds=replay_seconds, cancels_side_effects=True
+        agent,
+        lambda _: principal,
+        replay_seconds=replay_seconds,
+        cancels_side_effects=True,
+        place=os.getcwd(),  # `rm -r build`, approved for one project, must not run in another.
     ).sdk
     with redirect_stdout(sys.stderr):
         await agent.available_tools(principal)  # Starts the plugins, and checks the scopes.
