@@ -34,8 +34,10 @@ async def test_tools_really_run_and_are_recorded():
 
     agent = Agent("claude-sonnet-5-6", tools=[add, fail])
     with fake_models([["Adding.", tool_call(add, a=1, b=2), tool_call(fail)], "3"]) as fakes:
-        assert (await agent.run("1 + 2?")).text == "3"
+        result = await agent.run("1 + 2?")
+    assert (result.text, result.cost) == ("3", 0)
     assert fakes.prompts == ["1 + 2?"]
+    assert [step.reply.finish_reason for step in result.steps] == ["tool_calls", "stop"]
     assert fakes.calls == [
         RecordedCall("agent", "add", {"a": 1, "b": 2}, "3"),
         RecordedCall("agent", "fail", {}, "No.", is_error=True),
@@ -79,9 +81,16 @@ async def test_each_agent_has_its_own_script():
     assert fakes.prompts == ["Ask", "2 + 2"]
 
 
+async def test_an_agent_with_no_model_or_with_a_budget_needs_nothing_real():
+    with fake_models([tool_call(add, a=1, b=1), "2"] * 3):
+        for model in (None, "claude-sonnet-5-6", "no-such-model"):
+            budget = 1 if model == "claude-sonnet-5-6" else None
+            assert (await Agent(model, tools=[add], max_cost=budget).run("1 + 1")).text == "2"
+
+
 async def test_errors_are_raised_retried_and_never_fall_back():
     agent = Agent(Model("gpt-5", fallbacks=["claude-sonnet-5-6"]))
-    with fake_models([ModelError("Busy", retryable=True, retry_after=0), "Hi", ModelError("Down")]):
+    with fake_models([ModelError("Busy", retryable=True), "Hi", ModelError("Down")]):
         assert (await agent.run("Hello")).text == "Hi"
         with pytest.raises(ModelError, match="Down"):
             await agent.run("Hello")

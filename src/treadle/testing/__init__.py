@@ -8,14 +8,22 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from treadle.models import ScriptedModel
+    from treadle.testing.crashes import crash_test, crash_test_sync
     from treadle.testing.fakes import FakeModels, RecordedCall, fake_models
+    from treadle.testing.replays import replay, replay_sync
+    from treadle.testing.report import Report
     from treadle.testing.scripts import tool_call
 else:
     _HOMES = {
         "FakeModels": "testing.fakes",
         "RecordedCall": "testing.fakes",
+        "Report": "testing.report",
         "ScriptedModel": "models",
+        "crash_test": "testing.crashes",
+        "crash_test_sync": "testing.crashes",
         "fake_models": "testing.fakes",
+        "replay": "testing.replays",
+        "replay_sync": "testing.replays",
         "tool_call": "testing.scripts",
     }
 
@@ -25,4 +33,15 @@ else:
         return getattr(import_module(f"treadle.{_HOMES[name]}"), name)
 
 
-__all__ = ["FakeModels", "RecordedCall", "ScriptedModel", "fake_models", "tool_call"]
+__all__ = [
+    "FakeModels",
+    "RecordedCall",
+    "Report",
+    "ScriptedModel",
+    "crash_test",
+    "crash_test_sync",
+    "fake_models",
+    "replay",
+    "replay_sync",
+    "tool_call",
+]

@@ -53,7 +53,7 @@ class FakeModels(ModelAdapter):
     @property
     def prompts(self) -> list[str]:
         """The text of the user's message, for each of an agent's requests that ends with one."""
-        last = [request.messages[-1] for request in self.requests if not _purpose(request)]
+        last = [request.messages[-1] for request in self.requests if not request.purpose]
         return [message.text for message in last if message.role == "user"]
 
     def check(self, *, unused: bool = True) -> None:
@@ -68,7 +68,7 @@ class FakeModels(ModelAdapter):
             raise AssertionError("\n".join(problems))
 
     async def stream(self, request: Request) -> AsyncIterator[Piece]:
-        reply = self._next(request)
+        reply = self.next_reply(request)
         try:
             pieces = await pieces_of(reply, request)
         except AssertionError as error:  # The app under test may swallow it.
@@ -85,11 +85,12 @@ class FakeModels(ModelAdapter):
                     self.calls.append(call)
                     self._unanswered.setdefault(part.id, deque()).append(call)
 
-    def _next(self, request: Request) -> Any:
+    def next_reply(self, request: Request) -> Any:
+        """Take the script's reply to a request, and note the request."""
         with self._lock:
             self.requests.append(request)
             self._note_results(request)
-            purpose = _purpose(request)
+            purpose = request.purpose
             own = purpose or request.agent
             if replies := self._replies.get(own if purpose or own in self._replies else _ANYONE):
                 return replies.popleft()
@@ -138,12 +139,8 @@ def fake_models(script: Script = ()) -> Iterator[FakeModels]:
     fakes.check()
 
 
-def _purpose(request: Request) -> str:
-    return getattr(request, "purpose", "")
-
-
 def _asker(request: Request) -> str:
     if not request.agent:
         return "a call outside any agent"
-    purpose = _purpose(request)
+    purpose = request.purpose
     return f"{purpose!r} of agent {request.agent!r}" if purpose else f"agent {request.agent!r}"

@@ -1,0 +1,36 @@
+"""A user's agent on a store of the kit's own. The agent itself is left as it is."""
+
+from collections.abc import Awaitable, Callable
+from copy import copy
+from typing import Any
+
+from treadle.errors import ConfigError
+from treadle.runtime.core import Delegate, Runtime
+from treadle.runtime.host import Call
+from treadle.sessions import Store
+
+
+async def twin_of(original: Runtime, store: Store, adapt: Callable[[Runtime], None]) -> Runtime:
+    """A new runtime with the same tools and plugins. Each sub-agent that it calls gets one too.
+
+    `adapt` may change a twin's config and hooks, which are its own copies.
+    """
+    if original.closed:
+        raise ConfigError("This agent has been closed. Make a new one.")
+    await original.stack.start()
+    config = copy(original.config)
+    config.store, config.dispatcher = store, None
+    twin = Runtime(config)
+    twin.stack, twin.tools, twin.hooks = original.stack, original.tools, copy(original.hooks)
+    twin.hooks.on_approval = ()  # Nobody is to be called about a test.
+    adapt(twin)
+
+    async def into_twins(call: Call, run: Callable[[], Awaitable[Any]]) -> Any:
+        if not isinstance(call.tool, Delegate):
+            return await run()
+        delegate = copy(call.tool)
+        delegate.runtime = await twin_of(call.tool.runtime, store, adapt)
+        return await delegate.execute(call.arguments, call.context)
+
+    twin.hooks.around_call += (into_twins,)
+    return twin

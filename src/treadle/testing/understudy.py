@@ -1,0 +1,82 @@
+"""A model that learns a script in one run, and can then take it up at any point."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextvars import ContextVar
+from typing import Any
+
+from treadle.errors import ModelError
+from treadle.models import ModelAdapter, Request
+from treadle.models.adapter import Piece
+from treadle.runtime import Turn
+from treadle.testing.fakes import FakeModels
+from treadle.testing.scripts import pieces_of
+from treadle.types import Reply
+
+Place = tuple[object, ...]
+_asking: ContextVar[Turn | None] = ContextVar("asking", default=None)
+
+
+class Understudy(ModelAdapter):
+    """A reply belongs to a place in the log, so a request that a crash lost gets it again."""
+
+    name = "fake"
+
+    def __init__(self, script: FakeModels) -> None:
+        self.script: FakeModels | None = script
+        """Set to `None` once it has been learned."""
+        self._replies: dict[Place, list[Any]] = {}
+        """Several where the first were errors. The last is given as often as it is asked for."""
+        self._given: Counter[Place] = Counter()
+        self._answers: dict[str, Reply] = {}
+
+    def rewind(self) -> None:
+        self._given.clear()
+
+    async def around_request(
+        self, turn: Turn, request: Request, send: Callable[[Request], Awaitable[Reply]]
+    ) -> Reply:
+        asked = _asking.set(turn)
+        try:
+            reply = await send(request)
+        finally:
+            _asking.reset(asked)
+        if self.script and not reply.tool_calls:
+            self._answers[request.agent] = reply
+        return reply
+
+    async def stream(self, request: Request) -> AsyncIterator[Piece]:
+        for piece in await self._pieces(request):
+            if isinstance(piece, BaseException):
+                raise piece
+            yield piece
+
+    async def _pieces(self, request: Request) -> list[Piece | BaseException]:
+        asker, turn = (request.agent, request.purpose), _asking.get()
+        # A request from inside a tool or a plugin has no place in the log, so its text stands in.
+        places = [step_of(turn)] if turn else [(*asker, repr(request.messages[-1])), asker]
+        if self.script:
+            reply = self.script.next_reply(request)
+            for place in places:
+                self._replies.setdefault(place, []).append(reply)
+            return await pieces_of(reply, request)
+        for place in places:
+            if replies := self._replies.get(place):
+                reply = replies[min(self._given[place], len(replies) - 1)]
+                self._given[place] += 1
+                try:
+                    return await pieces_of(reply, request)
+                except Exception:
+                    break  # A function in the script cannot make sense of what the crash left.
+        if turn and request.agent in self._answers:
+            return [self._answers[request.agent]]
+        raise ModelError("The script has no reply for this request.")
+
+
+def step_of(turn: Turn) -> Place:
+    """Names the turn's next step, in the same way in every run."""
+    progress, parent = turn.progress, turn.caller.parent
+    if not parent:
+        return progress.input.id, len(progress.replies)
+    call = [*map(str, parent.progress.calls)].index(progress.input.id)
+    return (*step_of(parent), call, len(progress.replies))
