@@ -17,7 +17,8 @@ TURNS, STEPS = 4, 5
 """A session's turns, and a turn's steps. All but the last step call a tool with a side effect."""
 AT_ONCE = 50
 _COUNTERS = """
-    SELECT pg_current_xact_id()::text::bigint, pg_current_wal_lsn() - '0/0',
+    SELECT (SELECT count(DISTINCT xmin::text) FROM treadle_events),
+        pg_current_xact_id()::text::bigint, pg_current_wal_lsn() - '0/0',
         pg_total_relation_size('treadle_events') + pg_total_relation_size('treadle_sessions')
 """
 
@@ -57,11 +58,12 @@ def cpu_seconds(pids):
 
 def counters(cluster, workers):
     with psycopg.connect(cluster.store) as connection:
-        writes, wal, stored = connection.execute(_COUNTERS).fetchone()
+        appends, transactions, wal, stored = connection.execute(_COUNTERS).fetchone()
         (folder,) = connection.execute("SHOW data_directory").fetchone()
     postgres = int(Path(folder, "postmaster.pid").read_text().split()[0])
     return {
-        "writes": writes,
+        "appends": appends,
+        "transactions": transactions,
         "wal_bytes": int(wal),
         "stored_bytes": stored,
         "worker_cpu_ms": 1000 * cpu_seconds({worker.pid for worker in workers}),

@@ -6,7 +6,7 @@ import pytest
 from temporalio.client import WorkflowExecutionStatus
 
 from tests.support.server import Call
-from tests.support.temporal import temporal  # noqa: F401
+from tests.support.temporal import free_port, temporal  # noqa: F401
 from tests.support.waiting import until
 from treadle import ConfigError, LimitReached, Principal, StoreError, TurnEnded
 from treadle.sessions.stores.memory import MemoryStore
@@ -170,6 +170,15 @@ async def test_work_goes_on_through_and_after_an_outage(
     await asyncio.to_thread(temporal.start)
     assert (await sender.session("late").wait()).text == "Done."
     assert await worker.problem() is None
+
+
+async def test_an_absent_server_is_named_and_nothing_is_printed(make_agent, capfd):
+    address = f"127.0.0.1:{free_port()}"
+    agent = make_agent(Temporal(address, patience=0.3))
+    for call in (Worker(agent).run, lambda: agent.session("s").send("Hi.")):
+        with pytest.raises(StoreError, match=f"{address} has been out of reach"):
+            await call()
+    assert capfd.readouterr().out == ""
 
 
 async def test_any_session_id_has_a_workflow_of_its_own(server, sender, start_worker):

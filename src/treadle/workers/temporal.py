@@ -12,7 +12,7 @@ from urllib.parse import quote
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 from temporalio.envconfig import ClientConfig
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RetryConfig, RPCError, RPCStatusCode
 
 from treadle.errors import ConfigError, StoreError
 from treadle.runtime.host import logger
@@ -91,8 +91,11 @@ class Temporal:
         return await self._persist(connected)
 
     async def _start_or_signal(self, agent: AgentId, session: SessionId) -> None:
-        # A lazy client connects once, however many calls meet, and then serves any event loop.
-        self._client = self._client or await Client.connect(lazy=True, **self._options)
+        if not self._client:
+            # A lazy client connects once, however many calls meet, and then serves any event loop.
+            # Its own retries would print warnings on standard output, which may be a protocol's.
+            own: dict[str, Any] = {"lazy": True, "retry_config": RetryConfig(max_retries=1)}
+            self._client = await Client.connect(**own | self._options)
         await self._client.start_workflow(
             SessionWorkflow.run,
             session,
@@ -127,7 +130,7 @@ class Temporal:
                     try:
                         return await call()
                     except (RPCError, RuntimeError) as error:  # The second is a failed connection.
-                        cause = " ".join(str(error).split()).rstrip(".")
+                        cause = _cause(error)
                         if isinstance(error, RPCError) and error.status in _REFUSALS:
                             raise StoreError(
                                 f"{name} refused the request: {cause}. Check its address, "
@@ -139,6 +142,13 @@ class Temporal:
                 f"{name} has been out of reach for {self._patience:g} s ({cause}). Check that it "
                 f"runs, and its address."
             ) from None
+
+
+def _cause(error: Exception) -> str:
+    """A failed connection comes as a dump of nested errors. The innermost has a `message`."""
+    text = " ".join(str(error).split())
+    found = re.search(r'.*message: "([^"]+)"', text)
+    return (found[1] if found else text).rstrip(".")
 
 
 def task_queue(agent: str) -> str:
