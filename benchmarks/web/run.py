@@ -24,6 +24,8 @@ from treadle import Agent, Principal, ScriptedModel
 
 RATE = 20
 MODEL = "gpt-4o"  # It has a list price, so the server loads the price list as it would in use.
+# The window is wide enough that the long session is not compacted.
+AGENT = f"from treadle import *\nagent = Agent(Model({MODEL!r}, context_window=2_000_000))"
 WORDS = "the order was charged twice because checkout retried without a key and so we refund it"
 
 
@@ -177,7 +179,7 @@ async def main(chats, seconds, only_load):
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "bench.py").write_text(f"import treadle\nagent = treadle.Agent({MODEL!r})\n")
+        Path(folder, "bench.py").write_text(AGENT)
         store, base_url = f"{folder}/chats.db", f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
         options = ("--port", 0, "--store", store, "--base-url", base_url)
         async with serving("bench:agent", *options, cwd=folder) as (server, link):

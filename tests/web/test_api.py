@@ -4,6 +4,7 @@ import base64
 import pytest
 from fastapi import FastAPI
 
+from tests.support.postgres import postgres_url  # noqa: F401
 from tests.support.server import Answer, Call, Server, Think
 from tests.support.waiting import until
 from tests.web.hosting import Puppet, User, by_bearer, hosted
@@ -88,6 +89,29 @@ async def test_replicas_share_a_session(serve, model, refunds):
         assert sorted(r.status_code for r in await asyncio.gather(*both)) == [204, 409]
         await view.until(lambda: view.phase == "complete")
     assert refunds == [5]
+
+
+@pytest.mark.needs("initdb")
+async def test_on_postgres_one_replica_streams_another_steers_and_a_third_approves(
+    serve,
+    model,
+    refunds,
+    postgres_url,  # noqa: F811
+):
+    one, two, three = [(await serve({"store": postgres_url})).alice for _ in range(3)]
+    session = await three.start("Hi")
+    async with one.watch(session) as view:
+        model.say("Live")
+        await view.until(lambda: view.text == "Live")
+        await two.post(f"/sessions/{session}/messages", json={"text": "Refund me", "steer": True})
+        model.reply()
+        model.reply(ToolCall("1", "refund", {"cents": 5}))
+        await view.until(lambda: view.phase == "waiting")
+        path = f"/sessions/{session}/approvals/{view.pending[0]['id']}"
+        await three.post(path, json={"approved": True})
+        model.reply("Done.")
+        await view.until(lambda: view.phase == "complete")
+    assert (view.texts, refunds) == (["Hi", "Live", "Refund me", "Refunded.", "Done."], [5])
 
 
 async def test_turns_go_to_workers_where_there_is_a_dispatcher(serve, model):

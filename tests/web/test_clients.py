@@ -110,6 +110,26 @@ async def test_a_vercel_client_can_resend_and_reattach_but_not_edit_or_forge(ser
     assert "One moment." in told and "Done." in told and told.endswith("[DONE]\n\n")
 
 
+async def test_an_ag_ui_resume_counts_even_after_a_history_that_ends_with_its_question(
+    serve, model, refunds
+):
+    site = await serve()
+    body = {
+        "threadId": "t",
+        "runId": "r",
+        "messages": [{"id": "m", "role": "user", "content": "a"}],
+    }
+    model.reply(REFUND)
+    model.reply("Done.")
+    await site.alice.post("/ag-ui", json=body)
+    [request] = await site.agent.pending()
+    resume = {"interruptId": request.id, "status": "resolved"}
+    assert (await site.alice.post("/ag-ui", json=body | {"resume": [resume]})).status_code == 422
+    resume["payload"] = {"approved": True}
+    assert "Done." in (await site.alice.post("/ag-ui", json=body | {"resume": [resume]})).text
+    assert refunds == [5]
+
+
 async def test_the_module_mirrors_the_store(serve, model):
     site = await serve(actions={"double": lambda session, number: 2 * number})
     for step in ("One.", ToolCall("1", "locate", {}), REFUND, "Two."):

@@ -207,3 +207,25 @@ async def test_an_approver_decides_from_the_inbox(serve, page, model, refunds):
     await button(page, "Approve").click()
     await expect(page.get_by_role("dialog")).to_contain_text("Nothing is waiting.")
     assert await until(lambda: refunds) == [5]
+
+
+async def test_one_of_two_tabs_runs_a_client_tool_and_its_error_is_told(visit, page, model):
+    site, runs = await visit(), []
+    session = await site.alice.start()
+    await page.context.expose_function("count", lambda: runs.append(1))
+    for tab in (page, await page.context.new_page()):
+        await tab.goto(site.url)
+        await tab.evaluate(
+            """async (session) => {
+                const { createChat } = await import("./static/treadle.js");
+                const locate = async () => { await count(); throw new Error("No signal."); };
+                const headers = { authorization: "Bearer alice" };
+                const chat = createChat({ session, headers, tools: { locate } });
+                await new Promise(chat.subscribe);
+            }""",
+            session,
+        )
+    model.reply(ToolCall("1", "locate", {}))
+    model.reply("Where are you?")
+    assert (await site.alice.settled(session)).texts[1] == "No signal."
+    assert runs == [1]

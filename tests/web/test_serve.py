@@ -3,6 +3,7 @@
 import asyncio
 import runpy
 import shutil
+import signal
 import socket
 import subprocess
 from pathlib import Path
@@ -32,7 +33,8 @@ agent = Agent("test-model", tools=[refund], store="desk.db")
 '''
 
 
-async def test_serve_prints_a_link_whose_token_is_needed_and_stops_cleanly():
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+async def test_serve_prints_a_link_whose_token_is_needed_and_stops_cleanly(stop):
     async with serving("echo", "--port", 0) as (process, link):
         url, token = link.split("/#token=")
         assert url.startswith("http://127.0.0.1:") and len(token) >= 32
@@ -43,7 +45,7 @@ async def test_serve_prints_a_link_whose_token_is_needed_and_stops_cleanly():
             async with owner.watch(session) as view:
                 await view.until(lambda: view.phase == "complete")
                 assert (await owner.get(f"/sessions/{session}/steps/1")).is_success
-                process.terminate()
+                process.send_signal(stop)
                 assert await process.communicate() == (b"", b"")
     assert "Hello" in view.texts[-1]
 

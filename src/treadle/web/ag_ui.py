@@ -70,7 +70,8 @@ async def run(visit: Visit) -> EventStream:
     given = await visit.body(_Input)
     exchange = Exchange(visit, given.thread_id, AgUi(given.thread_id, given.run_id))
     last = given.messages[-1] if given.messages else None
-    if last and last.role == "user":
+    resent = last and given.resume and (await exchange.chat.session.state()).knows(last.id)
+    if last and last.role == "user" and not resent:
         await exchange.send(last.id, last.blocks())
     else:
         await exchange.respond([*map(_decision, given.resume or ()), *_answers(given.messages)])

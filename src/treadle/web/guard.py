@@ -11,7 +11,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from treadle.errors import ApprovalClosed, ConfigError, Forbidden, SessionBusy, StoreError
+from treadle.errors import (
+    ApprovalClosed,
+    ConfigError,
+    Forbidden,
+    SessionBusy,
+    StoreError,
+    ToolError,
+)
 from treadle.runtime.host import logger
 
 T = TypeVar("T")
@@ -26,7 +33,13 @@ _HEADERS = {
     "referrer-policy": "same-origin",
     "cache-control": "no-store",
 }
-_STATUS: dict[type, int] = {ApprovalClosed: 409, SessionBusy: 409, Forbidden: 403, ConfigError: 422}
+_STATUS: dict[type, int] = {
+    ApprovalClosed: 409,
+    SessionBusy: 409,
+    Forbidden: 403,
+    ConfigError: 422,
+    ToolError: 422,
+}
 
 
 class Guard:

@@ -25,7 +25,8 @@ _SPANS: HtmlFormatter[str] = HtmlFormatter(nowrap=True)
 
 class _Parser(MarkdownIt):
     def validateLink(self, url: str) -> bool:
-        return bool(_LINK.match(url))
+        # A reference repeats its address at each use, so a long one could multiply the text.
+        return len(url) <= 4096 and bool(_LINK.match(url))
 
 
 @lru_cache(256)
@@ -110,7 +111,8 @@ class Draft:
         if began < Draft._next_render or len(self._source) + len(self._fresh) > _MAX_BLOCK:
             return None
         change = self._render()
-        Draft._next_render = began + 10 * (time.thread_time() - spent)
+        # Up to a second of that allowance can be saved up, so a few drafts never wait.
+        Draft._next_render = max(Draft._next_render, began - 1) + 10 * (time.thread_time() - spent)
         return change
 
     def _render(self) -> dict[str, Any]:

@@ -50,7 +50,7 @@ class Visit:
 
     @classmethod
     async def of(cls, site: Site, request: Request) -> "Visit":
-        user = await resolved(site.authenticate(request))
+        user: object = await resolved(site.authenticate(request))
         if not user:
             message = "You are not signed in. Sign in, or open the link that the server printed."
             raise HTTPException(401, message, {"www-authenticate": "Bearer"})

@@ -126,7 +126,8 @@ class Transcript:
                 if status == "cancelled":
                     self._add_notice(event, "stopped", "Stopped.")
                 elif status == "failed":
-                    self._add_notice(event, "error", event.error or f"{event.error_type} occurred.")
+                    unsaid = f"The turn failed with {event.error_type}. The server's log says more."
+                    self._add_notice(event, "error", event.error or unsaid)
 
     def _add_reply(self, event: log.Event, text: str, *more: Any) -> None:
         if text.strip() or any(more):

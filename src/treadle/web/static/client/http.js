@@ -52,14 +52,19 @@ export function createHttp({ url = ".", headers = {}, credentials } = {}) {
 async function read(response, onEvent) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
-  for (;;) {
-    // The server speaks every 15 s, so a longer silence is a connection that died unnoticed.
-    const silence = setTimeout(() => reader.cancel().catch(() => {}), 45_000);
-    const { value, done } = await reader.read().finally(() => clearTimeout(silence));
-    if (done) return;
-    const lines = value.split("\n");
-    lines[0] = unfinished + lines[0];
-    unfinished = lines.pop();
-    for (const line of lines) if (line.startsWith("data: ")) onEvent(JSON.parse(line.slice(6)));
+  const close = () => reader.cancel().catch(() => {});
+  try {
+    for (;;) {
+      // The server speaks every 15 s, so a longer silence is a connection that died unnoticed.
+      const silence = setTimeout(close, 45_000);
+      const { value, done } = await reader.read().finally(() => clearTimeout(silence));
+      if (done) return;
+      const lines = value.split("\n");
+      lines[0] = unfinished + lines[0];
+      unfinished = lines.pop();
+      for (const line of lines) if (line.startsWith("data: ")) onEvent(JSON.parse(line.slice(6)));
+    }
+  } finally {
+    close();
   }
 }

@@ -18,9 +18,9 @@ export function setInput(text) {
 }
 
 export function showComposer(now, before) {
-  if (now.session !== before.session && !(unconfirmed && !before.session)) {
+  if (now.session !== before.session) {
     input.value = sessionStorage.getItem(draftKey()) ?? "";
-  } else if (now.phase === before.phase && before.connection) return;
+  } else if (now.phase === before.phase) return;
   draw();
 }
 
@@ -79,9 +79,14 @@ async function deliver(text, attachments) {
   const again = unconfirmed?.failed && unconfirmed.content === content;
   const id = again ? unconfirmed.id : crypto.getRandomValues(new Uint32Array(4)).join("-");
   const attempt = (unconfirmed = { content, id, failed: false });
+  const key = draftKey();
   try {
     await (isBusy(chat.getSnapshot()) ? chat.steer : chat.run)(text, { attachments, id });
     if (unconfirmed === attempt) unconfirmed = null;
+    if (sessionStorage.getItem(key) === input.value) {
+      sessionStorage.removeItem(key); // What was typed meanwhile goes with a new chat to its id.
+      onInput();
+    }
   } catch (error) {
     attempt.failed = true;
     throw error;

@@ -35,7 +35,10 @@ export function fileTray(maxBytes, onChange) {
   byId("attach").onclick = () => picker.click();
   picker.onchange = () => add(picker.files).then(() => (picker.value = ""));
   const take = (event, { files }) => files.length && (event.preventDefault(), add(files));
-  byId("input").onpaste = (event) => take(event, event.clipboardData);
+  byId("input").onpaste = (event) => {
+    // Office programs offer a picture of what was copied, beside its text.
+    if (!event.clipboardData.getData("text/plain")) take(event, event.clipboardData);
+  };
   document.ondrop = (event) => take(event, event.dataTransfer);
   document.ondragover = (event) => event.preventDefault();
   return { get: () => files, set };
