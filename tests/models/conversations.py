@@ -33,6 +33,10 @@ def chat_stream(*deltas, finish="stop"):
     return sse(*chunks, {"choices": [{"delta": {}, "finish_reason": finish}]}) + "data: [DONE]\n\n"
 
 
+def fragment(arguments, name=None, **fields):
+    return {"tool_calls": [{"function": {"name": name, "arguments": arguments}, **fields}]}
+
+
 async def read(body, protocol="openai-chat", emit=None, **response):
     """The reply that a client gets from this response, which may be given as JSON data."""
     if isinstance(body, dict):

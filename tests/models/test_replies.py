@@ -6,7 +6,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.models.conversations import HELLO, ask, chat_stream, read, results_of, said, sse
+from tests.models.conversations import (
+    HELLO,
+    ask,
+    chat_stream,
+    fragment,
+    read,
+    results_of,
+    said,
+    sse,
+)
 from tests.support.server import PROTOCOLS, Answer, Call, Server, Think, Verbatim
 from treadle.models.arguments import read_arguments
 from treadle.models.sse import EventSplitter
@@ -51,10 +60,6 @@ async def test_listeners_see_the_same_blocks_in_every_protocol(protocol, stream)
 async def test_finish_reasons_mean_the_same_in_every_protocol(protocol, finish):
     async with Server(Answer("Well", finish=finish)) as server:
         assert (await server.model(protocol).complete(ask())).finish_reason == finish
-
-
-def fragment(arguments, name=None, **fields):
-    return {"tool_calls": [{"function": {"name": name, "arguments": arguments}, **fields}]}
 
 
 A1, A2, B1, B2 = '{"n":', "1}", '{"n"', ":2}"

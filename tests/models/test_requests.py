@@ -148,6 +148,15 @@ def test_thinking_is_put_in_each_providers_terms(name, thinking, fields):
     assert body_of(name, thinking=thinking) == body_of(name) | fields
 
 
+@pytest.mark.parametrize(
+    ("name", "protocol"), [("claude-haiku-4-5", "anthropic"), ("gemini-2.5-flash", "gemini")]
+)
+def test_a_model_behind_a_gateway_thinks_in_its_own_terms(name, protocol):
+    request, options = ask(tools=(ADD,), forced_tool="add"), {"thinking": "low", "max_tokens": 9000}
+    relayed = body_of(name, request, protocol=protocol, base_url="https://a.test/v1", **options)
+    assert relayed == body_of(name, request, **options)
+
+
 def test_a_thinking_budget_stays_below_the_users_cap():
     body = body_of("claude-haiku-4-5", thinking="high", max_tokens=3000)
     assert (body["max_tokens"], body["thinking"]["budget_tokens"]) == (3000, 1500)
@@ -191,6 +200,13 @@ def test_caching_is_marked_only_where_a_provider_needs_it():
     }.items():
         assert json.dumps(body_of(name, request)).count("cache_control") == marks
         assert "cache_control" not in json.dumps(body_of(name))
+
+
+@pytest.mark.parametrize("name", ["claude-opus-5-6", "anthropic/claude-opus-5.6"])
+def test_every_cache_mark_has_the_lifetime_that_was_asked_for(name):
+    options = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
+    sent = json.dumps(body_of(name, ask(system="Be brief."), cache=True, options=options))
+    assert sent.count('"ttl": "1h"') == sent.count("cache_control") > 1
 
 
 def test_web_search_that_a_provider_lacks_is_an_error():
@@ -299,13 +315,35 @@ SCHEMAS = {
 }
 
 
+@pytest.mark.parametrize("name", ["claude-opus-5-6", "kimi-k3"])
 @pytest.mark.parametrize("kind", SCHEMAS)
-def test_a_schema_is_adapted_without_narrowing_it(kind):
+def test_a_schema_is_adapted_without_narrowing_it(kind, name):
     schema, valid, invalid = SCHEMAS[kind]
     before = json.dumps(schema)
-    body = body_of("claude-opus-5-6", ask(tools=(ToolSpec("f", "", schema),)))
+    body = body_of(name, ask(tools=(ToolSpec("f", "", schema),)), protocol="anthropic")
     check("anthropic", body)
     sent = jsonschema_rs.validator_for(body["tools"][0]["input_schema"], offline=True)
     assert all(map(sent.is_valid, valid))
     assert not sent.is_valid(invalid)
     assert json.dumps(schema) == before
+
+
+def test_kimi_is_told_each_type_where_it_looks_for_it():
+    text = {"type": "string"}
+    fields = {
+        "choice": {"enum": ["a"]},
+        "either": text | {"anyOf": [{"minLength": 2}, {"const": ""}]},
+        "named": text | {"$ref": "#/$defs/T", "description": "A text."},
+        "pair": {"type": "array", "items": [text, text]},
+        "anything": {},
+    }
+    tool = ToolSpec("f", "", {"properties": fields, "$defs": {"T": text}})
+    sent = body_of("kimi-k3", ask(tools=(tool,)))["tools"][0]["function"]["parameters"]
+    kinds = ("string", "number", "boolean", "array", "object", "null")
+    assert sent["properties"] == {
+        "choice": text | {"enum": ["a"]},
+        "either": {"anyOf": [text | {"minLength": 2}, text | {"const": ""}]},
+        "named": {"$ref": "#/$defs/T", "description": "A text."},
+        "pair": {"type": "array", "prefixItems": [text, text]},
+        "anything": {"anyOf": [{"type": kind} for kind in kinds]},
+    }

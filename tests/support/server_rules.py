@@ -131,7 +131,8 @@ class _Reading:
 
     def openai_chat(self, body):
         for tool in body.get("tools", ()):
-            self.tool(tool["function"]["name"], tool["function"]["parameters"])
+            if tool["type"] == "function":
+                self.tool(tool["function"]["name"], tool["function"]["parameters"])
         if isinstance(body.get("tool_choice"), dict):
             self.seen.forced_tool = body["tool_choice"]["function"]["name"]
         for place, message in enumerate(body["messages"]):

@@ -45,12 +45,20 @@ class Block:
 
 
 class ReplyBuilder:
-    def __init__(self, emit: Emit | None, tool_names: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        emit: Emit | None,
+        tool_names: Mapping[str, str] | None = None,
+        searching: bool = False,
+    ) -> None:
         self.emit = emit
         self.tool_names = tool_names or {}
         """The real names of the tools that go by another on the wire."""
+        self.searching = searching
+        """The request asked for a web search."""
         self.blocks: list[Block | Part] = []
         self.usage = Usage()
+        self.billed: float | None = None
         self.finish_reason: FinishReason | None = None
         self.raw_finish_reason: str | None = None
         self.refusal = ""

@@ -18,8 +18,8 @@ from treadle.models.protocols import get_protocol
 from treadle.models.protocols.base import Json, WireProtocol
 from treadle.models.quirks import merged, thinking_level
 from treadle.models.request import Request
-from treadle.models.schemas import portable, wire_name
-from treadle.models.target import SECRET_NAME, Target, without_secrets
+from treadle.models.schemas import portable, wire_name, with_types
+from treadle.models.target import SECRET_NAME, Target, secrets_in, without_secrets
 from treadle.types.live import Emit
 from treadle.types.messages import File, Image, Message, ToolResult
 from treadle.types.reply import Reply
@@ -31,27 +31,28 @@ if TYPE_CHECKING:
 logger = logging.getLogger("treadle.models")
 
 MAX_TOOL_SETS = 256
-_tool_sets: dict[tuple[int, WireProtocol], "_ToolSet"] = {}
+_tool_sets: dict[tuple[int, WireProtocol, bool], "_ToolSet"] = {}
 
 
 class _ToolSet:
     """Tools as a protocol writes them. Agents keep one tuple, so its identity is the key."""
 
-    def __init__(self, specs: tuple[ToolSpec, ...], protocol: WireProtocol) -> None:
+    def __init__(self, specs: tuple[ToolSpec, ...], protocol: WireProtocol, typed: bool) -> None:
         self.specs = specs  # Held, so that no other tuple can take its id.
         self.real_names = {wire_name(spec.name): spec.name for spec in specs}
-        adapted = (
-            ToolSpec(wire_name(s.name), s.description, portable(s.parameters)) for s in specs
-        )
-        self.encoded = [Raw(to_json(protocol.tool(spec))) for spec in adapted]
+        self.encoded = []
+        for spec in specs:
+            schema = with_types(portable(spec.parameters)) if typed else portable(spec.parameters)
+            adapted = ToolSpec(wire_name(spec.name), spec.description, schema)
+            self.encoded.append(Raw(to_json(protocol.tool(adapted))))
 
     @classmethod
-    def of(cls, specs: tuple[ToolSpec, ...], protocol: WireProtocol) -> "_ToolSet":
-        key = (id(specs), protocol)
+    def of(cls, specs: tuple[ToolSpec, ...], protocol: WireProtocol, typed: bool) -> "_ToolSet":
+        key = (id(specs), protocol, typed)
         if (found := _tool_sets.get(key)) is None:
             if len(_tool_sets) >= MAX_TOOL_SETS:
                 _tool_sets.clear()
-            found = _tool_sets[key] = cls(specs, protocol)
+            found = _tool_sets[key] = cls(specs, protocol, typed)
         return found
 
 
@@ -63,7 +64,6 @@ class Endpoint(Backend):
         self._route: Route | None = None
         self._secrets: list[str] = []
         self._output: tuple[Json, Json | None] | None = None
-        self._is_usual_protocol = target.protocol == target.provider.protocol
 
     def prepare(self, request: Request, native: Request) -> PreparedRequest:
         body, _, _ = self._encode(request, native)
@@ -74,28 +74,29 @@ class Endpoint(Backend):
         return PreparedRequest(url, headers, json.decode(body))
 
     async def begin(self, request: Request, native: Request) -> Attempt:
-        from treadle.models.transport import Exchange
-
         route = self._route or await self._connect()
         body, tools, origin = self._encode(request, native)
         target = self.target
         pricing = self.options.pricing or target.provider.pricing
 
         async def attempt(emit: Emit | None) -> Reply:
-            reply = ReplyBuilder(emit, tools.real_names)
+            reply = ReplyBuilder(emit, tools.real_names, bool(request.settings.web_search))
             parser = self.protocol.parser(reply)
             try:
-                await Exchange(route, parser).run(body)
+                await route.exchange(parser).run(body)
                 parser.finish()
+                if not target.quirks.reports_cost:  # Elsewhere the unit is anyone's guess.
+                    reply.billed = None
                 built = reply.build(target.model, target.provider.name, origin, pricing)
                 # A field of the wrong type would be saved, and then make its log unreadable.
                 return convert(to_builtins(built), Reply, strict=False)
             except ModelError as error:
-                raise self._attributed(error, request) from None
+                failed = self._attributed(error, request)
             except (AttributeError, TypeError, ValidationError) as error:
                 if not _arose_in_reading(error):
                     raise
-                raise self._attributed(unreadable(error), request) from error
+                failed = self._attributed(unreadable(error), request)
+            raise failed  # Out here it has no context, in which a key could still be found.
 
         return attempt
 
@@ -114,7 +115,7 @@ class Endpoint(Backend):
         thinks = quirks.thinks_by_default if level is None else level != "off"
         allowed = ("always",) if thinks else ("always", "without_thinking")
 
-        tools = _ToolSet.of(request.tools, protocol)
+        tools = _ToolSet.of(request.tools, protocol, quirks.strict_types)
         if request.forced_tool:
             name = wire_name(request.forced_tool)
             if quirks.forced_tool in allowed:
@@ -142,15 +143,10 @@ class Endpoint(Backend):
                 request = asking_for_output(request)
 
         body = protocol.body(request, target, history.items, tools.encoded, self.options.stream)
-        thinking = (self._is_usual_protocol and quirks.thinking) or protocol.thinking
-        usual = self._is_usual_protocol and quirks.fields
-        for fields in (usual, level and thinking.fields(level), output):
+        thinking = quirks.thinking or protocol.thinking
+        for fields in (quirks.fields, level and thinking.fields(level), output, settings.options):
             if fields:
                 body = merged(body, fields)
-        if settings.options:
-            extra_tools = settings.options.get("tools")  # The provider's own go beside ours.
-            both = {"tools": [*body.get("tools", ()), *extra_tools]} if extra_tools else {}
-            body = merged(body, settings.options | both)
         return to_json(protocol.finish_body(body)), tools, origin
 
     def _sampling(self, settings: Settings, accepted: bool) -> Settings:
@@ -179,7 +175,8 @@ class Endpoint(Backend):
 
     @cached_property
     def _headers(self) -> dict[str, str]:
-        own = self.target.provider.headers if self._is_usual_protocol else {}
+        provider = self.target.provider
+        own = provider.headers if self.target.protocol == provider.protocol else {}
         basic = {"Content-Type": "application/json", "User-Agent": "treadle"}
         return _overlaid(basic | self.protocol.headers() | own, self.options.headers or {})
 
@@ -222,6 +219,7 @@ class Endpoint(Backend):
         secrets = [
             value.split(" ")[-1] for name, value in headers.items() if SECRET_NAME.search(name)
         ]
+        secrets += secrets_in(base_url)
         self._secrets = [secret for secret in secrets if len(secret) >= 6]
         self._route = Route(
             self._url(base_url),

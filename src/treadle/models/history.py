@@ -14,7 +14,6 @@ from treadle.models.schemas import wire_name
 from treadle.models.target import Target
 from treadle.types.data import encodable
 from treadle.types.messages import (
-    Content,
     File,
     Message,
     Opaque,
@@ -31,7 +30,7 @@ NO_RESULT = "No result was recorded for this call, so whether it ran is unknown.
 OPENING = Text("(The conversation begins.)")
 BLANK = Text("(empty message)")
 
-_TEXT_TYPE = re.compile(r"text/|application/(.*\+)?(json|xml|yaml|toml)\b", re.IGNORECASE)
+_TEXT_TYPE = re.compile(r"text/|application/(.*\+)?(x-)?((nd)?json|xml|yaml|toml)\b", re.IGNORECASE)
 _encode = msgspec.json.Encoder().encode
 
 
@@ -153,10 +152,8 @@ class History:
                     continue
                 if type(part) is Text and not part.text and not part.state:
                     continue
-            elif type(part) is ToolResult and File in map(type, part.content):
-                part = replace(part, content=tuple(map(_readable, part.content)))
-            elif type(part) is File:
-                part = _readable(part)
+            else:
+                part = readable(part)
             parts.append(part)
         return parts
 
@@ -172,11 +169,13 @@ class History:
         return ToolCall(id, name, call.arguments or {}, state=call.state)
 
 
-def _readable(block: Content) -> Content:
-    """A text file goes as text, since most providers take no file but a PDF."""
-    if type(block) is File and block.data and _TEXT_TYPE.match(block.media_type):
-        return Text(f"[File: {block.label}]\n{block.data.decode('utf-8-sig', 'replace')}")
-    return block
+def readable(part: Any) -> Any:
+    """The part with its text files as text, since most providers take no file but a PDF."""
+    if type(part) is ToolResult and File in map(type, part.content):
+        return replace(part, content=tuple(map(readable, part.content)))
+    if type(part) is File and not part.url and _TEXT_TYPE.match(part.media_type):
+        return Text(f"[File: {part.label}]\n{part.data.decode('utf-8-sig', 'replace')}")
+    return part
 
 
 def _has_substance(part: Part) -> bool:

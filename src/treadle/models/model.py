@@ -238,7 +238,10 @@ class Model:
     def has_price(self) -> bool:
         """Whether its replies, and those of its fallbacks, can be priced."""
         target = self._target
-        priced = bool(self._options.pricing or (target and target.provider.pricing))
+        priced = bool(
+            self._options.pricing
+            or (target and (target.provider.pricing or target.quirks.reports_cost))
+        )
         if not priced and self._is_listable():
             from treadle.types.list_prices import is_listed
 
@@ -288,9 +291,10 @@ def _target_of(name: str, options: dict[str, Any]) -> Target:
 
 def _overridden(name: str, base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """`base` with `changes`, less the credentials that were meant for another host."""
+    if "api_key_env" in changes:
+        base = {key: value for key, value in base.items() if key != "api_key"}
     if "base_url" not in changes and "provider" not in changes:
-        kept = {k: v for k, v in base.items() if k != "api_key" or "api_key_env" not in changes}
-        return kept | changes
+        return base | changes
     before, after = _target_of(name, base), _target_of(name, base | changes)
     if same_server(before.base_url, after.base_url):
         return base | changes

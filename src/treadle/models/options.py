@@ -13,7 +13,8 @@ class Options(Data, frozen=True, kw_only=True):
     protocol: str | None = None
     base_url: str | None = None
     api_key: str | None = None
-    api_key_env: str | None = None
+    api_key_env: Annotated[str, Meta(pattern=r"^[A-Za-z_]\w*$")] | None = None
+    """A key that is put here by mistake would be shown as the name of an unset variable."""
     headers: dict[str, str] | None = None
     context_window: Annotated[int, Meta(gt=0)] | None = None
     stream: bool = True

@@ -94,9 +94,19 @@ def _proxy_from_environment(url: URL) -> str | None:
     proxy = proxies.get(url.scheme) or proxies.get("all")
     if not proxy or proxy_bypass(url.raw_authority):
         return None
-    if proxy.startswith("socks"):
-        raise ConfigError("SOCKS proxies are not supported. Set HTTPS_PROXY to an HTTP proxy.")
-    return proxy if "://" in proxy else f"http://{proxy}"
+    return proxy_url(proxy)
+
+
+def proxy_url(proxy: str) -> str:
+    """No error quotes it, since it may hold a password."""
+    url = proxy.strip() if "://" in proxy else f"http://{proxy.strip()}"
+    with suppress(ValueError):
+        if URL(url).scheme in ("http", "https") and URL(url).host:
+            return url
+    raise ConfigError(
+        "The proxy is not an address like 'http://proxy.example.com:3128'; SOCKS is not supported. "
+        "Change proxy=, or HTTPS_PROXY."
+    )
 
 
 def tls_context(ca_file: str | None) -> ssl.SSLContext | bool:

@@ -55,6 +55,7 @@ _TYPE_SWITCH = ThinkingFields(
 _TYPE_AND_EFFORT = replace(_TYPE_SWITCH, effort="reasoning_effort", efforts=_LOW_HIGH_MAX)
 _ALWAYS_THINKS = replace(_TYPE_AND_EFFORT, on={}, off={"reasoning_effort": "low"})
 _GLM_THINKS = {"thinking": {"type": "enabled", "clear_thinking": False}}
+_GLM_SEARCH = {"type": "web_search", "web_search": {"enable": True, "search_result": True}}
 _CLAUDE_BUDGET = replace(
     _TYPE_SWITCH,
     on={"thinking": {"type": "enabled", "budget_tokens": 8192}},
@@ -98,7 +99,9 @@ UNLISTED = Provider(
     needs_key=False,
     model_quirks={
         **_OPENAI_MODELS,
+        r"claude-": {"forced_tool": "without_thinking", "sampling": "without_thinking"},
         _CLAUDE_ALWAYS_THINKS: {"forced_tool": "never", "sampling": "never"},
+        r"kimi-": {"strict_types": True},
     },
 )
 """Stands for any host that is in no row. Behind a gateway, models keep their own quirks."""
@@ -222,10 +225,12 @@ _ROWS = (
                 efforts=efforts("minimal", "low", "medium", "high", "xhigh"),
             ),
             web_search_fields={"plugins": [{"id": "web"}]},
+            reports_cost=True,
         ),
         model_quirks={
             r"^openai/": {"structured_output": "always"},
             r"^(anthropic|qwen)/": {"cache_marks": True, "forced_tool": "without_thinking"},
+            r"^moonshotai/": {"strict_types": True},
             _CLAUDE_ALWAYS_THINKS: {"forced_tool": "never"},
         },
     ),
@@ -243,6 +248,7 @@ _ROWS = (
             sampling="never",
             forced_tool="never",
             needs_reasoning=True,
+            strict_types=True,
             call_id_pattern=r"functions\.[\w-]+:\d+",
             call_id_format="functions.{name}:{number}",
         ),
@@ -279,6 +285,7 @@ _ROWS = (
             forced_tool="never",
             # Without tool_stream, long arguments arrive whole, after minutes of silence.
             stream_fields={"stream_options": {"include_usage": True}, "tool_stream": True},
+            web_search_fields={"tools": [_GLM_SEARCH]},
         ),
         model_quirks={
             r"glm-(4|5(\.[0-2])?($|-))": {"thinking": replace(_TYPE_SWITCH, on=_GLM_THINKS)}
@@ -302,6 +309,10 @@ _ROWS = (
         ("GROQ_API_KEY",),
         default_model="openai/gpt-oss-120b",
         quirks=replace(_PLAIN, max_tokens_field="max_completion_tokens"),
+        model_quirks={
+            "gpt-oss": {"web_search_fields": {"tools": [{"type": "browser_search"}]}},
+            "compound": {"web_search_fields": {}},  # It searches unasked.
+        },
     ),
     Provider(
         "mistral",
@@ -328,7 +339,7 @@ _ROWS = (
         protocol="openai-responses",
         models="grok-",
         default_model="grok-4.7",
-        quirks=Quirks(structured_output="always"),
+        quirks=Quirks(structured_output="always", reports_cost=True),
     ),
     Provider(
         "ollama",

@@ -22,13 +22,15 @@ def thinking_level(thinking: Thinking | None) -> str | None:
 
 
 def merged(body: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
-    """Lay `fields` over `body`, object by object. `None` removes a field."""
+    """Lay `fields` over `body`, object by object. `None` removes a field, and `tools` add up."""
     result = dict(body)
     for key, value in fields.items():
         if value is None:
             result.pop(key, None)
         elif isinstance(value, dict) and isinstance(result.get(key), dict):
             result[key] = merged(result[key], value)
+        elif key == "tools" and key in result:
+            result[key] = [*result[key], *value]
         else:
             result[key] = value
     return result
@@ -82,6 +84,10 @@ class Quirks(Data, frozen=True, kw_only=True):
     call_id_pattern: str = r"[A-Za-z0-9_-]{1,40}"
     call_id_format: str = "c{number:08}"
     """For a call whose own id is taken or does not match the pattern."""
+    strict_types: bool = False
+    """In a tool's schema, each part must state its type, and not beside `anyOf` or `$ref`."""
+    reports_cost: bool = False
+    """A reply's usage says what was charged for it."""
     default_max_tokens: int = 8192
     """For a protocol that requires a cap."""
 

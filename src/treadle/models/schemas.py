@@ -9,6 +9,17 @@ from zlib import crc32
 
 Schema = dict[str, Any]
 
+JSON_TYPES = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+
+_IMPLIED_TYPES = {"properties": "object", "items": "array", "prefixItems": "array"}
 _VALID_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 _COMBINATORS = ("allOf", "anyOf", "oneOf")
 _NOT_AT_ROOT = (*_COMBINATORS, "not", "enum", "const", "if", "then", "else")
@@ -64,6 +75,54 @@ def strict(schema: Schema) -> Schema | None:
 
     closed = _rewritten(schema, close)
     return closed if possible and not _is_recursive(closed) else None
+
+
+def with_types(schema: Schema) -> Schema:
+    """`schema` as Kimi's validator wants it. Rules that it refuses are left to our own."""
+
+    def state(node: Schema) -> Schema:
+        if "$ref" in node:
+            return {key: node[key] for key in ("$ref", "description") if key in node}
+        for key in ("not", "if", "then", "else"):
+            node.pop(key, None)
+        if isinstance(items := node.get("items"), list):  # A tuple, in the older spelling.
+            node["prefixItems"] = items
+        if isinstance(items, list | bool) or items == {}:
+            del node["items"]
+        if "oneOf" in node and "anyOf" not in node:
+            node["anyOf"] = node.pop("oneOf")
+        if "anyOf" in node:
+            node.pop("type", None)
+        elif "type" not in node:
+            forms = _typed_forms(node)
+            node = {key: value for key, value in node.items() if key not in ("enum", "const")}
+            node |= forms[0] if len(forms) == 1 else {"anyOf": forms}
+        return node
+
+    def hand_down(node: Schema) -> Schema:
+        for key in ("anyOf", "oneOf") if "type" in node else ():
+            if key in node:
+                kind = {"type": node["type"]}
+                node[key] = [kind | each if isinstance(each, dict) else each for each in node[key]]
+        return node
+
+    typed: Schema = _rewritten(_rewritten(schema, hand_down), state)
+    return typed
+
+
+def _typed_forms(node: Schema) -> list[Schema]:
+    """A schema for each type that an untyped one stands for."""
+    values: dict[str, list[Any]] = {}
+    for value in choices(node):
+        values.setdefault(JSON_TYPES.get(type(value), "string"), []).append(value)
+    if values:
+        return [{"type": kind, "enum": each} for kind, each in values.items()]
+    implied = [kind for key, kind in _IMPLIED_TYPES.items() if key in node]
+    return [{"type": kind} for kind in implied[:1] or JSON_TYPES.values() if kind != "integer"]
+
+
+def choices(schema: Schema) -> list[Any]:
+    return [schema["const"]] if "const" in schema else list(schema.get("enum", ()))
 
 
 def object_root(schema: Schema) -> Schema | None:

@@ -2,14 +2,16 @@
 
 import os
 import re
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
+
+from msgspec.structs import replace
 
 from treadle.errors import ConfigError, unknown_name
 from treadle.models.providers import PROVIDERS, UNLISTED, Provider, provider_named
 from treadle.models.quirks import Quirks
 from treadle.types.data import Data
 
-SECRET_NAME = re.compile("auth|key|token|secret|cookie|passw|sig|credential", re.IGNORECASE)
+SECRET_NAME = re.compile("auth|key|token|secret|cookie|passw|sig|credential|^code=", re.IGNORECASE)
 # Many programs use these ports, so they say nothing about the provider.
 _COMMON_HOSTS = ("localhost:8000", "localhost:8080")
 
@@ -33,19 +35,27 @@ def find_target(name: str, provider: str | None, protocol: str | None, url: str 
     if colon and (prefixed := provider_named(prefix)) and row in (None, prefixed):
         row, name = prefixed, rest
     if url:
-        _check_url(url)
+        _check_url(url, "base_url")
     row = row or (_provider_at(url) if url else _provider_of(name))
     if not name and row.name != "local" and not (name := row.default_model):
         raise ConfigError(f"No model is named. Write '{row.name or 'PROVIDER'}:MODEL'.")
-    url = url or os.environ.get(row.url_variable, "").strip() or row.base_url
+    if not url and (url := os.environ.get(row.url_variable, "").strip()):
+        _check_url(url, row.url_variable)
+    url = url or row.base_url
     if row.name == "azure" and url and not urlsplit(url).path.strip("/"):
-        url = f"{url.rstrip('/')}/openai/v1"
+        url = urlsplit(url)._replace(path="/openai/v1").geturl()
     if not protocol:  # Gemini's Chat endpoint, and Azure's by deployment, show in the path.
         is_chat = row.name in ("gemini", "azure") and re.search(r"beta/openai|/deployments/", url)
         protocol = "openai-chat" if is_chat else row.protocol
     protocol = protocol.lower()
     origin = f"{protocol} {row.name or host_of(url)} {name}"
-    return Target(name, row, protocol, url.rstrip("/"), row.quirks_of(name), origin)
+    quirks = row.quirks_of(name)
+    if row is UNLISTED and protocol in ("anthropic", "gemini"):
+        # A gateway passes thinking fields on, so they are those of the protocol's own provider.
+        quirks = replace(quirks, thinking=PROVIDERS.current[protocol].quirks_of(name).thinking)
+    elif protocol != row.protocol:
+        quirks = replace(quirks, thinking=None, fields={})
+    return Target(name, row, protocol, url.rstrip("/"), quirks, origin)
 
 
 def host_of(url: str) -> str:
@@ -60,7 +70,7 @@ def serves(provider: Provider, url: str) -> bool:
     """Whether `url` is the provider's own, and so may be given its key."""
     if same_server(url, provider.base_url):
         return True
-    secure = url.startswith("https:") or not provider.needs_key
+    secure = url.startswith("https:") or urlsplit(url).hostname in ("localhost", "127.0.0.1")
     return bool(secure and provider.hosts and re.fullmatch(provider.hosts, host_of(url)))
 
 
@@ -70,17 +80,24 @@ def without_secrets(url: str) -> str:
     return f"{address}?{'&'.join(kept)}" if kept else address
 
 
-def _check_url(url: str) -> None:
+def secrets_in(url: str) -> list[str]:
+    """The values that `without_secrets` leaves out, as written and as a server reads them."""
+    pairs = filter(SECRET_NAME.search, url.partition("?")[2].split("&"))
+    values = [pair.partition("=")[2] for pair in pairs]
+    return [*values, *map(unquote, values)]
+
+
+def _check_url(url: str, source: str) -> None:
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         valid = False
-    if "@" in url.partition("//")[2].partition("/")[0]:
-        raise ConfigError("base_url holds a user name or password. Use api_key= or headers=.")
+    if "@" in (parts.netloc if valid else url):
+        raise ConfigError(f"{source} holds a user name or password. Use api_key= or headers=.")
     if not valid:
         raise ConfigError(
-            f"base_url {without_secrets(url)!r} is not an address like 'http://localhost:8000/v1'."
+            f"{source} {without_secrets(url)!r} is not an address like 'http://localhost:8000/v1'."
         )
 
 

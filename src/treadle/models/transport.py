@@ -10,7 +10,7 @@ from yarl import URL
 
 from treadle.errors import ModelError
 from treadle.models.failures import failure, unreadable
-from treadle.models.pool import current_pool, tls_context
+from treadle.models.pool import current_pool, proxy_url, tls_context
 from treadle.models.protocols.base import Parser
 from treadle.models.sse import EventSplitter
 
@@ -41,8 +41,11 @@ class Route:
         self.headers = headers
         self.stall_timeout = stall_timeout
         self.max_bytes = max_bytes
-        self.proxy = proxy
+        self.proxy = proxy and proxy_url(proxy)
         self.tls = tls_context(ca_file) if self.url.scheme == "https" else True
+
+    def exchange(self, parser: Parser) -> "Exchange":
+        return Exchange(self, parser)
 
 
 class Exchange:

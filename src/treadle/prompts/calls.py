@@ -95,7 +95,7 @@ def _prepare(
         strategy=strategy or rendered.strategy,
         settings=rendered.settings | as_settings(settings),
     )
-    model = model or rendered.model
+    model = model or rendered.model or ("" if options.get("provider") else None)
     if isinstance(model, str):
         return Model(model, **options), request
     return as_model(model).replace(**options) if options else as_model(model), request

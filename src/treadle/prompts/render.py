@@ -1,6 +1,6 @@
 """From a tree of components to the system text, tools and messages of a request."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -30,6 +30,13 @@ class Rendered(Struct, frozen=True, repr_omit_defaults=True):
     model: "Model | str | None" = None
     strategy: str | None = None
     settings: Settings = Settings()
+    skills: Mapping[str, Skill] = {}
+    skill_tools: tuple[str, ...] = ()
+    """The names of the tools that `UseSkillTool` declared."""
+
+    def tools_beside(self, taken: Container[str]) -> list[Tool]:
+        """The tools, less those for skills that something else already provides."""
+        return [t for t in self.tools if t.name not in self.skill_tools or t.name not in taken]
 
 
 def render(prompt: Node, *, resolve_skills: bool | str | Iterable[str] = ()) -> Rendered:
@@ -121,16 +128,19 @@ class _Tree:
         resolved = _resolved(skills, resolve_skills)
         resolved |= {s.name for s in self.system if isinstance(s, Skill) and s.resolve}
         paragraphs = [text for text in self.system if isinstance(text, str) and text.strip()]
+        has_tool = any(isinstance(node, UseSkillTool) for node in self.tools)
+        skill_tools = skills.tools() if has_tool else []
         if skills:
-            has_tool = any(isinstance(node, UseSkillTool) for node in self.tools)
             paragraphs.append(skills.section(resolved, has_tool=has_tool))
         return Rendered(
             encodable("\n\n".join(paragraphs)),
-            _tools(self.tools, skills) if self.tools else (),
+            _tools(self.tools, skill_tools),
             tuple(self.messages),
             self.model,
             self.strategy,
             self.settings,
+            skills,
+            tuple(tool.name for tool in skill_tools),
         )
 
 
@@ -143,13 +153,13 @@ def _resolved(skills: Catalogue, wanted: bool | str | Iterable[str]) -> set[str]
     return names
 
 
-def _tools(nodes: list[Any], skills: Catalogue) -> tuple[Tool, ...]:
+def _tools(nodes: list[Any], skill_tools: list[Tool]) -> tuple[Tool, ...]:
     """Two components may bring the same tool, but not two tools of one name."""
     tools: dict[str, Tool] = {}
     sources: dict[str, Any] = {}
     for node in nodes:
         if isinstance(node, UseSkillTool):
-            source, found = UseSkillTool, skills.tools()
+            source, found = UseSkillTool, skill_tools
         else:
             source, found = node, [as_tool(node)]
         for tool in found:

@@ -7,6 +7,7 @@ from pathlib import Path, PureWindowsPath
 
 from treadle.errors import ConfigError, ToolError, unknown_name
 from treadle.tools.base import Tool
+from treadle.tools.context import Context
 from treadle.tools.function import tool
 from treadle.types.messages import File, Image
 
@@ -128,27 +129,34 @@ class Catalogue(dict[str, Skill]):
             tools.append(tool(self.read_skill_resource, read_only=True, granted=True))
         return tools
 
-    def use_skill(self, skill_name: str) -> str:
+    def use_skill(self, skill_name: str, context: Context) -> str:
         """Load the full instructions of a skill.
 
         Args:
             skill_name: Its name in the list of skills.
         """
-        return self._find(skill_name).instructions
+        return self._find(skill_name, context).instructions
 
-    def read_skill_resource(self, skill_name: str, path: str) -> str | Image | File:
+    def read_skill_resource(
+        self, skill_name: str, path: str, context: Context
+    ) -> str | Image | File:
         """Read a file that belongs to a skill.
 
         Args:
             skill_name: The name of the skill.
             path: The file, as the skill's instructions name it.
         """
-        return self._find(skill_name).read(path)
+        return self._find(skill_name, context).read(path)
 
-    def _find(self, name: str) -> Skill:
-        if name not in self:
-            raise ToolError(unknown_name("skill", name, self))
-        return self[name]
+    def _find(self, name: str, context: Context) -> Skill:
+        """An agent has one `use_skill`, so a plugin's answers for the instructions' skills too."""
+        known: dict[str, Skill] = {
+            **self,
+            **(context.turn._instructions.skills if context.turn else {}),
+        }
+        if name not in known:
+            raise ToolError(unknown_name("skill", name, known))
+        return known[name]
 
 
 def _pointer(instructions: str) -> str:

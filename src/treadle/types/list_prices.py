@@ -27,7 +27,7 @@ def _find(model_id: str, provider: str) -> tuple[Provider, ModelInfo] | None:
 
 
 def is_listed(model_id: str, provider: str) -> bool:
-    return list_cost(Usage(1, 1), model_id, provider, None) is not None
+    return list_cost(Usage(1, 1), model_id, provider) is not None
 
 
 def list_window(model_id: str, provider: str) -> int | None:
@@ -35,7 +35,9 @@ def list_window(model_id: str, provider: str) -> int | None:
     return found[1].context_window if found else None
 
 
-def list_cost(usage: Usage, model_id: str, provider: str, at: datetime | None) -> float | None:
+def list_cost(
+    usage: Usage, model_id: str, provider: str, at: datetime | None = None, tier: str = ""
+) -> float | None:
     """USD at the prices of the time `at`, or `None` if something was used that is not listed."""
     if (found := _find(model_id, provider)) is None:
         return None
@@ -44,10 +46,14 @@ def list_cost(usage: Usage, model_id: str, provider: str, at: datetime | None) -
         output_tokens=usage.output_tokens,
         cache_read_tokens=usage.cache_read_tokens or None,
         cache_write_tokens=usage.cache_write_tokens or None,
+        cache_write_1h_tokens=usage.cache_write_1h_tokens or None,
         web_searches=usage.web_search_requests or None,
     )
+    terms = {"service_tier": tier, "speed": tier} if tier else None
     try:
-        price = found[1].calc_price(counts, found[0], genai_request_timestamp=at)
+        price = found[1].calc_price(
+            counts, found[0], genai_request_timestamp=at, price_context=terms
+        )
     except ValueError:  # The counts contradict each other.
         return None
     if (

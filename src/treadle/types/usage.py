@@ -16,6 +16,8 @@ class Usage(Data, frozen=True):
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     web_search_requests: int = 0
+    cache_write_1h_tokens: int = 0
+    """Those of the written tokens that are kept for an hour, at a higher rate."""
 
     @property
     def total_tokens(self) -> int:
@@ -26,7 +28,7 @@ class Usage(Data, frozen=True):
 
 
 class Pricing(Data, frozen=True):
-    """USD a million tokens. A cache rate that is left out is the input rate."""
+    """USD a million tokens. Left out, `cache_read` and `cache_write` are the input rate."""
 
     input: float
     output: float
@@ -34,20 +36,27 @@ class Pricing(Data, frozen=True):
     cache_write: float | None = None
     web_search: float | None = None
     """USD a thousand requests."""
+    cache_write_1h: float | None = None
 
 
 def cost(usage: Usage, pricing: Pricing) -> float | None:
     """The cost in USD, or `None` if something was used that has no rate."""
-    if usage.web_search_requests and pricing.web_search is None:
-        return None
     read, written = usage.cache_read_tokens, usage.cache_write_tokens
-    tokens = (
-        (usage.input_tokens - read - written) * pricing.input
-        + read * (pricing.input if pricing.cache_read is None else pricing.cache_read)
-        + written * (pricing.input if pricing.cache_write is None else pricing.cache_write)
-        + usage.output_tokens * pricing.output
+    for_an_hour = usage.cache_write_1h_tokens
+    items = (
+        (usage.input_tokens - read - written, pricing.input),
+        (read, pricing.input if pricing.cache_read is None else pricing.cache_read),
+        (
+            written - for_an_hour,
+            pricing.input if pricing.cache_write is None else pricing.cache_write,
+        ),
+        (for_an_hour, pricing.cache_write_1h),
+        (usage.output_tokens, pricing.output),
+        (usage.web_search_requests * 1000, pricing.web_search),
     )
-    return tokens / 1e6 + usage.web_search_requests * (pricing.web_search or 0) / 1e3
+    if any(count and rate is None for count, rate in items):
+        return None
+    return sum(count * (rate or 0) for count, rate in items) / 1e6
 
 
 class Charge(Data, frozen=True):
@@ -59,9 +68,15 @@ class Charge(Data, frozen=True):
     pricing: Pricing | None = None
     at: float | None = None
     """When it was made: list prices change, some by the hour."""
+    billed: float | None = None
+    """USD, where the provider said what it charged."""
+    tier: str = ""
+    """The service tier or speed that it was served at, such as `flex` or `fast`."""
 
     @property
     def cost(self) -> float | None:
+        if self.billed is not None and not self.pricing:
+            return self.billed
         if not self.usage.total_tokens:  # No usage was reported, so the cost is unknown.
             return None
         if self.pricing:
@@ -69,7 +84,7 @@ class Charge(Data, frozen=True):
         from treadle.types.list_prices import list_cost  # Slow to import.
 
         at = datetime.fromtimestamp(self.at, UTC) if self.at else None
-        return list_cost(self.usage, self.model_id, self.provider, at)
+        return list_cost(self.usage, self.model_id, self.provider, at, self.tier)
 
 
 def total_cost(charges: Iterable[Charge]) -> float | None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Raw, Struct, json
 
-from treadle.errors import ContextOverflow, ModelError
+from treadle.errors import ModelError
 from treadle.models.arguments import read_arguments
 from treadle.models.builder import Block, ReplyBuilder
 from treadle.models.failures import failure
@@ -14,7 +14,7 @@ from treadle.models.protocols.base import (
     Parser,
     WireProtocol,
     base64,
-    file_as_text,
+    cache_mark,
     present,
     with_options,
 )
@@ -27,7 +27,6 @@ from treadle.types.reply import FinishReason
 from treadle.types.settings import ToolSpec
 from treadle.types.usage import Usage
 
-_CACHED = {"cache_control": {"type": "ephemeral"}}
 _WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 _MIN_BUDGET = 1024
 _FINISH: dict[str, FinishReason] = {
@@ -48,6 +47,8 @@ class Delta(Struct, gc=False):
     stop_sequence: str | None = None
     stop_details: Json | None = None
     container: Json | None = None
+    content: Any = None
+    encrypted_content: Any = None
 
 
 class Event(Struct, gc=False):
@@ -83,6 +84,9 @@ class AnthropicParser(Parser):
                     self._server_blocks[event.index][1].append(delta.partial_json)
             elif delta.thinking:
                 self.reply.reasoning(delta.thinking)
+            elif event.index in self._server_blocks:  # A compaction comes whole, in one delta.
+                fields = present(content=delta.content, encrypted_content=delta.encrypted_content)
+                self._server_blocks[event.index][0].update(fields)
             else:
                 self._annotate(self._blocks.get(event.index), delta)
         elif kind == "content_block_start" and event.content_block:
@@ -90,7 +94,11 @@ class AnthropicParser(Parser):
         elif kind == "content_block_stop":
             self._stop(event.index)
         elif kind == "message_start" and isinstance(event.message, dict):
-            self._message(event.message)
+            if not self.reply.blocks:
+                self._message(event.message)
+            elif event.message.get("id") != self.reply.metadata.get("id") and not self.ended:
+                # A gateway has retried, and joined the new reply to what there was of the old.
+                raise ModelError("The reply began again half-way.", status=200, retryable=True)
         elif kind == "message_delta":
             self._usage(event.usage)
             if delta:
@@ -114,11 +122,7 @@ class AnthropicParser(Parser):
     def finish(self) -> None:
         for index in [*self._given_input, *self._server_blocks]:
             self._stop(index)
-        if (
-            self.reply.raw_finish_reason == "model_context_window_exceeded"
-            and not self.reply.blocks
-        ):
-            raise ContextOverflow("The request fills the model's context window.", status=200)
+        super().finish()
 
     def _message(self, message: Json) -> None:
         self.reply.model_id = message.get("model") or ""
@@ -183,7 +187,10 @@ class AnthropicParser(Parser):
             read,
             written,
             counts.get("server_tool_use", {}).get("web_search_requests") or 0,
+            counts.get("cache_creation", {}).get("ephemeral_1h_input_tokens") or 0,
         )
+        if counts.get("speed", "standard") != "standard":
+            self.reply.metadata["speed"] = counts["speed"]
 
     def _outcome(self, fields: Json) -> None:
         reply, reason = self.reply, fields.get("stop_reason")
@@ -227,7 +234,7 @@ class Anthropic(WireProtocol):
         settings = request.settings
         system: Any = request.system or None
         if system and settings.cache:  # A mark of its own, which other conversations can hit.
-            system = [{"type": "text", "text": system, **_CACHED}]
+            system = [{"type": "text", "text": system, **cache_mark(settings)}]
         body = present(
             model=target.model,
             max_tokens=settings.max_tokens or target.quirks.default_max_tokens,
@@ -240,7 +247,7 @@ class Anthropic(WireProtocol):
             stop_sequences=settings.stop or None,
             stream=stream or None,
         )
-        return body | _CACHED if settings.cache else body
+        return body | cache_mark(settings) if settings.cache else body
 
     def finish_body(self, body: Json) -> Json:
         thinking, cap = body.get("thinking") or {}, body.get("max_tokens", 0)
@@ -277,7 +284,7 @@ class Anthropic(WireProtocol):
 
 
 def _blocks(parts: tuple[Part, ...]) -> list[Json]:
-    blocks = [block for part in parts if (block := _block(file_as_text(part)))]
+    blocks = [block for part in parts if (block := _block(part))]
     return blocks or [{"type": "text", "text": NO_OUTPUT}]
 
 

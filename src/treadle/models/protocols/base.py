@@ -5,9 +5,10 @@ from base64 import b64encode
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, json
 from msgspec.structs import replace
 
+from treadle.errors import ContextOverflow
 from treadle.models.builder import ReplyBuilder
 from treadle.models.quirks import ThinkingFields
 from treadle.models.request import Request
@@ -18,6 +19,8 @@ from treadle.types.settings import Settings, ToolSpec
 
 Json = dict[str, Any]
 NO_OUTPUT = "(no output)"
+UNSIGNED = "skip_thought_signature_validator"
+"""What Gemini takes in place of a signature, on a call that another model made."""
 
 
 class Parser(ABC):
@@ -45,8 +48,11 @@ class Parser(ABC):
     def whole(self, body: Any) -> None:
         """Take a decoded body that was not streamed."""
 
-    def finish(self) -> None:  # noqa: B027
+    def finish(self) -> None:
         """Hand over whatever was held back."""
+        reply = self.reply
+        if reply.raw_finish_reason == "model_context_window_exceeded" and not reply.blocks:
+            raise ContextOverflow("The request fills the model's context window.", status=200)
 
 
 class WireProtocol(ABC):
@@ -104,6 +110,30 @@ def present(**fields: Any) -> Json:
     return {key: value for key, value in fields.items() if value is not None}
 
 
+def arguments_text(arguments: object) -> str:
+    """Some servers give an object where the protocol has its JSON text."""
+    if type(arguments) is str:
+        return arguments
+    return json.encode(arguments).decode() if arguments else ""
+
+
+def billed(usage: Json) -> float | None:
+    """The USD that xAI or OpenRouter charged, as the usage in either of OpenAI's protocols says."""
+    if (ticks := usage.get("cost_in_usd_ticks")) is not None:
+        return float(ticks / 1e10)
+    if not isinstance(charged := usage.get("cost"), int | float):
+        return None
+    if usage.get("is_byok"):  # On the user's own key, `cost` is OpenRouter's fee alone.
+        charged += (usage.get("cost_details") or {}).get("upstream_inference_cost") or 0
+    return float(charged)
+
+
+def cache_mark(settings: Settings) -> Json:
+    """The user's own, if there is one: a long-lived mark is refused after a short-lived one."""
+    mark = (settings.options or {}).get("cache_control") or {}
+    return {"cache_control": {"type": "ephemeral", **mark}}
+
+
 def base64(media: Image | File) -> str:
     return b64encode(media.data).decode()
 
@@ -112,26 +142,16 @@ def data_url(media: Image | File) -> str:
     return media.url or f"data:{media.media_type};base64,{base64(media)}"
 
 
-def file_as_text(part: Part) -> Part:
-    """Text files go as text, which every model takes."""
-    if type(part) is File and not part.url:
-        kind = part.media_type
-        if kind.startswith("text/") or kind.endswith(("json", "/xml", "yaml")):
-            return Text(f"[{part.label}]\n{part.data.decode('utf-8-sig', 'replace')}")
-    return part
-
-
 def media_shown_after(message: Message) -> tuple[list[ToolResult], list[Part]]:
     """Where results hold only text: the results, and the user content that follows them."""
     results: list[ToolResult] = []
     shown: list[Part] = []
     for part in message.parts:
         if type(part) is not ToolResult:
-            shown.append(file_as_text(part))
+            shown.append(part)
             continue
-        content = [file_as_text(each) for each in part.content]
-        text = joined_text(content)
-        if media := [each for each in content if type(each) is not Text]:
+        text = joined_text(part.content)
+        if media := [each for each in part.content if type(each) is not Text]:
             text = f"{text}\n(The attachments are in the next message.)".lstrip()
             shown += [Text(f"Attachments of the result of call {part.call_id}:"), *media]
         results.append(

@@ -1,5 +1,6 @@
 """Gemini's generateContent."""
 
+import re
 from typing import Any
 from urllib.parse import quote
 
@@ -7,10 +8,11 @@ from msgspec import Raw, Struct, json
 from msgspec.structs import replace
 
 from treadle.errors import ModelError
-from treadle.models.builder import ReplyBuilder
+from treadle.models.builder import Block, ReplyBuilder
 from treadle.models.failures import failure
 from treadle.models.protocols.base import (
     NO_OUTPUT,
+    UNSIGNED,
     Json,
     Parser,
     WireProtocol,
@@ -28,7 +30,7 @@ from treadle.types.reply import FinishReason
 from treadle.types.settings import ToolSpec
 from treadle.types.usage import Usage
 
-UNSIGNED = "skip_thought_signature_validator"
+_PATH_STEP = re.compile(r"""\[(\d+)\]|\[["'](.*?)["']\]|\.([^.\[]+)""")
 _TOKEN = "continuationToken"
 _FINISH: dict[str, FinishReason] = {"STOP": "stop", "MAX_TOKENS": "length", "CONTINUATION": "pause"}
 _SLIPS = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL", "OTHER")
@@ -54,6 +56,7 @@ class Counts(Struct, gc=False, rename="camel"):
     candidates_token_count: int | None = None
     thoughts_token_count: int | None = None
     cached_content_token_count: int | None = None
+    service_tier: str | None = None
 
 
 class Chunk(Struct, gc=False, rename="camel"):
@@ -74,6 +77,8 @@ class GeminiParser(Parser):
         self._counts = Counts()
         self._queries: set[str] = set()
         self._token: str | None = None
+        self._call: Block | None = None
+        self._arguments: Json = {}
 
     def whole(self, body: Chunk | list[Chunk]) -> None:
         for chunk in body if isinstance(body, list) else (body,):
@@ -89,7 +94,7 @@ class GeminiParser(Parser):
         if not reply.model_id:
             reply.model_id = event.model_version or ""
             reply.metadata |= present(id=event.response_id)
-        if event.prompt_feedback and (reason := event.prompt_feedback.get("blockReason")):
+        if event.prompt_feedback and _is_set(reason := event.prompt_feedback.get("blockReason")):
             reply.raw_finish_reason, reply.finish_reason = reason, "refusal"
             reply.metadata["prompt_feedback"] = event.prompt_feedback
         for candidate in event.candidates or ():
@@ -111,11 +116,15 @@ class GeminiParser(Parser):
 
     def finish(self) -> None:
         counts, reply = self._counts, self.reply
+        searches = len(self._queries - {""})
+        if reply.model_id.startswith("gemini-2"):  # It is billed by the prompt, not by the query.
+            searches = min(searches, 1)
+        reply.metadata |= present(service_tier=counts.service_tier)
         reply.usage = Usage(
             (counts.prompt_token_count or 0) + (counts.tool_use_prompt_token_count or 0),
             (counts.candidates_token_count or 0) + (counts.thoughts_token_count or 0),
             counts.cached_content_token_count or 0,
-            web_search_requests=len(self._queries - {""}),
+            web_search_requests=searches,
         )
         if reply.finish_reason == "pause":
             if self._token:
@@ -126,11 +135,8 @@ class GeminiParser(Parser):
     def _part(self, part: Json) -> None:
         reply, signature = self.reply, part.get("thoughtSignature")
         state = {"thoughtSignature": signature} if signature else None
-        if call := part.get("functionCall"):
-            block = reply.start("call", call.get("name") or "", call.get("id") or "")
-            block.state = state
-            reply.arguments(block, json.encode(call.get("args") or {}).decode())
-            reply.end(block)
+        if (call := part.get("functionCall")) is not None:
+            self._function_call(call, state)
         elif part.keys() - {"text", "thought", "thoughtSignature"} and "text" not in part:
             reply.opaque(part)
         elif part.get("text") or state:
@@ -141,15 +147,57 @@ class GeminiParser(Parser):
             block.state = state or block.state
             write(part.get("text") or "")
 
+    def _function_call(self, call: Json, state: Json | None) -> None:
+        """A call comes whole, unless Vertex AI was asked to stream its arguments."""
+        reply = self.reply
+        if call.get("name"):
+            self._call, self._arguments = (
+                reply.start("call", call["name"], call.get("id") or ""),
+                {},
+            )
+        if (block := self._call) is None:
+            return
+        block.state = state or block.state
+        self._arguments = call.get("args") or self._arguments
+        for partial in call.get("partialArgs") or ():
+            _put(self._arguments, partial)
+        block.cut_off = bool(call.get("willContinue"))
+        if not block.cut_off:
+            reply.arguments(block, json.encode(self._arguments).decode())
+            reply.end(block)
+            self._call = None
+
     def _outcome(self, reason: str, message: str | None) -> None:
         if reason in _FAILURES:
             problem = f"The model failed: {reason}. {message or ''}".strip()
             raise ModelError(problem, status=200, retryable=reason in _SLIPS)
-        if reason != "FINISH_REASON_UNSPECIFIED":
+        if _is_set(reason):
             # All the other reasons name a filter.
             self.reply.finish_reason = _FINISH.get(reason, "refusal")
             self.reply.raw_finish_reason = reason
             self.reply.metadata |= present(finish_message=message)
+
+
+def _is_set(reason: str | None) -> bool:
+    return bool(reason and not reason.endswith("_UNSPECIFIED"))
+
+
+def _put(arguments: Json, partial: Json) -> None:
+    """Set the value at a path such as `$.stops[0].city`. A string may come in several pieces."""
+    steps = _PATH_STEP.findall(partial.get("jsonPath", ""))
+    keys = [int(place) if place else quoted or name for place, quoted, name in steps]
+    node: Any = arguments
+    for key, following in zip(keys, [*keys[1:], None], strict=False):
+        if type(node) is list and key >= len(node):
+            key = len(node)
+            node.append(None)
+        held = node[key] if type(node) is list else node.get(key)
+        if following is not None:
+            node[key] = node = held or ([] if type(following) is int else {})
+        elif "stringValue" in partial:
+            node[key] = (held or "") + partial["stringValue"]
+        else:
+            node[key] = partial.get("numberValue", partial.get("boolValue", held))
 
 
 class Gemini(WireProtocol):

@@ -6,8 +6,10 @@ from treadle.errors import ConfigError
 from treadle.models.history import to_json
 from treadle.models.protocols.base import (
     NO_OUTPUT,
+    UNSIGNED,
     Json,
     WireProtocol,
+    cache_mark,
     data_url,
     joined_text,
     media_shown_after,
@@ -15,7 +17,8 @@ from treadle.models.protocols.base import (
     present,
 )
 from treadle.models.protocols.openai_chat_parser import ChatParser
-from treadle.models.quirks import ThinkingFields
+from treadle.models.protocols.think_tags import CLOSE, OPEN
+from treadle.models.quirks import ThinkingFields, merged
 from treadle.models.request import Request
 from treadle.models.target import Target
 from treadle.types.messages import File, Image, Message, Part, Reasoning, Text, ToolCall
@@ -58,8 +61,9 @@ class OpenAIChat(WireProtocol):
         system = [{"role": "system", "content": request.system}] if request.system else []
         messages: list[Json | Raw] = [*system, *items]
         if settings.cache and quirks.cache_marks and items:
-            messages[: len(system)] = map(_marked, system)
-            messages[-1] = _marked(json.decode(items[-1]))
+            mark = cache_mark(settings)
+            messages[: len(system)] = [_marked(message, mark) for message in system]
+            messages[-1] = _marked(json.decode(items[-1]), mark)
         body = present(
             model=target.model,
             messages=messages,
@@ -79,7 +83,7 @@ class OpenAIChat(WireProtocol):
                     f"web_search does not work with {target.provider.name}. "
                     "Turn it off, and give the agent a search tool."
                 )
-            body |= quirks.web_search_fields
+            body = merged(body, quirks.web_search_fields)
         return body
 
     def output_fields(self, schema: Json) -> Json | None:
@@ -123,8 +127,8 @@ def _assistant(parts: tuple[Part, ...], target: Target) -> Json:
         elif type(part) is Reasoning and part.state:
             item |= part.state
             field = item.pop("field", None)
-            if field == "<think>":
-                text += f"<think>{part.text}</think>\n\n"
+            if field == OPEN:
+                text += f"{OPEN}{part.text}{CLOSE}\n\n"
             elif field == "content":
                 thinking = [{"type": "text", "text": part.text}]
                 thoughts.append({"type": "thinking", "thinking": thinking})
@@ -137,7 +141,7 @@ def _assistant(parts: tuple[Part, ...], target: Target) -> Json:
     if calls:
         item["tool_calls"] = calls
         if target.provider.name == "gemini":
-            unsigned = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+            unsigned = {"google": {"thought_signature": UNSIGNED}}
             if "extra_content" not in item:
                 calls[0].setdefault("extra_content", unsigned)
     if target.quirks.needs_reasoning:
@@ -145,13 +149,13 @@ def _assistant(parts: tuple[Part, ...], target: Target) -> Json:
     return item
 
 
-def _marked(message: Json) -> Json:
+def _marked(message: Json, mark: Json) -> Json:
     """The message, with a mark that the prompt up to its end should be cached."""
     content = message["content"]
     if not content:
         return message
     *rest, last = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    return message | {"content": [*rest, last | {"cache_control": {"type": "ephemeral"}}]}
+    return message | {"content": [*rest, last | mark]}
 
 
 PROTOCOL = OpenAIChat()

@@ -1,42 +1,39 @@
 """OpenAI Chat Completions, and the many servers that imitate it: replies."""
 
-from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct, json
+from msgspec.structs import replace
 
-from treadle.errors import ContextOverflow, ModelError
-from treadle.models.arguments import is_whole
+from treadle.errors import ModelError
 from treadle.models.builder import Block, ReplyBuilder
 from treadle.models.failures import failure
-from treadle.models.protocols.base import Json, Parser, present
+from treadle.models.protocols.base import Json, Parser, billed, present
+from treadle.models.protocols.openai_chat_calls import Call, Calls
+from treadle.models.protocols.think_tags import OPEN, ThinkTags
 from treadle.types.reply import FinishReason
 from treadle.types.usage import Usage
 
 _FINISH: dict[str, FinishReason] = {
     "length": "length",
     "max_tokens": "length",
+    "max_output_tokens": "length",
     "model_length": "length",
     "model_context_window_exceeded": "length",
     "content_filter": "refusal",
+    "safety": "refusal",
+    "recitation": "refusal",
     "sensitive": "refusal",
     "refusal": "refusal",
 }
-_FAILED = ("error", "network_error", "insufficient_system_resource", "abort")
+_FAILED = (
+    "error",
+    "network_error",
+    "insufficient_system_resource",
+    "abort",
+    "function_call_filter",
+)
 _DETAIL_TEXTS = ("text", "summary")
-_OPEN, _CLOSE = "<think>", "</think>"
-
-
-class Function(Struct, gc=False):
-    name: str | None = None
-    arguments: Any = None
-
-
-class Call(Struct, gc=False):
-    index: int | None = None
-    id: str | int | None = None
-    function: Function | None = None
-    extra_content: Json | None = None
 
 
 class Delta(Struct, gc=False):
@@ -51,6 +48,7 @@ class Delta(Struct, gc=False):
     extra_content: Json | None = None
     encrypted_content: str | None = None
     reasoning_opaque: str | None = None
+    executed_tools: list[Json] | None = None
 
 
 class Choice(Struct, gc=False):
@@ -58,6 +56,7 @@ class Choice(Struct, gc=False):
     delta: Delta | None = None
     message: Delta | None = None
     finish_reason: str | None = None
+    usage: Json | None = None
     error: Any = None
 
 
@@ -68,6 +67,8 @@ class Chunk(Struct, gc=False):
     base_resp: Json | None = None
     citations: list[Any] | None = None
     x_groq: Json | None = None
+    message: Any = None
+    code: Any = None
 
 
 class Head(Chunk, gc=False):
@@ -78,6 +79,7 @@ class Head(Chunk, gc=False):
     system_fingerprint: Any = None
     service_tier: Any = None
     provider: Any = None
+    web_search: Any = None
 
 
 _decode_chunk = json.Decoder(Chunk).decode
@@ -88,21 +90,23 @@ class ChatParser(Parser):
     def __init__(self, reply: ReplyBuilder) -> None:
         super().__init__(reply)
         self.decode_event = self.decode_whole = _decode_head
-        self._text: Callable[[str], object] = self._opening_text
-        self._held = ""
-        self._by_index: dict[int | None, Block] = {}
-        self._by_id: dict[tuple[int | None, str], Block] = {}
-        self._latest: Block | None = None
+        self._text = ThinkTags(reply.text, lambda piece: self._think(piece, OPEN))
+        self._calls = Calls(reply)
+        self._streams_messages = False
+        self._searches: set[object] = set()
         self._thought: Block | None = None
         self._details: list[Json] = []
         self._echo: Json = {}
 
     def whole(self, body: Head) -> None:
+        calls: list[Call] = []
         for choice in body.choices or ():
             if choice.message:
                 self.ended = True
-                for place, call in enumerate(choice.message.tool_calls or ()):
-                    call.index = place
+                choice.delta = choice.message  # Perplexity sends an empty delta beside it.
+                calls += choice.message.tool_calls or ()
+        for place, call in enumerate(calls):
+            call.index = place
         self.event(body)
 
     def event(self, event: Chunk) -> None:
@@ -110,10 +114,10 @@ class ChatParser(Parser):
             self._envelope(event)
         if event.usage:
             self._usage(event.usage)
-        for choice in event.choices or ():
+        for choice in event.choices or self._no_choices(event):
             if choice.index:
                 continue
-            if delta := choice.delta or choice.message:
+            if delta := choice.delta or self._message(choice):
                 if (
                     delta.reasoning_content
                     or delta.reasoning
@@ -123,12 +127,12 @@ class ChatParser(Parser):
                     self._reasoning(delta)
                 if content := delta.content:
                     if type(content) is str:
-                        self._text(content)
+                        self._text.feed(content)
                     else:
                         self._content_parts(content)
                 if delta.tool_calls:
                     for call in delta.tool_calls:
-                        block, function = self._by_index.get(call.index), call.function
+                        block, function = self._calls.by_index.get(call.index), call.function
                         if (
                             block
                             and function
@@ -138,7 +142,8 @@ class ChatParser(Parser):
                         ):  # Nearly every fragment just goes on with its call.
                             self.reply.arguments(block, piece)
                         else:
-                            self._call(call)
+                            self._text.flush()
+                            self._calls.add(call)
                 if (
                     delta.refusal
                     or delta.annotations
@@ -152,8 +157,10 @@ class ChatParser(Parser):
 
     def finish(self) -> None:
         reply = self.reply
-        if self._held:
-            (reply.reasoning if self._text == self._inline_reasoning else reply.text)(self._held)
+        self._text.flush()
+        self._calls.finish()
+        if self._searches:
+            reply.usage = replace(reply.usage, web_search_requests=len(self._searches))
         for detail in self._details:
             detail.update({key: "".join(detail[key]) for key in _DETAIL_TEXTS if key in detail})
         if self._details:
@@ -161,8 +168,19 @@ class ChatParser(Parser):
         if self._echo:
             block = self._thought or reply.reasoning("")
             block.state = (block.state or {}) | self._echo
-        if reply.raw_finish_reason == "model_context_window_exceeded" and not reply.blocks:
-            raise ContextOverflow("The request fills the model's context window.", status=200)
+        super().finish()
+
+    def _no_choices(self, event: Chunk) -> tuple[()]:
+        if event.message and event.code not in (None, 0, 200):  # An error, with no wrapper.
+            raise failure({"message": event.message, "code": event.code})
+        self.pings += not event.usage
+        return ()
+
+    def _message(self, choice: Choice) -> Delta | None:
+        """Some servers call their deltas messages. Others end by repeating the whole reply."""
+        if choice.message and not self.reply.blocks:
+            self._streams_messages = True
+        return choice.message if self._streams_messages else None
 
     def _envelope(self, event: Chunk) -> None:
         reply = self.reply
@@ -182,7 +200,20 @@ class ChatParser(Parser):
                 service_tier=event.service_tier,
                 provider=event.provider,
             )
-            self.decode_event = _decode_chunk
+            self.decode_event = _decode_head if reply.searching else _decode_chunk
+        if type(event) is Head and reply.searching:
+            self._search_results(event)
+
+    def _search_results(self, event: Head) -> None:
+        for page in event.web_search or ():  # GLM
+            self._searches.add("glm")
+            self.reply.source(page.get("link"), page.get("title"))
+        for choice in event.choices or ():
+            for step in (choice.delta and choice.delta.executed_tools) or ():  # Groq
+                if "search" in str(step.get("type")):
+                    self._searches.add(step.get("index"))
+                for page in (step.get("search_results") or {}).get("results") or ():
+                    self.reply.source(page.get("url"), page.get("title"))
 
     def _usage(self, usage: Json) -> None:
         prompt = usage.get("prompt_tokens") or 0
@@ -203,61 +234,20 @@ class ChatParser(Parser):
             or 0,
             tools.get("web_search_requests") or 0,
         )
-        if "cost" in usage:
-            self.reply.metadata["cost"] = usage["cost"]
+        self.reply.billed = billed(usage)
 
     def _finish_reason(self, choice: Choice) -> None:
-        reason = choice.finish_reason or ""
         if choice.error:
             raise failure({"error": choice.error})
-        if reason in _FAILED:
+        reason = choice.finish_reason or ""
+        kind = reason.partition(":")[0].lower()  # Gemini's is like "content_filter: SAFETY".
+        if kind in _FAILED:
             raise ModelError(f"The provider gave up: {reason}.", status=200, retryable=True)
         if self.reply.finish_reason in (None, "stop"):  # A later "stop" must not hide a cut.
             self.reply.raw_finish_reason = reason
-            self.reply.finish_reason = _FINISH.get(reason, "stop")
-
-    def _call(self, call: Call) -> None:
-        function = call.function or Function()
-        piece = function.arguments
-        if type(piece) is not str:
-            piece = json.encode(piece).decode() if piece else ""
-        block = self._by_index.get(call.index)
-        if block is None or call.id or function.name:
-            block = self._block_for(call, function.name or "", piece)
-        if piece:
-            self.reply.arguments(block, piece)
-        if call.extra_content:
-            block.state = {"extra_content": call.extra_content}
-
-    def _block_for(self, call: Call, name: str, piece: str) -> Block:
-        """Servers omit the index or repeat 0, and omit, repeat or change ids and names."""
-        name, id = self.reply.tool_names.get(name, name), str(call.id or "")
-        block = self._by_id.get((call.index, id)) or self._by_index.get(call.index)
-        if block is None and not name:
-            block = self._latest if self._latest and id in ("", self._latest.id) else None
-        if block and block.name:
-            opens = piece.lstrip().startswith("{")
-            is_full = (opens or not piece) and _has_whole_arguments(block)
-            if name and name != block.name:
-                block = None
-            elif opens and is_full:
-                name, block = block.name, None
-            elif name and id and block.id and id != block.id:
-                block = None if opens or not piece else block
-            elif name and not id and not piece and call.index is None:
-                block = None if is_full or not block.pieces else block
-            elif name and not piece and is_full:
-                # A repeat, or the head of another call. The next fragment will show which.
-                self._by_index.pop(call.index, None)
-                return block
-        if block is None:
-            self._release_held()
-            block = self._latest = self.reply.start("call", name, id)
-        block.name, block.id = block.name or name, block.id or id
-        self._by_index[call.index] = block
-        if id:
-            self._by_id[call.index, id] = block
-        return block
+            self.reply.finish_reason = _FINISH.get(kind, "stop")
+        if choice.usage and not self.reply.usage.total_tokens:  # Kimi
+            self._usage(choice.usage)
 
     def _reasoning(self, delta: Delta) -> None:
         details = delta.reasoning_details or ()
@@ -298,7 +288,7 @@ class ChatParser(Parser):
     def _extras(self, delta: Delta) -> None:
         self.reply.refusal += delta.refusal or ""
         for annotation in delta.annotations or ():
-            cited = annotation.get("url_citation") or {}
+            cited = annotation.get("url_citation") or annotation
             self.reply.source(cited.get("url"), cited.get("title"))
         self._echo |= present(
             extra_content=delta.extra_content,
@@ -307,50 +297,12 @@ class ChatParser(Parser):
         )
 
     def _content_parts(self, parts: Any) -> None:
-        """Mistral's content is a list of typed chunks."""
+        """Content in typed chunks: `thinking` is Mistral's, and `reasoning` is Databricks'."""
         for part in parts:
-            if part.get("type") == "thinking":
-                thinking = part.get("thinking") or ""
+            if part.get("type") in ("thinking", "reasoning"):
+                thinking = part.get("thinking") or part.get("summary") or ""
                 if isinstance(thinking, list):
                     thinking = "".join([each.get("text") or "" for each in thinking])
-                self._think(thinking, "content")
+                self._think(thinking, "content" if part["type"] == "thinking" else "")
             elif part.get("text"):
-                self._text(part["text"])
-
-    # A reply that opens with <think> holds its reasoning inline. `_text` steps through these
-    # three states, and ends as the builder's own method, so that plain text pays nothing.
-
-    def _opening_text(self, piece: str) -> None:
-        self._held += piece
-        start = self._held.lstrip()
-        if start.startswith(_OPEN):
-            self._held, self._text = "", self._inline_reasoning
-            self._text(start.removeprefix(_OPEN))
-        elif not _OPEN.startswith(start) or len(self._held) > 100:
-            self._release_held()
-
-    def _release_held(self) -> None:
-        if self._held and self._text == self._opening_text:
-            held, self._held, self._text = self._held, "", self.reply.text
-            self._text(held)
-
-    def _inline_reasoning(self, piece: str) -> None:
-        thought, closed, rest = (self._held + piece).partition(_CLOSE)
-        self._held = ""
-        if not closed and (at := thought.rfind("<")) >= 0 and _CLOSE.startswith(thought[at:]):
-            thought, self._held = thought[:at], thought[at:]
-        if thought:
-            self._think(thought, _OPEN)
-        if closed:
-            self._text = self._text_after_reasoning
-            self._text(rest)
-
-    def _text_after_reasoning(self, piece: str) -> None:
-        if piece := piece.lstrip():
-            self._text = self.reply.text
-            self._text(piece)
-
-
-def _has_whole_arguments(block: Block) -> bool:
-    pieces = block.pieces
-    return bool(pieces) and pieces[-1].rstrip().endswith("}") and is_whole("".join(pieces).strip())
+                self._text.feed(part["text"])

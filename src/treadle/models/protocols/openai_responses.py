@@ -12,12 +12,14 @@ from treadle.models.protocols.base import (
     Json,
     Parser,
     WireProtocol,
+    arguments_text,
+    billed,
     data_url,
-    file_as_text,
     joined_text,
     openai_format,
     present,
 )
+from treadle.models.protocols.think_tags import OPEN, ThinkTags
 from treadle.models.quirks import ThinkingFields
 from treadle.models.request import Request
 from treadle.models.target import Target
@@ -79,12 +81,14 @@ class ResponsesParser(Parser):
         # By index and by id: some servers give no index, and some change ids as they go.
         self._blocks: dict[Any, Block] = {}
         self._done: set[Any] = set()
+        self._latest_done: Event | None = None
         self._searches = 0
+        self._text = ThinkTags(reply.text, reply.reasoning)
 
     def event(self, event: Event) -> None:
         kind = event.type
         if kind == "response.output_text.delta":
-            self.reply.text(event.delta)
+            self._text.feed(event.delta or "")
         elif kind == "response.function_call_arguments.delta":
             call = self._blocks.get(event.output_index) or self._blocks.get(event.item_id)
             if call and call.kind == "call" and event.delta:
@@ -95,7 +99,9 @@ class ResponsesParser(Parser):
             if event.item.get("type") in _KINDS:
                 self._start(event.output_index, event.item)
         elif kind == "response.output_item.done" and event.item:
-            self._item(event.output_index, event.item)
+            if event != self._latest_done:  # Sent twice, a call would run twice.
+                self._item(event.output_index, event.item)
+            self._latest_done = event
         elif kind == "response.output_text.annotation.added" and event.annotation:
             self._cite(event.annotation)
         elif kind in _ENDS:
@@ -112,8 +118,9 @@ class ResponsesParser(Parser):
             raise failure({"error": body.error or f"The response has status {body.status}."})
         if body.output is None and not body.status:
             return
+        streamed = set(self._done)
         for index, item in enumerate(body.output or ()):
-            if self._done.isdisjoint(_keys(index, item)):
+            if streamed.isdisjoint(_keys(index, item)):
                 self._item(index, item)
         reason = (body.incomplete_details or {}).get("reason")
         reply.raw_finish_reason = reason or body.status
@@ -132,6 +139,10 @@ class ResponsesParser(Parser):
             details.get("cache_write_tokens") or 0,
             self._searches,
         )
+        reply.billed = billed(usage)
+
+    def finish(self) -> None:
+        self._text.flush()
 
     def _start(self, index: int | None, item: Json) -> Block:
         name, id = item.get("name") or "", item.get("call_id") or ""
@@ -158,16 +169,18 @@ class ResponsesParser(Parser):
                 for source in action.get("sources") or ():
                     reply.source(source.get("url"), source.get("title"))
             return
+        self._text.flush()
         block = self._block_of(index, item)
         block.state = present(id=item.get("id"), phase=item.get("phase"))
         contents = [*(item.get("summary") or ()), *(item.get("content") or ())]
+        text = "".join([content.get("text") or "" for content in contents])
         if block.kind == "call":
-            text = item.get("arguments") or ""
-            block.id = item.get("call_id") or block.id
+            text, name = arguments_text(item.get("arguments")), item.get("name") or block.name
+            block.id, block.name = item.get("call_id") or block.id, reply.tool_names.get(name, name)
             block.cut_off = item.get("status") == "incomplete"
-        else:
-            text = "".join([content.get("text") or "" for content in contents])
-        if text and not block.pieces:
+        if block.kind == "text" and text.lstrip().startswith(OPEN):
+            self._part_thoughts(block, text)
+        elif text and not block.pieces:
             reply.write(block, text)
         elif text:
             block.pieces = [text]
@@ -178,6 +191,18 @@ class ResponsesParser(Parser):
             for annotation in content.get("annotations") or ():
                 self._cite(annotation)
         reply.end(block)
+
+    def _part_thoughts(self, block: Block, text: str) -> None:
+        """A message with inline reasoning goes into blocks of its own, which hold no ids."""
+        reply = self.reply
+        if not (self._text.found or block.pieces):  # It was not streamed.
+            self._text = ThinkTags(reply.text, reply.reasoning)
+            self._text.feed(text)
+            self._text.flush()
+        for each in reply.blocks[block.index :]:
+            if isinstance(each, Block) and each.kind != "call":
+                each.state = {}
+        self._text = ThinkTags(reply.text, reply.reasoning)
 
     def _cite(self, annotation: Json) -> None:
         if annotation.get("type") == "url_citation":
@@ -251,8 +276,7 @@ class OpenAIResponses(WireProtocol):
         return isinstance(part, Reasoning | Opaque)
 
 
-def _input(given: tuple[Part, ...]) -> str | list[Json]:
-    parts = list(map(file_as_text, given))
+def _input(parts: tuple[Part, ...]) -> str | list[Json]:
     if all(type(part) is Text for part in parts):
         return joined_text(parts)
     content: list[Json] = []

@@ -1,9 +1,10 @@
 """The ways in which tools can be shown to a model, by name."""
 
-from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 
 from treadle.errors import ConfigError, unknown_name
+from treadle.models.registry import Registry, Undo
 from treadle.models.strategies.base import Reader, Strategy
 
 __all__ = ["Reader", "Strategy", "get_strategy", "register_strategy", "strategy_names"]
@@ -17,39 +18,31 @@ _BUILT_IN = {
 }
 """The class in the module of each name, which is imported on first use."""
 
-_loaded: dict[str, Strategy] = {"native": Strategy()}
-_registered: dict[str, list[Strategy]] = {}
+_REGISTERED = Registry({"native": Strategy()})
 
 
 def strategy_names() -> list[str]:
     """Every value that `strategy=` takes."""
-    return sorted({"auto", "native", *_BUILT_IN, *_registered})
+    return sorted({"auto", *_BUILT_IN, *_REGISTERED.current})
 
 
 def get_strategy(name: str) -> Strategy:
     """The strategy of this name. Only a model can say what `auto` stands for."""
-    if name in _registered:
-        return _registered[name][-1]
-    if name not in _loaded:
-        if name not in _BUILT_IN:
-            raise ConfigError(unknown_name("strategy", name, strategy_names()))
-        _loaded[name] = getattr(import_module(f"{__name__}.{name}"), _BUILT_IN[name])()
-    return _loaded[name]
+    return _REGISTERED.current.get(name) or _built_in(name)
 
 
-def register_strategy(name: str, strategy: Strategy) -> Callable[[], None]:
+@cache
+def _built_in(name: str) -> Strategy:
+    if name not in _BUILT_IN:
+        raise ConfigError(unknown_name("strategy", name, strategy_names()))
+    strategy: Strategy = getattr(import_module(f"{__name__}.{name}"), _BUILT_IN[name])()
+    return strategy
+
+
+def register_strategy(name: str, strategy: Strategy) -> Undo:
     """Put `strategy` under `name`, over any other. Returns a function that undoes it."""
     if not isinstance(strategy, Strategy):
         raise ConfigError(f"Strategy {name!r} must be an instance of Strategy, not {strategy!r}.")
     if name == "auto":
         raise ConfigError("'auto' stands for the model's own choice. Use another name.")
-    _registered.setdefault(name, []).append(strategy)
-    pending = [strategy]
-
-    def undo() -> None:
-        if pending:
-            _registered[name].remove(pending.pop())
-            if not _registered[name]:
-                del _registered[name]
-
-    return undo
+    return _REGISTERED.register(name, strategy)

@@ -6,9 +6,11 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from treadle.models.history import readable
 from treadle.models.request import Request
 from treadle.models.strategies.base import Strategy
 from treadle.models.strategies.prose import as_json
+from treadle.models.strategies.quoting import Quoting
 from treadle.models.strategies.schemas import Schema
 from treadle.types.messages import Message, Part, Text, ToolCall, ToolResult, text_of
 from treadle.types.settings import ToolSpec
@@ -35,6 +37,8 @@ class TextStrategy(Strategy):
 
     reminder = ""
     """Follows the results of a reply that had an unreadable call."""
+    quoting: Quoting | None = None
+    """What, in the text of a user or a tool, would pass for a call or a result."""
 
     def instructions(self, tools: Sequence[ToolSpec]) -> str:
         """System text that lists the tools and says how to call them."""
@@ -50,7 +54,7 @@ class TextStrategy(Strategy):
 
     def defuse(self, text: str) -> str:
         """Text from a user or a tool, changed so that none of it passes for a call or result."""
-        return text
+        return self.quoting.mark(text) if self.quoting else text
 
     def encode(self, request: Request) -> Request:
         encoded = self._encoded(request)
@@ -84,7 +88,8 @@ class TextStrategy(Strategy):
         if message.role == "assistant":
             return self._with_written_calls(message, schemas)
         parts: list[Part] = []
-        for part in _merged(message.parts):
+        given = _merged(map(readable, message.parts))
+        for part in given:
             if type(part) is ToolResult:
                 before, after = self.result_frame(part)
                 parts.append(Text(f"\n{before}" if parts else before))
@@ -94,7 +99,7 @@ class TextStrategy(Strategy):
                 parts.append(self.defused(part))
         if message.role == "tool":
             return Message("user", _merged(parts))
-        return message if parts == list(_merged(message.parts)) else Message("user", tuple(parts))
+        return message if parts == list(given) else Message("user", tuple(parts))
 
     def defused(self, part: P) -> P | Text:
         return Text(self.defuse(part.text)) if isinstance(part, Text) else part
@@ -105,6 +110,8 @@ class TextStrategy(Strategy):
         parts: list[Part] = []
         for part in message.parts:
             if type(part) is ToolCall:
+                if self.quoting:
+                    part = replace(part, arguments=self.quoting.mark(part.arguments))
                 last = parts[-1] if parts else None
                 gap = "\n" if type(last) is Text and last.text[-1:] not in "\n" else ""
                 part = Text(gap + self.write_call(part, schemas.get(part.name, {})))

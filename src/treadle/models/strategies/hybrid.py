@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from treadle.models.history import readable
 from treadle.models.request import Request
 from treadle.models.strategies.base import Reader
 from treadle.models.strategies.markup import MarkupReader
@@ -33,13 +34,13 @@ class Hybrid(XML):
             replace(part, content=tuple(map(self.defused, part.content)))
             if type(part) is ToolResult
             else part
-            for part in message.parts
+            for part in map(readable, message.parts)
         ]
         return Message("tool", tuple(results))
 
     def reader(self, request: Request, emit: Emit | None) -> Reader | None:
         unforced = replace(request, forced_tool=None)
-        return _HybridReader(self.scanner, unforced, emit) if request.tools else None
+        return _HybridReader(self.scanner, unforced, emit, self.quoting) if request.tools else None
 
 
 class _HybridReader(MarkupReader):

@@ -10,6 +10,7 @@ from treadle.models.request import Request
 from treadle.models.strategies.base import Reader
 from treadle.models.strategies.history import TextStrategy
 from treadle.models.strategies.prose import as_json
+from treadle.models.strategies.quoting import Quoting
 from treadle.models.strategies.scanner import Opened, Piece, Scanner
 from treadle.types.live import (
     ArgumentsDelta,
@@ -28,16 +29,23 @@ class MarkupStrategy(TextStrategy):
     scanner: ClassVar[type[Scanner]]
 
     def reader(self, request: Request, emit: Emit | None) -> Reader | None:
-        return MarkupReader(self.scanner, request, emit) if request.tools else None
+        return MarkupReader(self.scanner, request, emit, self.quoting) if request.tools else None
 
 
 class MarkupReader(Reader):
     """Takes calls out of the text, and numbers the blocks of the stream anew."""
 
-    def __init__(self, scanner: type[Scanner], request: Request, emit: Emit | None) -> None:
+    def __init__(
+        self,
+        scanner: type[Scanner],
+        request: Request,
+        emit: Emit | None,
+        quoting: Quoting | None = None,
+    ) -> None:
         super().__init__(emit)
         self.schemas = {tool.name: tool.parameters for tool in request.tools}
         self._scanner = scanner
+        self._quoting = quoting
         self._forced = request.forced_tool is not None
         self._live = scanner(self.schemas)
         self._indexes = count()
@@ -63,7 +71,7 @@ class MarkupReader(Reader):
             self.emit(event)
 
     def finish(self, reply: Reply) -> Reply:
-        parts = self._parted(reply.parts)
+        parts = list(map(self._unmarked, self._parted(reply.parts)))
         if self.emit:
             for piece in self._live.close():
                 self.show(piece)
@@ -87,8 +95,13 @@ class MarkupReader(Reader):
             index, self._call_block = self._call_block, None
             index = self._start("call", piece.name) if index is None else index
             if piece.arguments is not None:
-                self.emit(ArgumentsDelta(as_json(piece.arguments), index))
+                self.emit(ArgumentsDelta(as_json(self._unmarked(piece).arguments), index))
             self.emit(BlockEnd(index))
+
+    def _unmarked(self, part: Any) -> Any:
+        if self._quoting and type(part) is ToolCall:
+            return replace(part, arguments=self._quoting.unmark(part.arguments))
+        return part
 
     def _start(self, kind: Any, name: str = "") -> int:
         assert self.emit

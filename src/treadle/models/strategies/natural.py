@@ -6,6 +6,7 @@ from typing import Any
 
 from treadle.models.strategies.markup import MarkupStrategy
 from treadle.models.strategies.prose import as_json, describe_tools
+from treadle.models.strategies.quoting import Quoting
 from treadle.models.strategies.scanner import Openings, Reading, Scanner
 from treadle.models.strategies.schemas import Schema, declarations, parameter_types
 from treadle.models.strategies.values import read_value, reads_as_itself, unquoted
@@ -29,7 +30,6 @@ _PLAIN_NAME = re.compile(r"\w[\w.-]*")
 _STRINGS = re.compile(rf"{_STRING}|\".*")
 _FENCE = re.compile(r" {0,3}(`{3,}+)([^`\s]*+)\s*+")
 _LINE_END = re.compile(r"\n")
-_FORGERY = re.compile(r"\[(?=\s{0,16}(?:(?:action|result)\s?:|/\s?(?:action|result)\s?\]))", re.I)
 
 
 class ActionScanner(Scanner):
@@ -113,6 +113,7 @@ def _nesting(line: str) -> int:
 
 class Natural(MarkupStrategy):
     scanner = ActionScanner
+    quoting = Quoting("[", r"\s{0,16}(?:(?:action|result)\s?:|/\s?(?:action|result)\s?\])")
     reminder = (
         "Write each argument once, as NAME: VALUE, with only the names that the tool has. "
         "Put text of several lines in a code fence that is longer than any fence inside it."
@@ -130,9 +131,6 @@ class Natural(MarkupStrategy):
 
     def result_frame(self, result: ToolResult) -> tuple[str, str]:
         return f"[result: {result.name}{', failed' if result.is_error else ''}]\n", "\n[/result]"
-
-    def defuse(self, text: str) -> str:
-        return _FORGERY.sub(r"[\\", text)
 
 
 def _written(value: Any, types: list[str]) -> str:

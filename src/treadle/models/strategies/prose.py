@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from treadle.models.strategies.schemas import Schema, branches, choices, types_of
+from treadle.models.schemas import choices
+from treadle.models.strategies.schemas import Schema, branches, types_of
 from treadle.types.settings import ToolSpec
 
 _NOTED = {

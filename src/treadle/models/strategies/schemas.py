@@ -3,19 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from treadle.models.schemas import resolve_ref
+from treadle.models.schemas import JSON_TYPES, choices, resolve_ref
 
 Schema = dict[str, Any]
-
-JSON_TYPES = {
-    str: "string",
-    int: "integer",
-    float: "number",
-    bool: "boolean",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
 
 
 def branches(schema: Any, root: Schema, seen: set[int] | None = None) -> Iterator[Schema]:
@@ -30,10 +20,6 @@ def branches(schema: Any, root: Schema, seen: set[int] | None = None) -> Iterato
             for keyword in ("allOf", "oneOf", "anyOf"):
                 waiting += reversed(node.get(keyword, ()))
             waiting.append(resolve_ref(root, str(node.get("$ref"))))
-
-
-def choices(schema: Schema) -> list[Any]:
-    return [schema["const"]] if "const" in schema else list(schema.get("enum", ()))
 
 
 def types_of(schema: Any, root: Schema) -> list[str]:

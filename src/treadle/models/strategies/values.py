@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from treadle.models.arguments import read_arguments
-from treadle.models.strategies.schemas import JSON_TYPES
+from treadle.models.schemas import JSON_TYPES
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _NOT_JSON = object()

@@ -11,6 +11,7 @@ from typing import Any
 from treadle.models.arguments import read_arguments
 from treadle.models.strategies.markup import MarkupStrategy
 from treadle.models.strategies.prose import Parameter, as_json, parameters_of
+from treadle.models.strategies.quoting import Quoting
 from treadle.models.strategies.scanner import Openings, Reading, Scanner
 from treadle.models.strategies.schemas import Schema, parameter_types
 from treadle.models.strategies.values import read_value, reads_as_itself
@@ -34,7 +35,6 @@ _CALL_END = re.compile(r"</tool_call\s{0,16}>", re.I)
 _CDATA_END = re.compile(r"\]\]>")
 _BLOCK_LAYOUT = re.compile(r"\A\r?\n|\r?\n[ \t]*\Z")
 _NEEDS_CDATA = re.compile(r"\A\r?\n|\A\s*<!\[CDATA\[|</?parameter|</tool_call", re.I)
-_FORGERY = re.compile(r"<(?=\s{0,16}/?\s{0,16}tool_(?:call|result))", re.I)
 
 
 class XMLScanner(Scanner):
@@ -111,6 +111,7 @@ def _name_in(attributes: str | None) -> str | None:
 
 class XML(MarkupStrategy):
     scanner = XMLScanner
+    quoting = Quoting("<", r"\s{0,16}/?\s{0,16}tool_(?:call|result)")
     invitation = "To call a tool, write:"
     reminder = "Write each argument once, in a parameter element, with nothing between them."
 
@@ -133,9 +134,6 @@ class XML(MarkupStrategy):
     def result_frame(self, result: ToolResult) -> tuple[str, str]:
         error = ' error="true"' if result.is_error else ""
         return f'<tool_result name="{escape(result.name)}"{error}>\n', "\n</tool_result>"
-
-    def defuse(self, text: str) -> str:
-        return _FORGERY.sub("&lt;", text)
 
 
 def _declarations(parameters: list[Parameter], element: str) -> Iterator[str]:

@@ -1,0 +1,50 @@
+"""A reply that opens with `<think>` holds its reasoning inline."""
+
+from collections.abc import Callable
+
+OPEN, CLOSE = "<think>", "</think>"
+Write = Callable[[str], object]
+
+
+class ThinkTags:
+    """`feed` steps through three states and ends as `text` itself, so plain text pays nothing."""
+
+    def __init__(self, text: Write, reasoning: Write) -> None:
+        self.feed: Write = self._opening
+        self.found = False
+        self._text, self._reasoning = text, reasoning
+        self._held = ""
+
+    def flush(self) -> None:
+        """Hand over what was held back because it might have become a tag."""
+        held, self._held = self._held, ""
+        if held and self.found:
+            self._reasoning(held)
+        elif held:
+            self.feed = self._text
+            self.feed(held)
+
+    def _opening(self, piece: str) -> None:
+        self._held += piece
+        start = self._held.lstrip()
+        if start.startswith(OPEN):
+            self._held, self.found, self.feed = "", True, self._inside
+            self.feed(start.removeprefix(OPEN))
+        elif not OPEN.startswith(start) or len(self._held) > 100:
+            self.flush()
+
+    def _inside(self, piece: str) -> None:
+        thought, closed, rest = (self._held + piece).partition(CLOSE)
+        self._held = ""
+        if not closed and (at := thought.rfind("<")) >= 0 and CLOSE.startswith(thought[at:]):
+            thought, self._held = thought[:at], thought[at:]
+        if thought:
+            self._reasoning(thought)
+        if closed:
+            self.feed = self._after
+            self.feed(rest)
+
+    def _after(self, piece: str) -> None:
+        if piece := piece.lstrip():
+            self.feed = self._text
+            self.feed(piece)
