@@ -4,10 +4,8 @@ from collections.abc import Awaitable, Callable
 from inspect import signature
 
 from treadle.errors import ConfigError, LimitReached
+from treadle.plugins.kit import call_maybe_async, clip, storable
 from treadle.runtime import Host, Turn
-from treadle.tools.calling import call_maybe_async
-from treadle.tools.results import clip
-from treadle.types.data import encodable
 
 Verdict = bool | str | Awaitable[bool | str]
 
@@ -59,7 +57,7 @@ class Completion:
                 "Return True to pass, and False or the reason to fail."
             )
         given = verdict.strip() if isinstance(verdict, str) else ""
-        reason = encodable(given or self._message).replace("\0", "")
+        reason = storable(given or self._message)
         if turn.progress.reminders.get("stop", 0) >= self._max_reminders:
             raise LimitReached(
                 "The model stopped while the completion check still fails. Resume the session, "

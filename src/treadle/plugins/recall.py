@@ -6,8 +6,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from treadle.errors import ConfigError, ToolError
+from treadle.plugins.kit import RECALL
 from treadle.runtime import Host, Turn
-from treadle.runtime.outcomes import RECALL
 from treadle.sessions import SessionState
 from treadle.tools import Context, Tool
 from treadle.types import CallFinished, InputQueued, Interrupted, Reminded, Replied

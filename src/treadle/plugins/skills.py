@@ -2,8 +2,8 @@
 
 import os
 
-from treadle.prompts.skills import Catalogue, Skill, load_skills
-from treadle.runtime.host import Host
+from treadle.prompts import Prompt, Skill, UseSkillTool, load_skills, render
+from treadle.runtime import Host
 
 
 class Skills:
@@ -17,15 +17,16 @@ class Skills:
     def __init__(
         self, folder: str | os.PathLike[str] | Skill, *more: str | os.PathLike[str] | Skill
     ) -> None:
-        self.skills = Catalogue(
+        skills = [
             skill
             for source in (folder, *more)
             for skill in ([source] if isinstance(source, Skill) else load_skills(source))
-        )
+        ]
+        self._rendered = render(Prompt(*skills, UseSkillTool()))
+        self.skills = self._rendered.skills
 
     def setup(self, host: Host) -> None:
         if self.skills:
-            resolved = {name for name, skill in self.skills.items() if skill.resolve}
-            host.prompt(self.skills.section(resolved, has_tool=True))
-            for tool in self.skills.tools():
+            host.prompt(self._rendered.system)
+            for tool in self._rendered.tools:
                 host.tool(tool)

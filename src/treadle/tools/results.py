@@ -43,7 +43,7 @@ class ToolReturn:
 def to_content(value: Any, redact: Sequence[str] = ()) -> tuple[Content, ...]:
     """Text stays text, data becomes JSON, and the fields in `redact` are hidden. Never raises."""
     if type(value) is str and not redact:
-        return (Text(_storable(value)),) if value and not value.isspace() else _NOTHING
+        return (Text(storable(value)),) if value and not value.isspace() else _NOTHING
     try:
         return tuple(_blocks(value, redact)) or _NOTHING
     except Exception as error:
@@ -94,13 +94,13 @@ def _blocks(value: Any, redact: Sequence[str]) -> Iterator[Content]:
             plain = without_fields(plain, redact)
         text = plain if type(plain) is str else msgspec.json.encode(plain).decode()
         if text.strip():
-            yield Text(_storable(text))
+            yield Text(storable(text))
 
 
 def _source(plain: Any) -> Source:
     fields = plain if isinstance(plain, dict) else {"url": plain}
     names = fields.keys() & Source.__struct_fields__
-    return Source(**{name: _storable(str(fields[name] or "")) for name in names})
+    return Source(**{name: storable(str(fields[name] or "")) for name in names})
 
 
 def _media_in(data: bytes | bytearray) -> Content | None:
@@ -117,11 +117,11 @@ def _sendable(media: Image | File) -> Content:
     if not media.data and not media.url:
         return Text(f"[an empty {type(media).__name__.lower()}]")
     labels = {name: getattr(media, name) for name in ("media_type", "url", "name")}
-    texts = {name: _storable(str(label)) for name, label in labels.items() if label is not None}
+    texts = {name: storable(str(label)) for name, label in labels.items() if label is not None}
     kind = Image if isinstance(media, Image) else File
     return kind(bytes(memoryview(media.data)), **texts)
 
 
-def _storable(text: str) -> str:
-    # PostgreSQL holds no NUL in text, and it ends a string in llama.cpp.
+def storable(text: str) -> str:
+    """Without half characters or NUL, which PostgreSQL refuses and llama.cpp takes for an end."""
     return encodable(text).replace("\0", "\u2400")

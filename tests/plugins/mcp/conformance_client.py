@@ -1,9 +1,6 @@
 """The client that the official conformance suite runs: an agent that calls the server's tools."""
 
-import asyncio
 import json
-import os
-import sys
 from urllib.request import urlopen
 
 from treadle import Agent, Model
@@ -34,7 +31,3 @@ async def main(url, context):
         calls = [{"name": name, "arguments": arguments[name]} for name in tools]
         for call in context.get("toolCalls", calls):
             print((await agent.call(f"s.{call['name']}", call["arguments"])).calls[0].text)
-
-
-if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1], json.loads(os.environ.get("MCP_CONFORMANCE_CONTEXT", "{}"))))

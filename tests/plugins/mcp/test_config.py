@@ -99,3 +99,8 @@ async def test_a_stack_file_names_the_json_beside_it(tmp_path, journal, model):
     async with load_agent(str(tmp_path / "agent.yaml"), model="test", base_url=model.url) as agent:
         tools = [tool for tool in await agent.available_tools() if "." in tool.name]
     assert [(tool.name, tool.approval) for tool in tools] == [("s.pay", True)]
+
+
+async def test_facts_for_every_tool_need_no_tool_to_exist(connect):
+    agent = connect({"mcpServers": {}}, facts={"*": {"approval": True}})
+    assert (await agent.run("Hi")).text == "Done."

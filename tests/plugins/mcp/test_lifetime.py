@@ -63,6 +63,13 @@ async def test_a_script_that_never_closes_leaves_no_warning_and_no_process(journ
     await until(lambda: not alive(server) and not alive(helper))
 
 
+async def test_no_server_outlives_a_host_that_is_killed(journal, model):
+    done = await script({"s": journal.stdio(stubborn=True)}, model, "os.kill(os.getpid(), 9)")
+    server, helper = done.stdout.split()
+    assert done.returncode == -9
+    await until(lambda: not alive(server) and not alive(helper))
+
+
 async def test_a_server_that_is_gone_by_the_close_causes_no_warning(connect, site, caplog):
     agent = connect({"s": site.url})
     await names(agent)

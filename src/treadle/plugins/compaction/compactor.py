@@ -8,10 +8,9 @@ from treadle.plugins.compaction.plugin import Compaction, Reason
 from treadle.plugins.compaction.shortening import Entry, Shortener, fitted
 from treadle.plugins.compaction.sizes import Gauge
 from treadle.plugins.compaction.summariser import summarised
+from treadle.plugins.kit import RECALL, storable
 from treadle.runtime import Turn
-from treadle.runtime.outcomes import RECALL
 from treadle.types import Compacted, InputQueued, Message
-from treadle.types.data import encodable
 
 _BLOCK = """\
 [Earlier exchanges were compacted into this block.{recall} Carry on from here.]
@@ -190,7 +189,7 @@ class Compactor:
         return Compacted(
             replace=replace or {},
             drop=cut,
-            summary=encodable(block),
+            summary=storable(block),
             reason=self._reason,
             data=msgspec.to_builtins(Memory(notes, list(quotes), omitted)),
         )

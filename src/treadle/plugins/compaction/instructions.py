@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from treadle.plugins.compaction.shortening import Shortener, described, fitted
 from treadle.plugins.compaction.sizes import Gauge
-from treadle.tools.results import clip
+from treadle.plugins.kit import clip
 from treadle.types import InputQueued
 
 _SETS_A_RULE = re.compile(

@@ -4,11 +4,11 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
-from treadle.errors import ConfigError, ContextOverflow, unknown_name
+from treadle.errors import ConfigError, ContextOverflow
 from treadle.models import Model, ModelAdapter, as_model
 from treadle.plugins.compaction.sizes import Gauge, estimate_tokens
+from treadle.plugins.kit import call_maybe_async, unknown_name
 from treadle.runtime import Host, Session, Turn
-from treadle.tools.calling import call_maybe_async
 from treadle.types import File, Image, PluginEvent, Replied, ToolResult
 
 Reason = Literal["threshold", "overflow", "manual"]

@@ -9,9 +9,8 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from treadle.plugins.compaction.sizes import Gauge
+from treadle.plugins.kit import RECALL, clip, storable
 from treadle.runtime import Turn
-from treadle.runtime.outcomes import RECALL
-from treadle.tools.results import clip
 from treadle.types import (
     CallFinished,
     Content,
@@ -25,7 +24,6 @@ from treadle.types import (
     ToolCall,
     ToolResult,
 )
-from treadle.types.data import encodable
 
 logger = logging.getLogger("treadle")
 T = TypeVar("T")
@@ -50,7 +48,7 @@ def fitted(
 
 
 def one_line(text: str, limit: int) -> str:
-    line = " ".join(encodable(text[: limit * 4]).replace("\0", " ").split())
+    line = " ".join(storable(text[: limit * 4]).split())
     return line if len(line) <= limit and len(text) <= limit * 4 else f"{line[: limit - 1]}…"
 
 

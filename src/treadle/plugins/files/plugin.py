@@ -5,9 +5,9 @@ import threading
 
 from treadle.plugins.files import text
 from treadle.plugins.files.workspace import MAX_BYTES, Workspace
+from treadle.plugins.kit import to_content
 from treadle.runtime import Host
 from treadle.tools import tool
-from treadle.tools.results import to_content
 from treadle.types import Content, Text
 
 _MEDIA = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".pdf")

@@ -13,7 +13,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
 
-from treadle.errors import ConfigError, unknown_name
+from treadle.errors import ConfigError
+from treadle.plugins.kit import unknown_name
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?([\w:.-]+?)(?::-([^}]*))?\}")
 _STRING = r'("(?:[^"\\\n]|\\.)*")'

@@ -10,12 +10,12 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
-from treadle.errors import ConfigError, ToolError, unknown_name
+from treadle.errors import ConfigError, ToolError
+from treadle.plugins.kit import unknown_name
 from treadle.plugins.mcp.config import read_servers
 from treadle.plugins.mcp.remote import Listing, Remote
 from treadle.plugins.mcp.tools import RemoteTool, SearchMcpTools
-from treadle.runtime.host import Host
-from treadle.runtime.turn import Turn
+from treadle.runtime import Host, Turn
 from treadle.tools import ProxyTool
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ class _Toolset:
         names = [f"{it.server.name}.{t.name}" for it in self._remotes for t in it.listing.tools]
         # A slip in a pattern would leave a tool in, or without its approval.
         for pattern in (*(config.tools or ()), *config.exclude, *config.facts):
-            if not any(_matches(name, [pattern]) for name in names):
+            if pattern != "*" and not any(_matches(name, [pattern]) for name in names):
                 raise ConfigError(unknown_name("MCP tool", pattern, names))
         self._update(strict=True)
 

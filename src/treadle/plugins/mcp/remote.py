@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from treadle.errors import ToolError, needs_extra
+from treadle.errors import ToolError
+from treadle.plugins.kit import needs_extra
 from treadle.plugins.mcp import home
 from treadle.plugins.mcp.config import Server
 

@@ -1,17 +1,16 @@
 """A server that is a child process.
 
-Unlike the SDK's transport, this bounds a message's size, notices an exit while the server's own
-children hold its pipes, ends those children, and can say why the server stopped.
+Unlike the SDK's transport, this bounds a message's size, can say why the server stopped, and runs
+it under a warden, so that neither it nor its children outlive the host.
 """
 
 import asyncio
+import errno
 import json
 import logging
 import math
 import os
 import shutil
-import signal
-import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, cast
@@ -22,10 +21,11 @@ from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 from mcp_types import PARSE_ERROR, ErrorData, JSONRPCError, jsonrpc_message_adapter
 
+from treadle.plugins.kit import supervised, uninterrupted
 from treadle.plugins.mcp.config import Server
 
 logger = logging.getLogger("treadle")
-_GRACE_SECONDS = 1
+_GRACE_SECONDS, _ENDING_SECONDS = 1, 15
 _DRAIN_SECONDS = 0.2
 _KEPT_STDERR = 16_000
 _SHOWN_STDERR = 1000
@@ -36,15 +36,12 @@ async def stdio_transport(
     server: Server, limit: int, on_end: Callable[[str], None]
 ) -> AsyncIterator[Any]:
     env = get_default_environment() | server.env
-    command = server.command
-    if sys.platform == "win32":  # There, npx is npx.cmd.
-        command = shutil.which(command, path=env.get("PATH")) or command
+    program = _program(server, env)
     inbox, messages = anyio.create_memory_object_stream[SessionMessage](math.inf)
     with inbox, messages:
         _, child = await asyncio.get_running_loop().subprocess_exec(
             lambda: _Child(server, inbox, limit, on_end),
-            command,
-            *server.args,
+            *program,
             env=env,
             cwd=server.cwd,
             start_new_session=True,  # Ctrl-C is the host's to handle.
@@ -53,6 +50,16 @@ async def stdio_transport(
             yield messages, child
         finally:
             await child.stop()
+
+
+def _program(server: Server, env: dict[str, str]) -> list[str]:
+    command = server.command
+    if os.path.dirname(command):
+        command = os.path.join(server.cwd, command)
+    if not (found := shutil.which(command, path=env.get("PATH"))):  # On Windows, npx is npx.cmd.
+        raise FileNotFoundError(errno.ENOENT, "No such program", server.command)
+    program = [os.path.abspath(found), *server.args]
+    return supervised(program) if os.name == "posix" else program
 
 
 class _Child(asyncio.SubprocessProtocol):
@@ -108,33 +115,24 @@ class _Child(asyncio.SubprocessProtocol):
     def process_exited(self) -> None:
         self._exited.set_result(None)
         self._stdin.close()
-        self._signal(forcibly=True)  # Whatever it left running.
         self._loop.call_later(_DRAIN_SECONDS, self._end)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._end()
 
     async def stop(self) -> None:
-        """Close its input, then ask it to stop, and then make it."""
+        """Close its input, and then have its warden stop it."""
         self._end("the connection was closed")
         self._stdin.close()
         try:
-            for forcibly in (False, True):
-                await asyncio.wait([self._exited], timeout=_GRACE_SECONDS)
-                if not self._exited.done():
-                    self._signal(forcibly=forcibly)
             await asyncio.wait([self._exited], timeout=_GRACE_SECONDS)
         finally:
             if not self._exited.done():
-                self._signal(forcibly=True)
+                with suppress(ProcessLookupError):
+                    self._process.terminate()
+                # Closing the transport kills the warden, which must have done its work by then.
+                await uninterrupted(asyncio.wait([self._exited], timeout=_ENDING_SECONDS))
             self._process.close()
-
-    def _signal(self, *, forcibly: bool) -> None:
-        with suppress(OSError):
-            if sys.platform == "win32":
-                self._process.kill()
-            else:
-                os.killpg(self._process.get_pid(), signal.SIGKILL if forcibly else signal.SIGTERM)
 
     def _deliver(self, line: str) -> None:
         data = None

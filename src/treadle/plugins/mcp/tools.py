@@ -4,12 +4,11 @@ import heapq
 import math
 import re
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 from treadle.plugins.mcp.remote import Remote
-from treadle.runtime.turn import Turn
+from treadle.runtime import Turn
 from treadle.tools import Context, ProxyTool, Tool
-from treadle.tools.base import Arguments, Facts, snake_case
 
 if TYPE_CHECKING:
     import mcp_types
@@ -18,19 +17,18 @@ _FOUND = 5
 
 
 class RemoteTool(ProxyTool):
-    def __init__(self, remote: Remote, listed: "mcp_types.Tool", **facts: Unpack[Facts]) -> None:
-        name, description = (
-            f"{remote.server.name}.{listed.name}",
-            listed.description or listed.title,
+    def __init__(self, remote: Remote, listed: "mcp_types.Tool", **facts: Any) -> None:
+        description = listed.description or listed.title or ""
+        super().__init__(
+            f"{remote.server.name}.{listed.name}", description, listed.input_schema, **facts
         )
-        super().__init__(name, description or "", listed.input_schema, **facts)
         self.remote, self.listed, self.facts = remote, listed, facts
 
     @property
     def origin(self) -> str:
         return repr(self.remote.server)
 
-    async def execute(self, arguments: Arguments, context: Context) -> Any:
+    async def execute(self, arguments: dict[str, Any], context: Context) -> Any:
         return await self.remote.call(self.listed.name, arguments, context.output)
 
     @cached_property
@@ -74,5 +72,6 @@ def _best(query: str, tools: list[RemoteTool]) -> list[RemoteTool]:
 
 def _words(text: str) -> set[str]:
     """Less their commonest endings. Scripts that have no spaces match by the character."""
-    words = re.findall(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+", snake_case(text))
+    spaced = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", text).lower()
+    words = re.findall(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+", spaced)
     return {re.sub(r"(?<=\w{3})(ies|ing|ed|es|e|y|(?<!s)s)$", "", word) for word in words}

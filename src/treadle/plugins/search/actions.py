@@ -8,10 +8,8 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from treadle.errors import ConfigError, ModelError, unknown_name
-from treadle.models.failures import failure
-from treadle.models.pool import current_pool, release, tls_context
-from treadle.models.target import same_server
+from treadle.errors import ConfigError, ModelError
+from treadle.plugins.kit import api_error, http_request, unknown_name
 from treadle.plugins.search.services import SERVICES, Service
 from treadle.plugins.search.shapes import Hit, Query, cleaned
 
@@ -48,10 +46,6 @@ class SearchActions:
             return {"results": msgspec.to_builtins(cleaned(hits, query.count))}
         return {"error": f"{self._service.title} failed: {problem}"}
 
-    async def aclose(self) -> None:
-        """Close connections that nothing else uses. It can still be used afterwards."""
-        await release(self)
-
     async def _search(self, query: Query) -> list[Hit]:
         for attempt in range(_RETRIES):
             try:
@@ -73,18 +67,10 @@ class SearchActions:
             raise ModelError("its reply is not a list of search results.") from None
 
     async def _fetch(self, query: Query) -> bytearray:
-        pool, url, body = current_pool(), self._url, bytearray()
-        pool.users.add(self)
-        pool.requests += 1
+        service, body = self._service, bytearray()
+        options = service.request(query, self._key)
         try:
-            async with pool.http.request(
-                self._service.method,
-                url,
-                allow_redirects=False,
-                proxy=pool.proxy_for(url),
-                ssl=tls_context(None),
-                **self._service.request(query, self._key),
-            ) as response:
+            async with http_request(service.method, str(self._url), **options) as response:
                 async for chunk in response.content.iter_any():
                     body += chunk
                     if len(body) > _MAX_REPLY_BYTES:
@@ -94,10 +80,8 @@ class SearchActions:
             problem = f"it cannot be reached ({type(error).__name__})."
             broke = not isinstance(error, aiohttp.ClientConnectorError)
             raise ModelError(problem, retryable=broke) from None
-        finally:
-            pool.requests -= 1
         if response.status >= 400:
-            raise failure(bytes(body), response.status, response.headers)
+            raise api_error(bytes(body), response.status, response.headers)
         if response.status >= 300:
             raise ModelError("it redirects, and a key never follows. Change base_url.")
         return body
@@ -126,7 +110,7 @@ def search_actions(
         url = URL()
     if url.scheme not in ("http", "https") or not url.host or url.user or url.query:
         raise ConfigError(f"The base_url of a search is an address like {service.base_url}.")
-    if api_key is None and not same_server(base_url, service.base_url):
+    if api_key is None and url.origin() != URL(service.base_url).origin():
         raise ConfigError(f"{service.key_variable} is not sent to {url.host}. Pass api_key for it.")
     key = (os.environ.get(service.key_variable, "") if api_key is None else api_key).strip()
     if not key:

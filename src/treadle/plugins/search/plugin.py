@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 
 from treadle.errors import ConfigError, ToolError
-from treadle.plugins.search.actions import SearchActions, search_actions
+from treadle.plugins.kit import call_maybe_async
+from treadle.plugins.search.actions import search_actions
 from treadle.plugins.search.shapes import MAX_COUNT, Answer, Freshness, Query, cleaned
 from treadle.runtime import Host
 from treadle.tools import ToolReturn, tool
-from treadle.tools.calling import call_maybe_async
 from treadle.types import Source
 
 
@@ -50,8 +50,6 @@ class WebSearch:
     def setup(self, host: Host) -> None:
         # The extra second lets the other half say that it timed out.
         host.tool(tool(self.web_search, read_only=True, timeout=self._timeout + 1, remember=_pages))
-        if isinstance(self._callback, SearchActions):
-            host.on_dispose(self._callback.aclose)
 
     async def web_search(
         self, query: str, count: int | None = None, freshness: Freshness | None = None

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from treadle.models.failures import failure
+from treadle.plugins.kit import api_error
 from treadle.plugins.search.shapes import Hit, Query
 
 
@@ -31,7 +31,7 @@ def _brave_request(query: Query, key: str) -> dict[str, Any]:
 
 def _brave_hits(body: dict[str, Any]) -> list[dict[str, Any]]:
     if "web" not in body and body.get("type") != "search":  # With no results, `web` is absent.
-        raise failure(body)
+        raise api_error(body)
     return [
         _hit(it.get("url"), _plain(it.get("title")), _plain(it.get("description")), it.get("age"))
         for it in (body.get("web") or {}).get("results") or ()
@@ -51,7 +51,7 @@ def _bocha_request(query: Query, key: str) -> dict[str, Any]:
 
 def _bocha_hits(body: dict[str, Any]) -> list[dict[str, Any]]:
     if str(body.get("code")) != "200":  # An error can come under HTTP 200.
-        raise failure(body)
+        raise api_error(body)
     pages = ((body.get("data") or {}).get("webPages") or {}).get("value") or ()
     return [
         _hit(

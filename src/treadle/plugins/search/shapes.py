@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from treadle.types.data import encodable
+from treadle.plugins.kit import storable
 
 MAX_COUNT = 20
 Freshness = Literal["day", "week", "month", "year"]
@@ -17,7 +17,7 @@ class Query(Struct, forbid_unknown_fields=True):
     freshness: Freshness | None = None
 
     def __post_init__(self) -> None:
-        words = encodable(self.query).split()
+        words = storable(self.query).split()
         if not 1 <= len(words) <= 50:  # Brave's limit.
             raise ValueError("A query has 1 to 50 words")
         self.query = " ".join(words)
@@ -47,4 +47,4 @@ def cleaned(hits: list[Hit], count: int) -> list[Hit]:
 
 
 def _line(text: str | None, limit: int) -> str:
-    return " ".join(encodable(text or "").split())[:limit]
+    return " ".join(storable(text or "").split())[:limit]

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from treadle.errors import OutcomeUnknown, ToolError, unknown_name
+from treadle.errors import OutcomeUnknown, ToolError
+from treadle.plugins.kit import uninterrupted, unknown_name
 from treadle.plugins.shell.executor import Command, Executor, owner_of
 from treadle.plugins.shell.output import Output
-from treadle.sessions.waiting import uninterrupted
 from treadle.tools import Context
 
 _MAX_OUTPUT = 256_000_000

@@ -5,19 +5,14 @@ import os
 import shutil
 import socket
 import subprocess
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from importlib.resources import files
 from pathlib import Path
 
 from treadle.errors import ConfigError, ToolError
+from treadle.plugins.kit import supervised, uninterrupted
 from treadle.plugins.shell.executor import Command
-from treadle.sessions.waiting import uninterrupted
 
-# Read now, and run by the base interpreter: a virtual environment may lie in the workspace.
-_WARDEN = files("treadle.plugins.shell").joinpath("warden.py").read_text(encoding="utf-8")
-_PYTHON = os.path.realpath(sys.executable)
 _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ", "TMPDIR", "VIRTUAL_ENV")
 _PLAIN_OUTPUT = {"TERM": "dumb", "NO_COLOR": "1", "PAGER": "cat", "PYTHONUNBUFFERED": "1"}
 _CHUNK = 1 << 16
@@ -96,8 +91,9 @@ def _start_warden(
 ) -> subprocess.Popen[bytes]:
     try:
         return subprocess.Popen(
-            [_PYTHON, "-I", "-S", "-c", _WARDEN, str(os.getpid()), *program],
-            stdin=lifeline.fileno(),
+            supervised(program, lifeline.fileno()),
+            pass_fds=[lifeline.fileno()],
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             cwd=folder,

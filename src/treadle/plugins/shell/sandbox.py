@@ -10,9 +10,9 @@ from functools import cache
 from glob import glob
 from pathlib import Path
 
+from treadle.plugins.kit import call_maybe_async
 from treadle.plugins.shell.executor import Command, owner_of
 from treadle.plugins.shell.local import base_environment, find_bash, run_program
-from treadle.tools.calling import call_maybe_async
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
 # Not all of /etc, which holds keys and passwords that the host's user may be able to read.

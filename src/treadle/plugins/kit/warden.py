@@ -1,7 +1,7 @@
 """Runs one program, and sees to it that nothing which the program started outlives it.
 
 This is a process of its own, so that it can clean up after a host that was killed. Its arguments
-are the host's process id and the program; its input is a socket, which the host shuts to stop it.
+are the host's process id, a socket that the host shuts to stop it (or ""), and the program.
 It starts for every command, so it imports little.
 """
 
@@ -16,7 +16,7 @@ _GRACE_SECONDS = 0.5
 _LINUX = sys.platform == "linux"
 
 
-def main(host: int, program: list[str]) -> int:
+def main(host: int, lifelines: list[int], program: list[str]) -> int:
     if _LINUX:
         import ctypes
 
@@ -31,15 +31,19 @@ def main(host: int, program: list[str]) -> int:
         program[0],
         program,
         os.environ,
-        file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)],
+        file_actions=[(os.POSIX_SPAWN_CLOSE, lifeline) for lifeline in lifelines],
         setsid=True,
         setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these.
     )
+    os.closerange(0, 2)  # So that the host can tell when the program closes them.
     codes: dict[int, int] = {}
+    watched = select.poll()  # Unlike `select`, it takes the high numbers of a busy host.
+    for fd in (*lifelines, signals):
+        watched.register(fd, select.POLLIN)
     # A fork of the host holds the socket open, so the host itself is watched too.
     while child not in codes and os.getppid() == host:
-        ready = select.select([0, signals], [], [], 0.5)[0]
-        if 0 in ready or (ready and set(os.read(signals, 4096)) != {signal.SIGCHLD}):
+        ready = [fd for fd, _ in watched.poll(500)]
+        if ready and (ready != [signals] or set(os.read(signals, 4096)) != {signal.SIGCHLD}):
             break
         codes.clear()
         reap(codes)
@@ -102,4 +106,5 @@ def send(number: int, pids: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    os._exit(main(int(sys.argv[1]), sys.argv[2:]))
+    _, host, lifeline, *program = sys.argv
+    os._exit(main(int(host), [int(lifeline)] if lifeline else [], program))

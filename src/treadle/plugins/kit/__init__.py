@@ -1,0 +1,30 @@
+"""What plugins often need beside the names in `treadle`. The built-in ones use nothing else."""
+
+from treadle.errors import needs_extra, unknown_name
+from treadle.models.failures import failure as api_error
+from treadle.plugins.kit.http import http_request
+from treadle.plugins.kit.processes import supervised
+from treadle.runtime.outcomes import RECALL
+from treadle.sessions.waiting import uninterrupted
+from treadle.tools.base import Parked
+from treadle.tools.calling import call_maybe_async
+from treadle.tools.redaction import redacted
+from treadle.tools.results import clip, storable, to_content
+from treadle.types.messages import text_of
+
+__all__ = [
+    "RECALL",
+    "Parked",
+    "api_error",
+    "call_maybe_async",
+    "clip",
+    "http_request",
+    "needs_extra",
+    "redacted",
+    "storable",
+    "supervised",
+    "text_of",
+    "to_content",
+    "uninterrupted",
+    "unknown_name",
+]

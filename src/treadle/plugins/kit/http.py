@@ -1,0 +1,28 @@
+"""HTTP on the connections that models use."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from aiohttp import ClientResponse
+
+
+@asynccontextmanager
+async def http_request(method: str, url: str, **options: Any) -> AsyncIterator["ClientResponse"]:
+    """An aiohttp request with the environment's proxy and certificates, and nothing to close.
+
+    It has no time-out, and follows no redirect, which would take its headers along.
+    """
+    from yarl import URL
+
+    from treadle.models.pool import current_pool, tls_context
+
+    pool = current_pool()
+    usual = {"allow_redirects": False, "proxy": pool.proxy_for(URL(url)), "ssl": tls_context(None)}
+    pool.requests += 1
+    try:
+        async with pool.http.request(method, url, **(usual | options)) as response:
+            yield response
+    finally:
+        pool.requests -= 1
