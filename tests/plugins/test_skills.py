@@ -62,3 +62,16 @@ def test_a_broken_skill_stops_the_agent_from_being_built(folder):
     (folder / "broken.md").write_text("No front matter.")
     with pytest.raises(ConfigError, match=r"broken\.md"):
         Skills(folder)
+
+
+@pytest.mark.parametrize("as_function", [True, False])
+@pytest.mark.parametrize("own", [[], ["tone.md"], ["tone.md", "refunds"]])
+async def test_the_plugin_and_use_skill_tool_share_one_tool(folder, own, as_function):
+    tree = [[Skill(folder / name) for name in own], UseSkillTool()]
+    plugin = Skills(folder / "refunds" if own else folder)
+    async with Server([USE, Call("use_skill", {"skill_name": "tone"})], "Done.") as server:
+        instructions = (lambda context: tree) if as_function else tree
+        await Agent(server.model(), instructions=instructions, plugins=[plugin]).run("Hi")
+    refunds, tone = server.requests[1].results
+    assert "Ask why." in refunds and "Be warm." in tone
+    assert server.requests[0].tools == ["use_skill", "read_skill_resource"]

@@ -159,3 +159,4 @@ class _Collector:
             reply.usage = whole.usage
         reply.finish_reason, reply.raw_finish_reason = whole.finish_reason, whole.raw_finish_reason
         reply.refusal, reply.metadata = whole.refusal or "", whole.provider_metadata
+        reply.billed = whole.billed

@@ -162,6 +162,7 @@ class ReplyBuilder:
             origin,
             self.metadata,
             pricing,
+            self.billed,
         )
 
 

@@ -1,0 +1,67 @@
+"""What a reply costs, from what its provider says of it."""
+
+import json
+
+import pytest
+
+from tests.models.conversations import ask
+from tests.support.server import Server, Verbatim
+from treadle import Pricing, Usage, cost
+
+
+async def reply_to(body, protocol, name, **options):
+    async with Server(Verbatim(json.dumps(body | {"model": name}))) as server:
+        return await server.model(protocol, name, api_key="k", **options).complete(ask())
+
+
+def answer(protocol, **usage):
+    if protocol == "openai-chat":
+        return {"choices": [{"message": {"content": "Hi"}}], "usage": {"prompt_tokens": 9} | usage}
+    return {"status": "completed", "content": [], "usage": {"input_tokens": 9} | usage}
+
+
+async def test_cache_writes_that_last_an_hour_have_their_own_rate():
+    lifetimes = {"ephemeral_5m_input_tokens": 40_000, "ephemeral_1h_input_tokens": 60_000}
+    written = {"cache_creation_input_tokens": 100_000, "cache_creation": lifetimes}
+    body = answer("anthropic", input_tokens=0, **written)
+    reply = await reply_to(body, "anthropic", "claude-haiku-4-5", provider="anthropic")
+    assert reply.cost == pytest.approx(0.04 * 1.25 + 0.06 * 2)
+    own = Pricing(1, 1, cache_write=10, cache_write_1h=100)
+    assert cost(reply.usage, own) == pytest.approx(0.04 * 10 + 0.06 * 100)
+    assert cost(reply.usage, Pricing(1, 1, cache_write=10)) is None
+    assert cost(Usage(1000, cache_write_tokens=1000), Pricing(1, 1)) == 0.001
+
+
+BYOK = {"cost": 0.25, "is_byok": True, "cost_details": {"upstream_inference_cost": 5}}
+
+
+@pytest.mark.parametrize("protocol", ["openai-chat", "openai-responses"])
+@pytest.mark.parametrize(
+    ("options", "usage", "expected"),
+    [
+        ({"provider": "openrouter"}, BYOK | {"is_byok": False}, 0.25),
+        ({"provider": "openrouter"}, BYOK, 5.25),
+        ({"provider": "openrouter"}, {"cost": 0}, 0),
+        ({"provider": "xai"}, {"cost_in_usd_ticks": 5 * 10**9}, 0.5),
+        ({"provider": "openrouter", "pricing": Pricing(10**6, 0)}, BYOK, 9),
+        ({}, {"cost": 0.25}, None),
+    ],
+)
+async def test_the_cost_that_a_provider_reports_is_used(protocol, options, usage, expected):
+    reply = await reply_to(answer(protocol, **usage), protocol, "made/up", **options)
+    assert reply.cost == expected
+
+
+async def test_a_service_tier_changes_the_price():
+    async def at(tier):
+        body = answer("openai-responses") | {"service_tier": tier}
+        return (await reply_to(body, "openai-responses", "gpt-6-luna", provider="openai")).cost
+
+    assert await at("flex") < await at("default") == await at(None) < await at("priority")
+
+
+@pytest.mark.parametrize(("name", "billed"), [("gemini-2.5-flash", 1), ("gemini-4-neon", 2)])
+async def test_gemini_searches_are_counted_as_they_are_billed(name, billed):
+    grounded = {"finishReason": "STOP", "groundingMetadata": {"webSearchQueries": ["a", "", "b"]}}
+    reply = await reply_to({"candidates": [grounded], "modelVersion": name}, "gemini", name)
+    assert reply.usage.web_search_requests == billed
