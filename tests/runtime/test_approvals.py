@@ -1,9 +1,13 @@
 import asyncio
+import math
+import uuid
+from dataclasses import dataclass
 
 import pytest
 
 from tests.support.server import Call
-from treadle import ApprovalClosed, ConfigError, Principal, ProxyTool, RateLimit, tool
+from tests.support.waiting import until
+from treadle import ApprovalClosed, ConfigError, Principal, ProxyTool, RateLimit, TurnPaused, tool
 
 ANN = Principal("ann", ["tools:*"])
 
@@ -180,3 +184,74 @@ async def test_a_tool_that_the_client_runs_parks_until_it_answers(make_agent, se
         await session.approve(request.id)
     assert (await session.answer(request.id, {"city": "Oslo"})).status == "completed"
     assert server.requests[-1].results == ['{"city":"Oslo"}']
+
+
+async def test_run_answers_its_own_message_and_withdraws_what_is_asked_ahead(desk, server, bank):
+    session = desk(refunds("1"), refunds("2")).session("s")
+    await session.send("Refund 1")
+    await session.send("Refund 2")
+    assert (await session.run("No, stop!")).text == "Done."
+    assert (bank.refunds, await session.pending()) == ([], [])
+    assert server.requests[-1].user_texts == ["Refund 1", "Refund 2", "No, stop!"]
+
+
+async def test_a_message_gets_past_an_approver_who_has_not_answered(desk, bank):
+    session = desk(refunds("1"), approver=lambda request: asyncio.sleep(60)).session("s")
+    await session.send("Go")
+    await until(session.pending)
+    await desk().session("s").send("Never mind")
+    assert ((await session.wait()).text, bank.refunds) == ("Done.", [])
+
+
+async def test_a_cancel_after_a_withdrawal_stops_the_tool_and_spares_the_message(desk, bank):
+    bank.open.clear()
+    session = desk(refunds("12")).session("s")
+    first, _ = (await session.run("Go")).pending
+    task = asyncio.create_task(session.approve(first.id))
+    await bank.entered.wait()
+    await session.send("What is taking so long?")
+    await session.cancel()
+    assert ((await task).status, (await session.wait()).status) == ("cancelled", "completed")
+
+
+async def test_leaving_the_stream_at_the_pause_keeps_the_request(desk):
+    session = desk(refunds("1"), approval_ttl=math.inf).session("s")
+    async with session.stream("Go") as run:
+        await anext(event async for event in run if isinstance(event, TurnPaused))
+    assert run.result.status == "waiting"
+    assert await session.pending()
+
+
+async def test_a_refresh_that_raises_fails_the_turn_and_not_the_session(desk, bank):
+    agent = desk(refunds("1"), refresh_principal=lambda principal: {}[principal.id])
+    [request] = (await agent.run("Go", session="s", principal=ANN)).pending
+    with pytest.raises(KeyError):
+        await agent.session("s").approve(request.id)
+    assert ((await agent.run("Staff here", session="s")).text, bank.refunds) == ("Done.", [])
+
+
+async def test_another_agent_cannot_spend_an_approval_but_may_take_the_next_turn(desk):
+    [request] = (await desk(refunds("1"), name="desk").run("Go", session="s")).pending
+    sales = desk(name="sales", tools=[]).session("s")
+    with pytest.raises(ConfigError, match="'desk'"):
+        await sales.approve(request.id)
+    assert await sales.pending() == [request]
+    assert (await sales.run("Something else")).text == "Done."
+
+
+async def test_arguments_that_fill_in_a_fresh_id_are_still_the_same_call(make_agent):
+    @dataclass
+    class Payment:
+        cents: int
+        reference: str = ""
+
+        def __post_init__(self):
+            self.reference = uuid.uuid4().hex
+
+    @tool(approval=True)
+    def pay(payment: Payment) -> str:
+        return "Paid."
+
+    session = make_agent(Call("pay", {"payment": {"cents": 1}}), tools=[pay]).session("s")
+    [request] = (await session.run("Go")).pending
+    assert (await session.approve(request.id)).calls[0].text == "Paid."

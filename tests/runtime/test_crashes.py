@@ -130,6 +130,7 @@ async def test_a_cancel_reaches_another_process(make_agent, server, store, start
 async def test_ctrl_c_keeps_the_turn(make_agent, store, start, code):
     process = await start(refunds("slow", "last"), code=code)
     await process.stdout.readline()
+    await asyncio.sleep(0.3)  # Python can miss a signal that comes while a thread is starting.
     process.send_signal(signal.SIGINT)
     await process.wait()
     result = await make_agent(store=store).session("s").wait()

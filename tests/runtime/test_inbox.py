@@ -6,6 +6,8 @@ import pytest
 from tests.support.server import PROTOCOLS, Answer, Call
 from tests.support.waiting import until
 from treadle import (
+    ConfigError,
+    Context,
     Event,
     Interrupted,
     Principal,
@@ -194,3 +196,67 @@ async def test_a_follower_hears_of_another_processs_turn(make_agent):
     await make_agent().run("Hi", session="s")
     await until(task.done)
     assert task.result().reply.text == "Done."
+
+
+@pytest.mark.parametrize("on_cancel", [ConnectionError("No rollback."), None])
+async def test_a_tool_cannot_hide_a_cancel(make_agent, server, on_cancel):
+    async def refund(order: str) -> None:
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(60)
+        if on_cancel:
+            raise on_cancel
+
+    session = make_agent(REFUNDS, tools=[refund]).session("s")
+    task = asyncio.create_task(session.run("Go"))
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    outcomes = [call.outcome for call in (await session.wait()).calls]
+    assert outcomes == ["unknown" if on_cancel else "ok", "not_run"]
+
+
+async def test_each_message_runs_with_its_own_senders_deps(make_agent, server):
+    def whose(context: Context) -> str:
+        return context.deps
+
+    server.default = lambda seen: seen.last if seen.turns[-1][0] == "result" else Call("whose")
+    agent = make_agent(tools=[whose])
+    for name in "ab":
+        await agent.session("s", deps=name).send("Whose?")
+    await agent.run("Whose?", session="s", deps="c")
+    assert server.requests[-1].results == [*"abc"]
+
+
+@pytest.mark.parametrize("message", ["Go", "Are you there?"])
+async def test_a_run_that_gives_up_waiting_leaves_the_turn_ahead_alone(make_agent, bank, message):
+    bank.open.clear()
+    session = make_agent(REFUNDS, tools=[bank.refund()]).session("s")
+    await session.send("Go", id="Go")
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(session.run(message, id=message), 0.3)
+    bank.open.set()
+    assert [call.outcome for call in (await session.wait()).calls] == ["ok", "ok"]
+
+
+async def test_other_text_under_a_known_id_is_refused(make_agent):
+    session = make_agent().session("s")
+    await session.run("One", id="m")
+    with pytest.raises(ConfigError, match="another message"):
+        await session.run("Two", id="m")
+
+
+async def test_a_turn_that_closing_cuts_short_can_be_resumed(make_agent, server):
+    agent = make_agent(Answer("Half", fault="hang"))
+    await agent.session("s").send("Go")
+    await until(lambda: server.requests)
+    await agent.aclose(grace=0)
+    assert (await make_agent().session("s").resume()).text.endswith("Done.")
+
+
+async def test_waiting_for_ones_own_turn_is_refused_at_once(make_agent, caplog):
+    async def again() -> None:
+        await agent.run("Again", session="s")
+
+    agent = make_agent(Call("again"), tools=[again])
+    assert (await agent.run("Go", session="s")).calls[0].outcome == "error"
+    assert "inside a turn" in caplog.text

@@ -1,6 +1,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 
@@ -26,6 +27,7 @@ from treadle import (
     Settings,
     System,
     TextDelta,
+    TreadleError,
     past_request,
     tool,
 )
@@ -311,3 +313,41 @@ async def test_a_closed_agent_says_so(make_agent):
         await agent.run("Hi")
     with pytest.raises(ConfigError, match="closed"):
         await agent.run("Hi")
+
+
+async def test_resume_after_a_limit_counts_anew(make_agent):
+    session = make_agent(Call("add", {"a": 1, "b": 1}), tools=[add], max_steps=1).session("s")
+    with pytest.raises(LimitReached):
+        await session.run("Go")
+    assert (await session.resume()).text == "Done."
+
+
+@every_protocol
+async def test_resume_goes_on_with_an_answer_that_broke_off(make_agent, server, protocol):
+    script = Answer("One, ", "length"), Answer("two, ", fault="drop"), "three."
+    session = make_agent(*script, model=server.model(protocol, max_retries=0)).session("s")
+    with pytest.raises(ModelError):
+        await session.run("Count")
+    assert (await session.resume()).text == "One, two, three."
+    assert server.requests[-1].turns[-1][0] == "user"
+
+
+async def test_a_hook_that_hides_an_error_still_ends_the_turn(make_agent):
+    async def quietly(turn, run):
+        with suppress(ModelError):
+            await run()
+
+    agent = make_agent(Fail(400), plugins=[lambda host: host.around_turn(quietly)])
+    with pytest.raises(TreadleError, match="around_turn"):
+        await agent.run("Go", session="s")
+    assert (await agent.run("Again", session="s")).text == "Done."
+
+
+async def test_settings_are_checked_when_they_are_given(make_agent):
+    agent = make_agent(max_total_tokens=1e6, busy_timeout=0)
+    await agent.run("Hi", session="s", settings=Settings(max_tokens=1e3))
+    for bad in ({"max_steps": "many"}, {"approval_ttl": None}, {"tools": add}, {"scopes": "x"}):
+        with pytest.raises(ConfigError, match=next(iter(bad))):
+            make_agent(**bad)
+    with pytest.raises(ConfigError, match="fixed"):
+        agent.instructions = "New."

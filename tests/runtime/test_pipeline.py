@@ -15,8 +15,11 @@ from treadle import (
     Principal,
     RateLimit,
     Source,
+    StoreError,
     ToolError,
     ToolReturn,
+    TurnEnded,
+    delete_session,
     tool,
 )
 from treadle.plugins import Audit
@@ -303,3 +306,33 @@ async def test_a_tool_that_appears_later_and_is_not_granted_is_hidden(make_agent
     agent.load(lambda host: host.tool(bank.refund()))
     await agent.run("Hi")
     assert len(server.requests[0].tools) == 1
+
+
+async def test_an_error_that_quotes_a_secret_is_audited_without_it(make_agent):
+    @tool(redact=["code"])
+    def unlock(door: str, code: str) -> None:
+        raise ToolError(f"{code} does not open {door}.")
+
+    records = []
+    agent = make_agent(tools=[unlock], plugins=[Audit(records.append)])
+    await agent.call("unlock", {"door": "vault", "code": "sesame"})
+    assert records[0].reason == "... does not open vault."
+
+
+async def test_a_stranger_learns_nothing_from_a_session_that_begins_or_is_begun_anew(make_agent):
+    agent, ann, bob = make_agent(), Principal("ann"), Principal("bob")
+    race = (
+        agent.run("Secret", session="t", principal=ann),
+        agent.session("t", principal=bob).resume(),
+    )
+    _, stolen = await asyncio.gather(*race, return_exceptions=True)
+    assert isinstance(stolen, Forbidden) or not stolen.text
+
+    await agent.run("Hi", session="s", principal=bob)
+    events = agent.session("s", principal=bob).follow()
+    await anext(event async for event in events if isinstance(event, TurnEnded))
+    await delete_session(agent.session("s").store, "s")
+    for text in "abc":
+        await agent.run(text, session="s", principal=ann)
+    with pytest.raises(StoreError, match="deleted"):
+        await anext(events)

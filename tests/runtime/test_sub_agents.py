@@ -4,12 +4,14 @@ import pytest
 
 from tests.support.server import Call, Fail
 from treadle import (
+    Agent,
     ApprovalClosed,
     ChildEvent,
     ConfigError,
     Forbidden,
     LimitReached,
     Principal,
+    RateLimit,
     TextDelta,
     delete_session,
     export_session,
@@ -137,3 +139,25 @@ async def test_an_export_holds_the_sub_agents_so_none_starts_over(office, bank):
     moved = office(facts=gated, store="memory").session("s")
     await import_session(moved.store, await export_session(session.store, "s"))
     assert ((await moved.approve(request.id)).status, bank.refunds) == ("completed", ["1", "2"])
+
+
+async def test_a_retry_by_another_sub_agent_has_the_same_key(office, bank):
+    bank.open.clear()
+    facts = {"idempotent": True, "timeout": 0.05}
+    await office(DELEGATE, REFUND, "Timed out.", DELEGATE, REFUND, facts=facts).run("Go")
+    assert bank.keys == [bank.keys[0]] * 2
+
+
+async def test_a_withdrawn_sub_agent_says_what_it_had_done(office, server):
+    both = [REFUND, Call("refund", {"order": "2"})]
+    session = office(DELEGATE, both, facts={"approval": lambda order: order == "2"}).session("s")
+    await session.run("Go")
+    await session.run("Not the second")
+    assert "refunded 1" in server.requests[-1].results[0]
+
+
+async def test_a_sub_agent_has_its_parents_model_and_counters(make_agent, bank):
+    for name in "ab":
+        clerk = Agent(name="clerk", tools=[bank.refund()], rate_limits=[RateLimit(1, 3600)])
+        await make_agent(DELEGATE, REFUND, "Tried.", "Done.", tools=[clerk]).run("Go", session=name)
+    assert bank.refunds == ["1"]

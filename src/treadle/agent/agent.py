@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from copy import copy
+from dataclasses import dataclass, field
 from typing import Any, Self, Unpack
 
 from treadle.agent.blocking import run_blocking
@@ -17,24 +18,39 @@ from treadle.runtime.turn import Caller, permits
 from treadle.sessions import SessionInfo, Store, pending_requests
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.tools import Tool
+from treadle.tools.base import Facts
 from treadle.types import Pending, Principal, Result, SessionId
 from treadle.types.ids import new_id
 
+_FIXED = {"instructions", "tools", "plugins", "output", "scopes", "policies", "on_approval"}
 
+
+@dataclass(eq=False, repr=False)
 class Agent(Config[Output]):
     """A model, its instructions, tools and plugins. One agent serves many runs at once.
 
     Its arguments are the fields of `Config`.
     """
 
-    principal: Principal | None = None
+    principal: Principal | None = field(default=None, init=False)
     """Set on the copy that `bind` returns."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.runtime = Runtime(self)
         self.runtime.stack.load([self._own_parts, *self.plugins, *default_plugins(self.plugins)])
+        rendered = self.runtime.instructions
+        for tool in rendered.tools if rendered else ():
+            if tool.name not in self.runtime.tools:  # Skill tools that no plugin has provided.
+                self.runtime.tools.add(tool)
         self.runtime.first_tools = list(self.runtime.tools)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and "runtime" in vars(self):
+            raise ConfigError(
+                f"An agent's `{name}` is fixed. Make another agent, or load a plugin."
+            )
+        vars(self)[name] = value
 
     def __repr__(self) -> str:
         return f"Agent({self.model!r}, name={self.name!r})"
@@ -117,8 +133,13 @@ class Agent(Config[Output]):
 
     async def sessions(self, *, limit: int | None = None) -> list[SessionInfo]:
         """This agent's stored sessions, last updated first: if it is bound, its principal's."""
-        found = await self._store().sessions(owner=self.principal.id if self.principal else None)
-        return [info for info in found if info.agent == self.name][:limit]
+        owner, rows = self.principal.id if self.principal else None, limit
+        while True:  # Other agents may share the store.
+            found = await self._store().sessions(owner=owner, limit=rows)
+            own = [info for info in found if info.agent == self.name]
+            if not rows or len(found) < rows or len(own) >= (limit or 0):
+                return own[:limit]
+            rows *= 4
 
     async def pending(self) -> list[Pending]:
         """The open requests of all those sessions, oldest first."""
@@ -126,14 +147,19 @@ class Agent(Config[Output]):
         return await pending_requests(self._store(), owner=owner, agent=self.name)
 
     def as_tool(
-        self, name: str | None = None, description: str | None = None, *, max_depth: int = 3
+        self,
+        name: str | None = None,
+        description: str | None = None,
+        *,
+        max_depth: int = 3,
+        **facts: Unpack[Facts],
     ) -> Tool:
         """This agent as a sub-agent. Putting an agent in `tools` does the same."""
         if self.principal:
             raise ConfigError("A sub-agent acts for its parent's principal. Pass it unbound.")
         name = name or self.name
         description = description or self.description or f"Hand a task to the {name} agent."
-        return SubAgent(self.runtime, name, description, max_depth)
+        return SubAgent(self.runtime, name, description, max_depth, **facts)
 
     @property
     def services(self) -> Mapping[str, Any]:
@@ -158,7 +184,8 @@ class Agent(Config[Output]):
 
     def _own_parts(self, host: Host) -> None:
         rendered = self.runtime.instructions
-        for tool in (*self.tools, *(rendered.tools if rendered else ())):
+        given = rendered.tools_beside(rendered.skill_tools) if rendered else ()
+        for tool in (*self.tools, *given):
             host.tool(tool.as_tool() if isinstance(tool, Agent) else tool)
         for policy in self.policies:
             host.policy(policy)

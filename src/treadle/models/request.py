@@ -5,7 +5,7 @@ from typing import Any
 
 from treadle.types.data import Data
 from treadle.types.messages import Message
-from treadle.types.settings import Settings, ToolSpec
+from treadle.types.settings import ModelRef, Settings, ToolSpec
 
 
 class Request(Data, frozen=True, kw_only=True):
@@ -27,6 +27,8 @@ class Request(Data, frozen=True, kw_only=True):
     """The name of the agent that asks, if any."""
     purpose: str = ""
     """What a plugin asks for, such as `compaction`. An agent's own steps have none."""
+    model: ModelRef | None = None
+    """Who a plugin asks. An agent's own steps go to the turn's model."""
     memo: dict[Any, Any] | None = None
     """Scratch space that lives as long as the conversation, so that each message is encoded
     once. It is only a cache: `messages` usually extends those of the request before."""

@@ -1,5 +1,6 @@
 """Asking a person, and parking a call until someone answers."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,15 +12,18 @@ import msgspec
 
 from treadle.errors import ApprovalClosed
 from treadle.runtime.checks import Job, Refusal
+from treadle.runtime.config import Approver
 from treadle.runtime.host import logger, notify
 from treadle.runtime.turn import Turn
 from treadle.sessions import SessionState
+from treadle.sessions.waiting import Bell
 from treadle.tools.calling import call_maybe_async
 from treadle.tools.redaction import redacted
 from treadle.types import ApprovalAsked, ApprovalDecided, CallParked, Pending
 from treadle.types.data import encodable
 from treadle.types.ids import new_id
 
+_CENTURY = 100 * 365 * 24 * 3600  # JSON cannot hold infinity.
 _REPEAT = "An identical call was interrupted earlier, and may already have had its effect."
 
 
@@ -69,17 +73,33 @@ async def ask(turn: Turn, asks: Sequence[ApprovalAsked]) -> None:
     if turn.caller.parent or not (approver := turn.caller.approver):
         return
     for request in turn.progress.pending:
-        if request.kind != "approval" or request not in turn.progress.pending:
-            continue
-        try:
-            verdict = await call_maybe_async(approver, request)
-        except Exception:
-            logger.exception("The approver failed, so %s is rejected", request.tool)
-            verdict = False
-        reason = encodable(verdict) if isinstance(verdict, str) else ""
-        decided = ApprovalDecided(request.id, verdict is True, "approver", reason)
-        with suppress(ApprovalClosed):  # Someone else was quicker.
-            await turn.log.append_if(partial(decision, decided))
+        if request.kind == "approval" and request in turn.progress.pending:
+            await _ask_in_place(turn, approver, request)
+
+
+async def _ask_in_place(turn: Turn, approver: Approver, request: Pending) -> None:
+    """Wait for the approver, unless the request is decided elsewhere or withdrawn first."""
+    asking, bell = asyncio.create_task(call_maybe_async(approver, request)), Bell()
+    asking.add_done_callback(lambda _: bell.ring())
+    try:
+        with turn.log.channel.watch(bell.ring):
+            while not asking.done():
+                await bell.wait()
+                await turn.log.refresh()
+                if request not in turn.progress.pending:
+                    return
+    finally:
+        if asking.cancel():
+            await asyncio.wait([asking])
+    try:
+        verdict = asking.result()
+    except Exception:
+        logger.exception("The approver failed, so %s is rejected", request.tool)
+        verdict = False
+    reason = encodable(verdict) if isinstance(verdict, str) else ""
+    decided = ApprovalDecided(request.id, verdict is True, "approver", reason)
+    with suppress(ApprovalClosed):  # Someone else was quicker.
+        await turn.log.append_if(partial(decision, decided))
 
 
 async def park(turn: Turn, job: Job, requests: Sequence[Pending]) -> None:
@@ -125,7 +145,7 @@ def _request(turn: Turn, job: Job, kind: Literal["approval", "answer"], reason: 
         arguments=redacted(job.plain, job.tool.redact) if kind == "approval" else job.plain,
         principal=turn.principal.id if turn.principal else None,
         asked_at=now,
-        expires_at=now + turn.config.approval_ttl,
+        expires_at=now + min(turn.config.approval_ttl, _CENTURY),
         kind=kind,
         reason=reason,
         agent=turn.config.name,

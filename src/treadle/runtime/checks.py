@@ -63,6 +63,9 @@ def validate(turn: Turn, call: CallState, tool: Tool, raw: Arguments) -> Job:
     try:
         arguments = tool.validate(raw)
         plain = tool.plain(arguments)
+        # A type that fills in a fresh id or the time would make every repeat look new.
+        if plain != arguments and plain != tool.plain(tool.validate(raw)):
+            plain = raw
     except ToolError as error:
         raise Refusal("invalid", str(error)) from None
     except Exception as error:  # A user's own validator.
@@ -95,7 +98,8 @@ async def rate_limit(turn: Turn, job: Job) -> None:
                 continue
             who = turn.principal and turn.principal.id
             key = repr((above.config.name, who, limit.scope, limit.calls, float(limit.seconds)))
-            if wait := await above.runtime.counters.take(key, limit.calls, limit.seconds):
+            counters = above.runtime.store or turn.lineage[-1].runtime.counters
+            if wait := await counters.take(key, limit.calls, limit.seconds):
                 raise Refusal("rate_limited", f"Rate limit reached. Wait {math.ceil(wait)} s.")
 
 

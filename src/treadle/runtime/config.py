@@ -5,6 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Generic, Protocol, get_args
 
+import msgspec
+
 from treadle.errors import ConfigError, unknown_name
 from treadle.models import Model, ModelAdapter
 from treadle.models.strategies import get_strategy
@@ -93,6 +95,9 @@ class Config(Generic[Output]):
             given = getattr(self, name)
             if isinstance(given, str) or not isinstance(given, Collection | None):
                 raise ConfigError(f"`{name}` takes a list, not {given!r}.")
+        for name in _PLAIN:
+            if (given := getattr(self, name)) is not getattr(Config, name):
+                setattr(self, name, checked(name, given, Config.__annotations__[name]))
         if self.dispatcher and self.store == "memory":
             raise ConfigError(UNSHARED)
         for target in self.allowed_targets or ():
@@ -100,3 +105,18 @@ class Config(Generic[Output]):
                 raise ConfigError(unknown_name("run target", target, get_args(Target)))
         if self.strategy not in (None, "auto") and not self.plugins:  # One might register it.
             get_strategy(self.strategy or "")
+
+
+_PLAIN = [
+    name
+    for name, kind in Config.__annotations__.items()
+    if kind in (int, float, int | None, float | None, Settings | None)
+]
+
+
+def checked(name: str, value: Any, kind: Any) -> Any:
+    """A setting as its declared type, which is what the log can hold: 1e6 as an int, say."""
+    try:
+        return msgspec.convert(msgspec.to_builtins(value), kind, strict=False)
+    except (TypeError, msgspec.ValidationError) as error:
+        raise ConfigError(f"`{name}` cannot be {value!r:.200}: {error}.") from None

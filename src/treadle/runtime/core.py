@@ -16,6 +16,7 @@ from treadle.runtime.config import Config
 from treadle.runtime.host import tell
 from treadle.runtime.output import TypedOutput
 from treadle.runtime.stack import Stack
+from treadle.runtime.turn import Caller
 from treadle.sessions import Store, open_store
 from treadle.sessions.log import Log
 from treadle.sessions.stores.memory import MemoryStore
@@ -31,8 +32,11 @@ class OpenSession:
         self.memo: dict[Any, Any] = {}
         self.lock = asyncio.Lock()
         """Lines local writers up, in order, ahead of the store's claim."""
-        self.woken = False
-        """A background writer is already waiting for the claim."""
+        self.holder: asyncio.Task[Any] | None = None
+        self.waker: Caller | None = None
+        """The background writer that is waiting for the claim, if any."""
+        self.senders: dict[str, Caller] = {}
+        """The handles behind the inputs that are to run in the background."""
 
 
 class Delegate(Tool):
@@ -114,6 +118,10 @@ class Runtime:
         if keep and session not in self._recent:
             self._recent.append(session)
         return session
+
+    def hands_over(self, store: Store) -> bool:
+        """Whether workers run the sessions of a store. They see only the agent's own."""
+        return self.config.dispatcher is not None and store is self.store
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

@@ -10,7 +10,16 @@ from treadle import models
 from treadle.errors import ConfigError, ContextOverflow
 from treadle.models import Request
 from treadle.tools import Context, Tool, ToolRegistry
-from treadle.types import AuditRecord, Event, LiveEvent, Pending, Principal, Reply, SessionId
+from treadle.types import (
+    AuditRecord,
+    Event,
+    LiveEvent,
+    Pending,
+    Principal,
+    Reminded,
+    Reply,
+    SessionId,
+)
 
 if TYPE_CHECKING:
     from treadle.runtime.session import Session
@@ -53,7 +62,7 @@ class Hooks:
     around_request: tuple[AroundRequest, ...] = ()
     around_call: tuple[AroundCall, ...] = ()
     on_overflow: tuple[Callable[["Turn", ContextOverflow], Maybe[bool]], ...] = ()
-    on_stop: tuple[Callable[["Turn"], Maybe[str | None]], ...] = ()
+    on_stop: tuple[Callable[["Turn"], Maybe[str | Reminded | None]], ...] = ()
     on_event: tuple[Callable[[SessionId, Event], None], ...] = ()
     on_stream: tuple[Callable[[SessionId, LiveEvent], None], ...] = ()
     on_approval: tuple[Callable[[Pending], Maybe[object]], ...] = ()
@@ -141,7 +150,7 @@ class Host:
         """Make room in a request that did not fit, and return whether to try again."""
         return self._hook("on_overflow", hook)
 
-    def on_stop(self, hook: Callable[["Turn"], Maybe[str | None]]) -> object:
+    def on_stop(self, hook: Callable[["Turn"], Maybe[str | Reminded | None]]) -> object:
         """Run when a turn wants to end. A string is told to the model, and the turn goes on."""
         return self._hook("on_stop", hook)
 

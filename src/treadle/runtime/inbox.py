@@ -2,16 +2,16 @@
 
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
-from functools import partial
 from typing import Any, Unpack
 
 from treadle.errors import ConfigError, Forbidden, unknown_name
 from treadle.prompts.messages import user_message
 from treadle.runtime import approvals
+from treadle.runtime.config import checked
 from treadle.runtime.core import OpenSession, Runtime
 from treadle.runtime.options import Options, check_run, logged_options
 from treadle.runtime.turn import Caller
-from treadle.runtime.writer import Writer
+from treadle.runtime.writer import wake
 from treadle.sessions import SessionState, Store
 from treadle.sessions.follow import follow
 from treadle.tools.results import to_content
@@ -35,6 +35,7 @@ class Inbox:
         self.principal = principal
         self._runtime = runtime
         self._caller = caller
+        caller.principal = principal
         self._opened: OpenSession | None = None
 
     async def send(self, prompt: Any, **options: Unpack[Options]) -> str:
@@ -69,7 +70,8 @@ class Inbox:
         if not isinstance(approved, bool):
             raise ConfigError(f"A decision is True or False, not {approved!r}.")
         content = None if answer is None else to_content(answer)
-        decided = log.ApprovalDecided(id, approved, self._by(by), encodable(reason), content)
+        id, reason = checked("id", id, str), encodable(checked("reason", reason or "", str))
+        decided = log.ApprovalDecided(id, approved, self._by(by), reason, content)
 
         def if_open(state: SessionState) -> list[log.ApprovalDecided]:
             events, asked = approvals.decision(decided, state), state.turn and state.turn.input
@@ -81,6 +83,8 @@ class Inbox:
 
         await self._append_if(if_open)
         if go_on:
+            if turn := (opened := self._open()).log.state.turn:
+                opened.senders[turn.input.id] = self._caller
             await self._wake()
 
     async def resolve(self, call_id: str, result: Any, *, by: str | None = None) -> None:
@@ -109,8 +113,9 @@ class Inbox:
 
     async def follow(self, after: int = 0) -> AsyncGenerator[log.Event | LiveEvent, None]:
         """The log past `after`, then the partial reply, then events as they come, without end."""
-        begun = (await self.state()).started
-        async with aclosing(follow(self.store, self.id, after)) as events:
+        state = await self.state()
+        begun = state.started
+        async with aclosing(follow(self.store, self.id, min(after, state.seq))) as events:
             async for event in events:
                 begun = begun or (await self.state()).started
                 yield event
@@ -120,14 +125,15 @@ class Inbox:
         self._opened = self._runtime.open(self.store, self.id, keep=shared)
         return self._opened
 
-    def _permitted(self, state: SessionState, *, writing: bool = False) -> SessionState:
-        if started := state.started:
-            if self.principal and started.owner != self.principal.id:
-                raise Forbidden(f"Session {self.id!r} does not belong to {self.principal.id!r}.")
-            if writing and started.parent and not self._caller.parent:
-                raise Forbidden(
-                    f"Session {self.id!r} is a sub-agent's. Use session {started.parent!r}."
-                )
+    def _permitted(self, state: SessionState) -> SessionState:
+        if self.principal and state.started and state.started.owner != self.principal.id:
+            raise Forbidden(f"Session {self.id!r} does not belong to {self.principal.id!r}.")
+        return state
+
+    def _writable(self, state: SessionState) -> SessionState:
+        started = self._permitted(state).started
+        if started and started.parent and not self._caller.parent:
+            raise Forbidden(f"Session {self.id!r} is a sub-agent's. Use {started.parent!r}.")
         return state
 
     def _by(self, name: str | None) -> str:
@@ -140,11 +146,14 @@ class Inbox:
         call: ToolCall | None = None,
         steer: bool = False,
     ) -> log.InputQueued:
-        id = encodable(options.get("id") or new_id())
-        return log.InputQueued(message, call, steer, self.principal, logged_options(options), id=id)
+        logged, agent = logged_options(options), self._runtime.config.name
+        id = encodable(checked("id", options.get("id"), str | None) or new_id())
+        return log.InputQueued(message, call, steer, self.principal, logged, agent, id=id)
 
     def _queueing(self, queued: log.InputQueued, state: SessionState) -> list[log.Event]:
-        if self._permitted(state, writing=True).knows(queued.id):
+        if known := self._writable(state).inputs.get(queued.id):
+            if known.message != queued.message:
+                raise ConfigError(f"The id {queued.id!r} names another message. Give a new one.")
             return []
         if state.started:
             return [queued]
@@ -166,20 +175,27 @@ class Inbox:
     async def _send(self, queued: log.InputQueued) -> str:
         await self._ready()
         check_run(self._runtime, self.principal, queued.options, self._caller)
-        await self._append_if(partial(self._queueing, queued))
+        senders = self._open().senders
+
+        def queueing(state: SessionState) -> list[log.Event]:
+            events = self._queueing(queued, state)
+            if events and not self._dispatched:  # Now, as a running writer may take it at once.
+                senders[queued.id] = self._caller
+            return events
+
+        await self._append_if(queueing)
         await self._wake()
         return queued.id
 
     async def _append_if(self, decide: Callable[[SessionState], Sequence[log.Event]]) -> None:
         opened = self._open()
         await opened.log.refresh()
-        await opened.log.append_if(lambda state: decide(self._permitted(state, writing=True)))
+        await opened.log.append_if(lambda state: decide(self._writable(state)))
 
     @property
     def _dispatched(self) -> bool:
-        """Workers see only the agent's store, and run sub-agents within their parent's turn."""
-        here = self.store is not self._runtime.store or self._caller.parent
-        return bool(self._runtime.config.dispatcher and not here)
+        """A sub-agent runs within its parent's turn, wherever that is."""
+        return self._runtime.hands_over(self.store) and not self._caller.parent
 
     async def _wake(self) -> None:
         opened, config = self._open(), self._runtime.config
@@ -188,4 +204,4 @@ class Inbox:
         if self._dispatched and config.dispatcher:
             await config.dispatcher.dispatch(AgentId(config.name), self.id)
         else:
-            Writer(self._runtime, opened, None, self._caller).wake()
+            wake(self._runtime, opened)

@@ -51,8 +51,11 @@ class Budget:
 
     def _spent(self) -> float:
         replies, spent = self._progress.replies, self._progress.spent
-        charges = [event.reply.charge(event.at) for event in replies[self._priced_replies :]]
-        charges += [event.charge for event in spent[self._priced_spent :]]
+        start = self._progress.counted_from
+        charges = [
+            it.reply.charge(it.at) for it in replies[self._priced_replies :] if it.seq > start
+        ]
+        charges += [it.charge for it in spent[self._priced_spent :] if it.seq > start]
         for charge in charges:
             if (cost := charge.cost) is None:
                 raise LimitReached(

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from treadle.errors import LimitReached, ModelError, StoreError, ToolError
+from treadle.errors import LimitReached, ModelError, StoreError, ToolError, TreadleError
 from treadle.runtime.host import resolved
 from treadle.runtime.limits import Budget, Watchdog
 from treadle.runtime.pipeline import run_calls
@@ -14,18 +14,26 @@ from treadle.runtime.turn import Turn
 from treadle.sessions.waiting import Bell, uninterrupted
 from treadle.types import Reminded, TurnEnded, TurnPaused
 
+_SHUTDOWN = "The process shut down during this turn. Resume the session to carry it on."
 
-async def run_turn(turn: Turn) -> None:
+
+async def run_turn(turn: Turn, *, refresh: bool) -> None:
     """Carry the open turn on until it ends or pauses. However it stops, the log says so."""
     run: Callable[[], Awaitable[None]] = partial(_interruptible, turn)
     for hook in reversed(turn.hooks.around_turn):
         run = partial(hook, turn, run)
     try:
+        if refresh:
+            await turn.refresh_principal()
         await run()
+        if not (turn.progress.ended or turn.progress.paused or _yields(turn)):
+            raise TreadleError("An around_turn hook hid the turn's error, or never ran it.")
     except StoreError:
         raise  # Nothing more can be logged. The turn stays open, as after a crash.
     except asyncio.CancelledError:
-        await uninterrupted(abandon(turn))
+        # Nobody asked a background turn to stop, so it fails, and `resume` can carry it on.
+        shutdown = turn.caller.background and not turn.progress.stop
+        await uninterrupted(abandon(turn, TreadleError(_SHUTDOWN) if shutdown else None))
         raise
     except Exception as error:
         await uninterrupted(abandon(turn, error))
@@ -46,12 +54,16 @@ async def _loop(turn: Turn, budget: Budget) -> None:
                 await turn.record(objection)
             else:
                 return await turn.record(TurnEnded("completed"), durable=True)
-        elif turn.caller.should_yield and turn.caller.should_yield():
+        elif _yields(turn):
             return None
         else:
             budget.check()
             await step(turn)
     return None
+
+
+def _yields(turn: Turn) -> bool:
+    return bool(turn.caller.should_yield and turn.caller.should_yield())
 
 
 async def _objection(turn: Turn) -> Reminded | None:
@@ -80,7 +92,7 @@ async def _objection(turn: Turn) -> Reminded | None:
             return Reminded(problem, "output")
     for hook in turn.hooks.on_stop:
         if reason := await resolved(hook(turn)):
-            return Reminded(reason, "stop")
+            return reason if isinstance(reason, Reminded) else Reminded(reason, "stop")
     return None
 
 

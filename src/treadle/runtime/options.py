@@ -5,6 +5,7 @@ from typing import Any, TypedDict
 from treadle.errors import ConfigError, unknown_name
 from treadle.models import Model, ModelAdapter
 from treadle.models.strategies import get_strategy
+from treadle.runtime.config import checked
 from treadle.runtime.core import Runtime
 from treadle.runtime.turn import Caller, permits
 from treadle.types import Principal, Settings
@@ -45,7 +46,10 @@ def logged_options(given: Options) -> RunOptions:
     values: dict[str, Any] = dict(given)
     limits = Limits(**{name: values.get(name) for name in Limits.__struct_fields__})
     kept = {name: values[name] for name in RunOptions.__struct_fields__ if name in values}
-    return RunOptions(limits=limits, **kept)
+    options: RunOptions = checked(
+        "the run's options", RunOptions(limits=limits, **kept), RunOptions
+    )
+    return options
 
 
 def check_run(
@@ -70,6 +74,8 @@ def check_run(
         usable = [tool.name for tool in runtime.tools if permits(runtime, principal, tool)]
         if forced not in usable:
             raise ConfigError(unknown_name("tool to force", forced, usable))
+    if caller.parent and not config.model:
+        return  # It has its parent's.
     model = runtime.model(caller.model)
     if (options.limits.max_cost, config.max_cost) != (None, None) and not model.has_price:
         raise ConfigError(

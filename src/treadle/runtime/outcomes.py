@@ -1,5 +1,7 @@
 """The end of every call: redact, cap, log the result, audit."""
 
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from treadle.runtime.host import notify
@@ -57,6 +59,11 @@ async def _record_and_audit(turn: Turn, call: CallState, finished: CallFinished)
     await turn.record(finished)
     tool = turn.tool_of(call)
     arguments = call.started.arguments if call.started else call.call.arguments
+    # With no tool to say which fields are secret, all of them are.
+    shown = arguments and redacted(arguments, tool.redact if tool else tuple(arguments))
+    reason = clip(finished.text, 2000) if finished.is_error else ""
+    for secret in _hidden(arguments, shown) if reason else ():  # An error may quote them.
+        reason = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", reason)
     decisions = [asked.decision for asked in call.requests if asked.asked.binding]
     record = AuditRecord(
         time=finished.at,
@@ -66,12 +73,21 @@ async def _record_and_audit(turn: Turn, call: CallState, finished: CallFinished)
         session=turn.session,
         call_id=call.id,
         tool=call.call.name,
-        # With no tool to say which fields are secret, all of them are.
-        arguments=arguments and redacted(arguments, tool.redact if tool else tuple(arguments)),
+        arguments=shown,
         outcome=finished.outcome,
-        reason=clip(finished.text, 500) if finished.is_error else "",
+        reason=reason,
         approver=decisions[-1].by if decisions and decisions[-1] else None,
         duration=finished.duration,
     )
     listeners = [listener for above in turn.lineage for listener in above.hooks.on_audit]
     await notify(tuple(dict.fromkeys(listeners)), record)
+
+
+def _hidden(value: Any, shown: Any) -> Iterator[str]:
+    """The values that redaction has taken out."""
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            same_shape = type(shown) is type(value) and len(shown) == len(value)
+            yield from _hidden(value[key], shown[key] if same_shape else None)
+    elif value != shown and value not in ("", None):
+        yield str(value)

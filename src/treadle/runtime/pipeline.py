@@ -91,27 +91,27 @@ async def _run(turn: Turn, job: Job) -> None:
     began = time.perf_counter()
     turn.unentered.discard(call.id)
     turn.running[call.id] = tool
+    task = asyncio.current_task()
+    assert task
+    cancels = task.cancelling()
     try:
         async with scope:
             value = await body()
     except Parked as parked:
         return await approvals.park(turn, job, parked.requests)
     except (Exception, asyncio.CancelledError) as error:
-        if not _is_the_tools_own(error, job):
-            raise
+        # Its clean-up may turn a cancel into another error, and it may leak one of its own.
+        if task.cancelling() > (0 if isinstance(error, asyncio.CancelledError) else cancels):
+            raise asyncio.CancelledError from error
+        if isinstance(error, StoreError) and isinstance(tool, Delegate):
+            raise  # A sub-agent that cannot write its log is in an unknown state.
         if scope.expired() or isinstance(error, OutcomeUnknown):
             why = f"it timed out after {seconds} s" if scope.expired() else str(error).rstrip(".")
             return await cut_short(turn, call, why, duration=time.perf_counter() - began)
         outcome, value = _failure(error, job)
     await finish(turn, call, outcome, value, duration=time.perf_counter() - began)
-
-
-def _is_the_tools_own(error: BaseException, job: Job) -> bool:
-    if isinstance(error, asyncio.CancelledError):  # A tool can leak one that nobody asked for.
-        task = asyncio.current_task()
-        return not (task and task.cancelling())
-    # A sub-agent that cannot write its log is in an unknown state, and so is its parent.
-    return not (isinstance(error, StoreError) and isinstance(job.tool, Delegate))
+    if task.cancelling() > cancels:  # It swallowed a cancel, and finished.
+        raise asyncio.CancelledError
 
 
 def _failure(error: BaseException, job: Job) -> tuple[Outcome, str]:

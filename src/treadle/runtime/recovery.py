@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from treadle.errors import StoreError, TreadleError
+from treadle.errors import OutcomeUnknown, StoreError, TreadleError
 from treadle.runtime.checks import call_context
 from treadle.runtime.core import Delegate
 from treadle.runtime.host import logger
@@ -38,7 +38,9 @@ async def recover(turn: Turn, call: CallState) -> bool:
     return True
 
 
-async def cut_short(turn: Turn, call: CallState, why: str, *, duration: float = 0.0) -> None:
+async def cut_short(
+    turn: Turn, call: CallState, why: str, *, crashed: bool = False, duration: float = 0.0
+) -> None:
     """Give a started call the result that is known, without running it again."""
     if await _finish_as_told(turn, call):
         return
@@ -53,7 +55,7 @@ async def cut_short(turn: Turn, call: CallState, why: str, *, duration: float = 
         text = f"This call did not finish: {why}. It is safe to make it again."
         return await finish(turn, call, "interrupted", text, duration=duration)
     found = await _reconcile(turn, call)
-    if found is NOT_DONE and why != _CRASH and not isinstance(tool, Delegate):
+    if found is NOT_DONE and not crashed and not isinstance(tool, Delegate):
         found = None  # Its thread or its request may still be under way.
     await _conclude(turn, call, why, found, duration)
 
@@ -71,8 +73,10 @@ async def abandon(turn: Turn, error: Exception | None = None) -> None:
             continue
         if not call.started or call.id in turn.unentered:
             await finish(turn, call, "not_run", f"This call was not run: {why}.")
+        elif call.id in turn.running or call.parked:
+            await cut_short(turn, call, why)
         else:
-            await cut_short(turn, call, why if call.id in turn.running or call.parked else _CRASH)
+            await cut_short(turn, call, _CRASH, crashed=True)
     events: list[Event] = [Interrupted(shown)] if shown.strip() else []
     if error:
         # Only our own messages are known to hold no secrets.
@@ -108,6 +112,8 @@ async def _reconcile(turn: Turn, call: CallState) -> Any:
     try:
         async with asyncio.timeout(_RECONCILE_SECONDS):
             return await tool.find_outcome(tool.validate(call.call.arguments), context)
+    except OutcomeUnknown as known:  # It tells what it does know.
+        return known
     except Exception:
         logger.exception("Reconciling a call of %s failed", tool.name)
         return None
@@ -118,14 +124,14 @@ async def _conclude(
 ) -> None:
     if found is NOT_DONE:
         await finish(turn, call, "not_run", f"This call had no effect: {why}.")
-    elif found is not None:
+    elif not isinstance(found, OutcomeUnknown | None):
         await finish(turn, call, "ok", found, duration=duration)
     else:
         text = (
             f"Outcome unknown: this call started and was interrupted ({why}). It may or may not "
             "have had its effect. Do not repeat it: check, or tell the user."
         )
-        await finish(turn, call, "unknown", text, duration=duration)
+        await finish(turn, call, "unknown", f"{text} {found or ''}".strip(), duration=duration)
 
 
 def _shown_text(turn: Turn) -> str:

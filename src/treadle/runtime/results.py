@@ -4,35 +4,43 @@ from typing import Any
 
 from treadle import errors
 from treadle.runtime.output import TypedOutput
-from treadle.sessions.state import TurnState
+from treadle.sessions.state import SessionState, TurnState
 from treadle.types import Result, SessionId, Step
 from treadle.types.result import Status
 
 
 def result_of(
-    session: SessionId, turn: TurnState | None, typed: TypedOutput | None, status: Status | None
+    session: SessionId,
+    state: SessionState,
+    turn: TurnState | None,
+    typed: TypedOutput | None,
+    broke_off: Status | None,
 ) -> Result[Any]:
-    """`status` overrides the turn's own, for one that broke off before its end was logged."""
-    if turn is None:
-        return Result(status=status or "completed", text="", output=None, session=session)
-    status = status or (turn.ended.status if turn.ended else "waiting")
+    """`broke_off` is the status of a run that stopped before its turn had ended or paused."""
+    if turn is None:  # The session is empty, or the input stands behind a turn that waits.
+        pending = () if broke_off else tuple(state.pending)
+        status = broke_off or ("waiting" if pending else "completed")
+        return Result(status=status, text="", output=None, session=session, pending=pending)
+    if turn.ended:
+        status = turn.ended.status
+    else:
+        status = "waiting" if turn.paused and not turn.stop else broke_off or "waiting"
     output = None
     if status == "completed":
         output = typed.read(turn.text) if typed and turn.input.message else turn.text
     results = {result.call_id: result for result in turn.results}
+    steps = [
+        Step(it.reply, tuple([results[id] for id in it.call_ids if id in results]), it.seq, it.at)
+        for it in turn.replies
+    ]
     return Result(
         status=status,
         text=turn.text,
         output=output,
         session=session,
         pending=tuple(turn.pending),
-        steps=tuple(
-            Step(
-                it.reply, tuple([results[id] for id in it.call_ids if id in results]), it.seq, it.at
-            )
-            for it in turn.replies
-        ),
-        calls=tuple(turn.results),
+        steps=tuple(steps),
+        calls=tuple([call for step in steps for call in step.calls] or turn.results),
         charges=(
             *[replied.reply.charge(replied.at) for replied in turn.replies],
             *[spent.charge for spent in turn.spent],

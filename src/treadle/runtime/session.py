@@ -15,8 +15,8 @@ from treadle.runtime.options import RunArguments, check_run
 from treadle.runtime.results import logged_error, result_of
 from treadle.runtime.stream import RunStream
 from treadle.runtime.turn import Caller, Turn
-from treadle.runtime.watching import watch, watch_workers
-from treadle.runtime.writer import Writer
+from treadle.runtime.watching import watch
+from treadle.runtime.writer import Writer, busy, check_agent, refuse_own_turn
 from treadle.sessions import SessionState, fork_session
 from treadle.sessions.waiting import uninterrupted
 from treadle.tools.plain import jsonable
@@ -38,7 +38,8 @@ class Session(Inbox, Generic[Output]):
     def stream(self, prompt: Any = None, **options: Unpack[RunArguments]) -> RunStream[Output]:
         """`run` with its events or, with no prompt, `resume` with its events."""
         if prompt is None:
-            return RunStream(self._resume, partial(self._so_far, None, "cancelled"))
+            resume = partial(self._resume, options)
+            return RunStream(resume, partial(self._so_far, None, "cancelled"))
         queued = self._input(options, user_message(prompt))
         run = partial(self._run, queued, options)
         return RunStream(run, partial(self._so_far, queued.id, "cancelled"))
@@ -62,17 +63,17 @@ class Session(Inbox, Generic[Output]):
 
     async def resume(self) -> Result[Output]:
         """Carry on a turn that crashed, failed or was decided, and then whatever is queued."""
-        return await self._resume(None)
+        return await self._resume({})
 
     async def wait(self) -> Result[Output]:
         """Wait until nothing runs and nothing is queued, and return the last turn's result."""
-        after = (await self.state()).seq
-        await watch(self._open().log, after, None, None)
-        return self._result(None, None)
+        await self.state()
+        refuse_own_turn(self._open())
+        return await self._watch(None, None)
 
     async def fork(self, turns: int | None = None, *, id: str | None = None) -> "Session[Output]":
         """A copy of the first `turns` turns, or of all. `fork(-1)` leaves out the last one."""
-        self._permitted(await self.state(), writing=True)
+        self._writable(await self.state())
         copy = await fork_session(self.store, self.id, turns=turns, id=id)
         return Session(self._runtime, self.store, copy, self.principal, self._caller)
 
@@ -81,15 +82,13 @@ class Session(Inbox, Generic[Output]):
         await self._ready()
         writer = self._writer(replace(self._caller, should_yield=should_yield))
         async with writer.holding() as state:
-            self._permitted(state, writing=True)
-            await writer.work(revive=True)
+            await writer.drain(revive=True)
         return state.idle
 
     async def give_up(self, input_id: str, error: TreadleError) -> None:
         """For workers: if this input is still the one to answer, end its turn as failed."""
         writer = self._writer(self._caller)
-        async with writer.holding() as state:
-            self._permitted(state, writing=True)
+        async with writer.holding():
             await writer.give_up(input_id, error)
 
     @asynccontextmanager
@@ -98,104 +97,136 @@ class Session(Inbox, Generic[Output]):
         await self._ready()
         writer = self._writer(self._caller)
         async with writer.holding() as state:
-            if not self._permitted(state, writing=True).turns:
+            if not state.turns:
                 raise StoreError(f"Session {self.id!r} has had no turn yet.")
-            turn = await writer.turn(state.turns[-1].input)
+            turn = writer.turn(state.turns[-1].input)
             await turn.read_instructions()
             yield turn
 
     def _writer(self, caller: Caller) -> Writer:
-        return Writer(self._runtime, self._open(), self.principal, caller)
+        return Writer(self._runtime, self._open(), caller, self._writable)
+
+    def _calling(self, given: RunArguments, listener: Listener | None) -> Caller:
+        caller = replace(self._caller, model=given.get("model"))
+        caller.listener = listener or caller.listener
+        caller.deps = given.get("deps", caller.deps)
+        return caller
 
     async def _run(
         self, queued: log.InputQueued, given: RunArguments, listener: Listener | None = None
     ) -> Result[Output]:
-        caller = replace(self._caller, model=given.get("model"))
-        caller.listener = listener or caller.listener
-        caller.deps = given.get("deps", caller.deps)
+        caller = self._calling(given, listener)
         await self._ready(caller)
         if queued.message:
             check_run(self._runtime, self.principal, queued.options, caller)
-        if self.principal and self._caller.can_wait:
+        if self.principal and caller.can_wait:
             await self.state()  # A stranger is refused at once, and never joins the line.
-        try:
-            if self._dispatched:
-                await self._append_if(partial(self._queueing, queued))
-                return await self._hand_over(queued.id, listener)
-            return await self._run_here(queued, self._writer(caller))
-        except asyncio.CancelledError:
-            with suppress(TreadleError):
-                await uninterrupted(self._take_back(queued.id))
-            raise
+        if not self._dispatched:
+            try:
+                return await self._run_here(queued, self._writer(caller))
+            except StoreError as error:
+                error.result = self._so_far(queued.id, "failed")
+                raise
+        resent = (await self.state()).knows(queued.id)
+        async with self._taken_back_if_cancelled(None if resent else queued.id):
+            await self._append_if(partial(self._queueing, queued))
+            return await self._watch(queued.id, listener)
 
     async def _run_here(self, queued: log.InputQueued, writer: Writer) -> Result[Output]:
-        # The claim comes first, so nobody else runs this input, and `SessionBusy` leaves no trace.
-        try:
-            async with writer.holding() as state:
+        """Join the log only when the way is clear, holding the claim.
+
+        So no one else answers this input, this call runs no one else's, and `SessionBusy` leaves
+        no trace.
+        """
+
+        def if_clear(state: SessionState) -> list[log.Event]:
+            events = self._queueing(queued, state)
+            granted = state.decided and state.turn and not state.turn.undecided
+            return [] if state.queue or granted else events
+
+        now, seconds = asyncio.get_running_loop().time, self._runtime.config.busy_timeout
+        since = now()
+        while True:
+            async with writer.holding(since) as state:
                 resent = state.knows(queued.id)
-                await writer.log.append_if(partial(self._queueing, queued), durable=False)
-                try:
-                    await writer.work(revive=resent, until=queued.id)
-                except asyncio.CancelledError:
-                    await uninterrupted(self._take_back(queued.id))
-                    raise
-        except StoreError as error:
-            error.result = self._so_far(queued.id, "failed")
-            raise
+                async with self._taken_back_if_cancelled(None if resent else queued.id):
+                    await writer.log.append_if(if_clear, durable=False)
+                    # What `send` has queued runs in the background, whoever else waits for it.
+                    sent = resent and queued.id in state.queue and not self._caller.parent
+                    if state.knows(queued.id) and (state.idle or not sent):
+                        await writer.answer(queued.id, revive=resent)
+                        break
+                if state.idle:  # This message withdraws the request that the queue stands behind.
+                    await writer.log.append([log.CancelAsked()])
+            if now() - since > seconds:
+                raise busy(self.id, seconds)
+            await self._wake()
+            await asyncio.sleep(0.02)
         return self._result(queued.id, writer.error)
 
-    async def _take_back(self, input_id: str) -> None:
-        """Cancel the turn of a run whose caller has gone, if it has not ended."""
+    @asynccontextmanager
+    async def _taken_back_if_cancelled(self, input_id: str | None) -> AsyncIterator[None]:
+        """A run whose caller has gone must not start, or go on, in the background."""
 
         def if_open(state: SessionState) -> list[log.Event]:
             turn = state.turn
             running = turn and turn.input.id == input_id and not (turn.stop or turn.paused)
-            waiting = input_id in state.queue and input_id not in state.cancelled
-            return [log.CancelAsked(input_id)] if running or waiting else []
+            return [log.CancelAsked(input_id)] if running or input_id in state.queue else []
 
-        await self._append_if(if_open)
-        await self._wake()
+        async def take_back() -> None:
+            with suppress(TreadleError):
+                await self._append_if(if_open)
+                if self._dispatched:
+                    await self._wake()
+
+        try:
+            yield
+        except asyncio.CancelledError:
+            await uninterrupted(take_back())
+            raise
 
     async def _go_on_after(self, id: str, **decision: Any) -> Result[Output]:
         await self._ready()
-        turn = (await self.state()).turn
+        refuse_own_turn(self._open())
+        if turn := self._writable(await self.state()).turn:
+            check_agent(self._runtime, turn.input)
         await self.decide(id, **decision)
         assert turn  # Or the request would have been closed.
         if self._dispatched:
-            return await self._hand_over(turn.input.id, None)
+            return await self._watch(turn.input.id, None)
         writer = self._writer(self._caller)
+        self._open().senders.pop(turn.input.id, None)  # This handle's `deps` hold from here on.
         async with writer.holding():
-            await writer.work(revive=True, until=turn.input.id)
+            await writer.answer(turn.input.id, revive=True)
         return self._result(turn.input.id, writer.error)
 
-    async def _resume(self, listener: Listener | None) -> Result[Output]:
-        await self._ready()
-        writer = self._writer(replace(self._caller, listener=listener))
-        if not self._permitted(await self.state(), writing=True).turn or not self._dispatched:
+    async def _resume(
+        self, given: RunArguments, listener: Listener | None = None
+    ) -> Result[Output]:
+        caller = self._calling(given, listener)
+        await self._ready(caller)
+        writer = self._writer(caller)
+        if not self._writable(await self.state()).turn or not self._dispatched:
             async with writer.holding():
                 await writer.reopen_failed_turn()
                 if not self._dispatched:
-                    await writer.work(revive=True)
+                    await writer.drain(revive=True)
         if self._dispatched:
-            return await self._hand_over(None, listener)
+            return await self._watch(None, listener)
         return self._result(None, writer.error)
 
-    async def _hand_over(self, input_id: str | None, listener: Listener | None) -> Result[Output]:
+    async def _watch(self, input_id: str | None, listener: Listener | None) -> Result[Output]:
         opened = self._open().log
         after = opened.state.seq
         await self._wake()
-        await watch_workers(opened, after, input_id, listener, self._runtime.config.busy_timeout)
+        await watch(opened, after, input_id, listener, self._runtime.config.busy_timeout)
         return self._result(input_id, None)
 
-    def _so_far(self, input_id: str | None, status: Status | None) -> Result[Output]:
-        state = (self._opened or self._open()).log.state
-        if input_id is None:
-            turn = state.turns[-1] if state.turns else None
-        else:  # An input that is still queued stands behind a turn that waits.
-            turn = state.turn_of.get(input_id) or (None if status else state.turn)
-        if turn and turn.ended:
-            status = None
-        return result_of(self.id, turn, self._runtime.output, status)
+    def _so_far(self, input_id: str | None, broke_off: Status | None) -> Result[Output]:
+        state = self._permitted((self._opened or self._open()).log.state)
+        last = state.turns[-1] if state.turns else None
+        turn = state.turn_of.get(input_id) if input_id else last
+        return result_of(self.id, state, turn, self._runtime.output, broke_off)
 
     def _result(self, input_id: str | None, error: Exception | None) -> Result[Output]:
         result = self._so_far(input_id, None)

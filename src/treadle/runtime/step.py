@@ -1,8 +1,6 @@
 """One step: take in what is new, ask the model, and log its reply."""
 
 import time
-from collections.abc import Awaitable, Callable
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -17,7 +15,7 @@ from treadle.types.ids import new_id
 from treadle.types.messages import text_of
 
 _MAX_REPAIRS = 8
-_GO_ON = "Your reply was cut off at the token limit. Go on from exactly where it stopped."
+_GO_ON = "Your reply was cut off. Go on from exactly where it stopped."
 
 
 async def step(turn: Turn) -> None:
@@ -59,13 +57,14 @@ def steers(turn: Turn) -> list[log.Event]:
 
 
 def _news(turn: Turn) -> list[log.Event]:
-    state, replies = turn.state, turn.progress.replies
+    state = turn.state
     news: list[log.Event] = []
-    if replies and replies[-1].unfinished:
-        if replies[-1].reply.finish_reason == "pause":
+    if turn.progress.unfinished:
+        last = state.transcript[-1]
+        if type(last) is log.Replied and last.reply.finish_reason == "pause":
             return news  # The provider wants its reply back with nothing after it.
-        cut_off = replies[-1].reply.finish_reason == "length"
-        news.append(log.Reminded(_GO_ON if cut_off else "Go on.", "continue"))
+        if not (type(last) is log.Reminded and last.source == "continue"):
+            news.append(log.Reminded(_GO_ON, "continue"))
     for started, outcome in state.settled:
         said = f"A person has checked the earlier call of {started.name} whose outcome was unknown"
         news.append(log.Reminded(f"{said}. Its result: {text_of(outcome.content)}", SETTLED))
@@ -82,10 +81,7 @@ def _goes_on(turn: Turn, reply: Reply) -> bool:
 async def _ask(turn: Turn) -> tuple[Request, Reply]:
     """Make the request, and again if it was refused for something that can be mended."""
     unseen = not (turn.caller.can_wait or turn.caller.listener or turn.hooks.on_stream)
-    send: Callable[[Request], Awaitable[Reply]]
-    send = partial(turn.model.complete, emit=None if unseen else turn.emit)
-    for hook in reversed(turn.hooks.around_request):
-        send = partial(_wrapped, hook, turn, send)
+    send = turn.sender(turn.model, None if unseen else turn.emit)
     repairs = 0
     while True:
         if turn.setup is not turn.state.setup:
@@ -101,12 +97,6 @@ async def _ask(turn: Turn) -> tuple[Request, Reply]:
         else:
             turn.streaming = False
             return request, reply
-
-
-def _wrapped(
-    hook: Callable[..., Awaitable[Reply]], turn: Turn, send: object, request: Request
-) -> Awaitable[Reply]:
-    return hook(turn, request, send)
 
 
 async def _mend(turn: Turn, error: ContextOverflow | MediaRefused) -> bool:

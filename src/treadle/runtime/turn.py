@@ -1,7 +1,9 @@
 """A running turn, as the loop, the pipeline and plugins see it."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -10,14 +12,14 @@ from treadle.errors import ConfigError
 from treadle.models import Model, Request
 from treadle.prompts.render import Rendered, render_instructions
 from treadle.runtime.access import grants
-from treadle.runtime.host import resolved, tell
+from treadle.runtime.host import AroundRequest, resolved, tell
 from treadle.runtime.requests import build_request
-from treadle.sessions import Claim, SessionState
+from treadle.sessions import Claim, SessionState, Store
 from treadle.sessions.state import CallState, TurnState
 from treadle.tools import Context, Tool, ToolRegistry
-from treadle.types import CallId, LiveEvent, Principal, SessionId, Settings, ToolSpec
+from treadle.types import CallId, LiveEvent, Principal, Reply, SessionId, Settings, ToolSpec
 from treadle.types import events as log
-from treadle.types.live import Listener
+from treadle.types.live import Emit, Listener
 from treadle.types.settings import Setup
 from treadle.types.usage import Charge
 
@@ -32,10 +34,13 @@ _CACHING = Settings(cache=True)
 class Caller:
     """What the program that runs a turn brings to it, beyond what is in the log."""
 
+    principal: Principal | None = None
     deps: Any = None
     approver: "Approver | None" = None
     can_wait: bool = True
     """Someone holds the session, and could come back to it with a decision."""
+    background: bool = False
+    """Nobody awaits the turn."""
     parent: "Turn | None" = None
     model: Any = None
     listener: Listener | None = None
@@ -69,7 +74,7 @@ class Turn:
         """Scratch space that lasts while this process has the session open. Only a cache."""
         self._claim = claim
         self._channel = session.log.channel
-        self._instructions = runtime.instructions or Rendered()
+        self.instructions = runtime.instructions or Rendered()
         self._own_tools = ToolRegistry()
         self._system = ""
         self._setup: tuple[object, Setup] | None = None
@@ -91,6 +96,10 @@ class Turn:
         return self.log.state
 
     @property
+    def store(self) -> Store:
+        return self.log.store
+
+    @property
     def progress(self) -> TurnState:
         """This turn's part of the state."""
         return self.log.state.turns[-1]
@@ -98,9 +107,9 @@ class Turn:
     @property
     def model(self) -> Model:
         if self._model is None:
-            self._model = self.runtime.model(
-                self.caller.model or self.config.model or self._instructions.model
-            )
+            chosen = self.caller.model or self.config.model or self.instructions.model
+            parent = self.caller.parent
+            self._model = parent.model if parent and not chosen else self.runtime.model(chosen)
         return self._model
 
     async def record(self, *events: log.Event, durable: bool = False) -> None:
@@ -110,6 +119,21 @@ class Turn:
         """Count a request that was made on this turn's behalf, here and in those above."""
         for turn in self.lineage:
             await turn.record(log.Spent(charge, source, step))
+
+    def sender(self, model: Model, emit: Emit | None) -> Callable[[Request], Awaitable[Reply]]:
+        """The way to a model, through the `around_request` hooks."""
+        send: Callable[[Request], Awaitable[Reply]] = partial(model.complete, emit=emit)
+        for hook in reversed(self.hooks.around_request):
+            send = partial(_through, hook, self, send)
+        return send
+
+    async def ask(self, request: Request, model: Model | None = None) -> Reply:
+        """Make a plugin's own request, which hooks see and the turn pays for."""
+        model, purpose = model or self.model, request.purpose or "plugin"
+        request = replace(request, agent=self.config.name, purpose=purpose, model=model.ref)
+        reply = await self.sender(model, None)(request)
+        await self.spend(reply.charge(time.time()), purpose)
+        return reply
 
     async def reveal(self, *names: str) -> None:
         """Offer deferred tools for the rest of the session."""
@@ -150,14 +174,19 @@ class Turn:
     def may_use(self, tool: Tool) -> bool:
         return all(permits(turn.runtime, self.principal, tool) for turn in self.lineage)
 
+    async def refresh_principal(self) -> None:
+        if self.principal and self.config.refresh_principal and not self.caller.parent:
+            current = await resolved(self.config.refresh_principal(self.principal))
+            self.principal = current or Principal(self.principal.id)
+
     async def read_instructions(self) -> None:
         if self.runtime.instructions is None:
             tree = await resolved(self.config.instructions(self.context()))
-            self._instructions = render_instructions(tree)
-            self._own_tools = ToolRegistry(self._instructions.tools)
+            self.instructions = render_instructions(tree)
+            self._own_tools = ToolRegistry(self.instructions.tools_beside(self.runtime.tools))
             if self._own_tools:
                 ToolRegistry([*self.runtime.tools, *self._own_tools])  # Refuses a name used twice.
-        sections = [self._instructions.system]
+        sections = [self.instructions.system]
         for section in self.hooks.prompt:
             sections.append(
                 section if isinstance(section, str) else await resolved(section(self)) or ""
@@ -169,7 +198,7 @@ class Turn:
         """What the next request has in front of its history."""
         key = (self.runtime.tools.version, self.state.revealed)
         if self._setup is None or self._setup[0] != key:
-            model, given, options = self.model, self._instructions, self.progress.input.options
+            model, given, options = self.model, self.instructions, self.progress.input.options
             own_strategy = model.strategy if isinstance(model.strategy, str) else None
             settings = _CACHING if model.settings.cache is None else Settings()
             setup = Setup(
@@ -204,6 +233,10 @@ class Turn:
                 return offer
             offers[key] = offer
         return offers[key]
+
+
+def _through(hook: AroundRequest, turn: Turn, send: Any, request: Request) -> Awaitable[Reply]:
+    return hook(turn, request, send)
 
 
 def permits(runtime: "Runtime", principal: Principal | None, tool: Tool) -> bool:

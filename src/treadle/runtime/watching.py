@@ -11,10 +11,31 @@ from treadle.types import InputTaken, TurnEnded, TurnPaused, TurnStarted
 from treadle.types.live import Listener
 
 
-async def watch(log: Log, after: int, input_id: str | None, listener: Listener | None) -> None:
-    """Follow the log until an input's turn has ended, or nothing can go on."""
+async def watch(
+    log: Log, after: int, input_id: str | None, listener: Listener | None, patience: float
+) -> None:
+    """Wait for a turn, and give up once nobody has held its session or added to it for a while."""
     if _has_stopped(log.state, input_id, after):
         return
+    watching = asyncio.create_task(_until_stopped(log, after, input_id, listener))
+    try:
+        while not (await asyncio.wait([watching], timeout=max(patience, 0.1)))[0]:
+            before, after = after, (await log.refresh()).seq
+            if after == before and (claim := await log.store.claim(log.id)):
+                await log.store.release(claim)
+                raise SessionBusy(
+                    f"Nobody has run session {log.id!r} for {patience} s. Its input is saved. "
+                    "Resume it or, with a dispatcher, check that `treadle worker` has this store."
+                )
+        watching.result()
+    finally:
+        watching.cancel()
+
+
+async def _until_stopped(
+    log: Log, after: int, input_id: str | None, listener: Listener | None
+) -> None:
+    """Follow the log until an input's turn has ended, or nothing can go on."""
     turn = log.state.turn_of.get(input_id or "")
     own = input_id is None or (turn is not None and turn.seq <= after)
     async with aclosing(follow(log.store, log.id, after)) as events:
@@ -27,25 +48,6 @@ async def watch(log: Log, after: int, input_id: str | None, listener: Listener |
                 await log.refresh()
                 if _has_stopped(log.state, input_id, event.seq):
                     return
-
-
-async def watch_workers(
-    log: Log, after: int, input_id: str | None, listener: Listener | None, patience: float
-) -> None:
-    """`watch`, but give up once nobody has held the session or added to it for a while."""
-    watching = asyncio.create_task(watch(log, after, input_id, listener))
-    try:
-        while not (await asyncio.wait([watching], timeout=max(patience, 0.1)))[0]:
-            before, after = after, (await log.refresh()).seq
-            if after == before and (claim := await log.store.claim(log.id)):
-                await log.store.release(claim)
-                raise SessionBusy(
-                    f"No worker has run session {log.id!r} for {patience} s. Its input is saved, "
-                    "and runs when one does. Check that `treadle worker` runs, with this store."
-                )
-        watching.result()
-    finally:
-        watching.cancel()
 
 
 def _has_stopped(state: SessionState, input_id: str | None, by: int) -> bool:

@@ -1,192 +1,243 @@
-"""Holding a session's claim, and choosing which turn runs next."""
+"""Holding a session's claim, and moving its turns along."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
-from treadle.errors import SessionBusy, StoreError
+from treadle.errors import ConfigError, SessionBusy, StoreError
 from treadle.runtime.core import OpenSession, Runtime
-from treadle.runtime.host import logger, notify, resolved
+from treadle.runtime.host import logger, notify
 from treadle.runtime.loop import run_turn
 from treadle.runtime.recovery import abandon
 from treadle.runtime.turn import Caller, Turn
 from treadle.sessions import Claim, SessionState
 from treadle.sessions.waiting import uninterrupted
-from treadle.types import InputQueued, InputTaken, Principal, TurnResumed, TurnStarted
+from treadle.types import InputQueued, InputTaken, TurnResumed, TurnStarted
+
+_RETRY_PAUSES = (0, 0.1, 0.5, 2, 10, 30)
 
 
 class Writer:
-    """Runs turns on behalf of one `Session` handle."""
-
     def __init__(
-        self, runtime: Runtime, session: OpenSession, principal: Principal | None, caller: Caller
+        self,
+        runtime: Runtime,
+        session: OpenSession,
+        caller: Caller,
+        permit: Callable[[SessionState], object] = lambda state: None,
     ) -> None:
+        """`permit` raises unless the caller may write. The session may begin at any moment."""
         self.log = session.log
         self.error: Exception | None = None
         """What ended the last turn that it ran."""
         self._runtime = runtime
         self._session = session
-        self._principal = principal
         self._caller = caller
+        self._permit = permit
         self._claim: Claim | None = None
 
     @asynccontextmanager
-    async def holding(self, *, standing_by: bool = False) -> AsyncIterator[SessionState]:
+    async def holding(self, since: float | None = None) -> AsyncIterator[SessionState]:
         """Wait for the claim. Afterwards, see to whatever came in while it was held."""
-        await self._acquire(standing_by)
+        await self._acquire(since)
         caller = self._caller
         look_again = caller.can_wait and not (caller.parent or caller.should_yield)
         try:
-            yield await self.log.refresh()
-        except Exception:
-            look_again = False  # Trying again at once would only fail again.
+            self._permit(await self.log.refresh())
+            yield self.log.state
+        except BaseException as error:
+            # After a failure, or at shutdown, trying again at once would end the same way.
+            if caller.background or isinstance(error, StoreError):
+                look_again = False
             raise
         finally:
             leaving = self._release(look_again)
             await (uninterrupted(leaving) if caller.can_wait else leaving)
 
-    async def work(self, *, revive: bool, until: str | None = None) -> None:
-        """Run turns until none can go on, or until the one that takes the input `until` ends.
+    async def answer(self, input_id: str, *, revive: bool) -> None:
+        """Close any turn that is in an input's way, and run its own until it ends or waits."""
+        state = self.log.state
+        while not state.idle and not ((own := state.turn_of.get(input_id)) and own.ended):
+            await self._advance(revive=revive and own is not None, fresh=not revive)
 
-        A turn that a crash left open goes on if `revive`. Otherwise a new message closes it.
-        """
+    async def drain(self, *, revive: bool) -> None:
+        """Run turns until none can go on. Without `revive`, only a message ends a crashed one."""
         state, should_yield = self.log.state, self._caller.should_yield
         while not state.idle and not (should_yield and should_yield()):
-            if (goal := state.turn_of.get(until or "")) and goal.ended:
+            if not (revive or _has_work(self._runtime, state)):
                 return
-            progress = state.turn
-            crashed = progress and not (progress.paused or progress.stop)
-            if crashed and not revive and not state.queue:
-                return
-            queued = _next_input(state)
-            own = until in (None, queued.id) or goal is not None
-            turn = await self.turn(queued, own=own, fresh=own and not revive and until is not None)
-            self.log.listener = turn.caller.listener
-            if progress is None:
-                await turn.record(TurnStarted(queued.id), InputTaken(queued.id))
-            elif progress.stop or (crashed and not revive):
-                with suppress(Exception):  # They bring tools, but must not keep a turn open.
-                    await turn.read_instructions()
-                await uninterrupted(abandon(turn))
-                continue
-            elif progress.paused:
-                await turn.record(TurnResumed())
-            await self._run(turn, awaited=own and until is not None)
+            await self._advance(revive=revive)
+            if self.error and (self._caller.background or should_yield or not state.idle):
+                logger.error("A turn of session %s failed", self.log.id, exc_info=self.error)
 
     async def give_up(self, input_id: str, error: Exception) -> None:
         state = self.log.state
-        if state.idle or (queued := _next_input(state)).id != input_id:
-            return
-        turn = await self.turn(queued, fresh=True)  # Refreshing may be what keeps failing.
-        if not state.turn:
-            await turn.record(TurnStarted(queued.id), InputTaken(queued.id))
-        await uninterrupted(abandon(turn, error))
+        if not state.idle and (queued := _next_input(state)).id == input_id:
+            turn = self.turn(queued)
+            await self._open(turn, queued)
+            await uninterrupted(abandon(turn, error))
 
     async def reopen_failed_turn(self) -> None:
         state = self.log.state
         ended = state.turns[-1].ended if state.turns else None
         if ended and ended.status == "failed" and not state.queue:
+            check_agent(self._runtime, state.turns[-1].input)
             await self.log.append([TurnResumed()], claim=self._claim, durable=True)
 
-    async def turn(self, queued: InputQueued, *, own: bool = True, fresh: bool = False) -> Turn:
-        """A turn for an input. Unless that is `fresh`, its principal's rights may have changed."""
+    def turn(self, queued: InputQueued) -> Turn:
+        """A turn for an input, with the `deps` and approver of its sender, if that was here."""
         assert self._claim
         principal, caller = queued.principal, self._caller
+        if sender := self._session.senders.get(queued.id):
+            caller = replace(caller, deps=sender.deps, approver=sender.approver)
+        acting = (sender or caller).principal
         if caller.parent:
             principal = caller.parent.principal
-        elif principal and not fresh:
-            if own and self._principal and self._principal.id == principal.id:
-                principal = self._principal
-            if refresh := self._runtime.config.refresh_principal:
-                principal = await resolved(refresh(principal)) or Principal(principal.id)
-        if not own:
-            caller = replace(caller, model=None, listener=None)
+        elif self.log.state.turn and principal and acting and acting.id == principal.id:
+            principal = acting  # Their rights as they are now.
         return Turn(self._runtime, self._session, self._claim, principal, caller)
 
-    def wake(self) -> None:
-        """Do what there is to do in the background, once the claim is free."""
-        if not self._session.woken:
-            self._session.woken = True
-            caller = replace(self._caller, model=None, listener=None)
-            self._runtime.spawn(Writer(self._runtime, self._session, None, caller)._work_alone())
-
-    async def _work_alone(self) -> None:
+    async def _advance(self, *, revive: bool, fresh: bool = False) -> None:
+        """Close the open turn, carry it on, or start the next. A `fresh` input has just come."""
+        state = self.log.state
+        self._permit(state)
+        progress, queued = state.turn, _next_input(state)
+        turn, self.error = self.turn(queued), None
+        if progress and (progress.stop or not (progress.paused or revive)):
+            with suppress(Exception):  # They may bring tools, but must not keep a turn open.
+                await turn.read_instructions()
+            return await uninterrupted(abandon(turn))
+        if queued.id not in state.cancelled:
+            check_agent(self._runtime, queued)
+        self.log.listener = turn.caller.listener
+        await self._open(turn, queued)
         try:
-            await self._runtime.stack.start()
-            async with self.holding(standing_by=True):
-                self._session.woken = False
-                await self.work(revive=False)
-        except SessionBusy:
-            pass  # Whoever holds it looks again on release.
-        except Exception:
-            logger.exception("Session %s could not go on", self.log.id)
-        finally:
-            if not self._claim:
-                self._session.woken = False
-
-    async def _run(self, turn: Turn, *, awaited: bool) -> None:
-        self.error = None
-        try:
-            await run_turn(turn)
+            await run_turn(turn, refresh=not (fresh and progress is None))
         except Exception as error:
-            if self.log.state.turn:
+            if state.turn:
                 raise  # Not even its end could be logged.
             self.error = error
-            if not awaited:
-                logger.error("A turn of session %s failed", self.log.id, exc_info=error)
 
-    async def _acquire(self, standing_by: bool) -> None:
-        lock, seconds = self._session.lock, self._runtime.config.busy_timeout
+    async def _open(self, turn: Turn, queued: InputQueued) -> None:
+        if not turn.state.turn:
+            await turn.record(TurnStarted(queued.id), InputTaken(queued.id))
+        elif turn.state.turn.paused:
+            await turn.record(TurnResumed())
+
+    async def _acquire(self, since: float | None) -> None:
+        session, now = self._session, asyncio.get_running_loop().time
+        refuse_own_turn(session)
+        seconds = self._runtime.config.busy_timeout
+        deadline = None if self._caller.background else (since or now()) + seconds
         try:
-            async with asyncio.timeout(None if standing_by else seconds):
-                await lock.acquire()
-                try:
-                    self._claim = await self._poll_for_claim(standing_by)
-                except BaseException:
-                    lock.release()
-                    raise
+            async with asyncio.timeout_at(deadline if session.lock.locked() else None):
+                await session.lock.acquire()
         except TimeoutError:
-            raise SessionBusy(
-                f"Session {self.log.id!r} was still running another turn after {seconds} s. "
-                "Use send() to queue a message, or raise busy_timeout."
-            ) from None
+            raise busy(self.log.id, seconds) from None
+        try:
+            pause = 0.005
+            while not (claim := await self.log.store.claim(self.log.id)):
+                if not await self._keeps_waiting(deadline is not None and now() >= deadline):
+                    raise busy(self.log.id, seconds)
+                await asyncio.sleep(pause := min(pause * 2, 0.1))
+        except BaseException:
+            session.lock.release()
+            raise
+        self._claim, session.holder = claim, asyncio.current_task()
 
-    async def _poll_for_claim(self, standing_by: bool) -> Claim:
-        pause = 0.005
-        while not (claim := await self.log.store.claim(self.log.id)):
-            if self._caller.should_yield and self._caller.should_yield():
-                raise SessionBusy(f"Session {self.log.id!r} is running elsewhere.")
-            if standing_by:  # The holder may die, so a sender stays until its input is taken up.
-                state = await self.log.refresh()
-                decided = state.turn and state.turn.paused and not state.idle
-                if self._runtime.closing or not (decided or _is_asked_for(state)):
-                    raise SessionBusy
-            await asyncio.sleep(pause := min(pause * 2, 0.1))
-        return claim
+    async def _keeps_waiting(self, late: bool) -> bool:
+        if self._caller.background:  # The holder may die, so a sender stays until it is heard.
+            state = await self.log.refresh()
+            return not self._runtime.closing and _has_work(self._runtime, state)
+        return not (late or (self._caller.should_yield and self._caller.should_yield()))
 
     async def _release(self, look_again: bool) -> None:
         assert self._claim
-        self.log.listener = self.log.channel.current = None
+        session, runtime, state = self._session, self._runtime, self.log.state
+        session.holder = self.log.listener = self.log.channel.current = None
         if not self.log.channel.followers:
             self.log.channel.segments.clear()
+        for input_id in [id for id in session.senders if id in state.turn_of]:
+            if state.turn_of[input_id].ended:
+                del session.senders[input_id]
         try:
             await self.log.store.release(self._claim)
         finally:
-            self._session.lock.release()
-        await notify(self._runtime.hooks.on_flush)
-        if look_again and not (
-            self._runtime.config.dispatcher and self.log.store is self._runtime.store
-        ):
+            session.lock.release()
+        await notify(runtime.hooks.on_flush)
+        if look_again and not runtime.hands_over(self.log.store):
             with suppress(StoreError):  # The turn's end is durable, so its run has succeeded.
-                if _is_asked_for(await self.log.refresh()):
-                    self.wake()
+                if (await self.log.refresh()).asked_for:
+                    wake(runtime, session)
+
+
+def wake(runtime: Runtime, session: OpenSession) -> None:
+    """Do what there is to do in the background, once the claim is free."""
+    if session.waker is None and _has_work(runtime, session.log.state):
+        session.waker = caller = Caller(approver=runtime.config.approver, background=True)
+        runtime.spawn(_work_alone(runtime, session, caller))
+
+
+async def _work_alone(runtime: Runtime, session: OpenSession, caller: Caller) -> None:
+    def stop_standing_by() -> None:
+        if session.waker is caller:
+            session.waker = None
+
+    broke_off = False  # A turn that the store cut short is this writer's own, and goes on.
+    try:
+        await runtime.stack.start()
+        for pause in _RETRY_PAUSES:
+            await asyncio.sleep(pause)
+            writer = Writer(runtime, session, caller)
+            try:
+                async with writer.holding():
+                    stop_standing_by()
+                    revive, broke_off = broke_off, True
+                    return await writer.drain(revive=revive)
+            except SessionBusy:
+                return None  # Whoever holds it looks again on release.
+            except StoreError:
+                if runtime.closing or pause == _RETRY_PAUSES[-1]:
+                    raise
+    except Exception:
+        logger.exception("Session %s could not go on", session.log.id)
+    finally:
+        stop_standing_by()
+
+
+def _has_work(runtime: Runtime, state: SessionState) -> bool:
+    """Whether a background writer of this agent could move the session along."""
+    if not (state.asked_for or state.decided):
+        return False
+    if state.turn and not state.decided:
+        return True  # Any agent can close a turn.
+    queued = _next_input(state)
+    return queued.agent == runtime.config.name or queued.id in state.cancelled
+
+
+def check_agent(runtime: Runtime, queued: InputQueued) -> None:
+    """Agents may take turns in a session, but each has its own tools and rules."""
+    if queued.agent != (name := runtime.config.name):
+        raise ConfigError(
+            f"This turn is for the agent {queued.agent!r}, and this is {name!r}. "
+            "Carry it on with that agent, or cancel it."
+        )
+
+
+def refuse_own_turn(session: OpenSession) -> None:
+    if session.holder and session.holder is asyncio.current_task():
+        raise ConfigError(
+            f"This code runs inside a turn of session {session.log.id!r}, and would wait for that "
+            "turn to end. Use send, steer or decide, which do not wait."
+        )
+
+
+def busy(session: str, seconds: float) -> SessionBusy:
+    return SessionBusy(
+        f"Session {session!r} was still running another turn after {seconds} s. "
+        "Use send() to queue a message, or raise busy_timeout."
+    )
 
 
 def _next_input(state: SessionState) -> InputQueued:
     return state.turn.input if state.turn else next(iter(state.queue.values()))
-
-
-def _is_asked_for(state: SessionState) -> bool:
-    """There is a message or a cancel to see to. A bare decision or a crash waits for `resume`."""
-    return not state.idle and bool(state.queue or (state.turn and state.turn.stop))

@@ -35,14 +35,15 @@ def _session_started(state: SessionState, event: log.SessionStarted) -> None:
 
 
 def _input_queued(state: SessionState, event: log.InputQueued) -> None:
-    state.queue[event.id] = event
-    if (turn := state.turn) and any(not asked.decision for asked in turn.requests.values()):
+    state.queue[event.id] = state.inputs[event.id] = event
+    if (turn := state.turn) and turn.undecided:
         turn.stop = turn.stop or "withdrawn"
 
 
 def _cancel_asked(state: SessionState, event: log.CancelAsked) -> None:
     turn = state.turn
-    if turn and turn.stop != "withdrawn" and event.input_id in (None, turn.input.id):
+    done_for = turn and turn.paused and turn.stop == "withdrawn"
+    if turn and not done_for and event.input_id in (None, turn.input.id):
         turn.stop = "cancelled"
     elif input_id := event.input_id or next(iter(state.queue), None):
         state.cancelled.add(input_id)
@@ -75,6 +76,7 @@ def _turn_resumed(state: SessionState, event: log.TurnResumed) -> None:
     turn = state.turn = state.turns[-1]
     if turn.ended:
         turn.ended, turn.reminders = None, {}
+        turn.steps, turn.tokens, turn.counted_from = 0, 0, event.seq
     turn.paused = ()
 
 
@@ -110,7 +112,12 @@ def _spent(state: SessionState, event: log.Spent) -> None:
 
 
 def _unknown_inherited(state: SessionState, event: log.UnknownInherited) -> None:
-    state.unknown[event.started.call_id] = event.started
+    started = event.started
+    state.inherited.add(started.call_id)
+    if event.repeatable:
+        state.interrupted[started.key or started.call_id] = started
+    else:
+        state.unknown[started.call_id] = started
 
 
 def _input_taken(state: SessionState, turn: TurnState, event: log.InputTaken) -> None:
@@ -127,7 +134,7 @@ def _input_taken(state: SessionState, turn: TurnState, event: log.InputTaken) ->
 def _replied(state: SessionState, turn: TurnState, event: log.Replied) -> None:
     reply = event.reply
     text = reply.text or reply.refusal or ""
-    turn.text = turn.text + text if turn.replies and turn.replies[-1].unfinished else text
+    turn.text, turn.unfinished = turn.text + text if turn.unfinished else text, event.unfinished
     turn.replies.append(event)
     turn.steps += 1
     turn.tokens += reply.usage.total_tokens
@@ -143,7 +150,7 @@ def _replied(state: SessionState, turn: TurnState, event: log.Replied) -> None:
 
 def _interrupted(state: SessionState, turn: TurnState, event: log.Interrupted) -> None:
     _add(state, Message("assistant", event.text), event)
-    turn.text = event.text
+    turn.text, turn.unfinished = turn.text + event.text if turn.unfinished else event.text, True
 
 
 def _reminded(state: SessionState, turn: TurnState, event: log.Reminded) -> None:

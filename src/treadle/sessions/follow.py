@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 from math import inf
 
+from treadle.errors import StoreError
+from treadle.sessions.channel import Segment
 from treadle.sessions.store import Store
 from treadle.sessions.waiting import Bell
 from treadle.types.events import Event, Interrupted, Replied, TurnEnded
@@ -24,19 +26,35 @@ async def follow(
     shown = 0  # Events of the segment at `anchor`.
     closed = 0  # Live events before this number are outdated by the log.
 
+    last_id = None  # Of the event at `after`.
+    unread: deque[Event] = deque()
+
+    async def read() -> None:
+        nonlocal last_id
+        events = await store.read(session, max(after - 1, 0))
+        # A log that is deleted and begun anew may be someone else's.
+        if after and last_id and (not events or events[0].id != last_id):
+            raise StoreError(f"Session {session!r} has been deleted.")
+        last_id = events[0].id if after and events else None
+        unread.extend(events[1:] if after else events)
+
     def logged(until: float) -> Iterator[Event]:
-        nonlocal after, closed
+        nonlocal after, closed, last_id
         while unread and unread[0].seq <= until:
             event = unread.popleft()
-            after = event.seq
+            after, last_id = event.seq, event.id
             if isinstance(event, Replied | Interrupted | TurnEnded):
                 closed = after
             yield event
 
     with channel.watch(bell.ring, live=True):
-        unread = deque(await store.read(session, after))
+        checked: tuple[Segment, ...] | None = None
         while True:
-            for segment in tuple(channel.segments):
+            segments = tuple(channel.segments)
+            if checked is None or channel.head > after or not _same_last(segments, checked):
+                await read()
+                checked, segments = segments, tuple(channel.segments)
+            for segment in segments:
                 if segment.anchor < anchor:
                     continue
                 for event in logged(segment.anchor):
@@ -51,5 +69,7 @@ async def follow(
             for event in logged(inf):
                 yield event
             await bell.wait()
-            if channel.head > after:
-                unread.extend(await store.read(session, after))
+
+
+def _same_last(segments: tuple[Segment, ...], others: tuple[Segment, ...]) -> bool:
+    return not segments or (bool(others) and segments[-1] is others[-1])

@@ -2,33 +2,35 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec.structs import replace
 
 from treadle.errors import SessionBusy, StoreError
+from treadle.sessions.doubts import doubts
 from treadle.sessions.fold import fold
 from treadle.sessions.log import Log
-from treadle.sessions.store import Store
+from treadle.sessions.store import SessionInfo, Store
 from treadle.types import events as log
 from treadle.types.ids import SessionId, new_id
 from treadle.types.messages import Text
 
+_requests: WeakKeyDictionary[Store, dict[SessionInfo, list[log.Pending]]] = WeakKeyDictionary()
+"""What each waiting session held as of a row of the index, so that only changed logs are read."""
+
 
 async def fork_session(
-    store: Store, session: SessionId, *, turns: int | None = None, id: str | None = None
+    store: Store, session: str, *, turns: int | None = None, id: str | None = None
 ) -> SessionId:
     """Copy a session's first `turns` turns, or all; a negative number counts from the end."""
     events = await _existing(store, session)
     starts = [event.seq for event in events if type(event) is log.TurnStarted]
     if turns is not None and abs(turns) > len(starts):
         raise StoreError(f"Session {session!r} has {len(starts)} turns, not {abs(turns)}.")
-    copy = _forked(session, events)
-    if turns is not None and turns < len(starts):
-        # Leaving a turn out does not undo what it may have done.
-        unknown = fold(copy).unknown.values()
-        copy = _forked(session, events[: starts[turns] - 1])
-        copy += [log.UnknownInherited(started) for started in unknown]
+    whole = turns is None or turns == len(starts)
+    copy = _forked(SessionId(session), events if whole else events[: starts[turns or 0] - 1])
+    copy += await doubts(store, fold(events))  # Leaving a turn out does not undo what it did.
     return await _create(store, SessionId(id or new_id()), copy)
 
 
@@ -57,7 +59,7 @@ class _Export(msgspec.Struct):
     children: "list[_Export]"
 
 
-async def export_session(store: Store, session: SessionId) -> bytes:
+async def export_session(store: Store, session: str) -> bytes:
     """One JSON document with the whole log, and those of its sub-agents."""
     from treadle.sessions.stores.codec import FORMAT, encode
 
@@ -66,7 +68,7 @@ async def export_session(store: Store, session: SessionId) -> bytes:
         children = [await export(child.id) for child in await store.sessions(parent=id)]
         return _Export(FORMAT, id, msgspec.Raw(b"[\n%b\n]" % lines), children)
 
-    return msgspec.json.encode(await export(session)) + b"\n"
+    return msgspec.json.encode(await export(SessionId(session))) + b"\n"
 
 
 async def import_session(store: Store, data: bytes, *, id: str | None = None) -> SessionId:
@@ -103,8 +105,9 @@ def _logs_in(
     yield export.session, events
 
 
-async def delete_session(store: Store, session: SessionId) -> None:
+async def delete_session(store: Store, session: str) -> None:
     """Remove a session and those of its sub-agents. One that is running is refused."""
+    session = SessionId(session)
     claim = await store.claim(session)
     if not claim:
         raise SessionBusy(f"Session {session!r} is running. Cancel it before you delete it.")
@@ -136,15 +139,20 @@ async def pending_requests(
     store: Store, *, owner: str | None = None, agent: str | None = None
 ) -> list[log.Pending]:
     """The open requests of all sessions, oldest first."""
-    found = []
-    for info in await store.sessions(owner=owner, waiting=True):
-        if agent in (None, info.agent):
-            found += (await Log(store, info.id).refresh()).pending
+    waiting, found = await store.sessions(waiting=True), []
+    known = _requests.get(store, {})
+    known = _requests[store] = {info: known[info] for info in waiting if info in known}
+    for info in waiting:
+        if owner in (None, info.owner) and agent in (None, info.agent):
+            if info not in known:
+                known[info] = (await Log(store, info.id).refresh()).pending
+            now = time.time()
+            found += [it for it in known[info] if it.expires_at > now]
     return sorted(found, key=lambda request: request.asked_at)
 
 
-async def _existing(store: Store, session: SessionId) -> list[log.Event]:
-    if events := await store.read(session):
+async def _existing(store: Store, session: str) -> list[log.Event]:
+    if events := await store.read(SessionId(session)):
         return events
     raise StoreError(f"There is no session {session!r}.")
 

@@ -46,7 +46,11 @@ class TurnState:
     spent: list[log.Spent] = field(default_factory=list)
     steps: int = 0
     tokens: int = 0
+    counted_from: int = 0
+    """Limits count from this event on, which is later if the turn failed and was resumed."""
     text: str = ""
+    unfinished: bool = False
+    """The next reply goes on with `text`."""
     answered: bool = False
     """History ends with a whole reply that calls nothing."""
     calls: dict[CallId, CallState] = field(default_factory=dict)
@@ -65,6 +69,11 @@ class TurnState:
         if self.stop:
             return []
         return [request.asked.request for request in self.requests.values() if request.open]
+
+    @property
+    def undecided(self) -> bool:
+        """It has a request that a new message would withdraw."""
+        return any(not request.decision for request in self.requests.values())
 
     @property
     def blocked(self) -> bool:
@@ -98,6 +107,7 @@ class SessionState:
     turns: list[TurnState] = field(default_factory=list)
     turn: TurnState | None = None
     """The turn that has not ended."""
+    inputs: dict[str, log.InputQueued] = field(default_factory=dict)
     stopped_at: int = 0
     """The number of the last event that ended or paused a turn."""
     turn_of: dict[str, TurnState] = field(default_factory=dict)
@@ -106,6 +116,7 @@ class SessionState:
     """Calls that may have had their effect, until a person settles them."""
     interrupted: dict[str, log.CallStarted] = field(default_factory=dict)
     """Repeatable calls that never finished, by their idempotency key."""
+    inherited: set[CallId] = field(default_factory=set)
     settled: list[tuple[log.CallStarted, log.CallResolved]] = field(default_factory=list)
     """What the model has not heard yet of calls that a person has settled."""
     plugin_data: dict[str, Any] = field(default_factory=dict)
@@ -120,5 +131,15 @@ class SessionState:
         """No writer has anything to do."""
         return self.turn.blocked if self.turn else not self.queue
 
+    @property
+    def asked_for(self) -> bool:
+        """There is a message or a cancel that a writer can see to."""
+        return bool(self.queue or (self.turn and self.turn.stop)) and not self.idle
+
+    @property
+    def decided(self) -> bool:
+        """A paused turn can go on."""
+        return bool(self.turn and self.turn.paused and not self.turn.stop) and not self.idle
+
     def knows(self, input_id: str) -> bool:
-        return input_id in self.queue or input_id in self.turn_of
+        return input_id in self.inputs

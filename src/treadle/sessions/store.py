@@ -66,6 +66,9 @@ class Store(ABC):
     off the loop, and reports every failure as a `StoreError`.
     """
 
+    files: tuple[str, ...] = ()
+    """The real paths of the files and folders that it keeps, which tools must not reach."""
+
     def __init__(self) -> None:
         self.channels: WeakValueDictionary[SessionId, Channel] = WeakValueDictionary()
 

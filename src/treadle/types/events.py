@@ -71,6 +71,7 @@ class InputQueued(Event, frozen=True):
     steer: bool = False
     principal: Principal | None = None
     options: RunOptions = RunOptions()
+    agent: str = ""
 
 
 class CancelAsked(Event, frozen=True):
@@ -188,6 +189,8 @@ class UnknownInherited(Event, frozen=True):
     """A call with an unknown outcome, of a sub-agent or of a fork's original, is guarded here."""
 
     started: CallStarted
+    repeatable: bool = False
+    """It may be made again unasked, with the same key."""
 
 
 class ApprovalAsked(Event, frozen=True):

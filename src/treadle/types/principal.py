@@ -18,7 +18,8 @@ class Principal(Data, frozen=True):
     def __post_init__(self) -> None:
         if not isinstance(self.id, str) or not self.id:
             raise TypeError(f"A principal's id is a string that is not empty, not {self.id!r}.")
-        scopes = self.scopes
+        force_setattr(self, "claims", self.claims or {})
+        scopes = self.scopes or ()
         force_setattr(self, "scopes", tuple(scopes.split() if isinstance(scopes, str) else scopes))
 
     def __hash__(self) -> int:

@@ -29,6 +29,8 @@ class Reply(Data, frozen=True):
     provider_metadata: dict[str, Any] = {}  # noqa: RUF012
     pricing: Pricing | None = None
     """The user's own rates, where the model has them."""
+    billed: float | None = None
+    """USD, where the provider said what it charged."""
 
     @property
     def text(self) -> str:
@@ -48,4 +50,6 @@ class Reply(Data, frozen=True):
         return self.charge().cost
 
     def charge(self, at: float | None = None) -> Charge:
-        return Charge(self.usage, self.model_id, self.provider, self.pricing, at)
+        facts = self.provider_metadata
+        tier = str(facts.get("speed") or facts.get("service_tier") or "")
+        return Charge(self.usage, self.model_id, self.provider, self.pricing, at, self.billed, tier)

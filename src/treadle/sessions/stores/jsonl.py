@@ -43,6 +43,7 @@ def file_name(session: str) -> str:
 class JsonlStore(ThreadedStore[Backend]):
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(folder)
+        self.files = (os.path.realpath(folder),)
         self._folder = shared = _Folder(self.path)
         weakref.finalize(self, shared.claims.forget).atexit = False
         watched = Watched()

@@ -32,6 +32,8 @@ _creating = Lock()
 class SqliteStore(SqlStore):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = file = os.path.abspath(path)
+        real = os.path.realpath(file)
+        self.files = tuple(real + end for end in ("", "-wal", "-shm", "-journal", "-locks"))
         self._claims = claims = files.FileClaims()
         weakref.finalize(self, claims.forget).atexit = False
         watched = Watched()
