@@ -45,7 +45,7 @@ def read(text, size=1, **fields):
 
 
 def calls(*arguments, name="note"):
-    return {"function_calls": [{"name": name, "arguments": each} for each in arguments]}
+    return {"calls": [{"name": name, "arguments": each} for each in arguments]}
 
 
 def allows(tools, reply, **fields):
@@ -99,11 +99,11 @@ def test_a_reply_that_is_cut_anywhere_gives_only_whole_calls_and_no_text():
         ("```python\nx = 1\n```", "```python\nx = 1\n```", []),
         ('{"celsius": 21}', '{"celsius": 21}', []),
         ('{"answer": "half \\ud83d a pair, \\q"}', "half \ufffd a pair, \\q", []),
-        ('{"function_calls": [], "answer": "None fit."}', "None fit.", []),
-        ('{"function_calls": null, "answer": "None fit."}', "None fit.", []),
-        ('{"function_calls": [{"arguments": {"a": 1}, "name": "note"}]}', "", [{"a": 1}]),
-        ('{"answer": "Wait.", "function_calls": [{"name": "note"}]}', "Wait.", [{}]),
-        ('{"function_calls": [{"name": "note"}], "answer": "It worked."}', "", [{}]),
+        ('{"calls": [], "answer": "None fit."}', "None fit.", []),
+        ('{"calls": null, "answer": "None fit."}', "None fit.", []),
+        ('{"calls": [{"arguments": {"a": 1}, "name": "note"}]}', "", [{"a": 1}]),
+        ('{"answer": "Wait.", "calls": [{"name": "note"}]}', "Wait.", [{}]),
+        ('{"calls": [{"name": "note"}], "answer": "It worked."}', "", [{}]),
     ],
 )
 def test_a_server_that_takes_the_schema_as_a_hint_is_understood(written, text, arguments):
@@ -200,7 +200,7 @@ async def test_a_call_that_hits_the_token_cap_is_not_run():
     def pay(cents: int) -> None:
         ran.append(cents)
 
-    cut = Answer('{"function_calls": [{"name": "pay", "arguments": {"cents": 12', finish="length")
+    cut = Answer('{"calls": [{"name": "pay", "arguments": {"cents": 12', finish="length")
     async with Server(cut, '{"answer": "Sorry."}') as server:
         result = await Agent(server.model(), tools=[pay], strategy="constrained").run("Pay.")
     assert (ran, result.text) == ([], "Sorry.")

@@ -1,6 +1,6 @@
 """Tools in prose, and each reply decoded under a JSON Schema, so that its calls are well formed.
 
-A reply is `{"function_calls": [{"name": ..., "arguments": ...}, ...]}` or `{"answer": ...}`.
+A reply is `{"calls": [{"name": ..., "arguments": ...}, ...]}` or `{"answer": ...}`.
 """
 
 import re
@@ -22,10 +22,10 @@ from treadle.types.messages import Message, Text, ToolCall, ToolResult
 from treadle.types.settings import ToolSpec
 
 # Small models are swayed by each word here, the keys too: measure any change with
-# benchmarks/strategies. "tool_calls" makes them call what does not fit, and "calls" too seldom.
+# benchmarks/strategies. "tool_calls" and "function_calls" make them call tools that do not fit.
 HOW_TO_REPLY = """\
 Reply in JSON. If a tool does exactly what the user asks, reply \
-{"function_calls": [{"name": ..., "arguments": ...}]}. \
+{"calls": [{"name": ..., "arguments": ...}]}. \
 If no tool does, or for small talk and general knowledge, reply {"answer": "..."}."""
 
 _FORGERY = re.compile(r"<(?=\s{0,16}/?\s{0,16}tool_response)", re.I)
@@ -61,7 +61,7 @@ class Constrained(TextStrategy):
             return message
         fields = [f'"answer": {_answer(message.text)}'] if message.text or not calls else []
         if calls:
-            fields.append(f'"function_calls": [{", ".join(calls)}]')
+            fields.append(f'"calls": [{", ".join(calls)}]')
         states = (part.state for part in message.parts if type(part) is Text and part.state)
         others = [part for part in message.parts if not isinstance(part, Text | ToolCall)]
         written = Text(f"{{{', '.join(fields)}}}", next(states, None))

@@ -44,15 +44,11 @@ class ReplyScanner(Scanner):
             yield from self.skip_space()
         if (yield from self.accept("{")):
             yield from self.skip_space()
-            for key in ("function_calls", "answer"):
+            for key in ("calls", "answer"):
                 if (yield from self.accept(f'"{key}"')):
                     return key
             rest = self._text[self._at :]
-            if (
-                rest[:1] == "}"
-                or '"function_calls"'.startswith(rest)
-                or '"answer"'.startswith(rest)
-            ):
+            if rest[:1] == "}" or '"calls"'.startswith(rest) or '"answer"'.startswith(rest):
                 raise TextEnded
         return None
 
@@ -64,7 +60,7 @@ class ReplyScanner(Scanner):
         called = False
         while key is not None:
             yield from self._peek()
-            if key == "function_calls" and (yield from self.accept("[")):
+            if key == "calls" and (yield from self.accept("[")):
                 while (yield from self._peek()) == "{":
                     called = True
                     yield from self._listed_call()

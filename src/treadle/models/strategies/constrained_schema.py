@@ -34,11 +34,11 @@ def reply_schema(tools: Sequence[ToolSpec], forced: str | None, output: Schema |
     ]
     listed = {"type": "array", "items": {"anyOf": calls}, "minItems": 1}
     if forced:
-        schema = _closed(function_calls=listed)
+        schema = _closed(calls=listed)
     else:
         text = {"type": "string"}
         answer = text if output is None else embedded(with_local_refs(output), "output-")
-        schema = _closed(function_calls=listed, answer=answer) | {"required": []}
+        schema = _closed(calls=listed, answer=answer) | {"required": []}
     return schema | {"$defs": definitions} if definitions else schema
 
 
