@@ -79,8 +79,12 @@ def _start(name: str, context_window: int) -> LocalServer:
     params.cpuparams.n_threads = max(_cores() // 2, 1)
     params.cpuparams_batch.n_threads = _cores()
     try:
+        # xllamacpp holds the GIL while it loads, so wait for the disk first, without it.
+        with weights.open("rb") as file:
+            while file.read(2**20):
+                pass
         engine = xllamacpp.Server(params)
-    except RuntimeError as error:
+    except (OSError, RuntimeError) as error:
         raise ConfigError(
             f"llama.cpp cannot load {weights}. Check that it is a whole GGUF file of a chat model, "
             "and that it fits in memory."
