@@ -355,6 +355,44 @@ async def test_in_a_long_chat_the_first_message_and_rules_outlast_small_talk():
     assert len(block) / 4 < 8000 * 0.21
 
 
+@pytest.mark.parametrize("place", [0, 3])
+async def test_a_rule_in_the_middle_of_a_long_message_outlasts_every_compaction(place):
+    rule = "Never deploy on a Friday."
+    async with running(default=prose(300)) as (server, session):
+        for number in range(80):
+            middle = f"{prose(5000)}\n{rule}\n{prose(5000)}"
+            await session.run(middle if number == place else f"Remark {number}: {prose(600)}")
+    assert rule in block_in(server.requests[-1]) and not server.refused
+
+
+async def test_many_long_messages_each_keep_their_rule():
+    rules = [f"Never open door {number}." for number in range(12)]
+    async with running(default=prose(300)) as (server, session):
+        for said in ["Hello.", *(f"{prose(900)}\n{it}\n{prose(900)}" for it in rules)]:
+            await session.run(said)
+        for number in range(40):
+            await session.run(f"Remark {number}: {prose(600)}")
+    assert [it for it in rules if it not in block_in(server.requests[-1])] == []
+
+
+async def test_request_hooks_see_what_the_summariser_is_sent():
+    purposes = []
+
+    def watcher(host):
+        @host.around_request
+        async def watch(turn, request, send):
+            purposes.append(request.purpose)
+            return await send(request)
+
+    async with running(default=reading(70, says=prose(600)), plugins=[watcher]) as (
+        server,
+        session,
+    ):
+        await session.run(TASK)
+    assert purposes == ["compaction" if is_summary(it) else "" for it in server.requests]
+    assert "compaction" in purposes
+
+
 HUGE = prose(400_000)
 TOO_LARGE = {
     "result": [Call("read", {"number": 1, "size": 900_000})],

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support.server import Server
+from tests.support.server import Call, Server
 from treadle import Agent, ConfigError, LimitReached
-from treadle.plugins import Completion, identity, working_rules
+from treadle.plugins import Completion, Todos, identity, working_rules
 
 
 async def test_the_model_is_told_why_until_the_check_passes():
@@ -51,3 +51,12 @@ async def test_the_builders_make_instructions():
     system = server.requests[0].system
     assert system.startswith("You are Ada, a coding assistant.\n")
     assert "- Verify your work" in system and system.endswith("\n- Use tabs.")
+
+
+async def test_reminders_of_todos_use_up_none_of_a_checks():
+    todo = Call("write_todos", {"todos": [{"text": "Look"}]})
+    script = todo, "Done.", Call("write_todos", {"todos": []}), "Done.", "Done, says Ann."
+    cites = Completion(lambda turn: "Ann" in turn.progress.text, max_reminders=1)
+    async with Server(*script) as server:
+        result = await Agent(server.model(), plugins=[Todos(), cites]).run("Go")
+    assert result.text == "Done, says Ann."

@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from tests.support.workbench import Workbench
-from treadle import ConfigError, Image, Principal
+from treadle import Agent, ConfigError, Image, Principal, ScriptedModel
 from treadle.plugins import Files
 
 
@@ -109,7 +109,6 @@ async def test_a_link_swapped_in_after_the_check_is_not_followed(root):
     [
         ("fifo", "pipe"),
         ("binary", "binary"),
-        ("huge", "too large"),
         ("folder", "Is a directory"),
         ("loop", "symbolic links"),
         ("missing", "No such file"),
@@ -128,7 +127,9 @@ async def test_what_is_no_text_file_gets_a_clear_result(bench, root, name, said)
     read = await bench.read_file(path=name)
     edit = await bench.edit_file(path=name, old_text="a", new_text="b")
     assert read.is_error and said in read.text and edit.text == read.text
-    assert (await bench.search_files(pattern="ELF")).text.endswith("bytes: huge]")
+    assert (await bench.search_files(pattern="ELF")).text.endswith("the path): huge]")
+    assert "binary" in (await bench.read_file(path="huge")).text
+    assert "too large" in (await bench.edit_file(path="huge", old_text="a", new_text="b")).text
     assert "pipe" in (await bench.write_file(path="fifo", content="a")).text
 
 
@@ -248,3 +249,75 @@ async def test_approval_and_scopes_tell_reading_from_changing(root):
 def test_the_workspace_must_exist(root):
     with pytest.raises(ConfigError, match="no folder"):
         Files(root / "missing")
+
+
+async def test_any_part_of_a_large_file_is_read_and_searched(root):
+    bench = Workbench(Files(root))
+    with open(root / "app.log", "wb") as file:
+        file.write(b"x" * 3_000_000 + b"\n")
+        file.writelines(b"line %d %s\r\n" % (number, b"." * 90) for number in range(2, 250_001))
+        file.write(b"the end")
+    first = (await bench.read_file(path="app.log", limit=2)).text.splitlines()
+    assert first[0].endswith("x [The line is over 1 MB.]") and first[1].startswith("2\tline 2 .")
+    assert first[2].endswith("bytes in all. Go on with offset=3.]")
+    last = (await bench.read_file(path="app.log", offset=250_000)).text
+    assert last == f"250000\tline 250000 {'.' * 90}\n250001\tthe end"
+    assert "lines 1 to 250001" in (await bench.read_file(path="app.log", offset=10**9)).text
+    found = (await bench.search_files(pattern=r"line \d*0000 |end$", path="app.log")).text
+    numbers = [int(line.split(":")[1]) for line in found.splitlines()]
+    assert numbers == [*range(10_000, 250_001, 10_000), 250_001]
+
+
+SECRETS = {
+    ".env": "KEY=hunter2",
+    "api/.ENV.production": "KEY=hunter2",
+    ".aws/credentials": "hunter2",
+    "deploy": "-----BEGIN OPENSSH PRIVATE KEY-----\nhunter2",
+    "project-1f.json": '{"private_key": "-----BEGIN PRIVATE KEY-----\\nhunter2"}',
+}
+
+
+@pytest.mark.parametrize("name", [*SECRETS, "notes.txt"])
+async def test_secrets_are_neither_shown_nor_overwritten(bench, root, name):
+    fill(root, SECRETS | {".env.example": "KEY=hunter3"})
+    (root / "notes.txt").symlink_to(".env")
+    read, written, edited, _, searched = await every_use(bench, name)
+    assert all("private" in call.text for call in (read, written, edited, searched))
+    assert "hunter2" in (root / name).read_text()
+    found = (await bench.search_files(pattern="hunter")).text
+    assert "hunter3" in found and "hunter2" not in found
+
+
+async def test_with_approval_a_secret_is_read_once_a_person_agrees(root):
+    fill(root, {".env": "KEY=hunter2", "a.txt": "plain"})
+    (root / "notes.txt").symlink_to(".env")
+    bench = Workbench(Files(root, approval=True))
+    assert (await bench.read_file(path="a.txt")).text == "1\tplain"
+    assert "private" in (await bench.read_file(path="notes.txt")).text
+    (asked,) = (await bench.agent.call("read_file", {"path": ".env"}, session="two")).pending
+    assert "hunter2" in (await bench.agent.session("two").approve(asked.id)).calls[0].text
+
+
+async def test_a_new_secret_can_be_written_and_the_guard_turned_off(root):
+    assert not (await Workbench(Files(root)).write_file(path=".env", content="A=1")).is_error
+    assert (await Workbench(Files(root, private=[])).read_file(path=".env")).text == "1\tA=1"
+
+
+@pytest.mark.parametrize("store", ["data/desk.db", "data/sessions/"])
+async def test_a_store_in_the_workspace_is_out_of_reach(root, store):
+    async with Agent(ScriptedModel("Noted."), plugins=[Files(root)], store=f"{root}/{store}") as it:
+        await it.run("My PIN is hunter2.", session="ann", principal=Principal("ann"))
+        bench = Workbench(agent=it)
+        for file in [path for path in root.rglob("*") if path.is_file()] or [None]:
+            assert all("store of sessions" in it.text for it in await every_use(bench, str(file)))
+        assert (await bench.search_files(pattern="hunter")).text == "No matches."
+        assert (await bench.list_files(glob="*")).text == "No files."
+
+
+async def test_a_file_in_another_encoding_is_not_garbled(bench, root):
+    (root / "menu.txt").write_bytes("café: 2\n".encode("latin-1"))
+    shown = (await bench.read_file(path="menu.txt")).text.removeprefix("1\t")
+    assert "not UTF-8" in (await bench.write_file(path="menu.txt", content=shown)).text
+    assert "not UTF-8" in (await bench.edit_file(path="menu.txt", old_text="2", new_text="£2")).text
+    await bench.edit_file(path="menu.txt", old_text="2", new_text="3")
+    assert (root / "menu.txt").read_text("latin-1") == "café: 3\n"

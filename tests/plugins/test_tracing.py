@@ -10,8 +10,8 @@ from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.trace import SpanKind, StatusCode
 
 from tests.support.server import Call, Fail, Server
-from treadle import Agent, ModelError, Principal, tool
-from treadle.plugins import Tracing
+from treadle import Agent, ModelError, Principal, ScriptedModel, tool
+from treadle.plugins import Compaction, Tracing
 from treadle.routes import expose, route_tools
 from treadle.testing import fake_models, tool_call
 
@@ -132,3 +132,18 @@ async def test_a_sub_agents_spans_nest_under_its_call():
     named = {span.name: span for span in spans()}
     call = named["execute_tool helper"]
     assert named["invoke_agent helper"].parent.span_id == call.context.span_id
+
+
+async def test_a_summary_has_a_span_and_a_compaction_shows_no_hidden_field():
+    tracing, spans = traced(content=True)
+    compaction = Compaction(model=ScriptedModel('{"task": ["Pay."]}'))
+    async with Server(PAY, default="Paid. " * 300) as server:
+        agent = Agent(server.model(), tools=[pay], plugins=[tracing, compaction], store="memory")
+        for _ in range(4):
+            await agent.run("Pay Bob", session="s")
+        assert await compaction.compact(agent.session("s"))
+        await agent.run("Thanks", session="s")
+    (summary,) = [span for span in spans() if "treadle.purpose" in span.attributes]
+    assert summary.name == f"chat {compaction.model.name}"
+    assert "DE-1" in server.requests[-1].turns[0][1]
+    assert "DE-1" not in everything(spans())

@@ -259,6 +259,31 @@ def test_a_slip_deep_in_a_recursive_union_is_found():
         shape.convert(nested("x"))
 
 
+@dataclass
+class Row:
+    children: "list[Row | Column | int]"
+    gap: int = 0
+
+
+@dataclass
+class Column:
+    children: "list[Row | Column | int]"
+    gap: str = ""
+
+
+def test_a_slip_is_found_where_the_members_of_a_recursive_union_look_alike():
+    def nested(child):
+        child = {"children": [child, {"children": [], "gap": "1"}]}
+        for _ in range(28):
+            child = {"children": [child]}
+        return child
+
+    shape = Shape(Row)
+    assert shape.convert(nested("1")) == shape.convert(nested(1))
+    with pytest.raises(ToolError, match=r"^\S+children\[0\]` should be an object or an [^\n]+$"):
+        shape.convert(nested("x"))
+
+
 def test_only_cyclic_types_are_left_as_references():
     schema = Shape(Person).schema
     assert schema["type"] == "object"

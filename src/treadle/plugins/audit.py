@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 
 from treadle.errors import ConfigError
+from treadle.plugins.kit import call_maybe_async
 from treadle.runtime import Host
-from treadle.tools.calling import call_maybe_async
 from treadle.types import AuditRecord
 
 

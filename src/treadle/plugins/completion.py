@@ -6,6 +6,7 @@ from inspect import signature
 from treadle.errors import ConfigError, LimitReached
 from treadle.plugins.kit import call_maybe_async, clip, storable
 from treadle.runtime import Host, Turn
+from treadle.types import Reminded
 
 Verdict = bool | str | Awaitable[bool | str]
 
@@ -40,6 +41,7 @@ class Completion:
         if not isinstance(max_reminders, int) or max_reminders < 0:
             raise ConfigError(f"Completion: max_reminders is 0 or more, not {max_reminders!r}.")
         self._check = check
+        self._source = f"completion:{getattr(check, '__name__', '')}"  # Each counts its own.
         self._takes_turn = bool(required)
         self._message = message
         self._max_reminders = max_reminders
@@ -47,7 +49,7 @@ class Completion:
     def setup(self, host: Host) -> None:
         host.on_stop(self._objection)
 
-    async def _objection(self, turn: Turn) -> str | None:
+    async def _objection(self, turn: Turn) -> Reminded | None:
         verdict = await call_maybe_async(self._check, *([turn] if self._takes_turn else []))
         if verdict is True:
             return None
@@ -58,9 +60,10 @@ class Completion:
             )
         given = verdict.strip() if isinstance(verdict, str) else ""
         reason = storable(given or self._message)
-        if turn.progress.reminders.get("stop", 0) >= self._max_reminders:
+        if turn.progress.reminders.get(self._source, 0) >= self._max_reminders:
             raise LimitReached(
                 "The model stopped while the completion check still fails. Resume the session, "
                 f"or raise max_reminders. The check said: {clip(reason, 1000)}"
             )
-        return f"You are not done yet. {clip(reason, turn.config.max_result_chars)}"
+        reminder = f"You are not done yet. {clip(reason, turn.config.max_result_chars)}"
+        return Reminded(reminder, self._source)

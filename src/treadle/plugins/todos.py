@@ -6,7 +6,7 @@ from typing import Literal
 from treadle.errors import ConfigError, LimitReached, ToolError
 from treadle.runtime import Host, Turn
 from treadle.tools import Context, tool
-from treadle.types import PluginEvent
+from treadle.types import PluginEvent, Reminded
 
 _MAX_ITEMS, _MAX_CHARS = 100, 500
 
@@ -52,18 +52,19 @@ class Todos:
         host.tool(write_todos)
         host.on_stop(self._objection)
 
-    def _objection(self, turn: Turn) -> str | None:
+    def _objection(self, turn: Turn) -> Reminded | None:
         if not (left := _open_todos(turn)):
             return None
-        if turn.progress.reminders.get("stop", 0) >= self._max_reminders:
+        if turn.progress.reminders.get("todos", 0) >= self._max_reminders:
             raise LimitReached(
                 f"The model stopped with todos open: {'; '.join(left)}. "
                 "Resume the session, or raise max_reminders."
             )
-        return "\n- ".join(("These todos are still open:", *left)) + (
+        reminder = "\n- ".join(("These todos are still open:", *left)) + (
             "\nDo them, and mark them completed with write_todos. If one no longer applies, or "
             "cannot be done without the user, take it off the list and say so in your answer."
         )
+        return Reminded(reminder, "todos")
 
 
 def _open_todos(turn: Turn) -> list[str]:

@@ -7,14 +7,21 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from treadle.errors import needs_extra
 from treadle.models import Request
+from treadle.plugins.kit import Parked, clip, needs_extra, redacted, text_of, to_content
 from treadle.runtime import Call, Host, Turn
-from treadle.tools.base import Parked
-from treadle.tools.redaction import redacted
-from treadle.tools.results import clip, to_content
-from treadle.types import AuditRecord, File, Image, Part, Reply, Text, ToolCall, ToolResult, Usage
-from treadle.types.messages import Reasoning, text_of
+from treadle.types import (
+    AuditRecord,
+    File,
+    Image,
+    Part,
+    Reasoning,
+    Reply,
+    Text,
+    ToolCall,
+    ToolResult,
+    Usage,
+)
 
 with needs_extra("otel"):
     from opentelemetry import trace
@@ -68,24 +75,27 @@ class Tracing:
                 _set(span, "treadle", status=progress.ended.status if progress.ended else "waiting")
             finally:
                 if replies := [replied.reply for replied in progress.replies[earlier:]]:
-                    _set_model(span, turn)
+                    _set_model(span, turn.model.ref.provider, turn.model.name)
                     _set_usage(span, sum((reply.usage for reply in replies), Usage()))
 
     async def _request(
         self, turn: Turn, request: Request, send: Callable[[Request], Awaitable[Reply]]
     ) -> Reply:
-        with self._span("chat", turn.model.name, turn.session, SpanKind.CLIENT) as span:
+        name = (request.model or turn.model).name
+        with self._span("chat", name, turn.session, SpanKind.CLIENT) as span:
             if not span.is_recording():
                 return await send(request)
             _set_request(span, turn, request)
-            if self._content:
+            # A plugin may quote calls in a form in which their hidden fields cannot be found.
+            content = self._content and not request.purpose
+            if content:
                 _set_input(span, turn, request)
             reply = await send(request)
             reason = _FINISH_REASONS.get(reply.finish_reason, reply.finish_reason)
             _set(span, "gen_ai.response", model=reply.model_id or None, finish_reasons=[reason])
             _set_usage(span, reply.usage)
-            if self._content:
-                said = {"role": "assistant", "parts": _parts(turn, reply.parts)}
+            if content:
+                said = {"role": "assistant", "parts": _parts(turn, reply.parts, _any_hidden(turn))}
                 _set(span, "gen_ai.output", messages=_json([said | {"finish_reason": reason}]))
             return reply
 
@@ -148,15 +158,16 @@ def _fail(span: Span, kind: str) -> None:
     span.set_status(StatusCode.ERROR)
 
 
-def _set_model(span: Span, turn: Turn) -> None:
-    provider = turn.model.ref.provider
+def _set_model(span: Span, provider: str, name: str) -> None:
     _set(span, "gen_ai.provider", name=_PROVIDERS.get(provider, provider) or "_OTHER")
-    _set(span, "gen_ai.request", model=turn.model.name)
+    _set(span, "gen_ai.request", model=name)
 
 
 def _set_request(span: Span, turn: Turn, request: Request) -> None:
-    _set_model(span, turn)
-    url, settings = urlsplit(turn.model.ref.base_url), turn.model.settings | request.settings
+    model = request.model or turn.setup.model
+    _set_model(span, model.provider, model.name)
+    _set(span, "treadle", purpose=request.purpose or None)
+    url, settings = urlsplit(model.base_url), model.settings | request.settings
     if url.hostname:
         port = url.port or (443 if url.scheme == "https" else 80)
         _set(span, "server", address=url.hostname, port=port)
@@ -174,13 +185,24 @@ def _set_usage(span: Span, usage: Usage) -> None:
 
 
 def _set_input(span: Span, turn: Turn, request: Request) -> None:
+    hidden = _any_hidden(turn)
     if request.system:
-        _set(span, "gen_ai", system_instructions=_json(_parts(turn, [Text(request.system)])))
-    messages = [{"role": it.role, "parts": _parts(turn, it.parts)} for it in request.messages]
+        _set(
+            span, "gen_ai", system_instructions=_json(_parts(turn, [Text(request.system)], hidden))
+        )
+    messages = [
+        {"role": it.role, "parts": _parts(turn, it.parts, hidden)} for it in request.messages
+    ]
     _set(span, "gen_ai.input", messages=_json(messages))
 
 
-def _parts(turn: Turn, parts: Sequence[Part]) -> list[dict[str, Any]]:
+def _any_hidden(turn: Turn) -> list[str]:
+    """Text may quote a call of any tool, as a compaction's notes do."""
+    declared = (tool.redact for tool in turn.tools())
+    return [name for it in declared for name in ([it] if isinstance(it, str) else it)]
+
+
+def _parts(turn: Turn, parts: Sequence[Part], any_hidden: Sequence[str]) -> list[dict[str, Any]]:
     """Media go by their type alone, and a provider's opaque state not at all."""
 
     def hidden(name: str) -> Sequence[str]:
@@ -190,7 +212,7 @@ def _parts(turn: Turn, parts: Sequence[Part]) -> list[dict[str, Any]]:
     for part in parts:
         if isinstance(part, Text | Reasoning):
             kind = "text" if isinstance(part, Text) else "reasoning"
-            shown.append({"type": kind, "content": _safe(part.text)})
+            shown.append({"type": kind, "content": _safe(part.text, any_hidden)})
         elif isinstance(part, Image | File):
             shown.append({"type": "text", "content": f"[{part.media_type}]"})
         elif isinstance(part, ToolCall):

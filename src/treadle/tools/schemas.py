@@ -1,12 +1,13 @@
 """Reading a JSON Schema, and rewriting it for the validator. The model sees the original."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import reduce
 from operator import getitem
 from typing import Any
 
 Schema = dict[str, Any]
+_ORIGINAL = "as-written"
 
 
 def referent(schema: Schema, root: Schema) -> Schema | None:
@@ -38,29 +39,67 @@ def opened(schema: Any) -> Any:
 
 
 def with_guarded_unions(root: Schema) -> Any:
-    """The same meaning, but a member of a union is entered only if its outline fits.
+    """The same meaning, but the errors of a recursive union take no exponential time to list.
 
-    Otherwise the errors of every member are listed at every level, which for a recursive union,
-    such as a filter of `and`, `or` and `not`, takes exponential time.
+    A member is entered only if its outline fits. If no member of an `anyOf` takes a value and
+    several outlines fit, only the first that may lead deeper is entered.
     """
 
+    def whole(member: Any) -> Schema:
+        return (referent(member, root) or member) if isinstance(member, dict) else {}
+
     def guarded(member: Any) -> Any:
-        whole = (referent(member, root) or member) if isinstance(member, dict) else {}
-        if "properties" not in whole:
-            return member
-        outline = _only(whole, "type", "required")
-        outline["properties"] = {
-            name: _only(field, "const", "enum") for name, field in whole["properties"].items()
-        }
-        if whole.get("additionalProperties") is False and "patternProperties" not in whole:
-            outline["additionalProperties"] = False
-        return {"if": outline, "then": member, "else": outline}
+        outline = _outline(whole(member))
+        return {"if": outline, "then": member, "else": outline} if outline else member
+
+    def deep_outline(member: Any) -> Schema | None:
+        return _outline(whole(member)) if "$ref" in repr(whole(member)) else None
+
+    def first_deep(members: list[Any]) -> Iterator[Any]:
+        earlier: list[Schema] = []
+        for member in members:
+            outline = deep_outline(member)
+            if outline and earlier:  # As `null`, it is not taken for the one that was meant.
+                yield {"if": {"anyOf": earlier}, "then": {"type": "null"}, "else": guarded(member)}
+            else:
+                yield guarded(member)
+            earlier = [*earlier, outline] if outline else earlier
 
     def guard_members(part: Schema) -> Schema:
+        members = part.get("anyOf")
+        if isinstance(members, list) and len([*filter(deep_outline, members)]) > 1:
+            taken = {"anyOf": _rewritten(members, _to_original)}
+            explained = {"if": taken, "else": {"anyOf": list(first_deep(members))}}
+            part = part | {"allOf": [*part.get("allOf", ()), explained]}
+            del part["anyOf"]
         unions = [key for key in ("anyOf", "oneOf") if isinstance(part.get(key), list)]
         return part | {key: list(map(guarded, part[key])) for key in unions}
 
-    return _rewritten(root, guard_members)
+    rewritten = _rewritten(root, guard_members)
+    original = {key: it for key, it in root.items() if key not in ("$id", "$schema")}
+    definitions = rewritten.get("$defs", {}) | {_ORIGINAL: _rewritten(original, _to_original)}
+    return rewritten | {"$defs": definitions}
+
+
+def _to_original(part: Schema) -> Schema:
+    pointer, base = part.get("$ref"), f"#/$defs/{_ORIGINAL}"
+    is_local = isinstance(pointer, str) and pointer.partition("/")[0] == "#"
+    return (
+        part | {"$ref": base + part["$ref"][1:]} if is_local and base not in part["$ref"] else part
+    )
+
+
+def _outline(schema: Schema) -> Schema | None:
+    """What can be asked of an object without looking into its fields."""
+    if "properties" not in schema:
+        return None
+    outline = _only(schema, "type", "required")
+    outline["properties"] = {
+        name: _only(field, "const", "enum") for name, field in schema["properties"].items()
+    }
+    if schema.get("additionalProperties") is False and "patternProperties" not in schema:
+        outline["additionalProperties"] = False
+    return outline
 
 
 def _only(schema: Any, *keys: str) -> Schema:

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.support.workbench import Workbench
-from treadle import ConfigError
+from treadle import Agent, ConfigError, ScriptedModel
 from treadle.plugins import Shell
 
 pytestmark = pytest.mark.needs("bwrap", "nsenter")
@@ -95,3 +95,17 @@ async def test_without_a_working_sandbox_commands_need_approval(workspace, tmp_p
     assert not (workspace / "ran").exists()
     with pytest.raises(ConfigError, match="no namespaces"):
         Shell(workspace, sandbox=True)
+
+
+@pytest.mark.parametrize("store", ["data/desk.db", "data/sessions/"])
+async def test_a_store_in_the_workspace_can_be_neither_read_nor_lost(tmp_path, store):
+    options = {"plugins": [Shell(tmp_path, sandbox=True)], "store": f"{tmp_path}/{store}"}
+    async with Agent(ScriptedModel("Noted."), **options) as agent:
+        await agent.run("My PIN is hunter2.", session="ann")
+        bench = Workbench(agent=agent)
+        for command in ("grep -rao 'hunter.' .", "mv data moved", "grep -rao 'hunter.' ."):
+            assert "hunter2" not in (await bench.bash(command=command)).text
+        await bench.bash(command="rm -rf ./*; echo kept > data/new")
+    assert (tmp_path / "data/new").read_text() == "kept\n"
+    async with Agent(ScriptedModel(), **options) as agent:
+        assert (await agent.session("ann").state()).history[0].text == "My PIN is hunter2."

@@ -13,7 +13,8 @@ _SETS_A_RULE = re.compile(
     r"|important|call me|my name)\b|必须|不要|不能|禁止|务必|记住|始终|永远",
     re.IGNORECASE,
 )
-_MIN_CHARS = 500
+_SENTENCE_END = re.compile(r"\n|(?<=[.!?])\s|(?<=[。！？；])")
+_MIN_CHARS, _FEWEST_CHARS, _RULE_CHARS = 500, 120, 400
 
 
 def quoted(
@@ -22,7 +23,8 @@ def quoted(
     """The messages that fit, each in its tag, by their place in the transcript.
 
     The first one and the one that began the latest turn always stay. Of the others, long ones are
-    clipped first; then those that seem to set a rule stay, and then the newest.
+    clipped first; then those that seem to set a rule stay, and then the newest. A clipped message
+    keeps the sentences that seem to set one.
     """
     if not inputs:
         return {}
@@ -31,15 +33,14 @@ def quoted(
     first = inputs[0][0]
     leading = {first, max((place for place, it in inputs if not it.steer), default=first)}
     last_said = {text: place for place, text in texts.items()}
-    others = sorted(
-        {*last_said.values()} - leading,
-        key=lambda place: (not _SETS_A_RULE.search(texts[place]), -place),
-    )
+    rules = {place: _rules(text) for place, text in texts.items()}
+    others = sorted({*last_said.values()} - leading, key=lambda place: (not rules[place], -place))
 
     def tagged(places: Sequence[int], limit: int) -> dict[int, str]:
         return {
-            place: f"<user_message>\n{clip(texts[place], limit, shortener.pointer(ids[place]))}\n"
-            "</user_message>\n"
+            place: "<user_message>\n"
+            + _shortened(texts[place], rules[place], limit, shortener.pointer(ids[place]))
+            + "\n</user_message>\n"
             for place in places
         }
 
@@ -49,8 +50,33 @@ def quoted(
     reserved = min(size(tagged(others, int(budget * 6))), budget / 3)
     kept = fitted(lambda limit: tagged([*leading], limit), size, budget - reserved, _MIN_CHARS)
     budget -= size(kept)
-    for place, quote in fitted(lambda n: tagged(others, n), size, budget, _MIN_CHARS).items():
+    quotes = fitted(lambda limit: tagged(others, limit), size, budget, _MIN_CHARS)
+    ruling = [place for place in others if rules[place]]
+    if size({place: quotes[place] for place in ruling}) > budget:
+        quotes |= fitted(lambda limit: tagged(ruling, limit), size, budget, _FEWEST_CHARS)
+    for place, quote in quotes.items():
         if (cost := size({place: quote})) <= budget:
             kept[place] = quote
             budget -= cost
     return dict(sorted(kept.items()))
+
+
+def _rules(text: str) -> list[str]:
+    """The sentences that seem to set a rule, or of a long one the part that does."""
+    rules = []
+    for sentence in _SENTENCE_END.split(text):
+        if found := _SETS_A_RULE.search(sentence):
+            start = max(found.start() - _RULE_CHARS // 2, 0) if sentence[_RULE_CHARS:] else 0
+            rules.append(sentence[start : start + _RULE_CHARS].strip())
+    return list(dict.fromkeys(rules))
+
+
+def _shortened(text: str, rules: Sequence[str], limit: int, pointer: str) -> str:
+    ends = clip(text, limit, pointer if limit >= _MIN_CHARS else "")  # It would crowd out a rule.
+    saved, room = [], max(limit, _MIN_CHARS)
+    for rule in rules if len(text) > limit else ():
+        if len(rule) <= room and rule not in ends:
+            saved.append(rule)
+            room -= len(rule)
+    short = "\n- ".join((f"{ends}\n[From the part that is left out:]", *saved)) if saved else ends
+    return min(text, short, key=len)

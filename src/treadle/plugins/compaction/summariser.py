@@ -1,11 +1,11 @@
 """Asks a model to bring the notes up to date."""
 
 import json
-import time
 from collections.abc import Iterator, Sequence
 
 import msgspec
 
+from treadle.errors import StoreError
 from treadle.models import Model, Request
 from treadle.plugins.compaction.notes import Notes
 from treadle.plugins.compaction.shortening import Entry, described, fitted, logger, spelled
@@ -58,14 +58,15 @@ async def summarised(
             messages=[Message("user", prompt)],
             output_schema=_SCHEMA,
             settings=Settings(web_search=False if model.settings.web_search else None),
-            agent=turn.config.name,
+            purpose="compaction",
         )
         try:
-            reply = await model.complete(request)
+            reply = await turn.ask(request, model)
+        except StoreError:
+            raise
         except Exception as error:
             logger.warning("The summariser failed, so the notes are mechanical: %s", error)
             return None
-        await turn.spend(reply.charge(time.time()), "compaction")
         if not (update := _read(reply.text)):
             logger.warning("The summariser wrote no usable notes, so they are mechanical.")
             return None

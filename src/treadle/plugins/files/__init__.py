@@ -1,5 +1,6 @@
 """Reading, writing and searching the files of one folder."""
 
 from treadle.plugins.files.plugin import Files
+from treadle.plugins.files.private import PRIVATE
 
-__all__ = ["Files"]
+__all__ = ["PRIVATE", "Files"]

@@ -6,20 +6,23 @@ backtracked in `re` would hold the interpreter's lock, and stop every session in
 
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from codecs import BOM_UTF8
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import re2  # type: ignore[import-untyped]
 from pathspec import GitIgnoreSpec
 
 from treadle.errors import ToolError
+from treadle.plugins.files.private import Private
 from treadle.plugins.files.text import PAGE_CHARS, is_binary, shown
-from treadle.plugins.files.workspace import MAX_BYTES, Entry, Folder, Workspace
+from treadle.plugins.files.workspace import HEAD_BYTES, MAX_BYTES, Entry, Folder, Workspace
 
 _MAX_RESULTS, _MAX_DEPTH, _MAX_SECONDS = 500, 100, 30
 _MAX_PATTERN_CHARS, _MAX_IGNORE_BYTES = 2000, 100_000
 _MATCH_CHARS = 300
+_BLOCK = 1 << 22
 
 Ignores = tuple[tuple[str, GitIgnoreSpec], ...]
 """Each .gitignore with the path of its folder, innermost first."""
@@ -30,6 +33,8 @@ class Found(NamedTuple):
     entry: Entry
     mode: int
     size: int
+    named: bool = False
+    """It is the very file that was asked for."""
 
 
 class _Incomplete(Exception):
@@ -49,28 +54,39 @@ def listing(workspace: Workspace, path: str, glob: str) -> str:
     return _report(lines()) or "No files."
 
 
-def matches(workspace: Workspace, pattern: str, path: str, glob: str, ignore_case: bool) -> str:
-    regex, skipped = _compiled(pattern, ignore_case), []
+def matches(
+    workspace: Workspace, private: Private, pattern: str, path: str, glob: str, ignore_case: bool
+) -> str:
+    regex, deadline = _compiled(pattern, ignore_case), time.monotonic() + _MAX_SECONDS
+    skipped: dict[str, list[str]] = {}
+
+    def search(found: Found) -> Generator[str, None, str]:
+        """Returns why it was not searched, if that is worth saying."""
+        if private.names(found.path):
+            return "private"
+        if found.size > MAX_BYTES and not found.named:
+            return f"over {MAX_BYTES:,} bytes (give one as the path)"
+        try:
+            with found.entry.file() as (file, _):
+                if private.holds_key(head := file.read(HEAD_BYTES)):
+                    return "private"
+                if not is_binary(head):
+                    file.seek(len(BOM_UTF8) if head.startswith(BOM_UTF8) else 0)
+                    for number, line in _matching_lines(regex, file, deadline):
+                        yield f"{found.path}:{number}:{shown(line, _MATCH_CHARS)}"
+        except (OSError, ToolError):
+            return "unreadable"
+        return ""
 
     def lines() -> Iterator[str]:
         for found in _walk(workspace, path, glob, deep=True):
-            if not stat.S_ISREG(found.mode):
-                continue
-            try:
-                data = found.entry.read()
-            except (OSError, ToolError):
-                skipped.append(found.path)
-                continue
-            if not is_binary(data):
-                for number, line in _matching_lines(regex, data):
-                    yield f"{found.path}:{number}:{shown(line, _MATCH_CHARS)}"
+            if stat.S_ISREG(found.mode) and (why := (yield from search(found))):
+                skipped.setdefault(why, []).append(found.path)
 
     report = _report(lines()) or "No matches."
-    if skipped:
-        report += (
-            f"\n[Not searched, being unreadable or over {MAX_BYTES:,} bytes: "
-            f"{', '.join(skipped[:10])}{', and more' if skipped[10:] else ''}]"
-        )
+    for why, paths in skipped.items():
+        more = ", and more" if paths[10:] else ""
+        report += f"\n[Not searched, being {why}: {', '.join(paths[:10])}{more}]"
     return report
 
 
@@ -103,16 +119,25 @@ def _compiled(pattern: str, ignore_case: bool) -> Any:
         ) from None
 
 
-def _matching_lines(regex: Any, data: bytes) -> Iterator[tuple[int, bytes]]:
-    data = data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
-    at, number = 0, 1
-    while at < len(data) and (match := regex.search(data, at)):
-        start = data.rfind(b"\n", 0, match.start()) + 1
-        if start == len(data):
-            return
-        number += data.count(b"\n", max(at - 1, 0), start)
-        at = data.find(b"\n", match.end()) + 1 or len(data) + 1
-        yield number, data[start : at - 1]
+def _matching_lines(regex: Any, file: BinaryIO, deadline: float) -> Iterator[tuple[int, bytes]]:
+    number = 1
+    while block := file.read(_BLOCK) + file.readline(MAX_BYTES):
+        _require_time(deadline)
+        block = block.replace(b"\r\n", b"\n")
+        at = counted = 0
+        while at < len(block) and (match := regex.search(block, at)):
+            start = block.rfind(b"\n", 0, match.start()) + 1
+            if start == len(block):
+                break
+            number, counted = number + block.count(b"\n", counted, start), start
+            at = block.find(b"\n", match.end()) + 1 or len(block) + 1
+            yield number, block[start : at - 1]
+        number += block.count(b"\n", counted)
+
+
+def _require_time(deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise _Incomplete(f"Stopped after {_MAX_SECONDS} s")
 
 
 def _walk(workspace: Workspace, path: str, glob: str, *, deep: bool) -> Iterator[Found]:
@@ -126,10 +151,9 @@ def _walk(workspace: Workspace, path: str, glob: str, *, deep: bool) -> Iterator
         with entry.opened() as folder:
             ignores = _with_own(ignores, folder, prefix) if deep else ()
             for name in folder.names():
-                if time.monotonic() > deadline:
-                    raise _Incomplete(f"Stopped after {_MAX_SECONDS} s")
+                _require_time(deadline)
                 child = folder.entry(name)
-                if not (status := child.status()):
+                if workspace.hides(prefix + name) or not (status := child.status()):
                     continue
                 is_folder = stat.S_ISDIR(status.st_mode)
                 place = prefix + name + "/" * is_folder
@@ -144,7 +168,7 @@ def _walk(workspace: Workspace, path: str, glob: str, *, deep: bool) -> Iterator
     with workspace.reach(path) as (top, parts):
         status = top.status()
         if status and not stat.S_ISDIR(status.st_mode):
-            yield Found("/".join(parts), top, status.st_mode, status.st_size)
+            yield Found("/".join(parts), top, status.st_mode, status.st_size, named=True)
             return
         start = "".join(f"{part}/" for part in parts)
         yield from below(top, start, _inherited(workspace, parts) if deep else ())

@@ -9,15 +9,18 @@ import os
 import secrets
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from copy import copy
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple, Self
 
 from treadle.errors import ConfigError, ToolError
 
 MAX_BYTES = 20_000_000
+"""The most that is held in memory, to be edited or written."""
+HEAD_BYTES = 8000
 _BY_HANDLE = os.open in os.supports_dir_fd
 # Opening a FIFO would otherwise wait for a writer.
 _READ = os.O_RDONLY | sum(getattr(os, flag, 0) for flag in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
@@ -46,14 +49,20 @@ class Entry(NamedTuple):
         except FileNotFoundError:
             return None
 
-    def read(self) -> bytes:
+    @contextmanager
+    def file(self) -> Iterator[tuple[BinaryIO, int]]:
+        """Open for reading, with its size."""
         with open(
             self.name, "rb", opener=lambda name, _: os.open(name, _READ, dir_fd=self.folder)
         ) as file:
             status = os.fstat(file.fileno())
             _require_file(status)
-            require_size(status.st_size)
-            return file.read(status.st_size)
+            yield file, status.st_size
+
+    def read(self) -> bytes:
+        with self.file() as (file, size):
+            require_size(size)
+            return file.read(size)
 
     def write(self, data: bytes) -> None:
         """Whatever happens, the file is either as it was or wholly new."""
@@ -95,6 +104,8 @@ class Folder(NamedTuple):
 
 
 class Workspace:
+    _hidden: frozenset[str] = frozenset()
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.root = Path(folder).expanduser().resolve()
         if not self.root.is_dir():
@@ -105,6 +116,16 @@ class Workspace:
             for part in ("bin", "lib", "Scripts", "pyvenv.cfg")
             if self.root in (path := Path(prefix, part).resolve()).parents
         ]
+
+    def hiding(self, paths: Iterable[str]) -> Self:
+        """The same, less those of these files and folders that lie in it."""
+        view = copy(self)
+        inside = (path for path in map(Path, paths) if path.is_relative_to(self.root))
+        view._hidden = frozenset("/".join(it.relative_to(self.root).parts).lower() for it in inside)
+        return view
+
+    def hides(self, place: str) -> bool:
+        return place.lower() in self._hidden
 
     @contextmanager
     def reach(
@@ -140,6 +161,8 @@ class Workspace:
         if not real.is_relative_to(self.root):
             raise ToolError("It is outside the workspace, or a link leads out of it.")
         parts = real.relative_to(self.root).parts
+        if self._hidden and any(self.hides("/".join(parts[:end])) for end in range(len(parts) + 1)):
+            raise ToolError("It belongs to the agent's store of sessions, which tools cannot use.")
         if change and any(part.lower() == ".git" for part in parts):
             raise ToolError("Git's own files cannot be changed, because git runs what they name.")
         if change and any(map(real.is_relative_to, self._own_code)):
@@ -147,11 +170,11 @@ class Workspace:
         return parts
 
 
-def require_size(size: int) -> None:
-    if size > MAX_BYTES:
+def require_size(size: int, limit: int = MAX_BYTES) -> None:
+    if size > limit:
         raise ToolError(
-            f"It is too large: {size:,} bytes, and the limit is {MAX_BYTES:,}. "
-            "Use a shell command, such as head or grep, if you can."
+            f"It is too large: {size:,} bytes, and the limit is {limit:,}. "
+            "Use a shell command, such as head or sed, if you can."
         )
 
 

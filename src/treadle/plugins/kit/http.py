@@ -19,10 +19,11 @@ async def http_request(method: str, url: str, **options: Any) -> AsyncIterator["
     from treadle.models.pool import current_pool, tls_context
 
     pool = current_pool()
-    usual = {"allow_redirects": False, "proxy": pool.proxy_for(URL(url)), "ssl": tls_context(None)}
+    route = {"proxy": pool.proxy_for(URL(url)), "ssl": tls_context(None)}
+    options = {"allow_redirects": False, **route, **options}
     pool.requests += 1
     try:
-        async with pool.http.request(method, url, **(usual | options)) as response:
+        async with pool.http.request(method, url, **options) as response:
             yield response
     finally:
         pool.requests -= 1

@@ -16,7 +16,11 @@ _GRACE_SECONDS = 0.5
 _LINUX = sys.platform == "linux"
 
 
-def main(host: int, lifelines: list[int], program: list[str]) -> int:
+def main(host: int, lifeline: str, program: list[str]) -> int:
+    lifelines = []
+    if lifeline:  # The copy has a number that is low enough for `select`, and is not inherited.
+        lifelines.append(os.dup(int(lifeline)))
+        os.close(int(lifeline))
     if _LINUX:
         import ctypes
 
@@ -31,18 +35,14 @@ def main(host: int, lifelines: list[int], program: list[str]) -> int:
         program[0],
         program,
         os.environ,
-        file_actions=[(os.POSIX_SPAWN_CLOSE, lifeline) for lifeline in lifelines],
         setsid=True,
         setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these.
     )
     os.closerange(0, 2)  # So that the host can tell when the program closes them.
     codes: dict[int, int] = {}
-    watched = select.poll()  # Unlike `select`, it takes the high numbers of a busy host.
-    for fd in (*lifelines, signals):
-        watched.register(fd, select.POLLIN)
     # A fork of the host holds the socket open, so the host itself is watched too.
     while child not in codes and os.getppid() == host:
-        ready = [fd for fd, _ in watched.poll(500)]
+        ready = select.select([*lifelines, signals], [], [], 0.5)[0]
         if ready and (ready != [signals] or set(os.read(signals, 4096)) != {signal.SIGCHLD}):
             break
         codes.clear()
@@ -106,5 +106,4 @@ def send(number: int, pids: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    _, host, lifeline, *program = sys.argv
-    os._exit(main(int(host), [int(lifeline)] if lifeline else [], program))
+    os._exit(main(int(sys.argv[1]), sys.argv[2], sys.argv[3:]))

@@ -10,9 +10,11 @@ from functools import cache
 from glob import glob
 from pathlib import Path
 
+from treadle.errors import ToolError
 from treadle.plugins.kit import call_maybe_async
 from treadle.plugins.shell.executor import Command, owner_of
 from treadle.plugins.shell.local import base_environment, find_bash, run_program
+from treadle.runtime import Turn
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
 # Not all of /etc, which holds keys and passwords that the host's user may be able to read.
@@ -44,19 +46,42 @@ class Bubblewrap:
         self._env["PATH"] = f"{Path(sys.executable).parent}:{self._env['PATH']}"
         self._env |= env
         self._bwrap = _program("bwrap")
+        shown, self._protected = _places(workspace, [*_python(), Path(self._bash), *readable])
         self._options = [
             *("--tmpfs", "/tmp"),
-            *_mounts(workspace, [*_python(), Path(self._bash), *readable]),
+            *(word for it in shown for word in ("--ro-bind-try", str(it.resolve()), str(it))),
+            *("--bind", str(workspace), str(workspace)),
+            *(word for it in self._protected for word in ("--ro-bind-try", str(it), str(it))),
             *_ISOLATED,
             *("--remount-ro", "/", "--chdir", str(workspace)),
         ]
 
     async def run(self, command: Command, write: Callable[[bytes], None]) -> int:
+        masks = self._masks(Turn.of(command.context).store.files)
         async with self._loopback(command) as enter:
             shared = ["--share-net"] if enter or self._network else []
-            sandbox = [*enter, self._bwrap, *self._options, *shared]
+            sandbox = [*enter, self._bwrap, *self._options, *masks, *shared]
             program = [*sandbox, self._bash, "-c", "--", command.text]
             return await run_program(program, self._workspace, self._env, write)
+
+    def _masks(self, store: Sequence[str]) -> list[str]:
+        """Cover what the agent's store keeps in the workspace, so it is neither read nor lost."""
+        workspace, options = self._workspace, []
+        kept = [path for path in map(Path, store) if path.is_relative_to(workspace)]
+        if workspace in kept:
+            raise ToolError("The workspace is also the agent's store. Give that its own folder.")
+        above = sorted({it for path in kept for it in path.parents if workspace in it.parents})
+        if any(path.is_symlink() for path in (*above, *kept)):
+            raise ToolError("A link has taken the place of a part of the agent's store. Remove it.")
+        for folder in above:  # A mount cannot be renamed, so the store stays under its cover.
+            if not any(map(folder.is_relative_to, self._protected)):
+                options += ["--bind", str(folder), str(folder)]
+        for path in kept:
+            if path.is_dir():
+                options += ["--tmpfs", str(path), "--remount-ro", str(path)]
+            elif path.exists():
+                options += ["--ro-bind", os.devnull, str(path)]
+        return options
 
     @asynccontextmanager
     async def _loopback(self, command: Command) -> AsyncIterator[Sequence[str]]:
@@ -139,8 +164,11 @@ def _python() -> Iterator[Path]:
         yield from (prefix / part for part in ("bin", "lib", "lib64", "pyvenv.cfg"))
 
 
-def _mounts(workspace: Path, readable: Sequence[Path]) -> Iterator[str]:
-    """Decided once, before any command has had the chance to plant a link."""
+def _places(workspace: Path, readable: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """What is read-only outside the workspace, and inside it.
+
+    Decided once, before any command has had the chance to plant a link.
+    """
     shown: list[Path] = []
     protected = {workspace / ".git"}  # Git runs what its hooks and settings name, unsandboxed.
     settings = [path for pattern in _SETTINGS for path in glob(f"/etc/{pattern}")]
@@ -151,8 +179,4 @@ def _mounts(workspace: Path, readable: Sequence[Path]) -> Iterator[str]:
             protected.add(workspace / inside[0].relative_to(workspace).parts[0])
         elif real.exists() and not any(map(path.is_relative_to, shown)):
             shown.append(path)
-            yield from ("--ro-bind-try", str(real), str(path))
-    yield from ("--bind", str(workspace), str(workspace))
-    for path in sorted(protected):
-        if path.exists() and not path.is_symlink():
-            yield from ("--ro-bind-try", str(path), str(path))
+    return shown, [path for path in sorted(protected) if path.exists() and not path.is_symlink()]

@@ -13,7 +13,8 @@ def instructions(host: Host) -> None:
     host.prompt(
         working_rules(
             "The user is asked before each command, write and edit. Reading, listing and "
-            "searching files need no approval, so use those tools and not the shell to look.",
+            "searching files need no approval, so use those tools and not the shell to look. "
+            "Leave files of secrets, such as .env, alone unless the task needs them.",
             "Keep todos for work of more than a few steps.",
             "Answer briefly, in Markdown.",
         )

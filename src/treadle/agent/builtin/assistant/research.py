@@ -1,10 +1,9 @@
 """Ways to find things out: a sub-agent that only reads, and web search where a key is set."""
 
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
-from treadle import Agent, ConfigError, Host, Turn
+from treadle import Agent, ConfigError, Host
 from treadle.plugins import Files, WebSearch, working_rules
 
 
@@ -20,8 +19,3 @@ def research(host: Host) -> None:
     host.on_dispose(explorer.aclose)
     with suppress(ConfigError):  # No key is set.
         WebSearch().setup(host)
-
-    @host.around_turn
-    async def share_model(turn: Turn, run: Callable[[], Awaitable[None]]) -> None:
-        explorer.model = turn.model
-        await run()
