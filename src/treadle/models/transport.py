@@ -150,6 +150,8 @@ class Exchange:
                 raise self._too_large()
             events = splitter.feed(chunk) if chunk else splitter.flush()
             parser.pings = 0
+            if done := bool(events) and events[-1] == b"[DONE]":  # Spares an exception.
+                events.pop()
             for data in events:
                 try:
                     event = parser.decode_event(data)
@@ -159,6 +161,7 @@ class Exchange:
                     take(event)
             if splitter.error:
                 raise failure(splitter.error)
+            parser.ended |= done
             if parser.ended:
                 if not content.is_eof():
                     self._timeout.reschedule(now() + LINGER)

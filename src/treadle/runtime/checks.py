@@ -1,8 +1,8 @@
 """The pipeline's checks, in order. Each refuses with a text that the model can act on."""
 
-import asyncio
 import math
 from dataclasses import dataclass
+from functools import partial
 from threading import get_ident
 
 from treadle.errors import Forbidden, ToolError, unknown_name
@@ -104,17 +104,24 @@ async def rate_limit(turn: Turn, job: Job) -> None:
 
 
 def call_context(turn: Turn, call: CallState, key: str) -> Context:
-    loop, thread = asyncio.get_running_loop(), get_ident()
+    return Context(
+        principal=turn.principal,
+        deps=turn.deps,
+        session=turn.log.id,
+        call_id=call.id,
+        idempotency_key=key,
+        on_output=partial(_show, turn, call),
+        turn=turn,
+    )
 
-    def show(text: str) -> None:
-        if call.finished or loop.is_closed():  # A thread can outlive its call.
-            return
-        if get_ident() == thread:
-            turn.emit(OutputDelta(call.id, encodable(text)))
-        else:
-            loop.call_soon_threadsafe(show, text)
 
-    return turn.context(call_id=call.id, idempotency_key=key, on_output=show)
+def _show(turn: Turn, call: CallState, text: str) -> None:
+    if call.finished or turn.loop.is_closed():  # A thread can outlive its call.
+        return
+    if get_ident() == turn.thread:
+        turn.emit(OutputDelta(call.id, encodable(text)))
+    else:
+        turn.loop.call_soon_threadsafe(_show, turn, call, text)
 
 
 def _key(turn: Turn, call: CallState, plain: Arguments) -> str:
@@ -122,7 +129,8 @@ def _key(turn: Turn, call: CallState, plain: Arguments) -> str:
     if call.started:
         return call.started.key or call.id
     for above in turn.lineage:
-        for earlier in (*above.state.unknown.values(), *above.state.interrupted.values()):
+        state = above.log.state
+        for earlier in (*state.unknown.values(), *state.interrupted.values()):
             if earlier.name == call.call.name and earlier.arguments == plain:
                 return earlier.key or earlier.call_id
     return call.id

@@ -46,20 +46,21 @@ async def _loop(turn: Turn, budget: Budget) -> None:
     while not progress.stop:
         if calls := progress.calls:
             if awaiting := await run_calls(turn):
-                return await turn.record(TurnPaused(awaiting), durable=True)
+                await turn.record(TurnPaused(awaiting), durable=True)
+                return
             if not progress.stop and (warning := watchdog.review(calls.values())):
                 await turn.record(warning)
         elif progress.answered and not steers(turn):
             if objection := await _objection(turn):
                 await turn.record(objection)
             else:
-                return await turn.record(TurnEnded("completed"), durable=True)
+                await turn.record(TurnEnded("completed"), durable=True)
+                return
         elif _yields(turn):
-            return None
+            return
         else:
             budget.check()
             await step(turn)
-    return None
 
 
 def _yields(turn: Turn) -> bool:

@@ -22,7 +22,8 @@ async def step(turn: Turn) -> None:
     if news := _news(turn):
         await turn.record(*news)
     for hook in turn.hooks.before_step:
-        await resolved(hook(turn))
+        if (work := hook(turn)) is not None:
+            await resolved(work)
     began = time.perf_counter()
     request, reply = await _ask(turn)
     call_ids = tuple([CallId(f"call_{new_id()}") for _ in reply.tool_calls])

@@ -1,9 +1,11 @@
 """A running turn, as the loop, the pipeline and plugins see it."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -63,8 +65,8 @@ class Turn:
         self.principal = principal
         self.caller = caller
         self.deps = self.config.deps if caller.deps is None else caller.deps
-        self.lineage: tuple[Turn, ...] = (self, *(caller.parent.lineage if caller.parent else ()))
-        """This turn, and those of the agents that it works for."""
+        self.loop, self.thread = asyncio.get_running_loop(), get_ident()
+        self._above: tuple[Turn, ...] = caller.parent.lineage if caller.parent else ()
         self.running: dict[CallId, Tool] = {}
         """The calls that this process has started."""
         self.unentered: set[CallId] = set()
@@ -86,6 +88,11 @@ class Turn:
         if not isinstance(context.turn, Turn):
             raise ConfigError("This tool works only inside an agent. Give its plugin to an Agent.")
         return context.turn
+
+    @property
+    def lineage(self) -> tuple["Turn", ...]:
+        """This turn, and those of the agents that it works for."""
+        return (self, *self._above)
 
     @property
     def session(self) -> SessionId:
@@ -112,8 +119,8 @@ class Turn:
             self._model = parent.model if parent and not chosen else self.runtime.model(chosen)
         return self._model
 
-    async def record(self, *events: log.Event, durable: bool = False) -> None:
-        await self.log.append(events, claim=self._claim, durable=durable)
+    def record(self, *events: log.Event, durable: bool = False) -> Awaitable[object]:
+        return self.log.append(events, claim=self._claim, durable=durable)
 
     async def spend(self, charge: Charge, source: str, *, step: bool = False) -> None:
         """Count a request that was made on this turn's behalf, here and in those above."""
@@ -155,10 +162,8 @@ class Turn:
         if self.hooks.on_stream:
             tell(self.hooks.on_stream, self.log.id, event)
 
-    def context(self, **of_call: Any) -> Context:
-        return Context(
-            principal=self.principal, deps=self.deps, session=self.log.id, turn=self, **of_call
-        )
+    def context(self) -> Context:
+        return Context(principal=self.principal, deps=self.deps, session=self.log.id, turn=self)
 
     def find(self, name: str) -> Tool | None:
         return self._own_tools.get(name) or self.runtime.tools.get(name)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import field
 
 from treadle.types.data import Data
-from treadle.types.ids import AgentId, CallId, SessionId, new_id
+from treadle.types.ids import AgentId, CallId, SessionId, next_id
 from treadle.types.messages import Content, Message, ToolCall, text_of
 from treadle.types.principal import Principal
 from treadle.types.reply import Reply, Source
@@ -49,7 +49,7 @@ class Pending(Data, frozen=True, kw_only=True):
 class Event(Data, frozen=True, kw_only=True, tag=True):
     seq: int = 0
     """Its place in the log, from 1. The store sets it."""
-    id: str = field(default_factory=new_id)
+    id: str = field(default_factory=next_id)
     at: float = field(default_factory=time.time)
 
 
