@@ -15,7 +15,7 @@ from treadle.runtime.core import Runtime
 from treadle.runtime.host import Command
 from treadle.runtime.options import RunArguments
 from treadle.runtime.turn import Caller, permits
-from treadle.sessions import SessionInfo, Store, pending_requests
+from treadle.sessions import SessionInfo, Store, open_store, pending_requests
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.tools import Tool
 from treadle.tools.base import Facts
@@ -50,6 +50,8 @@ class Agent(Config[Output]):
             raise ConfigError(
                 f"An agent's `{name}` is fixed. Make another agent, or load a plugin."
             )
+        if name == "store" and "runtime" in vars(self):
+            self.runtime.store = None if value is None else open_store(value)
         vars(self)[name] = value
 
     def __repr__(self) -> str:
