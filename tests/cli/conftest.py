@@ -47,6 +47,12 @@ DESK = '''
         return f"{name} is there"
 
 
+    def noisy() -> str:
+        print("printed")
+        os.system("echo spawned")
+        return "quiet"
+
+
     def divide(by: int) -> float:
         return 1 / by
 '''

@@ -59,7 +59,7 @@ def terminal(tmp_path):
 def test_a_line_steers_a_turn_and_ctrl_c_cancels_one(terminal, desk, server, tmp_path):
     server.script += [
         [Think("It is slow."), Call("wait_for", {"name": "go"})],
-        "Both **done**: List<T> \x1b]2;taken\x07",
+        "Both **done**: List<T> \x1b]2;taken\x07 <http://a/%1b]2;taken%07>",
         Answer("Once upon a time", fault="hang"),
         Fail(400, "Not now."),
         "Still here.",
@@ -133,6 +133,63 @@ def test_run_streams_and_asks_on_a_terminal(terminal, desk, server, effects):
 
 
 @pytest.mark.needs("tmux")
+@pytest.mark.parametrize("command", ["chat", "run"])
+def test_what_is_typed_before_a_request_is_shown_does_not_answer_it(
+    terminal, desk, server, effects, tmp_path, command
+):
+    pay = [Call("pay", {"to": name, "cents": 5}) for name in ("ann", "bob")]
+    server.script += [Call("wait_for", {"name": "go"}), pay, "Done."]
+    shown = terminal(command, "desk", *["Pay"] * (command == "run"))
+    if command == "chat":
+        shown.sees("›")
+        shown.type("Pay")
+    shown.sees("→ wait_for")
+    shown.press("y", *["Enter"] * (command == "run"))
+    if command == "chat":
+        shown.sees("› y")
+    (tmp_path / "go").touch()
+    shown.sees("Allow it?")
+    if command == "chat":
+        shown.press("Enter")
+        shown.sees("You typed this before")
+        shown.press("BSpace")
+    shown.press("n", "Enter", "y", "Enter")
+    shown.sees("to: bob")
+    shown.sees(
+        "You typed this before" if command == "chat" else "Allow it?", 1 + (command == "run")
+    )
+    shown.press("BSpace", "n", "Enter")
+    shown.sees("Done.")
+    assert effects() == []
+
+
+@pytest.mark.needs("tmux")
+def test_leaving_keeps_the_last_message_and_a_turn_to_resume(terminal, treadle, desk, server):
+    server.script += [Answer("Once upon", fault="hang"), "The end."]
+    chat = terminal("chat", "desk", "-s", "s")
+    chat.sees("›")
+    chat.type("A story")
+    chat.sees("Once upon")
+    chat.press("Shorter", "Enter", "C-d")
+    chat.sees("exit=0")
+    assert treadle("sessions", "resume", "s").out == "The end.\n"
+    assert server.requests[-1].last.endswith("Shorter")
+
+
+@pytest.mark.needs("tmux")
+def test_an_approval_from_another_process_ends_the_question(terminal, treadle, desk, server):
+    server.script += [Call("pay", {"to": "ann", "cents": 5}), "Paid.", "Welcome."]
+    chat = terminal("chat", "desk")
+    chat.sees("›")
+    chat.type("Pay")
+    chat.sees("Allow it?")
+    assert treadle("approvals", "approve", treadle("approvals", "list").out.split()[0]).code == 0
+    chat.sees("Paid.")
+    chat.type("Thanks")
+    chat.sees("Welcome.")
+
+
+@pytest.mark.needs("tmux")
 def test_the_echo_stack_brings_its_own_chat(terminal):
     chat = terminal("chat", "echo")
     chat.sees("Try: echo hello")
@@ -150,6 +207,10 @@ def test_echo_makes_a_round_trip_and_keeps_the_session(treadle, tmp_path, agent)
     events = [json.loads(line) for line in (tmp_path / "..%2Fs.jsonl").read_text().splitlines()]
     assert [event["seq"] for event in events] == list(range(1, len(events) + 1))
     assert (events[0]["type"], events[-1]["type"]) == ("SessionStarted", "TurnEnded")
+
+
+def test_echo_ends_quietly_with_no_input(treadle):
+    assert treadle("chat", "echo")[:2] == (0, "")
 
 
 def test_echo_steers_when_it_is_busy(treadle, tmp_path):

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.cli.markdown import Blocks
+from treadle.cli.blocks import Blocks
 
 BLOCKS = [
     "# Title",

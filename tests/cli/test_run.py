@@ -22,6 +22,30 @@ def test_a_pipe_gets_the_answer_alone(treadle, desk, server):
     assert server.requests[0].user_texts == ["What is 2+3?"]
 
 
+def test_what_tools_print_stays_out_of_the_output(treadle, desk, server):
+    with (desk / "tools.py").open("a") as tools:
+        tools.write("print('loading')")
+    server.script += [Call("noisy", {}), "Done."] * 2
+    _, out, err = treadle("desk", "Go")
+    assert out == "Done.\n"
+    assert {"loading", "printed", "spawned"} <= set(err.split())
+    events = [json.loads(line) for line in treadle("desk", "Go", "--json").out.splitlines()]
+    assert events[-1]["text"] == "Done."
+    assert treadle("call", "desk", "noisy").out == "quiet\n"
+
+
+@pytest.mark.parametrize("message", ["- check the milk", "-5 degrees?", "--json is a flag"])
+def test_a_message_may_start_with_a_dash(treadle, desk, server, message):
+    server.default = "Fine."
+    assert treadle("desk", message).out == "Fine.\n"
+    assert server.requests[0].user_texts == [message]
+    assert treadle("desk", "Hi", "--contineu").code == 2
+
+
+def test_help_is_a_command_too(treadle):
+    assert treadle("help", "sessions") == treadle("sessions", "--help")
+
+
 def test_text_that_was_retried_is_not_in_the_answer(treadle, desk, server):
     server.script += [Answer("Half an ans", fault="drop"), "Whole."]
     code, out, err = treadle("desk", "Hi")

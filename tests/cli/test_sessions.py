@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import re
@@ -6,6 +7,7 @@ import sys
 import time
 
 from tests.support.server import Call, Fail, Server
+from treadle import Agent, load_agent
 
 PAY = Call("pay", {"to": "bob", "cents": 500})
 
@@ -27,6 +29,32 @@ def test_an_approval_carries_the_turn_on_from_any_folder(treadle, desk, effects,
     assert effects() == ["bob 500"]
     assert "no open request" in treadle(*approve).err
     assert "Approved by ada" in treadle("sessions", "show", "s", *approve[3:]).out
+
+
+def test_naming_the_agent_again_keeps_the_sessions_model(treadle, desk, server):
+    with Server(PAY, "Paid.") as own:
+        approve = waiting(treadle, "-m", "own", "--base-url", own.url)
+        assert treadle(*approve, "--agent", "desk").out == "Paid.\n"
+
+
+def test_a_turn_is_carried_on_by_the_agent_that_it_was_sent_to(treadle, desk, server, effects):
+    server.script += ["Hello.", PAY, "Paid."]
+
+    async def hand_over():
+        async with Agent(server.model(), name="front", store="s.db") as front:
+            await front.run("Hi", session="s")
+        async with load_agent("desk", store="s.db") as agent:
+            return (await agent.run("Pay", session="s")).pending[0].id
+
+    approve = ("approvals", "approve", asyncio.run(hand_over()), "--store", "s.db")
+    assert treadle(*approve, "--agent", "desk").out == "Paid.\n"
+
+
+def test_a_slip_in_a_path_is_named_and_makes_no_store(treadle, tmp_path):
+    code, _, err = treadle("approvals", "list", "--store", "dsek.db")
+    assert (code, (tmp_path / "dsek.db").exists()) == (1, False)
+    assert "no store at" in err
+    assert "Cannot read a.json" in treadle("sessions", "import", "a.json").err
 
 
 def test_a_rejection_tells_the_model_why(treadle, desk, server, effects):

@@ -1,6 +1,7 @@
 """The table of commands, and how any of them fails."""
 
 import os
+import re
 import sys
 from io import TextIOWrapper
 from typing import NoReturn
@@ -44,7 +45,7 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, TextIOWrapper):  # Its encoding may lack what a model writes.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        code = build_app()(_with_command(sys.argv[1:]))
+        code = build_app()(_with_dashes_as_text(_with_command(sys.argv[1:])))
         sys.stdout.flush()
     except CycloptsError:  # It has been printed.
         code = USAGE
@@ -65,9 +66,18 @@ def _with_command(words: list[str]) -> list[str]:
     """`treadle AGENT ...` means `treadle run AGENT ...`, unless it looks like a slip."""
     if not words or words[0] in _COMMANDS or words[0].startswith(("-", "__")):
         return words
+    if words[0] == "help":
+        return [*words[1:], "--help"]
     from difflib import get_close_matches
 
     from treadle.agent.places import named_agents
 
     is_agent = words[0] in named_agents() or os.path.exists(words[0])
     return ["run", *words] if is_agent or not get_close_matches(words[0], _COMMANDS) else words
+
+
+def _with_dashes_as_text(words: list[str]) -> list[str]:
+    """No option has a space in its name, so "- milk" and "-5 degrees?" are messages."""
+    if words[:1] != ["run"]:
+        return words
+    return [f" {word}" if re.match(r"-[^=\s]*\s", word) else word for word in words]

@@ -7,13 +7,12 @@ from cyclopts import App, Parameter
 from treadle.cli import exits
 from treadle.cli.display import Display, terminal
 from treadle.cli.problems import note
-from treadle.cli.stored import AS_BEFORE, HERE, GoingOn, Stored, Where
+from treadle.cli.stored import AS_BEFORE, HERE, GoingOn, Where
 from treadle.cli.tables import AsJson, print_json, print_table, when
-from treadle.cli.text import call_line
+from treadle.cli.text import call_line, visible
 from treadle.cli.turns import Output, user
 from treadle.errors import ApprovalClosed
 from treadle.sessions import pending_requests
-from treadle.types import Pending
 
 approvals = App(name="approvals", help="List and decide the calls that wait for approval.")
 
@@ -27,7 +26,7 @@ RecordOnly = Annotated[
 async def list_requests(*, json: AsJson = False, where: Where = HERE) -> None:
     """List the open requests, oldest first."""
     async with where.open() as stored:
-        requests = await _open_requests(stored)
+        requests = await (stored.agent.pending() if where.agent else pending_requests(stored.store))
     console = terminal()
     if json:
         for request in requests:
@@ -40,8 +39,9 @@ async def list_requests(*, json: AsJson = False, where: Where = HERE) -> None:
             facts = (it.agent, it.principal, f"session {it.session}", when(it.asked_at))
             display.request(it, f"{it.id}  {' · '.join(filter(None, facts))}")
     else:
-        rows = [(it.id, it.session, it.agent, call_line(it.tool, it.arguments)) for it in requests]
-        print_table((), rows)
+        for it in requests:
+            call = visible(call_line(it.tool, it.arguments))
+            print_table((), [(it.id, it.session, it.agent, call)])
 
 
 @approvals.command
@@ -74,15 +74,11 @@ async def reject(
     return await _decide(id, False, " ".join(reason), by, record_only, where)
 
 
-async def _open_requests(stored: Stored) -> list[Pending]:
-    return await pending_requests(stored.store, agent=stored.agent.name if stored.named else None)
-
-
 async def _decide(
     id: str, approved: bool, reason: str, by: str | None, record_only: bool, where: GoingOn
 ) -> int:
     async with where.open() as stored:
-        request = next((it for it in await _open_requests(stored) if it.id == id), None)
+        request = next((it for it in await pending_requests(stored.store) if it.id == id), None)
         if not request:
             raise ApprovalClosed(
                 f"There is no open request {id!r}: it may have been decided or withdrawn, or "

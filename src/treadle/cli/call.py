@@ -8,9 +8,10 @@ import msgspec
 from cyclopts import Parameter
 
 from treadle.cli import exits
-from treadle.cli.conversation import Flags
+from treadle.cli.conversation import Flags, PrincipalId, Scopes
 from treadle.cli.launches import Launch
 from treadle.cli.options import AgentName, AgentOptions, StoreName
+from treadle.cli.problems import prints_to_stderr
 from treadle.cli.text import inert, tool_list
 from treadle.cli.turns import Output, print_outcome
 from treadle.errors import ConfigError, unknown_name
@@ -23,6 +24,8 @@ async def call(
     /,
     *arguments: Annotated[str, Parameter(allow_leading_hyphen=True)],
     session: str | None = None,
+    principal: PrincipalId = None,
+    scope: Scopes = (),
     store: StoreName = None,
 ) -> int:
     """Run one of an agent's tools, with no model.
@@ -43,13 +46,17 @@ async def call(
             raise ConfigError(unknown_name("tool", tool, tools))
         given = read_arguments(arguments, tools[tool].spec.parameters)
         # A call that may have to wait for approval needs somewhere to wait.
-        flags = Flags(session=session, no_save=session is None and not tools[tool].approval)
+        no_save = session is None and not tools[tool].approval
+        flags = Flags(session=session, no_save=no_save, principal=principal, scope=scope)
         conversation = await flags.open(loaded, Launch.of(agent, options))
+        conversation.check_principal([tools[tool]])
         conversation.remember()
         output = Output(loaded.store if conversation.saved else None)
-        result = await conversation.session.call(tool, given, surface="cli")
+        with prints_to_stderr():
+            result = await conversation.session.call(tool, given, surface="cli")
         while await output.decide(conversation.session, result):
-            result = await conversation.session.resume()
+            with prints_to_stderr():
+                result = await conversation.session.resume()
         if result.status == "completed":
             return print_outcome(result.calls[-1])
         return await output.conclude(conversation.session, result)

@@ -24,6 +24,7 @@ async def chat(
     loaded = options.load(agent)
     try:
         conversation = await flags.open(loaded, Launch.of(agent, options))
+        conversation.check_principal(loaded.runtime.demanding_tools())
         if own_chat := loaded.services.get("chat"):
             conversation.remember()
             await resolved(own_chat(conversation.session))

@@ -1,5 +1,6 @@
-"""What `run` and `chat` share: which session, and how its model is asked."""
+"""What `run` and `chat` share: which session, who it acts for, and how its model is asked."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -7,17 +8,27 @@ from cyclopts import Parameter
 from msgspec.structs import replace
 
 from treadle.agent import Agent
-from treadle.agent.loading import served_at
 from treadle.cli.launches import Launch, Launches
 from treadle.cli.options import check_model_choice
 from treadle.cli.problems import note
 from treadle.errors import ConfigError
-from treadle.models import as_model
 from treadle.runtime import Session
 from treadle.runtime.options import Options
-from treadle.types import Settings
+from treadle.tools import Tool
+from treadle.types import Principal, Settings
 from treadle.types.ids import new_id
 from treadle.types.settings import Effort
+
+PrincipalId = Annotated[
+    str | None, Parameter(help="Act for this user, as an app's routes need. The session is theirs.")
+]
+Scopes = Annotated[
+    tuple[str, ...],
+    Parameter(
+        help="Give the principal only this, such as tools:read. It may be repeated.",
+        show_default=False,
+    ),
+]
 
 
 @Parameter(name="*")
@@ -36,6 +47,8 @@ class Flags:
     strategy: Annotated[
         str | None, Parameter(help="How tools are shown to the model, such as native or xml.")
     ] = None
+    principal: PrincipalId = None
+    scope: Scopes = ()
 
     @property
     def options(self) -> Options:
@@ -46,12 +59,15 @@ class Flags:
         if self.resume + self.no_save + (self.session is not None) > 1:
             raise ConfigError("Give only one of --continue, --session and --no-save.")
         if self.no_save:
-            return Conversation(agent, agent.session(), launch, self)
-        check_model_choice(agent, launch.model, launch.base_url)
-        id = await _last_session(agent, launch) if self.resume else self.session
-        session = await session_of(agent, new_id() if id is None else id)
+            id = None
+        else:
+            check_model_choice(agent, launch.model, launch.base_url)
+            id = await _last_session(agent, launch, self.principal) if self.resume else self.session
+            id = new_id() if id is None else id
+        earlier = Launches(agent.store).get(id) if id else None
+        launch = replace(launch, principal=self._acting_for(earlier))
+        session = await session_of(agent, id, launch.principal)
         conversation = Conversation(agent, session, launch, self)
-        earlier = Launches(agent.store).get(session.id)
         if earlier and (await session.state()).turn:
             earlier.check_folder()
         elif earlier and earlier.folder != launch.folder:
@@ -60,6 +76,17 @@ class Flags:
         if earlier and earlier.agent == launch.agent and not chosen:
             conversation.use_model(earlier.model, earlier.base_url)
         return conversation
+
+    def _acting_for(self, earlier: Launch | None) -> Principal | None:
+        """A session that is continued keeps its principal and scopes, unless others are given."""
+        before = earlier.principal if earlier else None
+        if before and self.principal in (None, before.id):
+            return Principal(before.id, self.scope or before.scopes)
+        if self.principal:
+            return Principal(self.principal, self.scope or ("tools:*",))
+        if self.scope or self.principal == "":
+            raise ConfigError("Say who acts: --principal ID.")
+        return None
 
 
 NO_FLAGS = Flags()
@@ -76,12 +103,19 @@ class Conversation:
     def saved(self) -> bool:
         return not self.flags.no_save and self.agent.store != "memory"
 
+    def check_principal(self, tools: Iterable[Tool]) -> None:
+        """As the runtime would, but with the remedy in the command line's words."""
+        for tool in tools:
+            if tool.needs_principal and not self.launch.principal:
+                raise ConfigError(f"The tool {tool.name!r} acts for a user. Give --principal ID.")
+
     def use_model(self, name: str | None, base_url: str | None) -> None:
         if self.saved:
             check_model_choice(self.agent, name, base_url)
         if name or base_url:
-            self.agent.model = as_model(served_at(base_url, name or self.agent.model))
-            self.launch = replace(self.launch, model=name, base_url=base_url)
+            launch = replace(self.launch, model=name, base_url=base_url)
+            launch.give_model(self.agent)
+            self.launch = launch
 
     def remember(self) -> None:
         """Before each message, so that a turn that waits or crashes can be taken up again."""
@@ -89,22 +123,26 @@ class Conversation:
             Launches(self.agent.store).put(self.session.id, self.launch)
 
 
-async def session_of(agent: Agent[Any], id: str) -> Session[Any]:
-    """A session that is new, or is this agent's."""
-    session = agent.session(id)
-    if (started := (await session.state()).started) and started.agent != agent.name:
+async def session_of(
+    agent: Agent[Any], id: str | None, principal: Principal | None = None
+) -> Session[Any]:
+    """A session that is new, or whose last turn is this agent's."""
+    session = agent.session(id, principal=principal)
+    turns = (await session.state()).turns
+    if turns and (other := turns[-1].input.agent) != agent.name:
         raise ConfigError(
-            f"Session {id!r} is with the agent {started.agent!r}, not {agent.name!r}. "
+            f"Session {id!r} is with the agent {other!r}, not {agent.name!r}. "
             "Name that agent, or another session."
         )
     return session
 
 
-async def _last_session(agent: Agent[Any], launch: Launch) -> str:
+async def _last_session(agent: Agent[Any], launch: Launch, owner: str | None) -> str:
     """Of those that were started from a terminal with this agent, in this folder if any was."""
     launches, elsewhere = Launches(agent.store), None
     for info in await agent.sessions():
-        if (earlier := launches.get(info.id)) and earlier.agent == launch.agent:
+        earlier = launches.get(info.id) if owner in (None, info.owner) else None
+        if earlier and earlier.agent == launch.agent:
             if earlier.folder == launch.folder:
                 return info.id
             elsewhere = elsewhere or info.id

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.console import Console, ConsoleOptions, Group, NewLine, RenderableType, RenderResult
 from rich.padding import Padding
 from rich.segment import Segment
 from rich.text import Text
 
 from treadle import types as t
-from treadle.cli.markdown import Block, Blocks
-from treadle.cli.text import as_json, call_line, content_text, counted, inert, one_line
+from treadle.cli.blocks import Blocks
+from treadle.cli.request_view import request_view
+from treadle.cli.text import call_line, content_text, counted, inert, one_line
 from treadle.sessions import SessionState
 from treadle.types.usage import Charge, total_cost
 
@@ -43,6 +44,9 @@ class Display:
         self._answers = answers
         self.queued: dict[str, str] = {}
         """Messages that no turn has taken yet."""
+        self.framed = False
+        """Whether blocks wait for `catch_up`, because each print redraws a preview too."""
+        self._waiting: list[RenderableType] = []
         self._inputs = inputs
         self._whole = whole
         self._indent = indent
@@ -85,6 +89,7 @@ class Display:
             case t.CallFinished():
                 self._finished(event)
             case t.ChildEvent():
+                self.catch_up()
                 if event.call_id not in self._children:
                     child = Display(self.console, answers=False, indent=self._indent + 4)
                     self._children[event.call_id] = child
@@ -119,23 +124,18 @@ class Display:
     def said(self, text: str) -> None:
         """A message of the user's."""
         if not self._whole and (more := text.count("\n") - 2 * RESULT_LINES) > 0:
-            text = f"{text.rsplit(chr(10), more)[0]}\n… {counted(more, 'more line')}"
+            text = text.rsplit("\n", more)[0] + f"\n… {counted(more, 'more line')}"
         text = inert(text).replace("\n", "\n  ")
         self._print(Text.assemble(("› ", "bold green"), (text, "bold")), "said")
 
     def request(self, request: t.Pending, footer: str = "") -> None:
-        """Nothing is shortened, since this is what a person agrees to."""
-        lines = [Text(f"? {one_line(request.tool, 200)}", "bold yellow")]
-        reason = one_line(request.reason.removeprefix(f"{request.tool} "), 500)
-        lines[0].append(f" {reason}" if reason[:1].islower() else f": {reason}", "not bold")
-        for name, value in request.arguments.items():
-            # A line break in a string is kept, and marked so that it cannot pass for an argument.
-            shown = inert(value if isinstance(value, str) and value.strip() else as_json(value))
-            label = f"  {one_line(name, 200)}: "
-            shown = f"\n{shown}".replace("\n", "\n  │ ") if "\n" in shown else shown
-            lines.append(Text.assemble((label, "yellow"), shown))
-        lines += [Text(inert(footer))] * bool(footer)
-        self._print(Text("\n").join(lines), "request")
+        self._print(request_view(request, footer, self.console), "request")
+
+    def catch_up(self) -> None:
+        """Print the blocks that have waited for a frame."""
+        if waiting := self._waiting:
+            self._waiting = []
+            self.console.print(Group(*waiting))
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         room = max(min(PREVIEW_LINES, console.height - 8), 1)
@@ -177,7 +177,11 @@ class Display:
     def _styled(self, text: str) -> RenderableType:
         if self._kind == "reasoning":
             return Text(inert(text), "dim italic")
-        return Block(text) if self.console.is_terminal else Text(inert(text))
+        if not self.console.is_terminal:
+            return Text(inert(text))
+        from treadle.cli.markdown import Block  # Slow to import, and a pipe has no use for it.
+
+        return Block(text)
 
     def _replied(self, event: t.Replied) -> None:
         reply = event.reply
@@ -231,11 +235,15 @@ class Display:
         group, console = group or last, self.console
         apart = group != self._group or group in ("block", "request")
         if console.is_terminal and self._group and apart:
-            console.print()
+            self._waiting.append(NewLine())
         self._last, self._group = last, group
         if self._indent:
             what = Padding(what, (0, 0, 0, self._indent), expand=False)
-        console.print(what, soft_wrap=isinstance(what, Text) and not console.is_terminal)
+        if not console.is_terminal:
+            return console.print(what, soft_wrap=isinstance(what, Text))
+        self._waiting.append(what)
+        if not (self.framed and group == "block"):
+            self.catch_up()
 
 
 def charges_of(state: SessionState) -> list[Charge]:

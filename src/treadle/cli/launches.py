@@ -13,9 +13,12 @@ from typing import Any
 import msgspec
 
 from treadle.agent import Agent
+from treadle.agent.loading import served_at
 from treadle.agent.places import data_folder, locate, named_agents
 from treadle.cli.options import AgentOptions, default_store
 from treadle.errors import ConfigError
+from treadle.models import as_model
+from treadle.types import Principal
 
 
 class Launch(msgspec.Struct, frozen=True):
@@ -24,6 +27,7 @@ class Launch(msgspec.Struct, frozen=True):
     """The current folder at the time."""
     model: str | None = None
     base_url: str | None = None
+    principal: Principal | None = None
 
     @classmethod
     def of(cls, reference: str, options: AgentOptions) -> "Launch":
@@ -41,6 +45,10 @@ class Launch(msgspec.Struct, frozen=True):
             raise ConfigError(
                 f"The session has an open turn that was started in {self.folder}. Go on from there."
             )
+
+    def give_model(self, agent: Agent[Any]) -> None:
+        if self.model or self.base_url:
+            agent.model = as_model(served_at(self.base_url, self.model or agent.model))
 
     def load(self, store: str, temporal: str | None) -> Agent[Any]:
         """Its tools and modules may use relative paths, so this goes back to its folder."""

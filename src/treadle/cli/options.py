@@ -1,9 +1,4 @@
-"""The AGENT argument and the options that go with it, for every command that loads an agent.
-
-async def serve(agent: AgentName, /, *, options: AgentOptions = NO_OPTIONS) -> None:
-    async with options.load(agent) as loaded:
-        ...
-"""
+"""The AGENT argument and the options that go with it, for every command that loads an agent."""
 
 import logging
 import os
@@ -15,7 +10,7 @@ from cyclopts import Parameter
 from treadle.agent import Agent, load_agent
 from treadle.agent.loading import keep_sessions_in
 from treadle.agent.places import data_folder, named_agents
-from treadle.cli.problems import Warnings
+from treadle.cli.problems import Warnings, prints_to_stderr
 from treadle.errors import ConfigError
 from treadle.runtime.config import UNSHARED
 
@@ -62,7 +57,10 @@ class AgentOptions:
     def load(self, reference: str) -> Agent[Any]:
         """The agent, which always has a store. Close it with `async with`."""
         logging.lastResort = Warnings()
-        agent = load_agent(reference, model=self.model, base_url=self.base_url, store=self.store)
+        with prints_to_stderr():
+            agent = load_agent(
+                reference, model=self.model, base_url=self.base_url, store=self.store
+            )
         if agent.store is None:
             keep_sessions_in(default_store(), agent)
         if address := self.temporal or os.environ.get("TREADLE_TEMPORAL", "").strip():

@@ -27,11 +27,15 @@ def preview(display: Display) -> Iterator[None]:
         while True:
             await asyncio.sleep(FRAME)
             spinner.update(text=Text(one_line(display.doing, 60), "dim"))
+            display.catch_up()
             live.refresh()
 
     redrawing = asyncio.create_task(redraw())
+    display.framed = True
     try:
         with live:
             yield
     finally:
         redrawing.cancel()
+        display.framed = False
+        display.catch_up()

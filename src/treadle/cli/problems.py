@@ -1,10 +1,12 @@
-"""Errors and logged warnings, as a person at a terminal needs them."""
+"""What goes to stderr: errors, logged warnings, and whatever the user's code prints."""
 
 import logging
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import BinaryIO
 
 from treadle.cli.text import inert
 from treadle.errors import TreadleError
@@ -12,6 +14,18 @@ from treadle.errors import TreadleError
 
 def note(text: str) -> None:
     print(inert(text), file=sys.stderr)
+
+
+@contextmanager
+def prints_to_stderr() -> Iterator[BinaryIO]:
+    """Keep what tools and their subprocesses print out of the output. Gives the real stdout."""
+    sys.stdout.flush()
+    with open(os.dup(1), "wb") as stdout, redirect_stdout(sys.stderr):
+        os.dup2(2, 1)
+        try:
+            yield stdout
+        finally:
+            os.dup2(stdout.fileno(), 1)
 
 
 def report(error: Exception) -> None:

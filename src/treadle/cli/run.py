@@ -39,8 +39,9 @@ async def run(
     """
     async with options.load(agent) as loaded:
         conversation = await flags.open(loaded, Launch.of(agent, options))
+        conversation.check_principal(loaded.runtime.demanding_tools())
         content = [*map(attachment, attach)]
-        if text := "\n\n".join(filter(str.strip, (_piped(), " ".join(message)))):
+        if text := "\n\n".join(filter(str.strip, (_piped(), " ".join(message).lstrip(" ")))):
             content.append(Text(text))
         if not content:
             raise ConfigError(f"There is no message. Give one, or use `treadle chat {agent}`.")

@@ -25,6 +25,8 @@ from rich.console import Console, RenderableType
 from treadle.cli.preview import FRAME
 from treadle.cli.text import one_line
 
+_TOO_EARLY = "You typed this before the request was shown. Enter answers with it."
+
 
 class Owner(Protocol):
     """What the screen shows, and whom it tells."""
@@ -33,6 +35,9 @@ class Owner(Protocol):
     def prompt(self) -> StyleAndTextTuples: ...
     def status(self) -> str: ...
     def summaries(self) -> Mapping[str, str]: ...
+    def question(self) -> str | None:
+        """The id of what the next line would answer."""
+
     def entered(self, line: str) -> bool:
         """Returns whether the line belongs in the history."""
 
@@ -47,7 +52,12 @@ class Screen:
         self.console = Console(
             file=self._unprinted, force_terminal=True, markup=False, emoji=False, highlight=False
         )
-        self._input = Buffer(history=history, multiline=True)
+        self._input = Buffer(history=history, multiline=True, on_text_changed=self._typed)
+        self._drawn: str | None = None
+        """The question that is on the screen."""
+        self._answering: str | None = None
+        """The one that was there when the input was begun."""
+        self._begun = False
         self._hint = ""
         search = SearchToolbar(backward_search_prompt="search: ")
         typing = Window(
@@ -77,6 +87,7 @@ class Screen:
 
     def _print(self) -> None:
         """Just before a redraw, so that a block leaves the preview and is printed in one frame."""
+        self._drawn = self._owner.question()
         if text := self._unprinted.getvalue():
             self._unprinted.seek(0)
             self._unprinted.truncate()
@@ -84,6 +95,11 @@ class Screen:
             self.app.output.enable_autowrap()
             self.app.output.write_raw(text)
             self.app.output.flush()
+
+    def _typed(self, buffer: Buffer) -> None:
+        if not self._begun:
+            self._answering = self._drawn
+        self._begun = bool(buffer.text)
 
     def _preview(self) -> AnyFormattedText:
         with self.console.capture() as capture:
@@ -111,9 +127,12 @@ class Screen:
 
         @keys.add("enter", filter=typing)
         def send(_: KeyPressEvent) -> None:
-            self._hint = ""
-            line = buffer.text.strip()
+            line, self._hint = buffer.text.strip(), ""
+            if line and self._owner.question() not in (None, self._answering):
+                self._hint, self._answering = _TOO_EARLY, self._drawn
+                return
             buffer.reset(append_to_history=bool(line) and self._owner.entered(line))
+            self._begun = False
 
         @keys.add("escape", "enter", filter=typing)
         @keys.add("c-j", filter=typing)
@@ -131,6 +150,7 @@ class Screen:
             if not self._owner.interrupt():
                 self._hint = "" if buffer.text else "Ctrl-D leaves the chat."
                 buffer.reset()
+                self._begun = False
 
         @keys.add("c-d", filter=typing & Condition(lambda: not buffer.text))
         def leave(_: KeyPressEvent) -> None:

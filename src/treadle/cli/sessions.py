@@ -40,7 +40,7 @@ async def list_sessions(
         limit: How many to list.
     """
     async with where.open() as stored:
-        found = await (stored.agent if stored.named else stored.store).sessions(limit=limit + 1)
+        found = await (stored.agent if where.agent else stored.store).sessions(limit=limit + 1)
         statuses = [_status(saved.fold(await stored.store.read(it.id))) for it in found[:limit]]
     listed = list(zip(found, statuses, strict=False))
     if json:
@@ -111,8 +111,8 @@ async def import_session(
     Args:
         file: What `treadle sessions export` printed, or - for piped input.
     """
-    data = sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()
-    async with where.open() as stored:
+    data = sys.stdin.buffer.read() if str(file) == "-" else _read(file)
+    async with where.open(create=True) as stored:
         imported = await saved.import_session(stored.store, data, id=id)
         stored.launches.put(imported, None)  # An earlier session may have had this id.
     print(inert(imported))
@@ -190,6 +190,13 @@ async def resolve(
     async with where.open() as stored:
         await stored.events(session)
         await stored.agent.session(session).resolve(call, result, by=by or user())
+
+
+def _read(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"Cannot read {file}: {error.strerror}.") from error
 
 
 def _in_doubt(state: saved.SessionState) -> list[CallStarted]:

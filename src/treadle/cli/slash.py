@@ -68,7 +68,8 @@ class Commands:
 
     async def _new(self, _: str) -> str:
         chat = self.chat
-        chat.session = chat.agent.session(None if chat.flags.no_save else new_id())
+        id = None if chat.flags.no_save else new_id()
+        chat.session = chat.agent.session(id, principal=chat.launch.principal)
         return "This is a new session."
 
     async def _undo(self, _: str) -> str:
@@ -91,7 +92,7 @@ class Commands:
         return f"The model is {ref.name}{f', at {ref.base_url}' if ref.base_url else ''}."
 
     async def _tools(self, _: str) -> str:
-        return tool_list(await self.chat.agent.available_tools())
+        return tool_list(await self.chat.agent.available_tools(self.chat.launch.principal))
 
     async def _attach(self, path: str) -> str:
         if not path:

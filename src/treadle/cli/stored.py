@@ -1,5 +1,6 @@
 """Reaching saved sessions, and the agents that carry them on."""
 
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from cyclopts import Parameter
 from msgspec.structs import replace
 
 from treadle.agent import Agent
+from treadle.agent.places import locate
 from treadle.cli.conversation import session_of
 from treadle.cli.launches import Launches, absolute
 from treadle.cli.options import (
@@ -30,7 +32,6 @@ from treadle.types import Event, SessionId
 class Stored:
     agent: Agent[Any]
     """The one that was named, or else one that has nothing but the store."""
-    named: bool
 
     @property
     def store(self) -> Store:
@@ -56,14 +57,17 @@ class Where:
     ] = None
 
     @asynccontextmanager
-    async def open(self) -> AsyncIterator[Stored]:
+    async def open(self, *, create: bool = False) -> AsyncIterator[Stored]:
+        path = absolute(self.store or "memory")
+        if os.path.isabs(path) and not (create or os.path.exists(path)):
+            raise StoreError(f"There is no store at {path}. Check --store.")
         agent: Agent[Any]
         if self.agent:
             agent = self._options().load(self.agent)
         else:
-            agent = Agent(store=absolute(self.store) if self.store else default_store())
+            agent = Agent(store=path if self.store else default_store())
         async with agent:
-            yield Stored(agent, bool(self.agent))
+            yield Stored(agent)
 
     def _options(self) -> AgentOptions:
         return AgentOptions(store=self.store)
@@ -83,10 +87,13 @@ class GoingOn(Where):
         """The session, with the agent that was named or that it was started with."""
         await stored.events(id)
         launch = stored.launches.get(id)
-        if stored.named:
+        if self.agent:
+            check_model_choice(stored.agent, self.model, self.base_url)
             if launch:
                 launch.check_folder()
-            check_model_choice(stored.agent, self.model, self.base_url)
+                chosen = self.model or self.base_url or stored.agent.dispatcher
+                if launch.agent == str(locate(self.agent)) and not chosen:
+                    launch.give_model(stored.agent)
             yield await session_of(stored.agent, id)
             return
         if not launch:

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import msgspec
 from cyclopts import Parameter
@@ -30,13 +30,14 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     Console().print(table)
 
 
-def print_json(value: object) -> None:
-    write_json(msgspec.json.encode(value) + b"\n")
+def print_json(value: object, file: BinaryIO | None = None) -> None:
+    write_json(msgspec.json.encode(value) + b"\n", file)
 
 
-def write_json(document: bytes) -> None:
-    sys.stdout.buffer.write(inert_json(document.decode()).encode())
-    sys.stdout.buffer.flush()
+def write_json(document: bytes, file: BinaryIO | None = None) -> None:
+    file = file or sys.stdout.buffer
+    file.write(inert_json(document.decode()).encode())
+    file.flush()
 
 
 def when(moment: float) -> str:

@@ -60,6 +60,10 @@ class TerminalChat:
         self._spawn(self._animate())
         try:
             await self.screen.run()
+            if self._command:
+                self._command.cancel()
+            async with self._in_order:  # What was entered just before leaving reaches the log.
+                pass
         finally:
             logging.lastResort = Warnings()
             for task in self._tasks:
@@ -98,11 +102,17 @@ class TerminalChat:
     def summaries(self) -> Mapping[str, str]:
         return self.commands.summaries
 
+    def question(self) -> str | None:
+        return self._asking[0].id if self._asking else None
+
     def entered(self, line: str) -> bool:
         if self.commands.is_command(line):
             self._spawn(self._run_command(line))
         elif self._asking:
-            self._spawn(self._answer(self._asking.pop(0), line))
+            request = self._asking.pop(0)
+            self.display.line(f"Allow it? {line}", "dim")
+            self._ask()
+            self._spawn(self._answer(request, line, last=not self._asking))
             return False
         else:
             self._spawn(self._send(line))
@@ -126,13 +136,9 @@ class TerminalChat:
             deliver = session.send if self._busy_since is None else session.steer
             await deliver(self.commands.message(line), **self.chat.flags.options)
 
-    async def _answer(self, request: t.Pending, line: str) -> None:
+    async def _answer(self, request: t.Pending, line: str, *, last: bool) -> None:
         async with self._in_order:
-            self.display.line(f"Allow it? {line}", "dim")
-            try:
-                await take_answer(self.chat.session, request, line, go_on=not self._asking)
-            finally:
-                self._ask()
+            await take_answer(self.chat.session, request, line, go_on=last)
 
     async def _run_command(self, line: str) -> None:
         async with self._in_order:

@@ -14,11 +14,20 @@ if TYPE_CHECKING:
 _UNSAFE = re.compile(
     "[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\U000e0000-\U000e001f]"
 )
+# Fillers and variation selectors, which Python counts as printable.
+_BLANK = re.compile("[\u034f\u115f\u1160\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]")
 
 
 def inert(text: str) -> str:
     """With each character that could command a terminal written out as an escape."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def visible(line: str) -> str:
+    """With an escape for each character that shows as nothing, or that could pass for a space."""
+    if line.isprintable() and not _BLANK.search(line):
+        return line
+    return "".join(c if c.isprintable() and not _BLANK.match(c) else ascii(c)[1:-1] for c in line)
 
 
 def inert_json(document: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from treadle.cli import exits
 from treadle.cli.display import Display, spending, terminal
 from treadle.cli.launches import store_flag
-from treadle.cli.problems import note
+from treadle.cli.problems import note, prints_to_stderr
 from treadle.cli.tables import print_json
 from treadle.cli.text import content_text, inert
 from treadle.errors import ApprovalClosed, TreadleError
@@ -88,10 +88,14 @@ class Output:
 
     async def _watch(self, run: RunStream[Any]) -> Result[Any]:
         try:
-            with self._preview():
+            apart = prints_to_stderr() if self._json or self._piped else nullcontext()
+            with apart as stdout, self._preview():
                 async with run:
                     async for event in run:
-                        (print_json if self._json else self.display.show)(event)
+                        if self._json:
+                            print_json(event, stdout)
+                        else:
+                            self.display.show(event)
         except TreadleError as error:
             if self._json and error.result:
                 self._print_result(error.result, error=str(error))
@@ -124,9 +128,14 @@ def print_outcome(finished: CallFinished) -> int:
 async def _ask() -> str | None:
     """`None` for Ctrl-C or Ctrl-D, which leave the request open."""
     from prompt_toolkit import PromptSession
+    from prompt_toolkit.input.typeahead import clear_typeahead
     from prompt_toolkit.output import create_output
 
     prompt: PromptSession[str] = PromptSession(output=create_output(always_prefer_tty=True))
+    with prompt.input.raw_mode():  # What was typed before the request was shown is no answer to it.
+        while prompt.input.read_keys():
+            pass
+    clear_typeahead(prompt.input)
     with suppress(KeyboardInterrupt, EOFError):
         while not (typed := await prompt.prompt_async(_QUESTION)).strip():
             pass

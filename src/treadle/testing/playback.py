@@ -13,6 +13,7 @@ from treadle.runtime import Session, Turn
 from treadle.runtime.core import Delegate, Runtime
 from treadle.runtime.host import Call
 from treadle.runtime.turn import Caller
+from treadle.sessions.doubts import child_session
 from treadle.sessions.state import CallState
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.testing.differences import Logs, outline, was_cut_short
@@ -146,7 +147,7 @@ class Playback:
                 raise ToolError("This call would now be allowed to run.")
             same = started and started.arguments == saved.started.arguments
             if isinstance(tool, Delegate):
-                if child_session(saved) in self._saved:
+                if child_session(saved.id) in self._saved:
                     return await run()
             elif (tool.name in self._run and same) or (tool.read_only and not saved.requests):
                 with suppress(Parked):  # A client ran it, and there is none now.
@@ -162,10 +163,6 @@ class Playback:
             return []
         during = self._saved[self._sessions[call.id]][call.started.seq : call.finished.seq]
         return [event for event in during if type(event) in (log.PluginEvent, log.ToolsRevealed)]
-
-
-def child_session(call: CallState) -> SessionId:
-    return SessionId(f"sub-{call.id}")
 
 
 def _saved_result(call: CallState) -> ToolReturn:

@@ -11,9 +11,10 @@ from treadle.models import ScriptedModel
 from treadle.models.adapter import intercept
 from treadle.runtime import Session
 from treadle.sessions import Store, import_session
+from treadle.sessions.doubts import child_session
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.testing.differences import Comparison, outline
-from treadle.testing.playback import Playback, child_session
+from treadle.testing.playback import Playback
 from treadle.testing.report import Report, blocking, counted
 from treadle.testing.scripts import name_of
 from treadle.types import Event, SessionId
@@ -96,6 +97,6 @@ async def _logs(store: Store, id: SessionId) -> dict[SessionId, list[Event]]:
     logs = {id: await store.read(id)}
     for call in outline(logs[id]).calls.values():
         # By name and not by parent, since a fork's sub-agents belong to its original.
-        if call.started and await store.read(child := child_session(call)):
+        if call.started and await store.read(child := child_session(call.id)):
             logs |= await _logs(store, child)
     return logs
