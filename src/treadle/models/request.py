@@ -8,7 +8,7 @@ from treadle.types.messages import Message
 from treadle.types.settings import ModelRef, Settings, ToolSpec
 
 
-class Request(Data, frozen=True, kw_only=True):
+class Request(Data, frozen=True, kw_only=True, gc=True):
     messages: Sequence[Message]
     system: str = ""
     tools: tuple[ToolSpec, ...] = ()

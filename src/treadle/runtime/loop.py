@@ -2,16 +2,18 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from functools import partial
 
 from treadle.errors import LimitReached, ModelError, StoreError, ToolError, TreadleError
 from treadle.runtime.host import resolved
+from treadle.runtime.interruption import Interrupter
 from treadle.runtime.limits import Budget, Watchdog
 from treadle.runtime.pipeline import run_calls
 from treadle.runtime.recovery import abandon
 from treadle.runtime.step import steers, step
 from treadle.runtime.turn import Turn
-from treadle.sessions.waiting import Bell, uninterrupted
+from treadle.sessions.waiting import uninterrupted
 from treadle.types import Reminded, TurnEnded, TurnPaused
 
 _SHUTDOWN = "The process shut down during this turn. Resume the session to carry it on."
@@ -99,43 +101,18 @@ async def _objection(turn: Turn) -> Reminded | None:
 
 async def _interruptible(turn: Turn) -> None:
     """Run the loop, and break it off on a cancel from anywhere or when its time is up."""
-    budget, channel, progress = Budget(turn), turn.log.channel, turn.progress
-    loop = asyncio.get_running_loop()
-    bell, watcher, over = Bell(), None, False
-
-    def on_change() -> None:  # On any thread. The turn's own appends get no further than this.
-        if channel.head > turn.state.seq or progress.stop == "cancelled":
-            loop.call_soon_threadsafe(look)
-
-    def look() -> None:
-        nonlocal watcher
-        if not over:
-            watcher = watcher or asyncio.create_task(watch())
-            bell.ring()
-
-    async def watch() -> None:
-        while progress.stop != "cancelled":
-            await bell.wait()
-            try:
-                await turn.log.refresh()
-            except StoreError:
-                continue  # The turn's next append reports it.
-        if not scope.expired():
-            scope.reschedule(0)
-
+    budget, progress = Budget(turn), turn.progress
+    scope = asyncio.timeout_at(budget.deadline)
+    interrupter = Interrupter(turn, scope)
     try:
-        async with asyncio.timeout_at(budget.deadline) as scope:
-            with channel.watch(on_change):
-                on_change()
+        async with scope:
+            with turn.log.channel.watch(interrupter), closing(interrupter):
+                interrupter()
                 await _loop(turn, budget)
     except TimeoutError:
         if not scope.expired():
             raise
         if not progress.stop and not progress.ended:
             raise budget.out_of_time() from None
-    finally:
-        over = True
-        if watcher:
-            watcher.cancel()
     if progress.stop:
         await uninterrupted(abandon(turn))

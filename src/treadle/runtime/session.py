@@ -1,6 +1,7 @@
 """A handle on one conversation. It holds no state of its own, so any process may have one."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
@@ -128,9 +129,13 @@ class Session(Inbox, Generic[Output]):
                 error.result = self._so_far(queued.id, "failed")
                 raise
         resent = (await self.state()).knows(queued.id)
-        async with self._taken_back_if_cancelled(None if resent else queued.id):
+        try:
             await self._append_if(partial(self._queueing, queued))
             return await self._watch(queued.id, listener)
+        except asyncio.CancelledError:
+            if not resent:
+                await uninterrupted(self._take_back(queued.id))
+            raise
 
     async def _run_here(self, queued: log.InputQueued, writer: Writer) -> Result[Output]:
         """Join the log only when the way is clear, holding the claim.
@@ -138,34 +143,35 @@ class Session(Inbox, Generic[Output]):
         So no one else answers this input, this call runs no one else's, and `SessionBusy` leaves
         no trace.
         """
-
-        def if_clear(state: SessionState) -> list[log.Event]:
-            events = self._queueing(queued, state)
-            granted = state.decided and state.turn and not state.turn.undecided
-            return [] if state.queue or granted else events
-
-        now, seconds = asyncio.get_running_loop().time, self._runtime.config.busy_timeout
-        since = now()
+        since, seconds = time.monotonic(), self._runtime.config.busy_timeout
         while True:
             async with writer.holding(since) as state:
                 resent = state.knows(queued.id)
-                async with self._taken_back_if_cancelled(None if resent else queued.id):
-                    await writer.log.append_if(if_clear, durable=False)
+                try:
+                    await writer.log.append_if(partial(self._if_clear, queued), durable=False)
                     # What `send` has queued runs in the background, whoever else waits for it.
                     sent = resent and queued.id in state.queue and not self._caller.parent
                     if state.knows(queued.id) and (state.idle or not sent):
                         await writer.answer(queued.id, revive=resent)
                         break
+                except asyncio.CancelledError:
+                    if not resent:
+                        await uninterrupted(self._take_back(queued.id))
+                    raise
                 if state.idle:  # This message withdraws the request that the queue stands behind.
                     await writer.log.append([log.CancelAsked()])
-            if now() - since > seconds:
+            if time.monotonic() - since > seconds:
                 raise busy(self.id, seconds)
             await self._wake()
             await asyncio.sleep(0.02)
         return self._result(queued.id, writer.error)
 
-    @asynccontextmanager
-    async def _taken_back_if_cancelled(self, input_id: str | None) -> AsyncIterator[None]:
+    def _if_clear(self, queued: log.InputQueued, state: SessionState) -> list[log.Event]:
+        events = self._queueing(queued, state)
+        granted = state.decided and state.turn and not state.turn.undecided
+        return [] if state.queue or granted else events
+
+    async def _take_back(self, input_id: str) -> None:
         """A run whose caller has gone must not start, or go on, in the background."""
 
         def if_open(state: SessionState) -> list[log.Event]:
@@ -173,17 +179,10 @@ class Session(Inbox, Generic[Output]):
             running = turn and turn.input.id == input_id and not (turn.stop or turn.paused)
             return [log.CancelAsked(input_id)] if running or input_id in state.queue else []
 
-        async def take_back() -> None:
-            with suppress(TreadleError):
-                await self._append_if(if_open)
-                if self._dispatched:
-                    await self._wake()
-
-        try:
-            yield
-        except asyncio.CancelledError:
-            await uninterrupted(take_back())
-            raise
+        with suppress(TreadleError):
+            await self._append_if(if_open)
+            if self._dispatched:
+                await self._wake()
 
     async def _go_on_after(self, id: str, **decision: Any) -> Result[Output]:
         await self._ready()

@@ -1,8 +1,9 @@
 """Holding a session's claim, and moving its turns along."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 
 from treadle.errors import ConfigError, SessionBusy, StoreError
@@ -125,19 +126,20 @@ class Writer:
             await turn.record(TurnResumed())
 
     async def _acquire(self, since: float | None) -> None:
-        session, now = self._session, asyncio.get_running_loop().time
+        session, now = self._session, time.monotonic
         refuse_own_turn(session)
         seconds = self._runtime.config.busy_timeout
-        deadline = None if self._caller.background else (since or now()) + seconds
+        deadline = (since or now()) + seconds
+        bounded = session.lock.locked() and not self._caller.background
         try:
-            async with asyncio.timeout_at(deadline if session.lock.locked() else None):
+            async with asyncio.timeout(deadline - now()) if bounded else nullcontext():
                 await session.lock.acquire()
         except TimeoutError:
             raise busy(self.log.id, seconds) from None
         try:
             pause = 0.005
             while not (claim := await self.log.store.claim(self.log.id)):
-                if not await self._keeps_waiting(deadline is not None and now() >= deadline):
+                if not await self._keeps_waiting(now() >= deadline):
                     raise busy(self.log.id, seconds)
                 await asyncio.sleep(pause := min(pause * 2, 0.1))
         except BaseException:

@@ -43,7 +43,8 @@ class Log:
         exclusive: bool = False,
     ) -> bool:
         """Append, and catch up. If `exclusive`, only where nothing is new: say if it was so."""
-        self._own.update([event.id for event in events])
+        for event in events:
+            self._own.add(event.id)
         news = await self.store.append(
             self.id, events, after=self.state.seq, claim=claim, exclusive=exclusive, durable=durable
         )

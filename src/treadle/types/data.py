@@ -3,8 +3,11 @@
 import msgspec
 
 
-class Data(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
-    """Immutable, compared by value, and stored as JSON."""
+class Data(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, gc=False):
+    """Immutable, compared by value, and stored as JSON.
+
+    It forms no cycles, so the garbage collector need not visit the events of every open log.
+    """
 
 
 def encodable(text: str) -> str:

@@ -13,29 +13,29 @@ class LiveEvent(Data, frozen=True, tag=True):
     """Deltas have the `index` of the block that they belong to, counted within a reply."""
 
 
-class BlockStart(LiveEvent, frozen=True, gc=False):
+class BlockStart(LiveEvent, frozen=True):
     index: int
     kind: Literal["text", "reasoning", "call"]
     name: str = ""
     """The tool, for a call."""
 
 
-class TextDelta(LiveEvent, frozen=True, gc=False):
+class TextDelta(LiveEvent, frozen=True):
     text: str
     index: int = 0
 
 
-class ReasoningDelta(LiveEvent, frozen=True, gc=False):
+class ReasoningDelta(LiveEvent, frozen=True):
     text: str
     index: int = 0
 
 
-class ArgumentsDelta(LiveEvent, frozen=True, gc=False):
+class ArgumentsDelta(LiveEvent, frozen=True):
     text: str
     index: int = 0
 
 
-class BlockEnd(LiveEvent, frozen=True, gc=False):
+class BlockEnd(LiveEvent, frozen=True):
     index: int
 
 

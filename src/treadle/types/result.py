@@ -31,7 +31,7 @@ class Step(Data, frozen=True):
         return self.reply.charge(self.at).cost
 
 
-class Result(Data, Generic[Output], frozen=True, kw_only=True):
+class Result(Data, Generic[Output], frozen=True, kw_only=True, gc=True):
     """One turn, from its input on: a turn that waited for approval counts as a whole."""
 
     status: Status
