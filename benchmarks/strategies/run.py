@@ -19,7 +19,7 @@ from rich.progress import track
 
 from benchmarks.strategies import bfcl, report
 from benchmarks.strategies.scenarios import SCENARIOS, play
-from treadle import Model, ProxyTool, TreadleError, call
+from treadle import Model, ModelError, ProxyTool, TreadleError, Usage, call
 from treadle.errors import unknown_name
 from treadle.models.strategies import strategy_names
 
@@ -31,7 +31,14 @@ SCENARIO_CAP_FACTOR = 3
 
 async def ask(item, model, strategy):
     tools = [ProxyTool(tool.name, tool.description, tool.parameters) for tool in item.tools]
-    reply = await call([*tools, *item.messages], model, strategy=strategy)
+    try:
+        reply = await call([*tools, *item.messages], model, strategy=strategy)
+    except ModelError as error:
+        if error.status != 400:
+            raise
+        # The server refuses this very request, so asking again would never get past it.
+        print(f"{item.id} fails under {strategy}: {error}", file=sys.stderr)
+        return {"passed": [False], "error": error.message}, Usage()
     calls = [[made.name, made.arguments] for made in reply.tool_calls]
     return {"passed": [item.passes(reply.tool_calls)], "calls": calls}, reply.usage
 

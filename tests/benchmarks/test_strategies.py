@@ -81,7 +81,7 @@ def test_intervals_match_published_wilson_values():
 
 def test_a_run_that_fails_goes_on_where_it_stopped(data, capsys):
     call = Call("area", {"sides": [2, 3]})
-    with Server("Hi", call, call, Fail(400, "No."), default=call) as server:
+    with Server("Hi", call, call, Fail(400), Fail(403), default=call) as server:
         arguments = [
             *("--model", "a<b", "--base-url", server.url, "--strategies", "native", "--scenarios"),
             *("--data", data, "--count", 2, "--results", data / "out", "--chart", data / "chart"),
@@ -89,7 +89,7 @@ def test_a_run_that_fails_goes_on_where_it_stopped(data, capsys):
         with pytest.raises(SystemExit, match="Run again"):
             run.main(map(str, arguments))
         run.main(map(str, arguments))
-    assert len(server.requests) == 4 + 1 + 6
+    assert len(server.requests) == 5 + 1 + 5
     row = capsys.readouterr().out.splitlines()[-1].split(" | ")
     assert row[2:6] == ["2/2, 100% (34–100)"] * 2 + ["0/2, 0% (0–66)"] * 2
     assert "a<b: native" in ElementTree.parse(data / "chart").getroot().itertext()
