@@ -245,6 +245,17 @@ async def test_a_setting_that_takes_code_names_it(write):
     assert [policy() for policy in agent.policies] == ["Never."]
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"), [("A=1\n\nKEY sk-hidden\n", "line 3 is not"), ("A=a\0b", "null byte")]
+)
+def test_a_mistake_in_an_env_file_is_named(write, monkeypatch, text, expected):
+    monkeypatch.undo()  # Only the real environment refuses a NUL.
+    folder = write({"a/.env": text, "a/system.md": "Hi."}).parent
+    said = problem(folder)
+    assert ".env: " in said
+    assert (expected in said, "sk-hidden" in said) == (True, False)
+
+
 def test_a_stack_file_names_installed_plugins(write, tmp_path):
     write(
         {

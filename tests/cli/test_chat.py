@@ -130,6 +130,9 @@ def test_run_streams_and_asks_on_a_terminal(terminal, desk, server, effects):
     run.type("y")
     run.sees("Paid, and")
     assert effects() == ["ann 5"]
+    run.tmux("set-option", "remain-on-exit")  # Ctrl-C may end the shell too.
+    run.press("C-c")
+    assert "Paid, and" in run.sees("The turn was cancelled.")
 
 
 @pytest.mark.needs("tmux")

@@ -72,7 +72,7 @@ def test_create_refuses_a_name_that_could_not_be_run(treadle, name):
 
 
 def test_piped_input_and_files_are_part_of_the_message(treadle, desk, server, tmp_path):
-    (tmp_path / "notes.txt").write_bytes(b"\xef\xbb\xbfsome\r\nnotes\r\n")
+    (tmp_path / "notes.txt").write_bytes(b"\xef\xbb\xbfsome\rnotes\r\n")
     (tmp_path / "a.PNG").write_bytes(b"\x89PNG\r\n\x1a\n")
     server.default = "Fine."
     treadle("desk", "Sum up", "-a", "notes.txt", "-a", "a.PNG", stdin=b"\xef\xbb\xbfpiped\r\n")
@@ -212,10 +212,17 @@ def test_ctrl_c_cancels_the_turn_and_keeps_the_session(treadle, desk, server):
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         assert b"wait_for" in process.stderr.readline()
         process.send_signal(signal.SIGINT)
-        assert b"Traceback" not in process.stderr.read()
+        assert process.stderr.read() == b"The turn was cancelled.\n"
     assert process.returncode == 130
     assert "cancelled" in treadle("sessions", "list").out
     assert treadle("desk", "Hello?", "-c").out == "Still here.\n"
+
+
+@pytest.mark.needs("sh")
+def test_it_runs_with_its_input_and_output_closed(desk, server):
+    server.default = "Fine."
+    ran = subprocess.run(["sh", "-c", '"$0" -m treadle desk Hi <&- >&-', sys.executable])
+    assert (ran.returncode, len(server.requests)) == (0, 1)
 
 
 def test_help_loads_no_layer_and_no_command():

@@ -231,3 +231,13 @@ async def test_bad_input_is_explained(shop, saved):
             await replay(agent, source, **options)
     with pytest.raises(StoreError, match="not a whole exported session"):
         await replay(agent, b"{}")
+
+
+async def test_the_agent_keeps_its_own_store(tmp_path):
+    async with Agent("gpt-5", store=tmp_path / "desk.db") as agent:
+        with fake_models(["One.", "Two."]):
+            await agent.run("Hi", session="before")
+            await replay(agent, agent.session("before"))
+            await agent.run("Hi", session="after")
+    async with Agent("gpt-5", store=tmp_path / "desk.db") as later:
+        assert {it.id for it in await later.sessions()} == {"before", "after"}

@@ -57,8 +57,18 @@ def _stack(path: Path) -> dict[str, Any]:
 def _read_environment(folder: Path) -> None:
     if (path := folder / ".env").is_file():
         from dotenv import load_dotenv
+        from dotenv.parser import parse_stream
 
-        load_dotenv(stream=StringIO(_text(path)))
+        text = _text(path)
+        with users_code(str(path)):
+            for entry in parse_stream(StringIO(text)):
+                if entry.error:  # The line is not shown, since it may hold a key.
+                    source = entry.original.string
+                    line = entry.original.line + source.count("\n", 0, -len(source.lstrip()))
+                    raise ConfigError(
+                        f"line {line} is not NAME=value. Mend it, or put # before it."
+                    )
+            load_dotenv(stream=StringIO(text))
 
 
 def _text(path: Path) -> str:

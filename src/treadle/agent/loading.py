@@ -8,9 +8,7 @@ from typing import Any
 from treadle.agent.agent import Agent
 from treadle.errors import ConfigError
 from treadle.models import Model, ModelAdapter
-from treadle.sessions import Store, open_store
-
-StoreName = Store | str | os.PathLike[str]
+from treadle.sessions import Store
 
 
 def load_agent(
@@ -18,7 +16,7 @@ def load_agent(
     *,
     model: Model | ModelAdapter | str | None = None,
     base_url: str | None = None,
-    store: StoreName | None = None,
+    store: Store | str | os.PathLike[str] | None = None,
 ) -> Agent[Any]:
     """Load a built-in agent, a name under `TOOLS_ROOT`, a folder, a stack file or `module:name`.
 
@@ -36,13 +34,8 @@ def load_agent(
     if model or base_url:
         agent.model = served_at(base_url, model or agent.model)
     if store is not None:
-        keep_sessions_in(store, agent)
+        agent.store = store
     return agent
-
-
-def keep_sessions_in(store: StoreName, agent: Agent[Any]) -> None:
-    """Change the store of an agent that has not run yet."""
-    agent.store, agent.runtime.store = store, open_store(store)
 
 
 def _imported(reference: str) -> Agent[Any]:

@@ -42,6 +42,9 @@ def build_app() -> App:
 
 
 def main() -> NoReturn:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # It is closed, as some schedulers leave it.
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
     if isinstance(sys.stdout, TextIOWrapper):  # Its encoding may lack what a model writes.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,5 +1,6 @@
 """`treadle approvals`."""
 
+import sys
 from typing import Annotated
 
 from cyclopts import App, Parameter
@@ -27,14 +28,13 @@ async def list_requests(*, json: AsJson = False, where: Where = HERE) -> None:
     """List the open requests, oldest first."""
     async with where.open() as stored:
         requests = await (stored.agent.pending() if where.agent else pending_requests(stored.store))
-    console = terminal()
     if json:
         for request in requests:
             print_json(request)
     elif not requests:
         note("Nothing waits for approval.")
-    elif console.is_terminal:
-        display = Display(console)
+    elif sys.stdout.isatty():
+        display = Display(terminal())
         for it in requests:
             facts = (it.agent, it.principal, f"session {it.session}", when(it.asked_at))
             display.request(it, f"{it.id}  {' · '.join(filter(None, facts))}")

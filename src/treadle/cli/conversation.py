@@ -56,14 +56,7 @@ class Flags:
         return Options(surface="cli", strategy=self.strategy, settings=settings)
 
     async def open(self, agent: Agent[Any], launch: Launch) -> "Conversation":
-        if self.resume + self.no_save + (self.session is not None) > 1:
-            raise ConfigError("Give only one of --continue, --session and --no-save.")
-        if self.no_save:
-            id = None
-        else:
-            check_model_choice(agent, launch.model, launch.base_url)
-            id = await _last_session(agent, launch, self.principal) if self.resume else self.session
-            id = new_id() if id is None else id
+        id = await self._session_id(agent, launch)
         earlier = Launches(agent.store).get(id) if id else None
         launch = replace(launch, principal=self._acting_for(earlier))
         session = await session_of(agent, id, launch.principal)
@@ -76,6 +69,16 @@ class Flags:
         if earlier and earlier.agent == launch.agent and not chosen:
             conversation.use_model(earlier.model, earlier.base_url)
         return conversation
+
+    async def _session_id(self, agent: Agent[Any], launch: Launch) -> str | None:
+        if self.resume + self.no_save + (self.session is not None) > 1:
+            raise ConfigError("Give only one of --continue, --session and --no-save.")
+        if self.no_save:
+            return None
+        check_model_choice(agent, launch.model, launch.base_url)
+        if self.resume:
+            return await _last_session(agent, launch, self.principal)
+        return new_id() if self.session is None else self.session
 
     def _acting_for(self, earlier: Launch | None) -> Principal | None:
         """A session that is continued keeps its principal and scopes, unless others are given."""
@@ -106,7 +109,7 @@ class Conversation:
     def check_principal(self, tools: Iterable[Tool]) -> None:
         """As the runtime would, but with the remedy in the command line's words."""
         for tool in tools:
-            if tool.needs_principal and not self.launch.principal:
+            if tool.needs_principal and not self.session.principal:
                 raise ConfigError(f"The tool {tool.name!r} acts for a user. Give --principal ID.")
 
     def use_model(self, name: str | None, base_url: str | None) -> None:

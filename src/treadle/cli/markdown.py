@@ -45,9 +45,10 @@ class Block(Markdown):
     }
 
     def __init__(self, text: str) -> None:
+        # `Markdown.__init__` is skipped, since it builds a parser for each block.
         self.style, self.justify, self.hyperlinks = "none", "default", False
         self.code_theme = self.inline_code_theme = "ansi_dark"
-        self.inline_code_lexer = None  # `Markdown` would set these, and build a parser each time.
+        self.inline_code_lexer = None
         self.parsed = _PARSER.parse(inert(text))
         for token in self.parsed:
             for child in token.children or ():

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from treadle.agent import Agent, load_agent
-from treadle.agent.loading import keep_sessions_in
 from treadle.agent.places import data_folder, named_agents
 from treadle.cli.problems import Warnings, prints_to_stderr
 from treadle.errors import ConfigError
@@ -62,7 +61,7 @@ class AgentOptions:
                 reference, model=self.model, base_url=self.base_url, store=self.store
             )
         if agent.store is None:
-            keep_sessions_in(default_store(), agent)
+            agent.store = default_store()
         if address := self.temporal or os.environ.get("TREADLE_TEMPORAL", "").strip():
             from treadle.workers import Temporal
 

@@ -2,6 +2,7 @@
 
 import mimetypes
 import sys
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from threading import Timer
 from typing import Annotated
@@ -67,7 +68,7 @@ def attachment(path: Path) -> Content:
 
 
 def _piped() -> str:
-    if sys.stdin is None or sys.stdin.isatty():
+    if sys.stdin.isatty():
         return ""
     hint = Timer(5, note, ["Waiting for piped input to end. If there is none, add </dev/null."])
     hint.start()
@@ -86,7 +87,7 @@ def _within_limit(data: bytes, name: str) -> bytes:
 
 def _as_text(data: bytes, name: str) -> str:
     try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
+        return TextIOWrapper(BytesIO(data), encoding="utf-8-sig").read().rstrip("\n")
     except UnicodeDecodeError:
         raise ConfigError(
             f"{name} is not UTF-8 text. Convert it, or use --attach for an image or a PDF."

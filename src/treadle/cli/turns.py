@@ -1,5 +1,6 @@
 """Taking a turn as far as it goes, for a command that then exits."""
 
+import asyncio
 import getpass
 import sys
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -13,9 +14,10 @@ from treadle.cli.tables import print_json
 from treadle.cli.text import content_text, inert
 from treadle.errors import ApprovalClosed, TreadleError
 from treadle.runtime import RunStream, Session
-from treadle.types import CallFinished, Pending, Result
+from treadle.types import CallFinished, Pending, Result, TurnEnded
 
 _QUESTION = "Allow it? y, n, or what to do instead: "
+_CANCELLED = "The turn was cancelled."
 
 
 def user() -> str:
@@ -80,7 +82,7 @@ class Output:
     async def conclude(self, session: Session[Any], result: Result[Any]) -> int:
         """Say how to go on with a turn that did not complete, and return the exit code."""
         if result.status == "cancelled":
-            self.display.line("The turn was cancelled.", "yellow")
+            self.display.line(_CANCELLED, "yellow")
         for request in await session.pending() if self._saved and result.pending else ():
             where = store_flag(self._store)
             self.display.request(request, f"Waiting: treadle approvals approve {request.id}{where}")
@@ -99,6 +101,13 @@ class Output:
         except TreadleError as error:
             if self._json and error.result:
                 self._print_result(error.result, error=str(error))
+            raise
+        except asyncio.CancelledError:  # Ctrl-C
+            if self._json:
+                self._print_result(run.result)
+            else:
+                self.display.show(TurnEnded("cancelled"))  # So that a partial reply stays.
+                self.display.line(_CANCELLED, "yellow")
             raise
         return run.result
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Awaitable, Callable
 from copy import copy
+from dataclasses import fields
 from typing import Any
 
 from treadle.errors import ConfigError
+from treadle.runtime.config import Config
 from treadle.runtime.core import Delegate, Runtime
 from treadle.runtime.host import Call
 from treadle.sessions import Store
@@ -18,9 +20,9 @@ async def twin_of(original: Runtime, store: Store, adapt: Callable[[Runtime], No
     if original.closed:
         raise ConfigError("This agent has been closed. Make a new one.")
     await original.stack.start()
-    config = copy(original.config)
-    config.store, config.dispatcher = store, None
-    twin = Runtime(config)
+    given = {field.name: getattr(original.config, field.name) for field in fields(Config)}
+    given.update(store=store, dispatcher=None)
+    twin = Runtime(Config(**given))
     twin.stack, twin.tools, twin.hooks = original.stack, original.tools, copy(original.hooks)
     twin.hooks.on_approval = ()  # Nobody is to be called about a test.
     adapt(twin)
