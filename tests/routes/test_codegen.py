@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 
 import treadle
 from tests.support.node import node_env, node_modules
+from treadle.cli.codegen import codegen as command
 
 APP = """
 from enum import Enum
@@ -109,7 +111,7 @@ def marked_lines():
 
 
 def test_mypy_flags_exactly_the_mistakes(project):
-    options = ["--strict", "--follow-imports=silent", "--cache-dir=.cache"]
+    options = ["--strict", "--follow-imports=silent", f"--cache-dir={os.devnull}"]
     report = python(project, "-m", "mypy", *options, "use.py", "app_tools.py").stdout
     found = {(name, int(line)) for name, line in re.findall(r"(\S+):(\d+): error", report)}
     assert found == marked_lines(), report
@@ -147,6 +149,8 @@ def test_check_fails_only_when_the_file_is_stale(project, tmp_path):
     assert (done.returncode, "stale" in done.stderr) == (1, True)
 
 
-def test_a_file_that_someone_wrote_is_not_overwritten(project):
-    assert "Choose another --output" in codegen(project, "-o", "shop.py").stderr
-    assert (project / "shop.py").read_text() == APP
+def test_a_file_that_someone_wrote_is_not_overwritten(tmp_path):
+    (mine := tmp_path / "mine.py").write_text(APP)
+    with pytest.raises(treadle.ConfigError, match="Choose another --output"):
+        command("examples.support_desk.api:create_api", output=mine)
+    assert mine.read_text() == APP

@@ -4,6 +4,7 @@ from typing import Annotated
 import pytest
 from fastapi import APIRouter, Cookie, Depends, FastAPI, Header, Query, UploadFile, WebSocket
 from fastapi.responses import FileResponse, StreamingResponse
+from fastapi.security import APIKeyCookie, APIKeyQuery, OAuth2PasswordBearer
 from pydantic import BaseModel, Field
 
 from tests.support.server import PROTOCOLS, Call, Server
@@ -135,6 +136,24 @@ def test_every_route_that_cannot_be_a_tool_is_named_with_its_reason():
     for name, words in expected.items():
         assert words in reasons[name]
     assert route_tools(app, ["header"], headers={"X-Tenant": "a"})
+
+
+@pytest.mark.parametrize(
+    ("scheme", "words"),
+    [
+        (OAuth2PasswordBearer("/token"), "header 'Authorization'.*auto_error=False"),
+        (APIKeyCookie(name="sid"), "cookie 'sid'.*auto_error=False"),
+        (APIKeyQuery(name="key"), "requires 'key'.*auto_error=False"),
+    ],
+)
+def test_a_sign_in_that_would_turn_every_call_away_is_refused_unless_overridden(scheme, words):
+    app, router = FastAPI(), APIRouter()
+    router.get("/me")(expose("me")(lambda: 1))
+    app.include_router(router, dependencies=[Depends(scheme)])
+    with pytest.raises(ConfigError, match=words):
+        route_tools(app)
+    app.dependency_overrides[scheme] = lambda: "token"
+    assert route_tools(app)
 
 
 def test_slips_in_the_set_up_name_their_remedy():

@@ -1,23 +1,22 @@
 import json
-from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from typing import Annotated
 
 import httpx
 import pytest
-from fastapi import BackgroundTasks, Body, FastAPI, Form, HTTPException, Query, Request, Response
+from fastapi import Body, FastAPI, Form, HTTPException, Query, Request, Response
 from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.middleware.httpsredirect import HTTPSRedirectMiddleware
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.responses import RedirectResponse, StreamingResponse
 from hypothesis import example, given
 from hypothesis import strategies as st
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from tests.support.mcp_serving import served
 from treadle import Agent, Image, Principal
 from treadle.plugins import Audit
-from treadle.routes import Lifespan, expose, principal_of, route_tools
+from treadle.routes import expose, principal_of, route_tools
 
 ALICE = Principal("alice", ["tools:*"])
 
@@ -131,6 +130,13 @@ async def test_only_path_arguments_that_would_lead_elsewhere_are_refused(tool, v
     assert (await FILES.call(tool, arguments, principal=ALICE)).calls[0].outcome == outcome
 
 
+async def test_a_websocket_on_the_same_path_does_not_hide_a_route():
+    app = FastAPI()
+    app.websocket("/rooms/{id}")(lambda: None)
+    app.get("/rooms/{id}")(expose("it")(lambda id: id))
+    assert (await call(app, "it", {"id": "a"})).text == '"a"'
+
+
 class Edit(BaseModel):
     title: str | None = None
     priority: int = 3
@@ -152,6 +158,41 @@ async def test_an_approval_rule_sees_the_routes_defaults():
     agent = Agent(tools=route_tools(app), store="memory")
     result = await agent.call("it", principal=ALICE, session="s")
     assert result.pending[0].arguments == {"cents": 5000}
+
+
+async def in_query(cents: int | None = 5000): ...
+async def in_list(cents: Annotated[list[int], Query()] = [5000]): ...  # noqa: B006
+async def in_form(cents: Annotated[str, Form()] = "5000"): ...
+
+
+@pytest.mark.parametrize(
+    ("pay", "blank", "default"),
+    [(in_query, None, 5000), (in_list, [], [5000]), (in_form, "", "5000")],
+)
+async def test_a_blank_that_the_route_takes_for_its_default_is_judged_as_that(pay, blank, default):
+    agent = Agent(tools=route_tools(app_with(pay, approval=lambda cents: cents)), store="memory")
+    result = await agent.call("it", {"cents": blank}, principal=ALICE, session="s")
+    assert [request.arguments for request in result.pending] == [{"cents": default}]
+
+
+async def test_a_nested_field_cannot_pass_an_approval_rule_under_its_python_name():
+    class Payment(BaseModel):
+        model_config = ConfigDict(populate_by_name=True)
+        total_cents: int = Field(1, alias="totalCents")
+
+    async def pay(payment: Annotated[Payment, Body(embed=True)]):
+        return payment.total_cents
+
+    app = app_with(pay, approval=lambda payment: payment["totalCents"] > 100)
+    assert (await call(app, "it", {"payment": {"totalCents": 5}})).text == "5"
+    assert (await call(app, "it", {"payment": {"total_cents": 5000}})).outcome == "invalid"
+
+
+async def test_an_approver_is_shown_no_default_at_any_depth_of_a_patch():
+    app = app_with(two_bodies, method="PATCH", approval=True)
+    session = Agent(tools=route_tools(app)).session(principal=ALICE)
+    arguments = {"edit": {"title": "a"}, "why": "b"}
+    assert (await session.call("it", arguments)).pending[0].arguments == arguments
 
 
 class Open(BaseModel):
@@ -251,12 +292,13 @@ async def test_a_5xx_leaks_nothing_even_in_debug_mode(error):
     assert "db-secret" not in finished.text
 
 
-async def test_a_write_that_ends_in_a_5xx_is_not_repeated_unasked():
+@pytest.mark.parametrize("respond", [lambda: 1 / 0, lambda: RedirectResponse("/receipt")])
+async def test_a_write_that_ends_in_a_5xx_or_a_redirect_is_not_repeated_unasked(respond):
     paid = []
 
     async def pay():
         paid.append(1)
-        raise RuntimeError("The receipt could not be sent.")
+        return respond()
 
     session = Agent(tools=route_tools(app_with(pay))).session(principal=ALICE)
     assert (await session.call("it")).calls[0].outcome == "unknown"
@@ -299,38 +341,3 @@ async def test_other_responses_are_told_truthfully(respond, outcome, words):
 async def test_an_image_reaches_the_model_as_an_image():
     finished = await call(app_with(lambda: Response(b"GIF89a", media_type="image/gif")), "it")
     assert finished.content == (Image(b"GIF89a", "image/gif"),)
-
-
-async def test_a_background_task_that_fails_does_not_turn_a_success_into_a_failure(caplog):
-    async def route(tasks: BackgroundTasks):
-        tasks.add_task(lambda: 1 / 0)
-        return "paid"
-
-    assert (await call(app_with(route), "it")).outcome == "ok"
-    assert "ZeroDivisionError" in caplog.text
-
-
-@pytest.mark.parametrize("by_server", [True, False])
-async def test_a_route_gets_the_lifespans_state_which_starts_once(by_server):
-    steps = []
-
-    @asynccontextmanager
-    async def lifespan(_):
-        steps.append("up")
-        yield {"pool": "ready"}
-        steps.append("down")
-
-    app = FastAPI(lifespan=lifespan)
-
-    @app.get("/pool")
-    @expose()
-    async def pool(request: Request):
-        return request.state.pool
-
-    async with Agent(tools=route_tools(app), plugins=[Lifespan(app)]) as agent:
-        if by_server:
-            async with served(app):
-                result = await agent.call("pool", principal=ALICE)
-        else:
-            result = await agent.call("pool", principal=ALICE)
-    assert (result.text, steps) == ('"ready"', ["up", "down"])

@@ -9,6 +9,7 @@ from fastapi.dependencies.models import Dependant
 from fastapi.dependencies.utils import get_typed_return_annotation
 from fastapi.openapi.utils import get_openapi
 from fastapi.routing import APIRoute, RouteContext
+from fastapi.security.base import SecurityBase
 from starlette.responses import FileResponse, StreamingResponse
 
 from treadle.routes.exposure import Entry
@@ -36,6 +37,8 @@ class Contract:
     output: Schema | None = None
     places: dict[str, Place] = field(default_factory=dict)
     """Where each argument goes. Any other is a field of the body."""
+    blanks: dict[str, tuple[object, ...]] = field(default_factory=dict)
+    """For each argument in a query or a form, the values that FastAPI takes for none at all."""
     media_type: str = ""
     needs_body: bool = False
 
@@ -49,7 +52,7 @@ def read_contract(entry: Entry, headers: Collection[str] | None, hidden: Sequenc
     route = entry.route
     [method] = route.methods or set[str]()
     operation, components = _operation(entry)
-    _check_unlisted(route.dependant, headers)
+    _check_demands(route, headers)
     contract, merged = Contract(method), _Input()
     for parameter in operation.get("parameters", ()):
         if parameter["in"] in ("path", "query"):
@@ -63,6 +66,13 @@ def read_contract(entry: Entry, headers: Collection[str] | None, hidden: Sequenc
         contract.needs_body = body.get("required", False)
         merged.add_body(schema, components, contract)
     contract.input, contract.places = _standalone(merged.schema, components), merged.places
+    for model in contract.input.get("$defs", {}).values():
+        _tighten(model, method)
+    for name, place in contract.places.items():
+        if place == "query":
+            contract.blanks[name] = (None, [])
+        elif place == "field" and contract.media_type == FORM:
+            contract.blanks[name] = (None, [], "")
     if result := _result(route, operation):
         contract.output = _standalone(_resolved(result, components), components, hidden)
     return contract
@@ -92,11 +102,23 @@ class _Input:
         has_fields = "properties" in model and model.keys() - _DATA <= _PLAIN_OBJECT
         if not has_fields or (model.get("required") and not contract.needs_body):
             return self.add("body", "body", schema, contract.needs_body)
+        model = dict(model)
+        _tighten(model, contract.method)
         for name, part in model["properties"].items():
-            # What a PATCH leaves out stays as it is, so a default would mislead an approver.
-            shown = _without(part, "default") if contract.method == "PATCH" else part
-            self.add(name, "field", shown, name in model.get("required", ()))
-        self.schema |= _only(model, "additionalProperties")
+            self.add(name, "field", part, name in model.get("required", ()))
+        self.schema["additionalProperties"] = model["additionalProperties"]
+
+
+def _tighten(model: Schema, method: str) -> None:
+    """Make a model of the input show policies and approvers what the route will act on."""
+    if "properties" not in model:
+        return
+    # Else a field could get past them under its Python name, while they judge its alias.
+    model.setdefault("additionalProperties", False)
+    if method == "PATCH":  # What is left out stays as it is, so a default would mislead.
+        model["properties"] = {
+            name: _without(part, "default") for name, part in model["properties"].items()
+        }
 
 
 def _check_kind(entry: Entry) -> None:
@@ -121,28 +143,38 @@ def _check_kind(entry: Entry) -> None:
         raise Unfit("it streams its response. Expose a route that returns a whole result.")
 
 
-def _check_unlisted(dependant: Dependant, headers: Collection[str] | None) -> None:
+def _check_demands(route: RouteContext, headers: Collection[str] | None) -> None:
     """Refuse a route that requires something which no call could give it."""
-    for part in _dependants(dependant):
-        for parameter in (*part.header_params, *part.cookie_params, *part.query_params):
-            info: Any = parameter.field_info
-            if not info.is_required() or hasattr(info.annotation, "model_fields"):
-                continue
-            kind, name = info.in_.value, parameter.alias
-            if kind == "query" and not info.include_in_schema:
-                raise Unfit(f"it requires {name!r}, which its schema hides. Give that a default.")
-            sent = "cookie" if kind == "cookie" else name.lower()
-            if kind != "query" and headers is not None and sent not in headers:
-                raise Unfit(
-                    f"it requires the {kind} {name!r}, which a model may not set. Give that a "
-                    "default, or send it with route_tools(app, headers=...)."
-                )
+    overridden = getattr(route.dependency_overrides_provider, "dependency_overrides", {})
+    for place, name, remedy in _demands(route.dependant, overridden):
+        if place == "query":
+            raise Unfit(f"it requires {name!r}, which its schema hides. {remedy}.")
+        if headers is not None and ("cookie" if place == "cookie" else name.lower()) not in headers:
+            raise Unfit(
+                f"it requires the {place} {name!r}, which a model may not set. {remedy}, "
+                "or send it with route_tools(app, headers=...)."
+            )
 
 
-def _dependants(dependant: Dependant) -> Iterator[Dependant]:
-    yield dependant
+def _demands(dependant: Dependant, overridden: Collection[Any]) -> Iterator[tuple[str, str, str]]:
+    """What is required and is no argument: its place, its name, and how to do without it."""
+    call: Any = dependant.call
+    # A scheme with a `__call__` of the app's own may look elsewhere.
+    is_stock = isinstance(call, SecurityBase) and type(call).__call__.__module__.startswith(
+        "fastapi."
+    )
+    if is_stock and call.auto_error:
+        place = call.model.in_.value if hasattr(call.model, "in_") else "header"
+        remedy = f"Give {type(call).__name__} auto_error=False and use principal_of(request)"
+        yield place, getattr(call.model, "name", "Authorization"), remedy
+    for parameter in (*dependant.header_params, *dependant.cookie_params, *dependant.query_params):
+        info: Any = parameter.field_info
+        is_argument = info.in_.value == "query" and info.include_in_schema
+        if info.is_required() and not (is_argument or hasattr(info.annotation, "model_fields")):
+            yield info.in_.value, parameter.alias, "Give that a default"
     for inner in dependant.dependencies:
-        yield from _dependants(inner)
+        if inner.call not in overridden:
+            yield from _demands(inner, overridden)
 
 
 def _operation(entry: Entry) -> tuple[Schema, Schema]:

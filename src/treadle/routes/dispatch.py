@@ -22,6 +22,8 @@ Headers = (
     Mapping[str, str] | Callable[[Principal], Mapping[str, str] | Awaitable[Mapping[str, str]]]
 )
 MAX_RESPONSE_BYTES = 20_000_000
+AFTERWORK_SECONDS = 5.0
+"""How long a call waits past the response, since a dependency may commit only then."""
 _PRINCIPAL = "treadle.principal"
 
 
@@ -56,7 +58,8 @@ class Dispatcher:
     def __init__(self, app: FastAPI, headers: Headers, state: Mapping[str, Any] | None) -> None:
         self.app = app
         self._headers = headers
-        self._state = watch_lifespan(app).state if state is None else state
+        self._lifespan = watch_lifespan(app)
+        self._state = self._lifespan.state if state is None else state
 
     @property
     def header_names(self) -> set[str] | None:
@@ -66,11 +69,21 @@ class Dispatcher:
         return {"host", "accept", "user-agent", "idempotency-key", *map(str.lower, self._headers)}
 
     async def send(self, request: Request, context: Context) -> Response:
-        scope = await self._scope(request, context)
+        scope, exchange = await self._scope(request, context), _Exchange(request.body)
         # A turn may go on inside someone else's request, such as the approver's. The route must
         # not see that request's context variables, which often hold its user.
-        exchange = _Exchange(request.body).run(self.app, scope)
-        return await asyncio.create_task(exchange, context=contextvars.Context())
+        task = asyncio.create_task(exchange.run(self.app, scope), context=contextvars.Context())
+        try:
+            await exchange.ended.wait()
+        except asyncio.CancelledError:
+            if not exchange.answered.is_set():  # Otherwise the outcome is known, and is kept.
+                task.cancel()
+                await asyncio.wait([task])
+                raise
+        if not task.done():
+            self._lifespan.background.add(task)
+            task.add_done_callback(self._lifespan.background.discard)
+        return exchange.response if exchange.answered.is_set() else Response()
 
     async def _scope(self, request: Request, context: Context) -> Scope:
         assert context.principal
@@ -119,29 +132,33 @@ class Dispatcher:
 
 class _Exchange:
     def __init__(self, body: bytes) -> None:
-        self._unread: bytes | None = body
-        self._response = Response()
-        self._over = asyncio.Event()
+        self.response = Response()
+        self.answered = asyncio.Event()
+        self.ended = asyncio.Event()
+        self._body: bytes | None = body
+        self._patience: asyncio.TimerHandle | None = None
 
-    async def run(self, app: FastAPI, scope: Scope) -> Response:
-        """Waits for all of the app's work, as a dependency may commit only after the response."""
+    async def run(self, app: FastAPI, scope: Scope) -> None:
         try:
             await app(scope, self._receive, self._send)
         except Exception:
-            if not self._response.unread:
+            if not self.response.unread:
                 route = getattr(scope.get("route"), "path", "")  # The path may hold a secret.
                 logger.exception("The route %s %s failed", scope["method"], route)
-        return self._response if self._over.is_set() else Response()
+        finally:
+            self.ended.set()
+            if self._patience:
+                self._patience.cancel()
 
     async def _receive(self) -> Message:
-        if self._unread is None:
-            await self._over.wait()
+        if self._body is None:
+            await self.answered.wait()
             return {"type": "http.disconnect"}
-        body, self._unread = self._unread, None
+        body, self._body = self._body, None
         return {"type": "http.request", "body": body}
 
     async def _send(self, message: Message) -> None:
-        response = self._response
+        response, whole = self.response, False
         if message["type"] == "http.response.start":
             response.status = message["status"]
             response.headers = {name.lower(): value for name, value in message.get("headers", ())}
@@ -149,10 +166,12 @@ class _Exchange:
                 response.unread = "is a stream of events"
         elif message["type"] == "http.response.body":
             response.body += message.get("body", b"")
+            whole = not message.get("more_body")
             if len(response.body) > MAX_RESPONSE_BYTES:
                 response.unread = f"is over {MAX_RESPONSE_BYTES:,} bytes"
-            elif not message.get("more_body"):
-                self._over.set()
+        if whole or response.unread:
+            self.answered.set()
+            loop = asyncio.get_running_loop()
+            self._patience = self._patience or loop.call_later(AFTERWORK_SECONDS, self.ended.set)
         if response.unread:
-            self._over.set()
             raise ConnectionResetError  # How ASGI says that the client has gone.

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, Unpack
 
 from fastapi.routing import RouteContext, iter_route_contexts
 from starlette.convertors import Convertor
-from starlette.routing import BaseRoute, Host, Mount, compile_path
+from starlette.routing import BaseRoute, Host, Mount, WebSocketRoute, compile_path
 
 from treadle.errors import ConfigError
 from treadle.tools.base import Facts
@@ -87,8 +87,10 @@ def rivals(entry: Entry, method: str, routes: Sequence[BaseRoute]) -> list[re.Pa
     for other in routing_table(routes):
         if other.path == entry.path and other.route.original_route is entry.route.original_route:
             break
+        if other.host or isinstance(other.route.original_route, WebSocketRoute):
+            continue
         theirs = other.path.partition("{")[0]
         overlaps = theirs.startswith(start) or start.startswith(theirs)
-        if overlaps and not other.host and method in (other.route.methods or [method]):
+        if overlaps and method in (other.route.methods or [method]):
             found.append(compile_path(other.path)[0])
     return found

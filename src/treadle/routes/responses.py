@@ -29,7 +29,7 @@ def result_of(response: Response, read_only: bool, hidden: Sequence[str]) -> Any
     code = response.status
     status = f"{code} {phrases.get(code, '')}".strip()
     if response.unread:
-        raise _no_result(f"the response {response.unread}", harmless=read_only)
+        raise _no_result(f"the response {response.unread}", read_only)
     if code < 300:
         return _content(response) if response.body else status
     if 400 <= code < 500:
@@ -38,12 +38,12 @@ def result_of(response: Response, read_only: bool, hidden: Sequence[str]) -> Any
             text += f" (Retry-After: {wait.decode('latin-1')})"
         raise RouteError(text, _OUTCOMES.get(code, "error"))
     why = f"the app answered {status}" + (", which is not followed" if code < 400 else "")
-    raise _no_result(why, harmless=read_only or code in (307, 308))
+    raise _no_result(why, read_only)
 
 
-def _no_result(why: str, harmless: bool) -> ToolError:
-    """A route can fail after it has committed, so a write must not be repeated unasked."""
-    return ToolError(f"There is no result, because {why}.") if harmless else OutcomeUnknown(why)
+def _no_result(why: str, read_only: bool) -> ToolError:
+    """A route can fail or redirect after it has committed, so a write's outcome is unknown."""
+    return ToolError(f"There is no result, because {why}.") if read_only else OutcomeUnknown(why)
 
 
 def _content(response: Response) -> str | Image | File:

@@ -73,6 +73,7 @@ class _Filled(dict[str, Any]):
 
     given: Arguments
     """What is sent, so that the route can tell what was left out."""
+    path: str
 
 
 class RouteTool(Tool):
@@ -104,13 +105,15 @@ class RouteTool(Tool):
     def origin(self) -> str:
         return str(self._entry)
 
-    def validate(self, arguments: Arguments) -> Arguments:
+    def validate(self, arguments: Arguments) -> _Filled:
         checker = self._input
         assert isinstance(checker, Checker)
         given = checker.check(arguments)
-        self._path(given)
+        for name, blanks in self._contract.blanks.items():
+            if name in given and given[name] in blanks:
+                del given[name]  # The route takes its default, so that is what must be judged.
         filled = _Filled(checker.with_defaults(given))
-        filled.given = given
+        filled.given, filled.path = given, self._path(given)
         return filled
 
     async def execute(self, arguments: Arguments, context: Context) -> Any:
@@ -118,17 +121,16 @@ class RouteTool(Tool):
             raise RouteError(
                 f"{self.name} acts for a user, and this run has no principal.", "denied"
             )
-        request = self._request(arguments.given if type(arguments) is _Filled else arguments)
-        return result_of(
-            await self._dispatcher.send(request, context), self.read_only, self._hidden
-        )
+        filled = arguments if type(arguments) is _Filled else self.validate(arguments)
+        response = await self._dispatcher.send(self._request(filled), context)
+        return result_of(response, self.read_only, self._hidden)
 
-    def _request(self, arguments: Arguments) -> Request:
+    def _request(self, arguments: _Filled) -> Request:
         contract = self._contract
         query: Arguments = {}
         fields: Arguments = {}
         body: Any = fields
-        for name, value in arguments.items():
+        for name, value in arguments.given.items():
             place = contract.places.get(name, "field")
             if place == "query":
                 query[name] = value
@@ -136,7 +138,7 @@ class RouteTool(Tool):
                 fields[name] = value
             elif place == "body":
                 body = value
-        request = Request(contract.method, self._path(arguments), _urlencoded(query))
+        request = Request(contract.method, arguments.path, _urlencoded(query))
         if fields or contract.needs_body or body is not fields:
             request.media_type = contract.media_type
             is_form = contract.media_type == FORM
