@@ -161,9 +161,10 @@ def test_what_is_typed_before_a_request_is_shown_does_not_answer_it(
     shown.sees(
         "You typed this before" if command == "chat" else "Allow it?", 1 + (command == "run")
     )
-    shown.press("BSpace", "n", "Enter")
+    assert len(server.requests) == 2
+    shown.press(*["y"] * (command == "run"), "Enter")
     shown.sees("Done.")
-    assert effects() == []
+    assert effects() == ["bob 5"]
 
 
 @pytest.mark.needs("tmux")

@@ -88,6 +88,8 @@ class Screen:
     def _print(self) -> None:
         """Just before a redraw, so that a block leaves the preview and is printed in one frame."""
         self._drawn = self._owner.question()
+        if self._hint == _TOO_EARLY:
+            self._answering = self._drawn
         if text := self._unprinted.getvalue():
             self._unprinted.seek(0)
             self._unprinted.truncate()
@@ -129,7 +131,7 @@ class Screen:
         def send(_: KeyPressEvent) -> None:
             line, self._hint = buffer.text.strip(), ""
             if line and self._owner.question() not in (None, self._answering):
-                self._hint, self._answering = _TOO_EARLY, self._drawn
+                self._hint = _TOO_EARLY
                 return
             buffer.reset(append_to_history=bool(line) and self._owner.entered(line))
             self._begun = False
