@@ -13,7 +13,6 @@ from treadle.models.protocols.base import (
     Json,
     Parser,
     WireProtocol,
-    base64,
     cache_mark,
     present,
     with_options,
@@ -302,7 +301,7 @@ def _block(part: Part) -> Json | None:
             return state if is_redacted else {"type": "thinking", "thinking": text, **(state or {})}
         case Opaque(state):
             return state if "type" in state else None
-    source = {"type": "base64", "media_type": part.media_type, "data": base64(part)}
+    source = {"type": "base64", "media_type": part.media_type, "data": part.data}
     kind = "image" if part.media_type.startswith("image/") else "document"
     return {"type": kind, "source": {"type": "url", "url": part.url} if part.url else source}
 

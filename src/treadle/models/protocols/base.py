@@ -1,7 +1,6 @@
 """What a protocol is: how a request is written, and how its reply is read."""
 
 from abc import ABC, abstractmethod
-from base64 import b64encode
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +13,7 @@ from treadle.models.quirks import ThinkingFields
 from treadle.models.request import Request
 from treadle.models.schemas import object_root, strict
 from treadle.models.target import Target
+from treadle.types.data import encodable
 from treadle.types.messages import File, Image, Message, Part, Text, ToolResult
 from treadle.types.settings import Settings, ToolSpec
 
@@ -134,12 +134,15 @@ def cache_mark(settings: Settings) -> Json:
     return {"cache_control": {"type": "ephemeral", **mark}}
 
 
-def base64(media: Image | File) -> str:
-    return b64encode(media.data).decode()
-
-
-def data_url(media: Image | File) -> str:
-    return media.url or f"data:{media.media_type};base64,{base64(media)}"
+def data_url(media: Image | File) -> str | Raw:
+    """msgspec writes bytes as base64, in one pass, where text would be copied and scanned."""
+    if media.url:
+        return media.url
+    url = bytearray(json.encode(encodable(f"data:{media.media_type};base64")))
+    quote = len(url) - 1
+    json.Encoder().encode_into(media.data, url, quote)
+    url[quote] = ord(",")  # In place of the quote that opened the base64.
+    return Raw(url)
 
 
 def media_shown_after(message: Message) -> tuple[list[ToolResult], list[Part]]:

@@ -16,7 +16,6 @@ from treadle.models.protocols.base import (
     Json,
     Parser,
     WireProtocol,
-    base64,
     media_shown_after,
     present,
     with_options,
@@ -298,7 +297,7 @@ def _part(part: Part) -> Json:
             return _response(part)
     if part.url:
         return {"fileData": {"mimeType": part.media_type, "fileUri": part.url}}
-    return {"inlineData": {"mimeType": part.media_type, "data": base64(part)}}
+    return {"inlineData": {"mimeType": part.media_type, "data": part.data}}
 
 
 PROTOCOL = Gemini()

@@ -1,12 +1,12 @@
 """Tools described in plain words."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
 from treadle.models.schemas import choices
-from treadle.models.strategies.schemas import Schema, branches, types_of
+from treadle.models.strategies.schemas import Schema, branches, once_an_offer, types_of
 from treadle.types.settings import ToolSpec
 
 _NOTED = {
@@ -40,7 +40,8 @@ def as_json(value: Any) -> str:
     return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
 
 
-def describe_tools(tools: Iterable[ToolSpec]) -> str:
+@once_an_offer
+def describe_tools(tools: Sequence[ToolSpec]) -> str:
     """A paragraph for each tool, with a line for each parameter."""
     return "\n\n".join(
         "\n".join([_joined(tool.name, tool.description), *_lines(parameters_of(tool))])

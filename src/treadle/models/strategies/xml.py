@@ -13,7 +13,7 @@ from treadle.models.strategies.markup import MarkupStrategy
 from treadle.models.strategies.prose import Parameter, as_json, parameters_of
 from treadle.models.strategies.quoting import Quoting
 from treadle.models.strategies.scanner import Openings, Reading, Scanner
-from treadle.models.strategies.schemas import Schema, parameter_types
+from treadle.models.strategies.schemas import Schema, once_an_offer, parameter_types
 from treadle.models.strategies.values import read_value, reads_as_itself
 from treadle.types.messages import ToolCall, ToolResult
 from treadle.types.settings import ToolSpec
@@ -116,13 +116,7 @@ class XML(MarkupStrategy):
     reminder = "Write each argument once, in a parameter element, with nothing between them."
 
     def instructions(self, tools: Sequence[ToolSpec]) -> str:
-        lines = ["You have these tools:", "<tools>"]
-        for tool in tools:
-            lines.append(f'<tool name="{escape(tool.name)}">')
-            if tool.description:
-                lines.append(f"<description>{_text(tool.description)}</description>")
-            lines += [*_declarations(parameters_of(tool), "parameter"), "</tool>"]
-        return "\n".join([*lines, "</tools>", "", self.invitation, HOW_TO_CALL])
+        return f"You have these tools:\n{_declared(tools)}\n\n{self.invitation}\n{HOW_TO_CALL}"
 
     def write_call(self, call: ToolCall, schema: Schema) -> str:
         lines = [f'<tool_call name="{escape(call.name)}">']
@@ -134,6 +128,17 @@ class XML(MarkupStrategy):
     def result_frame(self, result: ToolResult) -> tuple[str, str]:
         error = ' error="true"' if result.is_error else ""
         return f'<tool_result name="{escape(result.name)}"{error}>\n', "\n</tool_result>"
+
+
+@once_an_offer
+def _declared(tools: Sequence[ToolSpec]) -> str:
+    lines = ["<tools>"]
+    for tool in tools:
+        lines.append(f'<tool name="{escape(tool.name)}">')
+        if tool.description:
+            lines.append(f"<description>{_text(tool.description)}</description>")
+        lines += [*_declarations(parameters_of(tool), "parameter"), "</tool>"]
+    return "\n".join([*lines, "</tools>"])
 
 
 def _declarations(parameters: list[Parameter], element: str) -> Iterator[str]:
