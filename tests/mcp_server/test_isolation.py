@@ -13,6 +13,11 @@ from treadle.mcp_server import mcp_app
 from treadle.routes import expose, principal_of, route_tools
 
 USERS = {str(n): Principal(str(n), ["tools:*"]) for n in range(200)}
+HEADERS = {"MCP-Protocol-Version": "2026-07-28", "Mcp-Method": "tools/call"}
+META = {
+    "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+    "io.modelcontextprotocol/clientCapabilities": {},
+}
 
 
 def neighbour(id):
@@ -94,9 +99,9 @@ async def test_mcp_callers_at_once_reach_only_their_own(desk):
     async with served(app) as url, aiohttp.ClientSession(connector=unlimited) as http:
 
         async def call(id, name, arguments):
-            params = {"name": name, "arguments": arguments}
+            params = {"name": name, "arguments": arguments, "_meta": META}
             request = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
-            headers = {"Authorization": f"Bearer {id}"}
+            headers = HEADERS | {"Authorization": f"Bearer {id}", "Mcp-Name": name}
             response = await http.post(f"{url}/mcp", json=request, headers=headers)
             return json.loads((await response.text()).rpartition("data: ")[2])["result"]
 

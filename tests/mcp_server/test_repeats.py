@@ -1,12 +1,25 @@
 import asyncio
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
+from uuid import uuid4
 
 import pytest
+from pydantic import BaseModel, model_validator
 
 from tests.support.mcp_serving import connected, served
-from treadle import Agent, ConfigError, Forbidden, Principal, tool
-from treadle.mcp_server import mcp_app
+from tests.support.waiting import until
+from treadle import Agent, ConfigError, Forbidden, Principal, Session, StoreError, tool
+from treadle.mcp_server import calls, mcp_app
+from treadle.types.events import PluginEvent
+
+
+class Order(BaseModel):
+    reference: str = ""
+
+    @model_validator(mode="after")
+    def stamp(self):
+        self.reference = self.reference or uuid4().hex
+        return self
 
 
 @pytest.fixture
@@ -27,22 +40,46 @@ def bank(tmp_path):
         if (await pay(1))["receipt"] == 1:
             await asyncio.Event().wait()
 
+    @tool(approval=True)
+    async def buy(order: Order):
+        return await pay(1)
+
     @asynccontextmanager
-    async def serve(**options):
+    async def serve(busy_timeout=60, **options):
         tools = [tool(pay, approval=True), tool(pay, name="tip"), slow, tool(stuck, timeout=0.05)]
+        bank.agent = Agent(tools=[*tools, buy], store=tmp_path / "db.db", busy_timeout=busy_timeout)
         async with (
-            Agent(tools=tools, store=tmp_path / "bank.db") as bank.agent,
+            bank.agent,
             served(mcp_app(bank.agent, bank.users.get, **options)) as bank.url,
             connected(bank.url, "alice") as client,
         ):
-            yield client
+            try:
+                yield client
+            finally:
+                bank.go.set()
 
     async def decide(approved=True):
         [request] = await bank.agent.pending()
         await bank.agent.session(request.session).decide(request.id, approved, by="boss")
 
-    bank.serve, bank.decide = serve, decide
+    async def session():
+        [info] = await bank.agent.runtime.store.sessions()
+        return bank.agent.session(info.id)
+
+    bank.serve, bank.decide, bank.session = serve, decide, session
     return bank
+
+
+def spy(monkeypatch, owner, name):
+    seen, method = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **kw: seen.append(a) or method(*a, **kw))
+    return seen
+
+
+def first_left(monkeypatch):
+    """A test of whether the server has noticed that its first caller is gone."""
+    made = spy(monkeypatch, calls.Calls, "make")
+    return lambda: made[0][1].left
 
 
 def outcome(result):
@@ -73,7 +110,9 @@ async def test_the_caller_hears_the_result_once_however_late_and_later_must_ask_
         await client.call_tool("pay", {"cents": 5})
         [request] = await bank.agent.pending()
         await bank.agent.session(request.session).approve(request.id, by="boss")
-        assert (await client.call_tool("pay", {"cents": 5})).structured_content == {"receipt": 1}
+        late = await client.call_tool("pay", {"cents": 5})
+        assert late.structured_content == {"receipt": 1}
+        assert late.content[-1].text.startswith("This is the result of the same call at")
         anew = await client.call_tool("pay", {"cents": 5})
     assert outcome(anew) == "pending"
     assert anew.structured_content["id"] != request.id
@@ -119,6 +158,62 @@ async def test_an_ordinary_call_runs_each_time(bank):
     assert bank.paid == [5, 5, 5]
 
 
+async def test_identical_calls_that_are_made_together_each_run(bank, monkeypatch):
+    monkeypatch.setattr(calls, "_TOGETHER_SECONDS", 60)  # A busy machine spreads them out.
+    async with bank.serve() as client:
+        done = await asyncio.gather(*(client.call_tool("tip", {"cents": 5}) for _ in range(8)))
+    assert sorted(it.structured_content["receipt"] for it in done) == list(range(1, 9))
+
+
+@pytest.mark.parametrize("first_leaves", [True, False])
+async def test_a_retry_of_a_running_call_runs_nothing_and_says_so(bank, monkeypatch, first_leaves):
+    monkeypatch.setattr(calls, "_TOGETHER_SECONDS", 60 if first_leaves else 0)
+    made, left = spy(monkeypatch, Session, "call"), first_left(monkeypatch)
+    async with bank.serve() as client:
+        first = asyncio.create_task(client.call_tool("slow"))
+        await bank.started.wait()
+        if first_leaves:
+            first.cancel()
+            await until(left)
+        retry = asyncio.create_task(client.call_tool("slow"))
+        await until(lambda: len(made) == 2)
+        bank.go.set()
+        await asyncio.wait([first, retry])
+    assert (retry.result().structured_content, bank.paid) == ({"receipt": 1}, [1])
+    assert "identical call just before" in retry.result().content[-1].text
+
+
+async def test_a_retry_that_outwaits_the_busy_timeout_is_told_not_to_repeat(bank, monkeypatch):
+    monkeypatch.setattr(calls, "_TOGETHER_SECONDS", 0)
+    async with bank.serve(busy_timeout=0.05) as client:
+        first = asyncio.create_task(client.call_tool("slow"))
+        await bank.started.wait()
+        retry = await client.call_tool("slow")
+        bank.go.set()
+        assert (outcome(await first), outcome(retry), bank.paid) == ("ok", "unknown", [1])
+
+
+async def test_a_store_that_fails_after_a_call_does_not_hide_its_result(bank, monkeypatch):
+    async with bank.serve() as client:
+        await client.call_tool("tip", {"cents": 5})
+        append = bank.agent.runtime.store.append
+
+        async def failing(session, events, **options):
+            if isinstance(events[0], PluginEvent):
+                raise StoreError("The disk is full.")
+            return await append(session, events, **options)
+
+        monkeypatch.setattr(bank.agent.runtime.store, "append", failing)
+        assert outcome(await client.call_tool("tip", {"cents": 5})) == "ok"
+
+
+async def test_an_approval_is_found_again_when_a_validator_makes_values_up(bank):
+    async with bank.serve() as client:
+        await client.call_tool("buy", {"order": {}})
+        await bank.decide()
+        assert outcome(await client.call_tool("buy", {"order": {}})) == "ok"
+
+
 async def test_a_call_whose_outcome_is_unknown_is_repeated_only_with_approval(bank):
     async with bank.serve() as client:
         assert outcome(await client.call_tool("stuck")) == "unknown"
@@ -131,25 +226,34 @@ async def test_a_call_whose_outcome_is_unknown_is_repeated_only_with_approval(ba
 async def test_a_repeat_gets_the_result_that_a_person_has_settled(bank):
     async with bank.serve() as client:
         await client.call_tool("stuck")
-        session = bank.agent.session((await bank.agent.sessions())[0].id)
+        session = await bank.session()
         await session.resolve(*(await session.state()).unknown, "It went through.")
         assert (await client.call_tool("stuck")).content[0].text == "It went through."
     assert bank.paid == [1]
 
 
 @pytest.mark.parametrize("mode", ["legacy", "2026-07-28"])
-async def test_a_client_that_leaves_does_not_break_a_side_effect_off(bank, mode):
-    async with bank.serve():
+async def test_a_client_that_leaves_breaks_nothing_off_and_its_retry_gets_the_result(
+    bank, monkeypatch, mode
+):
+    left = first_left(monkeypatch)
+    async with bank.serve() as client:
         async with connected(bank.url, "alice", mode=mode) as leaver:
             call = asyncio.create_task(leaver.call_tool("slow"))
             await bank.started.wait()
             call.cancel()
             await asyncio.wait([call])
-        await asyncio.sleep(0.1)
+        await until(left)
         bank.go.set()
-        session = bank.agent.session((await bank.agent.sessions())[0].id)
-        assert (await session.wait()).calls[0].outcome == "ok"
-    assert bank.paid == [1]
+        session = await bank.session()
+
+        async def is_over():
+            return (await session.state()).plugin_data
+
+        await until(is_over)
+        retry, again = [await client.call_tool("slow") for _ in range(2)]
+    assert (retry.structured_content, retry.meta["treadle/replayed"]) == ({"receipt": 1}, True)
+    assert again.structured_content == {"receipt": 2}
 
 
 def test_approvals_with_no_store_are_refused_at_the_start():

@@ -1,5 +1,6 @@
 import asyncio
 import getpass
+import hmac
 import json
 import os
 import subprocess
@@ -8,7 +9,7 @@ import sys
 import httpx
 import pytest
 from fastapi import FastAPI
-from mcp import Client, StdioServerParameters
+from mcp import Client, MCPError, StdioServerParameters
 from pydantic import BaseModel
 
 from tests.support.mcp_serving import connected, served
@@ -24,6 +25,10 @@ class Sum(BaseModel):
     total: int
 
 
+def authenticate(token):
+    return next((USERS[known] for known in USERS if hmac.compare_digest(token, known)), None)
+
+
 def calculator():
     def add(a: int) -> Sum:
         return Sum(total=a + 1) if a else {"wrong": 1}
@@ -37,7 +42,7 @@ def calculator():
         tool(lambda: "plain", name="a_b"),
         fail,
     ]
-    return mcp_app(Agent(tools=tools, plugins=[Todos()]), USERS.get, origins=["https://ok.test"])
+    return mcp_app(Agent(tools=tools, plugins=[Todos()]), authenticate, origins=["https://ok.test"])
 
 
 @pytest.mark.parametrize(
@@ -45,6 +50,7 @@ def calculator():
     [
         ({}, 401),
         ({"Authorization": "Bearer wrong"}, 401),
+        ({"Authorization": b"Bearer \xe9"}, 401),
         ({"Authorization": "Basic all"}, 401),
         ({"Authorization": "bearer all", "Host": "desk.test"}, 200),
         ({"Authorization": "Bearer all", "Origin": "https://ok.test"}, 200),
@@ -97,7 +103,26 @@ async def test_a_caller_is_shown_only_what_it_may_use():
         assert add.output_schema["required"] == ["total"]
         assert (await client.call_tool(add.name, {"a": 1})).structured_content == {"total": 2}
         assert "does not fit" in (await client.call_tool(add.name, {"a": 0})).content[0].text
-        assert "fail" not in (await client.call_tool("nothing")).content[0].text
+
+
+@pytest.mark.parametrize("mode", ["legacy", "2026-07-28"])
+async def test_a_tool_that_is_not_served_and_a_cursor_are_invalid_params(mode):
+    async with served(calculator()) as url, connected(url, "reader", mode=mode) as client:
+        for name in ("nothing", "write_todos"):
+            with pytest.raises(MCPError, match=r"Known: math_add\.$") as caught:
+                await client.call_tool(name, {"todos": []})
+            assert caught.value.code == -32602
+        with pytest.raises(MCPError, match="one page"):
+            await client.list_tools(cursor="2")
+
+
+async def test_a_tool_that_may_answer_pending_lists_no_output_schema():
+    @tool(approval=True, idempotent=True)
+    def pay() -> Sum: ...
+
+    app = mcp_app(Agent(tools=[pay], store="memory"), USERS.get)
+    async with served(app) as url, connected(url, "all") as client:
+        assert (await client.list_tools()).tools[0].output_schema is None
 
 
 async def test_names_that_would_collide_stay_apart_and_exceptions_stay_private():

@@ -4,12 +4,16 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from hashlib import sha256
 from typing import Any, NamedTuple
 
+import anyio
 import msgspec
 
 from treadle.agent import Agent
+from treadle.errors import SessionBusy, StoreError
 from treadle.runtime import Session
 from treadle.sessions import SessionState
 from treadle.tools import Tool
@@ -18,95 +22,154 @@ from treadle.types import events as log
 
 Progress = Callable[[str], Awaitable[None]]
 _SURFACE = "mcp"
-_DELIVERED = "mcp.delivered"
+_HEARD, _MISSED = "mcp.heard", "mcp.missed"
+"""Marks on a result: a caller got it, or had left by then."""
+_TOGETHER_SECONDS = 1.0
+"""No client times out this soon, so a twin that comes sooner is no retry."""
+_BUSY = "An identical call is still running. Do not repeat it: check, or tell the user."
+_RETRIED = "This is the result of an identical call just before. To do it twice, call again."
 
 
 class Answer(NamedTuple):
     outcome: log.Outcome
     content: tuple[Content, ...]
     replayed: bool = False
+    note: str = ""
+    """For the model, which sees no metadata, where it might take an old result for a new one."""
+
+
+@dataclass(slots=True)
+class Call:
+    principal: Principal
+    tool: Tool
+    allowed: bool
+    """Whether the principal may use the tool. If not, the pipeline says so."""
+    arguments: dict[str, Any]
+    progress: Progress | None
+    came: float = field(default_factory=time.monotonic)
+    left: bool = False
+    """Its caller has cancelled or disconnected."""
+    work: asyncio.Task[Answer | Pending] = field(init=False)
 
 
 class Calls:
-    def __init__(self, agent: Agent[Any], replay_seconds: float, place: str = "") -> None:
-        """Calls count as identical only between servers of the same `place`."""
-        self._place = place
+    def __init__(self, agent: Agent[Any], replay_seconds: float, folder: str | None) -> None:
+        """`folder` is that of a server on stdio. Calls are identical only within one folder."""
         self._agent = agent
         self._replay_seconds = replay_seconds
+        self._folder = folder
+        self._over_http = folder is None
+        self._newest: dict[str, Call] = {}
+        """For each session, of the calls that this process has under way."""
 
-    async def make(
-        self,
-        principal: Principal,
-        name: str,
-        tool: Tool | None,
-        arguments: dict[str, Any],
-        progress: Progress | None,
-    ) -> Answer | Pending:
-        """`tool` is `None` if the principal may not use it, which the pipeline then tells it."""
-        agent = self._agent
-        key = self._key(principal, tool, arguments) if tool else None
-        if not key and not (progress and tool and not tool.approval):
-            return _answer(await agent.call(name, arguments, principal=principal, surface=_SURFACE))
-        session = agent.session(key, principal=principal)
-        state = await session.state()
-        # Identical calls at once, in any process, choose the same id, and so are one input.
-        last = state.turns[-1] if state.turns else None
-        id = (
-            last.input.id
-            if last and last.input.call and not last.ended
-            else f"mcp-{len(state.turns)}"
+    async def make(self, call: Call) -> Answer | Pending:
+        key = self._key(call)
+        twin = self._newest.get(key)
+        ahead = (
+            twin if twin and not twin.left and call.came - twin.came < _TOGETHER_SECONDS else None
         )
-        if stored := await self._stored(session, state):
-            return stored
-        relay = progress and asyncio.create_task(_relay(session, state.seq, progress))
-        before = state.seq
+        # In a task of its own: the SDK cancels over and over, which would break into clean-up.
+        call.work = asyncio.create_task(self._answer(call, key, ahead))
+        if key and (ahead or not twin):
+            self._newest[key] = call
         try:
-            result = await session.call(name, arguments, surface=_SURFACE, id=id)
-            if relay and state.stopped_at > before:
-                await relay
+            return await asyncio.shield(call.work)
+        except asyncio.CancelledError:
+            call.left = True
+            # Over HTTP a cancel looks like a dropped connection, which must not stop a payment.
+            if call.tool.read_only or not self._over_http:
+                call.work.cancel()
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait([call.work])
+            raise
         finally:
-            if relay:
-                relay.cancel()
-        if result.calls and (last or (tool and tool.approval)):  # Else nobody can have decided it.
-            await _mark_delivered(session, state, result.calls[0])
-        return _answer(result)
+            if self._newest.get(key) is call:
+                del self._newest[key]
 
-    def _key(self, principal: Principal, tool: Tool, arguments: dict[str, Any]) -> str | None:
+    def _key(self, call: Call) -> str:
         """The call's session, if there will be anything to remember about it."""
-        if self._agent.runtime.store is None or (tool.read_only and not tool.approval):
-            return None
-        with suppress(Exception):  # The pipeline reports invalid arguments.
-            plain = tool.plain(tool.validate(arguments))
-            call = (self._agent.name, ascii(self._place), principal.id, tool.name, plain)
-            return "mcp-" + sha256(msgspec.json.encode(call, order="sorted")).hexdigest()[:40]
-        return None
+        agent, tool, raw = self._agent, call.tool, call.arguments
+        harmless = tool.read_only and not tool.approval
+        if harmless or not call.allowed or agent.runtime.store is None:
+            return ""
+        try:
+            plain = tool.plain(tool.validate(raw))
+            if plain != raw and plain != tool.plain(tool.validate(raw)):
+                plain = raw  # Its validator makes values up, so no repeat would match.
+        except Exception:
+            return ""  # The pipeline reports invalid arguments.
+        parts = (agent.name, ascii(self._folder), call.principal.id, tool.name, plain)
+        return "mcp-" + sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:40]
 
-    async def _stored(self, session: Session[Any], state: SessionState) -> Answer | None:
-        """The result of the last call, if a person had a hand in it and it is still fresh."""
-        if state.turn or not state.turns or not state.turns[-1].input.call:
-            return None
-        last = state.turns[-1]
-        if not last.results:
+    async def _answer(self, call: Call, key: str, ahead: Call | None) -> Answer | Pending:
+        agent, principal, tool = self._agent, call.principal, call.tool
+        if not key and (tool.approval or not call.progress):  # Nothing to keep, or to follow.
+            return _answer_in(
+                await agent.call(tool.name, call.arguments, principal=principal, surface=_SURFACE)
+            )
+        if ahead:
+            await asyncio.wait([ahead.work])
+        session = agent.session(key or None, principal=principal)
+        state = await session.state()
+        stored = await self._stored(session, state, may_be_retry=not ahead)
+        return stored or await _run(call, session, state)
+
+    async def _stored(
+        self, session: Session[Any], state: SessionState, may_be_retry: bool
+    ) -> Answer | None:
+        """The last result, while it is fresh, if a person had a hand in it or nobody got it."""
+        last = state.turns[-1] if state.turns and not state.turn else None
+        if not (last and last.input.call and last.results):
             return None
         finished, now = last.results[0], time.time()
         settled = [told for _, told in state.settled if told.call_id == finished.call_id]
         event = settled[0] if settled else finished
-        # The caller must hear it once, however late it asks, or it would ask for the same again.
-        delivered = _delivered_at(state, event)
-        until = (
-            delivered + self._replay_seconds if delivered else event.at + self._agent.approval_ttl
-        )
-        if now >= until or (delivered and finished.outcome in ("interrupted", "not_run")):
-            return None
-        if not settled:
-            events = await session.events(last.seq)
-            if not any(isinstance(it, log.ApprovalDecided) for it in events):
+        outcome: log.Outcome = "ok" if settled else finished.outcome
+        heard, is_old = _marked_at(state, _HEARD, event), now - event.at > self._replay_seconds
+        if settled or any(type(it) is log.ApprovalDecided for it in await session.events(last.seq)):
+            # The caller must hear it once, however late, or it would ask for the same again.
+            until = heard + self._replay_seconds if heard else event.at + self._agent.approval_ttl
+            if now >= until or (heard and outcome in ("interrupted", "not_run")):
                 return None
-        await _mark_delivered(session, state, event)
-        return Answer("ok" if settled else finished.outcome, event.content, replayed=True)
+            note = f"This is the result of the same call at {moment(event.at)}." if is_old else ""
+        else:
+            missed = _marked_at(state, _MISSED, event) and not heard
+            if not (missed and may_be_retry and outcome == "ok") or is_old:
+                return None
+            note = _RETRIED
+        await _mark(session, state, _HEARD, event)
+        return Answer(outcome, event.content, True, note)
 
 
-def _answer(result: Result[Any]) -> Answer | Pending:
+async def _run(call: Call, session: Session[Any], state: SessionState) -> Answer | Pending:
+    # A repeat, in any process, takes the id of the call that is open, and so is one input.
+    earlier = state.turn if state.turn and state.turn.input.call else None
+    id = earlier.input.id if earlier else f"mcp-{len(state.turns)}"
+    is_retry = earlier and not earlier.requests and call.tool.approval is not True
+    before = state.seq
+    relay = call.progress and asyncio.create_task(_relay(session, before, call.progress))
+    try:
+        result = await session.call(call.tool.name, call.arguments, surface=_SURFACE, id=id)
+        if relay and state.stopped_at > before and not call.left:
+            await relay
+    except SessionBusy:
+        return Answer("unknown", (Text(_BUSY),))
+    finally:
+        if relay:
+            relay.cancel()
+    if result.calls and (call.left or before or call.tool.approval):  # Else it is never replayed.
+        await _mark(session, state, _MISSED if call.left else _HEARD, result.calls[0])
+    answer = _answer_in(result)
+    if is_retry and isinstance(answer, Answer) and answer.outcome == "ok":
+        return answer._replace(replayed=True, note=_RETRIED)
+    return answer
+
+
+def moment(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def _answer_in(result: Result[Any]) -> Answer | Pending:
     if result.pending:
         return result.pending[0]
     if not result.calls:
@@ -114,15 +177,16 @@ def _answer(result: Result[Any]) -> Answer | Pending:
     return Answer(result.calls[0].outcome, result.calls[0].content)
 
 
-def _delivered_at(state: SessionState, event: log.Event) -> float | None:
-    at: float | None = state.plugin_data.get(_DELIVERED, {}).get(event.id)
+def _marked_at(state: SessionState, mark: str, event: log.Event) -> float | None:
+    at: float | None = state.plugin_data.get(mark, {}).get(event.id)
     return at
 
 
-async def _mark_delivered(session: Session[Any], state: SessionState, event: log.Event) -> None:
-    if not _delivered_at(state, event):
-        mark = log.PluginEvent(_DELIVERED, {event.id: time.time()})
-        await session.store.append(session.id, [mark], after=state.seq)
+async def _mark(session: Session[Any], state: SessionState, mark: str, event: log.Event) -> None:
+    if not _marked_at(state, mark, event):
+        marked = log.PluginEvent(mark, {event.id: time.time()})
+        with suppress(StoreError):  # An error in place of the result would invite a repeat.
+            await session.store.append(session.id, [marked], after=state.seq)
 
 
 async def _relay(session: Session[Any], after: int, progress: Progress) -> None:

@@ -1,20 +1,18 @@
 """The two MCP methods, whatever the transport."""
 
-import asyncio
 from collections.abc import Callable
 from itertools import count
 from typing import Any
 
-import anyio
 import mcp_types as mcp
+from mcp import MCPError
 from mcp.server import Server
 from mcp.server.context import ServerRequestContext
 
 from treadle.agent import Agent
-from treadle.errors import ConfigError
-from treadle.mcp_server.calls import Calls, Progress
+from treadle.errors import ConfigError, unknown_name
+from treadle.mcp_server.calls import Call, Calls, Progress
 from treadle.mcp_server.wire import Listing
-from treadle.tools import Tool
 from treadle.types import Principal
 
 Request = ServerRequestContext[Any]
@@ -25,53 +23,50 @@ class ToolServer:
         self,
         agent: Agent[Any],
         caller: Callable[[Request], Principal],
-        *,
         replay_seconds: float,
-        cancels_side_effects: bool,
-        place: str = "",
+        folder: str | None = None,
     ) -> None:
         _check(agent)
         self._agent = agent
         self._caller = caller
-        self._cancels_side_effects = cancels_side_effects
-        self._calls = Calls(agent, replay_seconds, place)
-        self._listing: tuple[int, Listing] | None = None
+        self._calls = Calls(agent, replay_seconds, folder)
+        self._cached: tuple[int, Listing] | None = None
         self.sdk: Server[Any] = Server(
             agent.name,
             description=agent.description or None,
+            get_tool_input_schema=self._input_schema,  # Or each call would list every tool.
             on_list_tools=self._list,
             on_call_tool=self._call,
         )
 
-    async def _usable(self, principal: Principal) -> tuple[list[Tool], Listing]:
-        tools, registry = await self._agent.available_tools(principal), self._agent.runtime.tools
-        if self._listing is None or self._listing[0] != registry.version:
-            self._listing = registry.version, Listing(list(registry))
-        return tools, self._listing[1]
+    @property
+    def _listing(self) -> Listing:
+        registry = self._agent.runtime.tools
+        if self._cached is None or self._cached[0] != registry.version:
+            self._cached = registry.version, Listing(list(registry))
+        return self._cached[1]
 
-    async def _list(self, request: Request, _: object) -> mcp.ListToolsResult:
-        tools, listing = await self._usable(self._caller(request))
-        # Those that need no grant, such as todos, serve a conversation of the agent's own.
-        return mcp.ListToolsResult(tools=[listing[tool] for tool in tools if not tool.granted])
+    def _input_schema(self, name: str) -> dict[str, Any] | None:
+        tool = self._listing.by_name.get(name)
+        return tool.spec.parameters if tool else None
 
-    async def _call(self, request: Request, call: mcp.CallToolRequestParams) -> mcp.CallToolResult:
+    async def _list(
+        self, request: Request, page: mcp.PaginatedRequestParams | None
+    ) -> mcp.ListToolsResult:
+        if page and page.cursor:
+            raise MCPError(mcp.INVALID_PARAMS, "The list has one page. Ask without a cursor.")
+        usable = await self._agent.available_tools(self._caller(request))
+        return mcp.ListToolsResult(tools=self._listing.described(usable))
+
+    async def _call(self, request: Request, asked: mcp.CallToolRequestParams) -> mcp.CallToolResult:
         principal = self._caller(request)
-        tools, listing = await self._usable(principal)
-        name = listing.real_name(call.name)
-        tool = next((tool for tool in tools if tool.name == name), None)
-        progress = _progress(request) if tool and not tool.redact_result else None
-        # In a task of its own: the SDK cancels over and over, which would break into clean-up.
-        work = asyncio.create_task(
-            self._calls.make(principal, name, tool, call.arguments or {}, progress)
-        )
-        try:
-            return listing.result(tool, await asyncio.shield(work))
-        except asyncio.CancelledError:
-            if self._cancels_side_effects or (tool and tool.read_only):
-                work.cancel()
-            with anyio.CancelScope(shield=True):
-                await asyncio.wait([work])
-            raise
+        usable, listing = await self._agent.available_tools(principal), self._listing
+        if not (tool := listing.by_name.get(asked.name)):
+            names = [listed.name for listed in listing.described(usable)]
+            raise MCPError(mcp.INVALID_PARAMS, unknown_name("tool", asked.name[:200], names))
+        progress = None if tool.redact_result else _progress(request)
+        call = Call(principal, tool, tool in usable, asked.arguments or {}, progress)
+        return listing.result(tool, await self._calls.make(call))
 
 
 def _progress(request: Request) -> Progress | None:

@@ -48,8 +48,7 @@ def mcp_app(
         raise ConfigError("`authenticate` is a function from a token to a Principal, or to None.")
     if isinstance(origins, str):
         raise ConfigError(f"`origins` takes a list, not {origins!r}.")
-    # Over HTTP a cancel looks like a dropped connection, and that must not break a payment off.
-    server = ToolServer(agent, _caller, replay_seconds=replay_seconds, cancels_side_effects=False)
+    server = ToolServer(agent, _caller, replay_seconds)
     # Any Host will do, since a page that rebinds its name to this address still has no token.
     security = TransportSecuritySettings(
         validate_host=False, allowed_origins=[*_LOCAL_ORIGINS, *origins]
@@ -61,13 +60,8 @@ async def serve_stdio(
     agent: Agent[Any], principal: Principal, *, replay_seconds: float = REPLAY_SECONDS
 ) -> None:
     """Serve the agent's tools, as `principal`, until standard input closes."""
-    server = ToolServer(
-        agent,
-        lambda _: principal,
-        replay_seconds=replay_seconds,
-        cancels_side_effects=True,
-        place=os.getcwd(),  # `rm -r build`, approved for one project, must not run in another.
-    ).sdk
+    # `rm -r build`, approved for one project, must not run in another.
+    server = ToolServer(agent, lambda _: principal, replay_seconds, os.getcwd()).sdk
     with redirect_stdout(sys.stderr):
         await agent.available_tools(principal)  # Starts the plugins, and checks the scopes.
     async with stdio_server() as (incoming, outgoing):
@@ -95,7 +89,8 @@ class _Endpoint:
             return await Router()(scope, receive, send)
         scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
         token = token.strip() if scheme.lower() == "bearer" else ""
-        principal = await call_maybe_async(self._authenticate, token) if token else None
+        plausible = token and token.isascii()  # `compare_digest` raises on any other.
+        principal = await call_maybe_async(self._authenticate, token) if plausible else None
         if not principal:
             return await self._unauthorised(token)(scope, receive, send)
         if not isinstance(principal, Principal):

@@ -4,14 +4,13 @@ import re
 from base64 import b64encode
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import quote
 
 import mcp_types as mcp
 import msgspec
 
-from treadle.mcp_server.calls import Answer
+from treadle.mcp_server.calls import Answer, moment
 from treadle.models.schemas import wire_name
 from treadle.tools import Tool
 from treadle.tools.checking import Checker
@@ -25,24 +24,24 @@ class Listing:
     """Names and descriptions that are the same for every caller."""
 
     def __init__(self, tools: Sequence[Tool]) -> None:
-        self._names = {tool.name: tool.name for tool in tools}
+        # Those that need no grant, such as todos, serve a conversation of the agent's own.
+        tools = [tool for tool in tools if not tool.granted]
+        self.by_name = {tool.name: tool for tool in tools}
+        """Under its own name, and under the listed one."""
         self._listed: dict[Tool, mcp.Tool] = {}
         self._outputs: dict[Tool, Checker] = {}
         for tool in tools:
             # MCP allows dots, but clients hand names on to providers that do not.
             name = tool.name.replace(".", "_")
-            if not _SAFE_NAME.fullmatch(name) or self._names.get(name, tool.name) != tool.name:
+            if not _SAFE_NAME.fullmatch(name) or self.by_name.get(name, tool) is not tool:
                 name = wire_name(tool.name)
-            self._names[name] = tool.name
+            self.by_name[name] = tool
             self._listed[tool] = self._describe(tool, name)
 
-    def __getitem__(self, tool: Tool) -> mcp.Tool:
-        return self._listed[tool]
+    def described(self, tools: Sequence[Tool]) -> list[mcp.Tool]:
+        return [self._listed[tool] for tool in tools if tool in self._listed]
 
-    def real_name(self, name: str) -> str:
-        return self._names.get(name, name)
-
-    def result(self, tool: Tool | None, answer: Answer | Pending) -> mcp.CallToolResult:
+    def result(self, tool: Tool, answer: Answer | Pending) -> mcp.CallToolResult:
         if isinstance(answer, Pending):
             return _pending(answer)
         failed, blocks, data = answer.outcome != "ok", list(map(_block, answer.content)), None
@@ -54,6 +53,8 @@ class Listing:
             failed, data = True, None
             note = "The tool ran, but its result was clipped or does not fit its output schema:"
             blocks.insert(0, mcp.TextContent(text=note))
+        if answer.note:
+            blocks.append(mcp.TextContent(text=answer.note))
         meta: dict[str, Any] = {"treadle/outcome": answer.outcome}
         if answer.replayed:
             meta["treadle/replayed"] = True
@@ -73,8 +74,9 @@ class Listing:
             ),
         )
         # A result that misses its schema must go as an error, which invites a repeat.
+        # And the TypeScript client holds even "pending" to the schema, and throws.
         repeatable, output = tool.read_only or tool.idempotent, tool.output_schema
-        if repeatable and output and output.get("type") == "object":
+        if repeatable and not tool.approval and output and output.get("type") == "object":
             listed.output_schema = output
             self._outputs[tool] = Checker(output, f"The result of {tool.name}")
         return listed
@@ -82,7 +84,7 @@ class Listing:
 
 def _pending(request: Pending) -> mcp.CallToolResult:
     """An error, so that no client takes it for the call's success."""
-    expires = datetime.fromtimestamp(request.expires_at, UTC).isoformat(timespec="seconds")
+    expires = moment(request.expires_at)
     text = (
         f"Pending: {request.reason} It has not run, and waits for a person as request "
         f"{request.id}. Make the same call again later, with the same arguments, for its result."
