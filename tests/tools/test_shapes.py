@@ -14,6 +14,7 @@ from typing import (
     NamedTuple,
     NewType,
     NotRequired,
+    Protocol,
     TypedDict,
     TypeVar,
 )
@@ -26,7 +27,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.errors import ToolError
+from treadle.errors import ConfigError, ToolError
 from treadle.tools import tool
 from treadle.tools.shapes import Shape
 
@@ -343,3 +344,13 @@ def test_a_made_up_default_does_not_make_a_repeated_call_look_new():
 
     for function in (refund, charge):
         assert plain(function, {"order": {"cents": "5"}}) == '{"order": {"cents": 5}}'
+
+
+def test_a_protocol_is_refused_by_name():
+    class Closable(Protocol):
+        def close(self) -> None: ...
+
+    def use(thing: Closable) -> None: ...
+
+    with pytest.raises(ConfigError, match="thing"):
+        _ = tool(use).spec

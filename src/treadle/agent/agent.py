@@ -20,7 +20,7 @@ from treadle.sessions.stores.memory import MemoryStore
 from treadle.tools import Tool
 from treadle.tools.base import Facts
 from treadle.types import Pending, Principal, Result, SessionId
-from treadle.types.ids import new_id
+from treadle.types.ids import MCP_PREFIX, new_id
 
 _FIXED = {"instructions", "tools", "plugins", "output", "scopes", "policies", "on_approval"}
 
@@ -46,11 +46,14 @@ class Agent(Config[Output]):
         self.runtime.first_tools = list(self.runtime.tools)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FIXED and "runtime" in vars(self):
+        built = "runtime" in vars(self)
+        if built and name in _FIXED:
             raise ConfigError(
                 f"An agent's `{name}` is fixed. Make another agent, or load a plugin."
             )
-        if name == "store" and "runtime" in vars(self):
+        if built and name in Config.__annotations__:  # A bound copy is a view of the original.
+            vars(self.runtime.config)[name] = value
+        if built and name == "store":
             self.runtime.store = None if value is None else open_store(value)
         vars(self)[name] = value
 
@@ -118,7 +121,7 @@ class Agent(Config[Output]):
         return self._handle(id, principal, Caller(deps=deps, approver=approver or self.approver))
 
     def bind(self, principal: Principal) -> Self:
-        """This agent, acting only for `principal`, with the scopes that both of them have."""
+        """A view of this agent that acts only for `principal`, with the scopes that both have."""
         bound = copy(self)
         bound.principal = self._acting_for(principal)
         self.runtime.check_scopes(principal)
@@ -133,12 +136,16 @@ class Agent(Config[Output]):
         listed = (tool for tool in runtime.tools if not (tool.granted and tool.deferred))
         return [tool for tool in listed if permits(runtime, principal, tool)]
 
-    async def sessions(self, *, limit: int | None = None) -> list[SessionInfo]:
-        """This agent's stored sessions, last updated first: if it is bound, its principal's."""
+    async def sessions(self, *, limit: int | None = None, mcp: bool = False) -> list[SessionInfo]:
+        """This agent's stored sessions, last updated first: if it is bound, its principal's.
+
+        With `mcp`, those that hold the calls of MCP clients are listed too.
+        """
         owner, rows = self.principal.id if self.principal else None, limit
         while True:  # Other agents may share the store.
             found = await self._store().sessions(owner=owner, limit=rows)
             own = [info for info in found if info.agent == self.name]
+            own = [info for info in own if mcp or not info.id.startswith(MCP_PREFIX)]
             if not rows or len(found) < rows or len(own) >= (limit or 0):
                 return own[:limit]
             rows *= 4

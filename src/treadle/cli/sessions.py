@@ -2,6 +2,7 @@
 
 import re
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -40,7 +41,8 @@ async def list_sessions(
         limit: How many to list.
     """
     async with where.open() as stored:
-        found = await (stored.agent if where.agent else stored.store).sessions(limit=limit + 1)
+        listing = partial(stored.agent.sessions, mcp=True) if where.agent else stored.store.sessions
+        found = await listing(limit=limit + 1)
         statuses = [_status(saved.fold(await stored.store.read(it.id))) for it in found[:limit]]
     listed = list(zip(found, statuses, strict=False))
     if json:

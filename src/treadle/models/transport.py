@@ -5,6 +5,7 @@ import re
 from codecs import BOM_UTF8
 
 import aiohttp
+from aiohttp.abc import AbstractStreamWriter
 from msgspec import DecodeError
 from yarl import URL
 
@@ -19,6 +20,7 @@ CONNECT_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30)
 LINGER = 0.5
 """Seconds to wait, after the end marker, for the body to end so that its connection is kept."""
 
+_SLICE = 1 << 20
 _SURROGATE = re.compile(
     rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(?P<high>\\ud[89ab]\w\w)|(?P<low>\\ud[c-f]\w\w)", re.I
 )
@@ -69,7 +71,7 @@ class Exchange:
                 self._timeout,
                 pool.http.post(
                     route.url,
-                    data=body if len(body) < 1 << 20 else _large(body),
+                    data=body if len(body) < _SLICE else _Large(body),
                     headers=route.headers,
                     allow_redirects=False,
                     proxy=route.proxy or pool.proxy_for(route.url),
@@ -225,11 +227,22 @@ class Exchange:
         return ModelError(f"The reply is over {limit:,} bytes. Raise max_reply_bytes to allow it.")
 
 
-def _large(body: bytes) -> aiohttp.BytesIOPayload:
-    """aiohttp warns about large bodies unless it can send them in pieces."""
-    from io import BytesIO
+class _Large(aiohttp.Payload):
+    """Sent in slices that copy nothing. aiohttp warns about large bytes, and copies a BytesIO."""
 
-    return aiohttp.BytesIOPayload(BytesIO(body))
+    _autoclose = True
+
+    def __init__(self, body: bytes) -> None:
+        super().__init__(body)
+        self._size = len(body)
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return str(self._value, encoding, errors)
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        view = memoryview(self._value)
+        for at in range(0, len(view), _SLICE):
+            await writer.write(view[at : at + _SLICE])
 
 
 async def _read_up_to(content: aiohttp.StreamReader, limit: int) -> bytes:

@@ -30,7 +30,7 @@ class SessionInfo(Data, frozen=True, kw_only=True):
     owner: str | None = None
     parent: SessionId | None = None
     title: str = ""
-    """The start of its first message."""
+    """The start of its first message, or the tool of its first call."""
     created_at: float = 0.0
     updated_at: float = 0.0
     seq: int = 0
@@ -49,8 +49,9 @@ class SessionInfo(Data, frozen=True, kw_only=True):
                     parent=event.parent,
                     created_at=event.at,
                 )
-            elif type(event) is log.InputQueued and event.message and not info.title:
-                words = event.message.text[:400].replace("\0", "").split()
+            elif type(event) is log.InputQueued and not info.title:
+                text = event.message.text if event.message else event.call and event.call.name
+                words = (text or "")[:400].replace("\0", "").split()
                 info = replace(info, title=" ".join(words)[:80])
             elif type(event) is log.ApprovalAsked:
                 info = replace(info, waiting=True)

@@ -185,7 +185,7 @@ class _Compiler:
             return mapping(keys, self._checker(keys), self.node(item))
         if issubclass(cls, abc.Set):
             make: Any = frozenset if cls is frozenset else set
-        elif issubclass(list, cls) and issubclass(cls, abc.Iterable):
+        elif cls in (list, abc.Iterable, abc.Collection, abc.Sequence, abc.MutableSequence):
             make = list
         elif cls is tuple or cls.__name__ == "deque":
             make = cls
