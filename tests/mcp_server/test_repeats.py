@@ -63,7 +63,7 @@ def bank(tmp_path):
         await bank.agent.session(request.session).decide(request.id, approved, by="boss")
 
     async def session():
-        [info] = await bank.agent.runtime.store.sessions()
+        [info] = await bank.agent.sessions(mcp=True)
         return bank.agent.session(info.id)
 
     bank.serve, bank.decide, bank.session = serve, decide, session
@@ -156,6 +156,13 @@ async def test_an_ordinary_call_runs_each_time(bank):
         for _ in range(3):
             await client.call_tool("tip", {"cents": 5})
     assert bank.paid == [5, 5, 5]
+
+
+async def test_a_calls_session_is_titled_and_is_not_listed_among_conversations(bank):
+    async with bank.serve() as client:
+        await client.call_tool("tip", {"cents": 5})
+        assert not await bank.agent.sessions()
+        assert [info.title for info in await bank.agent.sessions(mcp=True)] == ["tip"]
 
 
 async def test_identical_calls_that_are_made_together_each_run(bank, monkeypatch):

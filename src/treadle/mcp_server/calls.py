@@ -19,6 +19,7 @@ from treadle.sessions import SessionState
 from treadle.tools import Tool
 from treadle.types import Content, OutputDelta, Pending, Principal, Result, Text
 from treadle.types import events as log
+from treadle.types.ids import MCP_PREFIX
 
 Progress = Callable[[str], Awaitable[None]]
 _SURFACE = "mcp"
@@ -99,7 +100,7 @@ class Calls:
         except Exception:
             return ""  # The pipeline reports invalid arguments.
         parts = (agent.name, ascii(self._folder), call.principal.id, tool.name, plain)
-        return "mcp-" + sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:40]
+        return MCP_PREFIX + sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:40]
 
     async def _answer(self, call: Call, key: str, ahead: Call | None) -> Answer | Pending:
         agent, principal, tool = self._agent, call.principal, call.tool
