@@ -4,7 +4,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from inspect import isawaitable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from treadle import models
 from treadle.errors import ConfigError, ContextOverflow
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("treadle")
 T = TypeVar("T")
-Maybe = T | Awaitable[T]
+Maybe: TypeAlias = T | Awaitable[T]
 """A hook may be sync or async. Either way it runs on the event loop."""
 
 

@@ -157,7 +157,7 @@ class Inbox:
             return []
         if state.started:
             return [queued]
-        owner, parent = self.principal and self.principal.id, self._caller.parent
+        owner, parent = self.principal.id if self.principal else None, self._caller.parent
         agent = AgentId(self._runtime.config.name)
         return [log.SessionStarted(agent, owner, parent.session if parent else None), queued]
 

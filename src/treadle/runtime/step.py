@@ -1,6 +1,7 @@
 """One step: take in what is new, ask the model, and log its reply."""
 
 import time
+from inspect import isawaitable
 
 from msgspec.structs import replace
 
@@ -22,8 +23,8 @@ async def step(turn: Turn) -> None:
     if news := _news(turn):
         await turn.record(*news)
     for hook in turn.hooks.before_step:
-        if (work := hook(turn)) is not None:
-            await resolved(work)
+        if (work := hook(turn)) is not None and isawaitable(work):
+            await work
     began = time.perf_counter()
     request, reply = await _ask(turn)
     call_ids = tuple([CallId(f"call_{new_id()}") for _ in reply.tool_calls])

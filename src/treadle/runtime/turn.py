@@ -193,9 +193,10 @@ class Turn:
                 ToolRegistry([*self.runtime.tools, *self._own_tools])  # Refuses a name used twice.
         sections = [self.instructions.system]
         for section in self.hooks.prompt:
-            sections.append(
-                section if isinstance(section, str) else await resolved(section(self)) or ""
+            text: str | None = (
+                section if isinstance(section, str) else await resolved(section(self))
             )
+            sections.append(text or "")
         self._system = "\n\n".join(filter(None, sections))
 
     @property
