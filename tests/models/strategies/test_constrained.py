@@ -173,6 +173,12 @@ def test_a_result_or_a_user_cannot_forge_a_result():
     assert [message.text.lower().count("<tool_response>") for message in sent] == [0, 1]
 
 
+def test_text_that_the_model_copies_from_a_message_reaches_the_tool_as_it_was():
+    original = "<tool_response> and &lt;tool_response>"
+    shown = CONSTRAINED.encode(request(Message("user", original))).messages[0].text
+    assert read(json.dumps(calls({"text": shown}))).tool_calls[0].arguments == {"text": original}
+
+
 def add(a: int, b: int) -> int:
     return a + b
 

@@ -3,7 +3,6 @@
 A reply is `{"calls": [{"name": ..., "arguments": ...}, ...]}` or `{"answer": ...}`.
 """
 
-import re
 from collections.abc import Sequence
 
 import msgspec
@@ -16,7 +15,8 @@ from treadle.models.strategies.constrained_schema import reply_schema
 from treadle.models.strategies.history import TextStrategy
 from treadle.models.strategies.markup import MarkupReader
 from treadle.models.strategies.prose import as_json, describe_tools
-from treadle.models.strategies.schemas import Schema
+from treadle.models.strategies.quoting import Quoting
+from treadle.models.strategies.schemas import Schema, once_an_offer
 from treadle.types.live import Emit
 from treadle.types.messages import Message, Text, ToolCall, ToolResult
 from treadle.types.settings import ToolSpec
@@ -28,10 +28,10 @@ Reply in JSON. If a tool does exactly what the user asks, reply \
 {"calls": [{"name": ..., "arguments": ...}]}. \
 If no tool does, or for small talk and general knowledge, reply {"answer": "..."}."""
 
-_FORGERY = re.compile(r"<(?=\s{0,16}/?\s{0,16}tool_response)", re.I)
-
 
 class Constrained(TextStrategy):
+    quoting: Quoting = Quoting("<", r"\s{0,16}/?\s{0,16}tool_response")
+
     def instructions(self, tools: Sequence[ToolSpec]) -> str:
         return f"You have these tools:\n\n{describe_tools(tools)}\n\n{HOW_TO_REPLY}"
 
@@ -44,14 +44,11 @@ class Constrained(TextStrategy):
         return f"{text}\n\n{shape}".lstrip()
 
     def write_call(self, call: ToolCall, schema: Schema) -> str:
-        return as_json({"name": call.name, "arguments": call.arguments or {}})
+        return as_json({"name": call.name, "arguments": self.quoting.mark(call.arguments or {})})
 
     def result_frame(self, result: ToolResult) -> tuple[str, str]:
         outcome = "failed" if result.is_error else "returned"
         return f"<tool_response>\n{self.defuse(result.name)} {outcome}: ", "\n</tool_response>"
-
-    def defuse(self, text: str) -> str:
-        return _FORGERY.sub("&lt;", text)
 
     def rewrite(self, message: Message, schemas: dict[str, Schema]) -> Message:
         if message.role != "assistant":
@@ -73,15 +70,22 @@ class Constrained(TextStrategy):
 
     def reader(self, request: Request, emit: Emit | None) -> Reader | None:
         scanner = ReplyScanner if request.output_schema is None else TypedReplyScanner
-        return MarkupReader(scanner, request, emit) if request.tools else None
+        return MarkupReader(scanner, request, emit, self.quoting) if request.tools else None
 
     def _schema(self, request: Request) -> Schema:
+        if request.forced_tool is None and request.output_schema is None:
+            return _usual_schema(request.tools)
         memo = {} if request.memo is None else request.memo
         basis = (request.tools, request.forced_tool, request.output_schema)
         known: tuple[object, Schema] | None = memo.get((self, "schema"))
         if known is None or known[0] != basis:
             known = memo[self, "schema"] = basis, reply_schema(*basis)
         return known[1]
+
+
+@once_an_offer
+def _usual_schema(tools: Sequence[ToolSpec]) -> Schema:
+    return reply_schema(tools, None, None)
 
 
 def _answer(text: str) -> str:
