@@ -1,6 +1,7 @@
 import pytest
 
 from treadle import Agent, ConfigError, Principal, ToolCall
+from treadle.types.ids import MCP_PREFIX
 from treadle.web import api, create_app
 
 JSON = {"content-type": "application/json"}
@@ -43,6 +44,13 @@ async def test_a_client_cannot_choose_a_sessions_id(serve):
     site = await serve()
     assert (await site.alice.post("/sessions/mine/messages", json={"text": "a"})).status_code == 404
     assert await site.alice.start(id="same") != await site.bob.start(id="same")
+
+
+async def test_the_session_of_an_mcp_call_is_no_chat(serve):
+    site, id = await serve(), f"{MCP_PREFIX}1"
+    alice = Principal("alice", ["tools:*"])
+    await site.agent.call("add", {"a": 1, "b": 2}, session=id, principal=alice)
+    assert (await site.alice.delete(f"/sessions/{id}")).status_code == 404
 
 
 async def test_another_website_cannot_post(serve, model):

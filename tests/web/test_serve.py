@@ -34,8 +34,8 @@ agent = Agent("test-model", tools=[refund], store="desk.db")
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
-async def test_serve_prints_a_link_whose_token_is_needed_and_stops_cleanly(stop):
-    async with serving("echo", "--port", 0) as (process, link):
+async def test_serve_prints_a_link_whose_token_is_needed_and_stops_cleanly(stop, tmp_path):
+    async with serving("echo", "--port", 0, cwd=tmp_path) as (process, link):
         url, token = link.split("/#token=")
         assert url.startswith("http://127.0.0.1:") and len(token) >= 32
         async with User(url, token) as owner, User(url, token[:-1]) as stranger:

@@ -14,6 +14,7 @@ from treadle.agent import Agent
 from treadle.errors import Forbidden
 from treadle.runtime.host import resolved
 from treadle.types import Pending, Principal
+from treadle.types.ids import MCP_PREFIX
 from treadle.web.controller import Action, ChatController
 from treadle.web.guard import read_json
 from treadle.web.snapshot import Show
@@ -96,7 +97,8 @@ class Visit:
                 started = (await self._chat(started.parent).session.state()).started
         except Forbidden:
             started = None
-        if not started or started.parent or started.agent != self.site.agent.name:
+        own = started and not started.parent and started.agent == self.site.agent.name
+        if not own or id.startswith(MCP_PREFIX):
             raise HTTPException(404, f"You have no session {id!r}.")
         return chat
 
