@@ -48,7 +48,7 @@ def parse():
     add("--max-takeover", type=positive, default=20, help="seconds")
     add("--careless", action="store_true", help="call the tools idempotent, which they are not")
     add = command(throughput, "Measure turns a second, with one worker and with two.")
-    add("--sessions", type=positive, default=200)
+    add("--sessions", type=positive, default=50, help="in each of four rounds")
     return parser.parse_args(sys.argv[1:] or ["up"])
 
 

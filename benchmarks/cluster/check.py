@@ -5,12 +5,12 @@ import signal
 import sys
 import time
 from collections import Counter, defaultdict
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from itertools import pairwise
 
 from benchmarks.cluster.desk import REFERENCE, Ledger, desk, stubborn_model
 from tests.support.server import Server
-from treadle import ApprovalClosed, StoreError
+from treadle import ApprovalClosed, StoreError, TurnEnded, TurnPaused
 from treadle.workers import Temporal
 
 ORDERS = ("ship", "ship", "refund", "ship")
@@ -106,11 +106,20 @@ class Customers:
         return True
 
     async def _see_through(self, session):
-        while (result := await session.wait()).status == "waiting":
+        while (result := await self._stopped(session)).status == "waiting":
             for request in result.pending:
                 with suppress(ApprovalClosed):
                     await self._decide(session, request)
         return result
+
+    async def _stopped(self, session):
+        """`wait` alone would dispatch the session again, and so hide a lost wake-up."""
+        if not (state := await session.state()).idle:
+            async with aclosing(session.follow(state.seq)) as events:
+                async for event in events:
+                    if isinstance(event, TurnEnded | TurnPaused) and (await session.state()).idle:
+                        break
+        return await session.wait()
 
     async def _decide(self, session, request):
         """As a person would: a call whose outcome is unknown is first looked up in the books."""

@@ -5,6 +5,7 @@ import os
 import random
 import string
 import time
+from collections import Counter
 from pathlib import Path
 
 import psycopg
@@ -87,17 +88,30 @@ async def converse(agent, prefix, sessions):
 
 
 async def throughput(cluster, options):
-    figures, workers, turns = {}, [], options.sessions * TURNS
+    """Rounds of one and of two workers alternate, so that a drifting machine favours neither."""
+    totals, workers = {1: Counter(), 2: Counter()}, []
     async with shop(cluster.store, Temporal(cluster.temporal.address)) as agent:
-        for name in ("one_worker", "two_workers"):
-            workers += await cluster.workers(1, REFERENCE)
-            await converse(agent, f"warm-{name}", min(options.sessions, 10))
+        for number, count in enumerate((1, 2, 2, 1)):
+            if len(workers) < count:
+                workers += await cluster.workers(1, REFERENCE)
+                await converse(agent, f"warm-{number}", 5)
+            elif len(workers) > count:
+                (leaving := workers.pop().process).terminate()
+                await asyncio.to_thread(leaving.wait)
             before, began = counters(cluster, workers), time.monotonic()
-            await converse(agent, name, options.sessions)
-            seconds, after = time.monotonic() - began, counters(cluster, workers)
-            figures[name] = {
-                "turns_per_s": round(turns / seconds, 1),
-                "steps_per_s": round(turns * STEPS / seconds),
-                "per_step": {k: round((after[k] - before[k]) / turns / STEPS, 1) for k in after},
-            }
-    return figures, True
+            await converse(agent, number, options.sessions)
+            totals[count].update(seconds=time.monotonic() - began, turns=options.sessions * TURNS)
+            totals[count].update(counters(cluster, workers))
+            totals[count].subtract(before)
+    return {"one_worker": rates(totals[1]), "two_workers": rates(totals[2])}, True
+
+
+def rates(total):
+    seconds, turns = total.pop("seconds"), total.pop("turns")
+    cpu = sum(value for name, value in total.items() if name.endswith("cpu_ms")) / 1000
+    return {
+        "turns_per_s": round(turns / seconds, 1),
+        "steps_per_s": round(turns * STEPS / seconds),
+        "cores_used": round(cpu / seconds, 1),
+        "per_step": {name: round(value / turns / STEPS, 1) for name, value in total.items()},
+    }

@@ -140,7 +140,7 @@ async def test_what_was_never_dispatched_runs_with_the_next_send(
 
 async def test_a_run_with_no_worker_ends_and_keeps_its_message(make_agent, notes, worker):
     session = make_agent(notes, busy_timeout=0.1).session("s")
-    with pytest.raises(SessionBusy, match="No worker"):
+    with pytest.raises(SessionBusy, match="treadle worker"):
         await session.run("Hi.")
     assert (await notes.serve(worker, session.wait())).text == "Done."
 

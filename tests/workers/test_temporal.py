@@ -8,8 +8,9 @@ from temporalio.client import WorkflowExecutionStatus
 from tests.support.server import Call
 from tests.support.temporal import free_port, temporal  # noqa: F401
 from tests.support.waiting import until
-from treadle import ConfigError, LimitReached, Principal, StoreError, TurnEnded
+from treadle import ConfigError, LimitReached, Principal, Replied, StoreError, TurnEnded
 from treadle.sessions.stores.memory import MemoryStore
+from treadle.sessions.stores.sqlite import SqliteStore
 from treadle.workers import Temporal, Worker
 from treadle.workers.temporal import workflow_id
 from treadle.workers.workflow import MAX_HISTORY
@@ -70,8 +71,9 @@ async def test_a_waiting_turn_holds_no_worker(server, sender, start_worker, work
 async def test_a_message_outlasts_its_sender(make_agent, sender, dispatcher, start_worker):
     await sender.session("s").send("Hi.")
     await sender.aclose(grace=0)
+    onlooker = make_agent(dispatcher)
     await start_worker()
-    assert (await make_agent(dispatcher).session("s").wait()).text == "Done."
+    assert await until(lambda: endings(onlooker.session("s")), 90) == ["completed"]
 
 
 async def test_no_wake_up_is_lost_as_a_workflow_ends(sender, start_worker):
@@ -126,12 +128,15 @@ async def test_a_worker_stops_between_steps(server, sender, start_worker, wareho
     assert [request.system for request in server.requests] == ["First.", "Second."]
 
 
-async def test_a_turn_that_always_fails_is_ended(sender, start_worker, workflow):
-    def refresh(principal):
-        raise ConnectionError("The directory at secret.example is down.")
+async def test_a_turn_that_always_fails_is_ended(sender, start_worker, workflow, tmp_path):
+    class Failing(SqliteStore):
+        async def append(self, session, events, **options):
+            if any(isinstance(event, Replied) for event in events):
+                raise StoreError("The secret reply does not fit.")
+            return await super().append(session, events, **options)
 
-    await start_worker(refresh_principal=refresh)
-    running = asyncio.create_task(sender.run("Hi.", session="s", principal=Principal("ann")))
+    await start_worker(store=Failing(str(tmp_path / "sessions.db")))
+    running = asyncio.create_task(sender.run("Hi.", session="s"))
     await until(lambda: sender.session("s").events())
 
     async def last_failure():
@@ -140,7 +145,7 @@ async def test_a_turn_that_always_fails_is_ended(sender, start_worker, workflow)
 
     await asyncio.sleep(1)
     failure = await until(last_failure)
-    assert b"ConnectionError" in failure
+    assert b"StoreError" in failure
     assert b"secret" not in failure
     with pytest.raises(LimitReached, match="again and again"):
         await running
@@ -168,7 +173,7 @@ async def test_work_goes_on_through_and_after_an_outage(
     warehouse.open.set()
     assert (await running).status == "completed"
     await asyncio.to_thread(temporal.start)
-    assert (await sender.session("late").wait()).text == "Done."
+    assert await until(lambda: endings(sender.session("late")), 90) == ["completed"]
     assert await worker.problem() is None
 
 
