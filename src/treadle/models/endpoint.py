@@ -96,8 +96,6 @@ class Endpoint(Backend):
                 if not _arose_in_reading(error):
                     raise
                 failed = self._attributed(unreadable(error), request)
-            finally:
-                reply.emit = None  # Parsers hold cycles, which must not keep a whole run alive.
             raise failed  # Out here it has no context, in which a key could still be found.
 
         return attempt

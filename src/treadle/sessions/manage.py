@@ -16,6 +16,8 @@ from treadle.types import events as log
 from treadle.types.ids import SessionId, new_id
 from treadle.types.messages import Text
 
+_Family = dict[SessionId | None, list[SessionId]]
+
 _requests: WeakKeyDictionary[Store, dict[SessionInfo, list[log.Pending]]] = WeakKeyDictionary()
 """What each waiting session held as of a row of the index, so that only changed logs are read."""
 
@@ -63,9 +65,11 @@ async def export_session(store: Store, session: str) -> bytes:
     """One JSON document with the whole log, and those of its sub-agents."""
     from treadle.sessions.stores.codec import FORMAT, encode
 
+    family = await _family(store, [SessionId(session)])
+
     async def export(id: SessionId) -> _Export:
         lines = b",\n".join(map(encode, await _existing(store, id)))
-        children = [await export(child.id) for child in await store.sessions(parent=id)]
+        children = [await export(child) for child in family.get(id, ())]
         return _Export(FORMAT, id, msgspec.Raw(b"[\n%b\n]" % lines), children)
 
     return msgspec.json.encode(await export(SessionId(session))) + b"\n"
@@ -107,13 +111,17 @@ def _logs_in(
 
 async def delete_session(store: Store, session: str) -> None:
     """Remove a session and those of its sub-agents. One that is running is refused."""
-    session = SessionId(session)
+    await _delete(store, SessionId(session), None)
+
+
+async def _delete(store: Store, session: SessionId, family: _Family | None) -> None:
     claim = await store.claim(session)
     if not claim:
         raise SessionBusy(f"Session {session!r} is running. Cancel it before you delete it.")
     try:
-        for child in await store.sessions(parent=session):
-            await delete_session(store, child.id)
+        family = await _family(store, [session]) if family is None else family
+        for child in family.get(session, ()):
+            await _delete(store, child, family)
         await store.delete(session)
     finally:
         await store.release(claim)
@@ -121,14 +129,15 @@ async def delete_session(store: Store, session: str) -> None:
 
 async def delete_idle_sessions(store: Store, seconds: float) -> list[SessionId]:
     """Remove sessions with no event for this long, except those that run or await a decision."""
-    deleted, before = [], time.time() - seconds
-    for info in await store.sessions(before=before):
+    deleted, idle = [], await store.sessions(before=time.time() - seconds)
+    family = await _family(store, [info.id for info in idle])
+    for info in idle:
         if await store.read(info.id, info.seq):  # It has woken since it was listed.
             continue
         if info.waiting and (await Log(store, info.id).refresh()).pending:
             continue
         try:
-            await delete_session(store, info.id)
+            await _delete(store, info.id, family)
         except SessionBusy:
             continue
         deleted.append(info.id)
@@ -149,6 +158,17 @@ async def pending_requests(
             now = time.time()
             found += [it for it in known[info] if it.expires_at > now]
     return sorted(found, key=lambda request: request.asked_at)
+
+
+async def _family(store: Store, parents: list[SessionId]) -> _Family:
+    """The children of these sessions, and theirs, with one look-up for each generation."""
+    family: _Family = {}
+    while parents:
+        children = await store.children(parents)
+        for child in children:
+            family.setdefault(child.parent, []).append(child.id)
+        parents = [child.id for child in children if child.id not in family]
+    return family
 
 
 async def _existing(store: Store, session: str) -> list[log.Event]:

@@ -128,6 +128,10 @@ class Store(ABC):
         only an `owner`'s, only the `waiting`, or only those last updated `before` a time.
         """
 
+    async def children(self, parents: Sequence[SessionId]) -> list[SessionInfo]:
+        """Those of several sessions. A store with no index of them can do it in one pass."""
+        return [child for parent in parents for child in await self.sessions(parent=parent)]
+
     @abstractmethod
     async def delete(self, session: SessionId) -> None:
         """Remove a log for good. The caller holds its claim."""

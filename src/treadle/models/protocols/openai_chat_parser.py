@@ -157,7 +157,7 @@ class ChatParser(Parser):
 
     def finish(self) -> None:
         reply = self.reply
-        self._text.flush()
+        self._text.close()
         self._calls.finish()
         if self._searches:
             reply.usage = replace(reply.usage, web_search_requests=len(self._searches))

@@ -142,7 +142,7 @@ class ResponsesParser(Parser):
         reply.billed = billed(usage)
 
     def finish(self) -> None:
-        self._text.flush()
+        self._text.close()
 
     def _start(self, index: int | None, item: Json) -> Block:
         name, id = item.get("name") or "", item.get("call_id") or ""

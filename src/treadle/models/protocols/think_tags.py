@@ -24,6 +24,11 @@ class ThinkTags:
             self.feed = self._text
             self.feed(held)
 
+    def close(self) -> None:
+        """Flush, and undo the reference cycles that would keep a reply's pieces in memory."""
+        self.flush()
+        self.feed = self._reasoning = self._text
+
     def _opening(self, piece: str) -> None:
         self._held += piece
         start = self._held.lstrip()

@@ -40,7 +40,7 @@ def file_name(session: str) -> str:
     return f"{hint}~{digest(session)}.jsonl"
 
 
-class JsonlStore(ThreadedStore[Backend]):
+class JsonlStore(ThreadedStore["_Folder"]):
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(folder)
         self.files = (os.path.realpath(folder),)
@@ -61,6 +61,10 @@ class JsonlStore(ThreadedStore[Backend]):
         from treadle.sessions.stores.sqlite import SqliteStore
 
         return SqliteStore(os.path.join(self.path, ".rates.db"))
+
+    async def children(self, parents: Sequence[SessionId]) -> list[SessionInfo]:
+        wanted, rows = set(parents), await self._run(_Folder.rows)
+        return [info for info in rows if info.parent in wanted]
 
     async def take(self, key: str, limit: int, seconds: float) -> float:
         return await self._rates.take(key, limit, seconds)
@@ -186,6 +190,9 @@ class _Folder(Backend):
         before: float | None,
         limit: int | None,
     ) -> list[SessionInfo]:
+        return selected(self.rows(), owner, parent, waiting, before)[:limit]
+
+    def rows(self) -> list[SessionInfo]:
         index = {}
         try:
             names = [name for name in os.listdir(self._path) if name.endswith(".jsonl")]
@@ -196,8 +203,7 @@ class _Folder(Backend):
                 stamp, known = _stamp(os.path.join(self._path, name)), self._index.get(name)
                 index[name] = known if known and known[0] == stamp else (stamp, self._info(name))
         self._index = index
-        rows = (info for _, info in index.values() if info and info.seq)
-        return selected(rows, owner, parent, waiting, before)[:limit]
+        return [info for _, info in index.values() if info and info.seq]
 
     def _info(self, name: str) -> SessionInfo | None:
         try:

@@ -69,11 +69,18 @@ class MemoryStore(Store):
         before: float | None = None,
         limit: int | None = None,
     ) -> list[SessionInfo]:
+        return selected(self._rows(), owner, parent, waiting, before)[:limit]
+
+    async def children(self, parents: Sequence[SessionId]) -> list[SessionInfo]:
+        wanted = set(parents)
+        return [info for info in self._rows() if info.parent in wanted]
+
+    def _rows(self) -> list[SessionInfo]:
         with self._lock:
             for session, log in self._logs.items():  # Brought up to date here, off a run's path.
                 info = self._index.get(session) or SessionInfo(id=session)
                 self._index[session] = info.after(log[info.seq :])
-            return selected(self._index.values(), owner, parent, waiting, before)[:limit]
+            return list(self._index.values())
 
     async def delete(self, session: SessionId) -> None:
         with self._lock:
