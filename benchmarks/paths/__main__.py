@@ -5,7 +5,7 @@ import json
 import platform
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
@@ -36,15 +36,21 @@ def measure(names, peers_python, repeats, tiny):
                 return stack.enter_context(TemporalServer()).address
             return postgres().schema() if "postgres" in name else None
 
-        @cache
-        def process(runtime):
+        def start(runtime):
             python = peers_python if runtime in PEERS else sys.executable
-            return stack.enter_context(child(folder, "timing", runtime, *urls, python=python))
+            return child(folder, "timing", runtime, *urls, python=python)
+
+        @cache
+        def lasting(runtime):
+            return stack.enter_context(start(runtime))
 
         def ask(runtime, name, size):
-            timing = process(runtime)
-            print(json.dumps([name, size, repeats, service(name)]), file=timing.stdin, flush=True)
-            return json.loads(timing.stdout.readline())
+            # A large log leaves the heap scattered, which would double the cost of the next.
+            alone = name.startswith("log/") and not tiny
+            with start(runtime) if alone else nullcontext(lasting(runtime)) as timing:
+                print(json.dumps([name, size, repeats, service(name)]), file=timing.stdin)
+                timing.stdin.flush()
+                return json.loads(timing.stdout.readline())
 
         for name in names:
             case = CASES[name]
@@ -75,7 +81,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.paths", description=__doc__)
     parser.add_argument("--only", default="", help="parts of names, or globs, comma-separated")
     parser.add_argument("--peers", type=Path, help="a Python that has requirements.txt installed")
-    parser.add_argument("--repeat", type=int, default=15, help="the most repeats of a path")
+    parser.add_argument("--repeat", type=int, default=10, help="the most repeats of a path")
     parser.add_argument("--tiny", action="store_true", help="only a tenth of the usual size")
     parser.add_argument("--json", type=Path, help="write the JSON here instead of printing it")
     options = parser.parse_args(arguments)

@@ -59,7 +59,7 @@ def arguments(**fields) -> Case:
 
 
 def turns(store: str) -> Case:
-    return Case(10, "turns", lambda n: Job(Plan(steps=1, answer=100), store=store, turns=n))
+    return Case(5, "turns", lambda n: Job(Plan(steps=1, answer=100), store=store, turns=n))
 
 
 def each(names, cases: Callable[[str], dict[str, Case]]) -> dict[str, Case]:
@@ -105,6 +105,7 @@ CASES = {
             "log/{}/fork": Case(1000, "events", "logs.fork", (store,)),
             "log/{}/export": Case(1000, "events", "logs.export", (store,)),
             "log/{}/list": Case(100, "sessions", "logs.listing", (store,)),
+            "log/{}/prune": Case(50, "sessions", "logs.pruning", (store,)),
         },
     ),
     "log/sqlite/turn-elsewhere": Case(1000, "events", "logs.turn_elsewhere"),

@@ -6,7 +6,7 @@ from itertools import chain
 
 from benchmarks.paths.features import agent_for, following
 from benchmarks.paths.workload import Job, Plan
-from treadle import Agent, export_session
+from treadle import Agent, delete_idle_sessions, export_session
 from treadle.sessions.stores.codec import decode, encode
 
 PLAN = Plan(steps=3, answer=200)
@@ -102,5 +102,20 @@ async def listing(place, size, store):
 
         async def work():
             assert len(await agent.sessions(limit=20)) == min(20, size + 1)
+
+        yield work
+
+
+@asynccontextmanager
+async def pruning(place, size, store):
+    """Adding that many sessions, and then deleting them by age."""
+    async with agent_for(place, Job(store=store)) as agent:
+        first, _ = await sample(agent)
+        kept = agent.session("sample").store
+
+        async def work():
+            for number in range(size):
+                await kept.append(f"s{number}", first, after=0)
+            assert len(await delete_idle_sessions(kept, seconds=0)) >= size
 
         yield work

@@ -124,28 +124,32 @@ async def openai_agents(place, job):
         tools=[agents.function_tool(function) for function in job.functions()],
         output_type=Invoice if job.plan.rows else None,
     )
-    content = [{"type": "input_text", "text": job.plan.prompt}] + [
-        {"type": "input_image", "image_url": f"data:image/png;base64,{b64encode(data).decode()}"}
-        for data in job.images()
-    ]
-    prompt = [{"role": "user", "content": content}] if job.image else job.plan.prompt
+    images = job.images()
+
+    def prompt():
+        """It takes images as URLs, where the others take bytes."""
+        urls = (f"data:image/png;base64,{b64encode(data).decode()}" for data in images)
+        content = [{"type": "input_image", "image_url": url} for url in urls]
+        text = {"type": "input_text", "text": job.plan.prompt}
+        return [{"role": "user", "content": [text, *content]}] if images else job.plan.prompt
+
     path, sessions = place.store("sqlite") if job.store == "sqlite" else ":memory:", {}
 
     async def whole(session):
-        return (await agents.Runner.run(agent, prompt, max_turns=100)).final_output
+        return (await agents.Runner.run(agent, prompt(), max_turns=100)).final_output
 
     async def streamed(session):
         if session and session not in sessions:
             sessions[session] = agents.SQLiteSession(session, path)
         run = agents.Runner.run_streamed(
-            agent, prompt, max_turns=100, session=sessions.get(session)
+            agent, prompt(), max_turns=100, session=sessions.get(session)
         )
         async for _ in run.stream_events():
             pass
         return run.final_output
 
     def blocking(session):
-        return agents.Runner.run_sync(agent, prompt, max_turns=100).final_output
+        return agents.Runner.run_sync(agent, prompt(), max_turns=100).final_output
 
     yield choose(job, blocking, streamed, whole)
     for session in sessions.values():

@@ -19,9 +19,9 @@ from benchmarks.paths.catalogue import CASES, Place
 from benchmarks.paths.isolation import allow_only_loopback
 from benchmarks.paths.peers import PEERS, Unsupported
 
-PATIENCE = 1.5
-"""Seconds after which a path is not repeated again."""
-TIME_LIMIT = 150
+BUDGET = 0.4
+"""CPU seconds of repeats, past the first, after which there are no more."""
+TIME_LIMIT = 600
 SYNC_THREAD = ThreadPoolExecutor(1)
 
 
@@ -59,12 +59,11 @@ def prepare(runtime, place, name, size):
 
 
 async def least(prepared, repeats: int) -> float:
-    """Milliseconds of the cheapest repeat. The first also warms up, so there are at least two."""
+    """Milliseconds of the cheapest repeat. The first also warms up, so it gets a second."""
     samples = []
     async with asyncio.timeout(TIME_LIMIT), prepared as work:
         gc.collect()
-        deadline = time.monotonic() + PATIENCE
-        while len(samples) < repeats and (len(samples) < 2 or time.monotonic() < deadline):
+        while len(samples) < repeats and sum(samples[1:]) < BUDGET:
             began = cpu()
             await work()
             samples.append(cpu() - began)
