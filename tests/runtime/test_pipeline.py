@@ -336,3 +336,13 @@ async def test_a_stranger_learns_nothing_from_a_session_that_begins_or_is_begun_
         await agent.run(text, session="s", principal=ann)
     with pytest.raises(StoreError, match="deleted"):
         await anext(events)
+
+
+async def test_an_unusable_signature_is_a_config_error_on_every_surface(make_agent, server):
+    def send(to: asyncio.Lock) -> None: ...
+
+    agent = make_agent(tools=[send])
+    for attempt in (agent.run("Go"), agent.call("send", {"to": 1})):
+        with pytest.raises(ConfigError, match=r"send.*to"):
+            await attempt
+    assert server.requests == []

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from threading import get_ident
 
-from treadle.errors import Forbidden, ToolError, unknown_name
+from treadle.errors import ConfigError, Forbidden, ToolError, unknown_name
 from treadle.runtime.host import logger, resolved
 from treadle.runtime.turn import Turn
 from treadle.sessions.state import CallState
@@ -68,6 +68,8 @@ def validate(turn: Turn, call: CallState, tool: Tool, raw: Arguments) -> Job:
             plain = raw
     except ToolError as error:
         raise Refusal("invalid", str(error)) from None
+    except ConfigError:
+        raise  # The tool itself is unusable, which no other arguments would mend.
     except Exception as error:  # A user's own validator.
         logger.exception("Validating the arguments of %s failed", tool.name)
         raise Refusal("invalid", f"The arguments caused a {type(error).__name__}.") from None

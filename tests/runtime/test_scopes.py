@@ -1,0 +1,27 @@
+import asyncio
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from treadle import Agent, ConfigError, Principal, tool
+
+NAMES = ["a", "ab", "a.b", "a.b.c", "read", "A"]
+AGENT = Agent("m", tools=[tool(lambda: 1, name=name, read_only=name == "ab") for name in NAMES])
+GRANTS = {f"tool:{name}": [name] for name in NAMES} | {
+    "tools:*": NAMES,
+    "tools:read": ["ab"],
+    "tools:a.*": ["a.b", "a.b.c"],
+    "tools:a.b.*": ["a.b.c"],
+}
+pieces = st.sampled_from(["tool", "tools", ":", ".", "*", " ", "\n", *NAMES]) | st.characters()
+starts = st.sampled_from(["", "tool:", "tools:"])
+
+
+@given(st.builds(lambda start, rest: start + "".join(rest), starts, st.lists(pieces, max_size=5)))
+def test_any_text_is_refused_or_grants_exactly_what_it_spells(scope):
+    try:
+        granted = asyncio.run(AGENT.available_tools(Principal("ann", [scope])))
+    except ConfigError:
+        assert scope not in GRANTS
+    else:
+        assert [each.name for each in granted] == GRANTS.get(scope, [])
