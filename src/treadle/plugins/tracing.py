@@ -1,8 +1,10 @@
 """OpenTelemetry spans for runs, requests and calls, under the GenAI conventions."""
 
+from __future__ import annotations
+
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -23,9 +25,8 @@ from treadle.types import (
     Usage,
 )
 
-with needs_extra("otel"):
-    from opentelemetry import trace
-    from opentelemetry.trace import Span, SpanKind, StatusCode
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
 
 _PROVIDERS = {
     "azure": "azure.ai.openai",
@@ -45,10 +46,12 @@ class Tracing:
         tracer_provider: By default the global one.
     """
 
-    def __init__(
-        self, content: bool = False, tracer_provider: trace.TracerProvider | None = None
-    ) -> None:
+    def __init__(self, content: bool = False, tracer_provider: Any = None) -> None:
+        with needs_extra("otel"):
+            from opentelemetry import trace
+
         self._content = content
+        self._kinds = trace.SpanKind
         self._tracer = trace.get_tracer("treadle", tracer_provider=tracer_provider)
 
     def setup(self, host: Host) -> None:
@@ -82,7 +85,7 @@ class Tracing:
         self, turn: Turn, request: Request, send: Callable[[Request], Awaitable[Reply]]
     ) -> Reply:
         name = (request.model or turn.model).name
-        with self._span("chat", name, turn.session, SpanKind.CLIENT) as span:
+        with self._span("chat", name, turn.session) as span:
             if not span.is_recording():
                 return await send(request)
             _set_request(span, turn, request)
@@ -128,12 +131,10 @@ class Tracing:
             yield span
 
     @contextmanager
-    def _span(
-        self, operation: str, subject: str, session: str, kind: SpanKind = SpanKind.INTERNAL
-    ) -> Iterator[Span]:
+    def _span(self, operation: str, subject: str, session: str) -> Iterator[Span]:
         with self._tracer.start_as_current_span(
             f"{operation} {subject}",
-            kind=kind,
+            kind=self._kinds.CLIENT if operation == "chat" else self._kinds.INTERNAL,
             attributes={"gen_ai.operation.name": operation, "gen_ai.conversation.id": session},
             record_exception=False,  # An exception's text may hold secrets.
             set_status_on_exception=False,
@@ -154,6 +155,8 @@ def _set(span: Span, prefix: str, **values: Any) -> None:
 
 
 def _fail(span: Span, kind: str) -> None:
+    from opentelemetry.trace import StatusCode
+
     span.set_attribute("error.type", kind)
     span.set_status(StatusCode.ERROR)
 
