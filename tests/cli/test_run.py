@@ -65,7 +65,14 @@ def test_a_new_agent_works_as_it_is_made(treadle, server, tmp_path):
     assert (folder / "system.md").read_text() == "Edited."
 
 
-@pytest.mark.parametrize("name", ["../out", "a/b", "echo", ""])
+def test_create_takes_a_path(treadle, tmp_path):
+    assert "treadle run ./agents/mine " in treadle("create", "./agents/mine").out
+    assert treadle("call", "./agents/mine", "count_words", "a b").out == "2\n"
+    assert (tmp_path / "agents/mine/system.md").exists()
+    assert not Path(os.environ["XDG_DATA_HOME"], "treadle/agents").exists()
+
+
+@pytest.mark.parametrize("name", ["a/..", "./my agent", "..", "echo", ""])
 def test_create_refuses_a_name_that_could_not_be_run(treadle, name):
     assert treadle("create", name).code == 1
     assert not Path(os.environ["XDG_DATA_HOME"], "treadle").exists()

@@ -1,6 +1,9 @@
 """`treadle create`."""
 
+import os
 import re
+import shlex
+from pathlib import Path
 
 from treadle.agent.places import BUILT_IN, tools_root
 from treadle.errors import ConfigError
@@ -35,15 +38,16 @@ def create(name: str, /) -> None:
     """Make a folder agent to edit.
 
     Args:
-        name: The folder to make under TOOLS_ROOT, which is by default in your data folder.
+        name: A name, for a folder under TOOLS_ROOT in your data folder, or a path such as ./desk.
     """
-    if not re.fullmatch(r"\w[\w-]{0,63}", name):
+    is_path = bool(os.path.dirname(name))
+    folder = Path(name).expanduser().absolute() if is_path else tools_root() / name
+    if not re.fullmatch(r"\w[\w-]{0,63}", folder.name if is_path else name):
         raise ConfigError(
             f"{name!r:.80} cannot name an agent. Use up to 64 letters, digits, _ or -."
         )
-    if (BUILT_IN / name.lower()).exists():
+    if not is_path and (BUILT_IN / name.lower()).exists():
         raise ConfigError(f"{name} is a built-in agent. Choose another name.")
-    folder = tools_root() / name
     try:
         folder.mkdir(parents=True)
     except FileExistsError:
@@ -52,4 +56,4 @@ def create(name: str, /) -> None:
     (folder / "tools.py").write_text(TOOLS, encoding="utf-8")
     print(f"Made {folder}")
     print("Edit its system.md and tools.py, or try it as it is:")
-    print(f'  treadle run {name} "What time is it?"')
+    print(f'  treadle run {shlex.quote(name)} "What time is it?"')
