@@ -167,3 +167,12 @@ async def test_a_handler_gets_validated_arguments_by_keyword_and_the_context():
     assert await declared.execute(declared.validate({"unit": "C"}), Context(deps="x")) == "x C 1"
     with pytest.raises(ToolError, match="unit"):
         declared.validate({"unit": "K"})
+
+
+def test_an_image_gets_the_type_that_its_bytes_show():
+    photo, unknown = b"\xff\xd8\xff\xe0" + bytes(20), bytes(20)
+    (message,) = render([Image(photo, name="cat.jpg"), Image(unknown, "image/heic")]).messages
+    assert message.parts == (
+        Image(photo, "image/jpeg", name="cat.jpg"),
+        Image(unknown, "image/heic"),
+    )

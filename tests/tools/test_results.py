@@ -150,3 +150,7 @@ def test_clipping_keeps_the_head_and_the_tail():
     assert clip("short", 5, "More.") == "short"
     clipped = clip("head" + "." * 5_000_000 + "ft", 6, "Ask for more.")
     assert clipped == "head\n[5,000,000 characters left out. Ask for more.]\nft"
+
+
+def test_a_returned_image_gets_the_type_that_its_bytes_show():
+    assert to_content(Image(b"GIF89a...")) == (Image(b"GIF89a...", "image/gif"),)

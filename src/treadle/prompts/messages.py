@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from treadle.errors import ConfigError, unknown_name
 from treadle.prompts.components import flatten
+from treadle.tools.results import truly_typed
 from treadle.types.data import encodable
 from treadle.types.messages import File, Image, Message, Part, Role, Text, ToolCall, ToolResult
 
@@ -61,10 +62,10 @@ def _part(item: object, role: str) -> Part:
     part: Part = item
     if type(part) is Text:
         return replace(part, text=encodable(part.text))
-    if isinstance(part, Image | File) and not (
-        isinstance(part.data, bytes) and (part.data or part.url)
-    ):
-        raise ConfigError(f"{type(part).__name__} takes the bytes of a file, or url=.")
+    if isinstance(part, Image | File):
+        if not (isinstance(part.data, bytes) and (part.data or part.url)):
+            raise ConfigError(f"{type(part).__name__} takes the bytes of a file, or url=.")
+        return truly_typed(part)
     return part
 
 

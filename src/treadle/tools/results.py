@@ -112,6 +112,13 @@ def _media_in(data: bytes | bytearray) -> Content | None:
     return None
 
 
+def truly_typed(media: Image | File) -> Image | File:
+    """An image gets the type that its bytes show, since a provider may refuse any other."""
+    if type(media) is Image and type(found := _media_in(media.data[:12])) is Image:
+        return msgspec.structs.replace(media, media_type=found.media_type)
+    return media
+
+
 def _sendable(media: Image | File) -> Content:
     """Structs check no types when they are made, but the log does when it is read."""
     if not media.data and not media.url:
@@ -119,7 +126,7 @@ def _sendable(media: Image | File) -> Content:
     labels = {name: getattr(media, name) for name in ("media_type", "url", "name")}
     texts = {name: storable(str(label)) for name, label in labels.items() if label is not None}
     kind = Image if isinstance(media, Image) else File
-    return kind(bytes(memoryview(media.data)), **texts)
+    return truly_typed(kind(bytes(memoryview(media.data)), **texts))
 
 
 def storable(text: str) -> str:
