@@ -120,6 +120,7 @@ async def many_chats(http, provider, pid, chats, seconds):
     done = await asyncio.gather(
         *(chat(http, provider, text, size, 2 * n / chats) for n, text in enumerate(texts))
     )
+    cpu, took = cpu_seconds(pid) - cpu, time.monotonic() - began
     lags = [lag for own, _, _ in done for lag in own]
     percentiles = statistics.quantiles(lags, n=100)
     peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]
@@ -131,7 +132,8 @@ async def many_chats(http, provider, pid, chats, seconds):
         "lag_p99_ms": round(percentiles[98] * 1000),
         "lag_max_ms": round(max(lags) * 1000),
         "peak_mb": round(int(peak) * 1024 / 1e6),
-        "cores_used": round((cpu_seconds(pid) - cpu) / (time.monotonic() - began), 2),
+        "cores_used": round(cpu / took, 2),
+        "cpu_us_per_delta": round(cpu / len(lags) * 1e6),
         "load_before": round(load, 1),
         "load_after": round(os.getloadavg()[0], 1),
     }

@@ -27,7 +27,7 @@ function App() {
 
   return (
     <main>
-      {state.messages.map((message) => <Message key={message.id} message={message} />)}
+      {state.messages.map((message) => <Message key={`${message.role} ${message.id}`} message={message} />)}
       {state.text && <p>{state.text}</p>}
       {state.pending.filter((request) => request.can_approve).map((request) => (
         <p key={request.id}>

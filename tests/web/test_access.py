@@ -1,10 +1,20 @@
+import json
+
 import pytest
 
-from treadle import Agent, ConfigError, Principal, ToolCall
+from treadle import Agent, ConfigError, Principal, ScriptedModel, ToolCall, tool
 from treadle.types.ids import MCP_PREFIX
-from treadle.web import api, create_app
+from treadle.web import create_app
 
 JSON = {"content-type": "application/json"}
+
+
+def ag_ui(content):
+    return {
+        "threadId": "t",
+        "runId": "r",
+        "messages": [{"id": "m", "role": "user", "content": content}],
+    }
 
 
 @pytest.mark.parametrize(
@@ -105,22 +115,55 @@ async def test_an_approver_sees_the_request_and_nothing_else(serve, model, refun
     assert "bob" in [getattr(e, "by", "") for e in await site.agent.session(session).events()]
 
 
-async def test_a_stream_ends_when_its_user_is_signed_out(serve, model, monkeypatch):
-    monkeypatch.setattr(api, "_RECHECK_SECONDS", 0)
+@pytest.mark.parametrize("protocol", ["own", "ag-ui"])
+async def test_a_stream_ends_when_its_user_is_signed_out(serve, monkeypatch, protocol):
+    monkeypatch.setattr("treadle.web.site._RECHECK_SECONDS", 0.01)
     users = [Principal("alice")]
     site = await serve(authenticate=lambda request: users[-1])
-    async with site.alice.watch(await site.alice.start()) as view:
-        await view.until(lambda: view.phase)
+    request = ("GET", f"/sessions/{await site.alice.start()}/events")
+    if protocol == "ag-ui":
+        request = ("POST", "/ag-ui")
+    async with site.alice.stream(*request, json=ag_ui("Hello")) as response:
         users.append(None)
-        model.reply("Too late.")
-        with pytest.raises(StopAsyncIteration):
-            await view.until(lambda: "Too late." in view.received)
+        await response.aread()  # The model never answers, so nothing else would end it.
+    assert response.status_code == 200
+
+
+async def test_a_sub_agents_session_shows_nothing_that_is_redacted(serve, model, tools):
+    @tool(name="refund")
+    def namesake() -> None:
+        """Has no secrets."""
+
+    script = [ToolCall("1", "refund", {"cents": ["private"], "note": "private"}), "No."]
+    clerk = Agent(ScriptedModel(*script), name="clerk", tools=tools).as_tool(redact=["task"])
+    site = await serve({"tools": [clerk, namesake]})
+    model.reply(ToolCall("1", "clerk", {"task": "A private task"}))
+    model.reply("Done.")
+    call = (await site.alice.settled(await site.alice.start())).messages[1]
+    path = f"/sessions/sub-{call['id']}/messages"
+    inner, reply = (await site.alice.get(path)).json()["messages"]
+    assert (inner["arguments"]["note"], reply["text"]) == ("[redacted]", "No.")
+    assert "private" not in inner["result"] and (await site.bob.get(path)).status_code == 404
+
+
+@pytest.mark.parametrize("depth", [100, 300, 600, 900])
+async def test_a_deeply_nested_answer_is_no_server_error(serve, model, depth):
+    site = await serve()
+    model.reply(ToolCall("1", "locate", {}))
+    session = await site.alice.start()
+    id = (await site.alice.settled(session, "waiting")).pending[0]["id"]
+    body = b'{"result": %b}' % (b"[" * depth + b"]" * depth)
+    response = await site.alice.post(
+        f"/sessions/{session}/answers/{id}", content=body, headers=JSON
+    )
+    assert response.status_code < 500
 
 
 async def test_a_bad_body_gets_a_4xx_that_names_the_cause(serve, model):
     site = await serve(max_body=300_000)
     session = await site.alice.start()
     deep = b"[" * 100_000 + b"]" * 100_000
+    files = [{"type": "document", "source": {"value": "YQ==", "mimeType": "text/plain"}}] * 21
 
     async def endless():
         for _ in range(31):
@@ -144,6 +187,9 @@ async def test_a_bad_body_gets_a_4xx_that_names_the_cause(serve, model):
         ("/sessions/%00/stop", b"{}", 404, "no such session"),
         ("/ag-ui", b"{}", 422, "threadId"),
         ("/ag-ui", b'{"threadId": "t", "runId": "r", "messages": []}', 409, "user message"),
+        ("/ag-ui", json.dumps(ag_ui(files)), 422, "20 files"),
+        ("/ag-ui", json.dumps(ag_ui(None)), 422, "empty"),
+        (f"/sessions/{session}/fork", b'{"turns": 1%b}' % (b"0" * 30), 422, "turns"),
         ("/vercel", b'{"id": "t", "messages": []}', 422, "messages"),
     ]:
         response = await site.alice.post(path, content=body, headers=JSON)

@@ -39,6 +39,11 @@ def test_an_image_becomes_a_link_and_code_is_highlighted():
     assert '<span class="kn">import</span>' in html
 
 
+def test_a_reference_cannot_multiply_its_address_without_bound():
+    html = render(f"[a]: https://a.test/{'x' * 4000}\n\n" + "[a] " * 5000)
+    assert "href" in html and len(html) < 400_000
+
+
 def stream(text, size):
     """The HTML that a client ends up with, and the bytes that it was sent for that."""
     draft, settled, last, sent = Draft(), "", "", 0
@@ -54,6 +59,16 @@ def stream(text, size):
 @pytest.mark.parametrize("size", [1, 3, 7, 50])
 def test_a_streamed_reply_renders_as_the_whole_one_does(size):
     assert stream(SAMPLE, size)[0] == render(SAMPLE)
+
+
+def test_a_draft_can_be_finished_from_any_point():
+    draft, whole = Draft(), render(SAMPLE)
+    for at, character in enumerate(SAMPLE, 1):
+        Draft._next_render = 0
+        draft.add(character)
+        settled, rest = draft.finish(SAMPLE[at:])
+        assert settled + render(rest) == whole
+    assert len(rest) < len(SAMPLE) / 2
 
 
 @pytest.mark.parametrize(

@@ -209,23 +209,26 @@ async def test_an_approver_decides_from_the_inbox(serve, page, model, refunds):
     assert await until(lambda: refunds) == [5]
 
 
-async def test_one_of_two_tabs_runs_a_client_tool_and_its_error_is_told(visit, page, model):
-    site, runs = await visit(), []
-    session = await site.alice.start()
-    await page.context.expose_function("count", lambda: runs.append(1))
-    for tab in (page, await page.context.new_page()):
-        await tab.goto(site.url)
-        await tab.evaluate(
-            """async (session) => {
-                const { createChat } = await import("./static/treadle.js");
-                const locate = async () => { await count(); throw new Error("No signal."); };
-                const headers = { authorization: "Bearer alice" };
-                const chat = createChat({ session, headers, tools: { locate } });
-                await new Promise(chat.subscribe);
-            }""",
-            session,
-        )
-    model.reply(ToolCall("1", "locate", {}))
-    model.reply("Where are you?")
-    assert (await site.alice.settled(session)).texts[1] == "No signal."
-    assert runs == [1]
+async def test_an_approval_card_hides_nothing(visit, page, model):
+    @tool(approval=True)
+    def run(command: str, account: int, flag: str) -> None:
+        """Run a command."""
+
+    await visit({"tools": [run]})
+    command = "rm a\u3164;" + "\n" * 500 + "ls"
+    model.reply(ToolCall("1", "run", {"command": command, "account": 2**60 + 1, "flag": ""}))
+    await say(page, "Go")
+    shown = [str(2**60 + 1), "rm a\\u{3164}; ⟨500 blanks⟩ ls", '""']
+    await expect(page.locator(".request dd")).to_have_count(3)
+    for text in shown:
+        await expect(page.locator(".request").get_by_text(text, exact=True)).to_be_in_viewport()
+
+
+async def test_the_keyboard_keeps_its_place_around_the_drawer(visit, page):
+    await page.set_viewport_size({"width": 390, "height": 800})
+    await visit()
+    await expect(page.get_by_role("textbox", name="Message")).to_be_focused()
+    await page.keyboard.press("Control+k")
+    await expect(page.get_by_role("searchbox")).to_be_focused()
+    await page.keyboard.press("Escape")
+    await expect(button(page, "Chats")).to_be_focused()

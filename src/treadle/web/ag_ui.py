@@ -126,15 +126,14 @@ class AgUi:
     def reply(self, message: AssistantMessage) -> Chunks:
         yield from ()
 
-    def call(self, id: str, name: str, arguments: Any) -> Chunks:
+    def call(self, id: str, name: str, arguments: Any, done: bool = False) -> Chunks:
         yield {"type": "TOOL_CALL_START", "toolCallId": id, "toolCallName": name}
         yield {"type": "TOOL_CALL_ARGS", "toolCallId": id, "delta": _json(arguments)}
         yield {"type": "TOOL_CALL_END", "toolCallId": id}
 
     def result(self, call: ToolMessage) -> Chunks:
-        if call.kind != "client" or call.status not in ("ok", "error"):  # Else the client gave it.
-            ids = {"messageId": f"{call.id}-result", "toolCallId": call.id}
-            yield {"type": "TOOL_CALL_RESULT", "role": "tool", "content": call.result, **ids}
+        ids = {"messageId": f"{call.id}-result", "toolCallId": call.id}
+        yield {"type": "TOOL_CALL_RESULT", "role": "tool", "content": call.result, **ids}
 
     def ask(self, request: Pending, announced: bool) -> Chunks:
         """A call with no result is the client's to run. An approval is an interrupt."""

@@ -1,6 +1,5 @@
 """The HTTP API. A client sends only new text, or an id and a decision, and never history."""
 
-import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated, Any
@@ -14,7 +13,7 @@ from treadle.errors import ApprovalClosed
 from treadle.sessions import delete_session
 from treadle.tools.plain import jsonable
 from treadle.types.ids import new_id
-from treadle.web.attachments import IMAGE_TYPES, Upload, find_attachment
+from treadle.web.attachments import IMAGE_TYPES, Upload, check_size, find_attachment
 from treadle.web.controller import ChatController
 from treadle.web.patches import Patcher, with_html, with_rights
 from treadle.web.site import Visit
@@ -22,7 +21,6 @@ from treadle.web.sse import KEEP_ALIVE, EventStream, frame, snapshots
 
 Id = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f]{1,200}\Z")]
 Reason = Annotated[str, Meta(max_length=10_000)]
-_RECHECK_SECONDS = 30
 
 
 class _Body(Struct, forbid_unknown_fields=True):
@@ -30,8 +28,8 @@ class _Body(Struct, forbid_unknown_fields=True):
 
 
 class NewMessage(_Body):
-    text: Annotated[str, Meta(max_length=1_000_000)] = ""
-    attachments: Annotated[list[Upload], Meta(max_length=20)] = []
+    text: str = ""
+    attachments: list[Upload] = field(default_factory=list)
     id: Id = field(default_factory=new_id)
     steer: bool = False
 
@@ -44,6 +42,14 @@ class Decision(_Body):
 class Answer(_Body):
     result: Any = None
     error: Reason | None = None
+
+
+class Claim(_Body):
+    client: Id
+
+
+class Outcome(_Body):
+    result: Annotated[str, Meta(pattern=r"\S", max_length=10_000)]
 
 
 class Fork(_Body):
@@ -88,6 +94,7 @@ async def _send(chat: ChatController, message: NewMessage) -> Any:
     prompt: list[Any] = [upload.content() for upload in message.attachments]
     if message.text.strip():
         prompt.append(message.text)
+    check_size(prompt)
     await (chat.steer if message.steer else chat.run)(prompt, id=message.id)
     return {"session": chat.session.id, "id": message.id}
 
@@ -105,28 +112,26 @@ async def stream_events(visit: Visit) -> Response:
     after = visit.number("after", visit.request.headers.get("last-event-id"))
     has = await chat.store.load(chat.session, after or 0)
     patcher = Patcher(has, visit.number("last"), visit.can_approve)
-    return EventStream(_patches(visit, chat, patcher), visit.site.closing)
+    return EventStream(_patches(chat, patcher), visit.ended)
 
 
-async def _patches(
-    visit: Visit, chat: ChatController, patcher: Patcher
-) -> AsyncGenerator[bytes, None]:
-    checked = time.monotonic()
+async def _patches(chat: ChatController, patcher: Patcher) -> AsyncGenerator[bytes, None]:
     chat.store.follow(chat.session)
     async with aclosing(chat.store) as store, aclosing(snapshots(store)) as latest:
         async for snapshot in latest:
             if store.failure:
                 return  # The client attaches again, and is then told what is wrong.
-            if time.monotonic() > checked + _RECHECK_SECONDS:
-                if not await visit.is_still_valid():
-                    return
-                checked = time.monotonic()
             patch = await patcher.patch(snapshot)
             yield frame(patch, patch.get("seq")) if patch else KEEP_ALIVE
 
 
 async def stop(visit: Visit) -> None:
     await (await visit.chat()).abort()
+
+
+async def stop_thread(visit: Visit) -> None:
+    """For AG-UI's and Vercel's clients, which know their own id and not the session's."""
+    await visit.chat_named("thread", visit.request.path_params["thread"]).abort()
 
 
 async def resume(visit: Visit) -> None:
@@ -173,6 +178,22 @@ async def decide(visit: Visit) -> None:
     if not (request and started and started.agent == visit.site.agent.name and not started.parent):
         raise ApprovalClosed(f"The request {id!r:.100} was decided, was withdrawn or has expired.")
     await visit.decide(request, decision.approved, decision.reason)
+
+
+async def resolve(visit: Visit) -> None:
+    """It lets the call be made again unasked, so it takes the right to approve."""
+    chat, body, id = await visit.chat(), await visit.body(Outcome), visit.request.path_params["id"]
+    await chat.store.load(chat.session)
+    if not (call := next((call for call in chat.store.snapshot.unknown if call.id == id), None)):
+        raise HTTPException(409, f"The outcome of {id!r:.100} is not in doubt.")
+    if not await visit.can_approve(call):
+        raise HTTPException(403, "You may not settle this. The app's `can_approve` decides.")
+    await chat.resolve(id, body.result)
+
+
+async def claim(visit: Visit) -> Any:
+    chat, body = await visit.chat(), await visit.body(Claim)
+    return {"granted": await chat.claim(visit.request.path_params["id"], body.client)}
 
 
 async def answer(visit: Visit) -> None:

@@ -37,6 +37,8 @@ _API: list[tuple[str, str, Handler]] = [
     ("POST", "/sessions/{session}/resume", api.resume),
     ("POST", "/sessions/{session}/fork", api.fork),
     ("POST", "/sessions/{session}/approvals/{id}", api.decide),
+    ("POST", "/sessions/{session}/outcomes/{id}", api.resolve),
+    ("POST", "/sessions/{session}/claims/{id}", api.claim),
     ("POST", "/sessions/{session}/answers/{id}", api.answer),
     ("POST", "/sessions/{session}/actions/{name}", api.act),
     ("GET", "/sessions/{session}/attachments/{id}", api.download),
@@ -45,6 +47,7 @@ _API: list[tuple[str, str, Handler]] = [
     ("POST", "/ag-ui", ag_ui.run),
     ("POST", "/vercel", vercel.run),
     ("GET", "/vercel/{chat}/stream", vercel.reattach),
+    ("POST", "/threads/{thread:path}/stop", api.stop_thread),
 ]
 _STATIC = Path(__file__).parent / "static"
 # The system's own table is not used, since on Windows it may call scripts plain text.

@@ -6,12 +6,15 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from treadle.errors import ConfigError
 from treadle.runtime import Session
 from treadle.types import CallFinished, Event, File, Image, InputQueued, Part
 from treadle.web.snapshot import Attachment
 
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 """Those that providers read, and that hold no script."""
+_MAX_CHARACTERS = 1_000_000
+_MAX_FILES = 20
 
 
 class Upload(Struct, forbid_unknown_fields=True):
@@ -23,6 +26,15 @@ class Upload(Struct, forbid_unknown_fields=True):
         media_type = self.media_type.lower()
         kind = Image if media_type in IMAGE_TYPES else File
         return kind(self.data, media_type, name=self.name or None)
+
+
+def check_size(prompt: Sequence[str | Image | File]) -> None:
+    texts = [part for part in prompt if isinstance(part, str)]
+    if sum(map(len, texts)) > _MAX_CHARACTERS or len(prompt) - len(texts) > _MAX_FILES:
+        raise ConfigError(
+            f"A message holds at most {_MAX_CHARACTERS:,} characters and {_MAX_FILES} files. "
+            "Send it in parts."
+        )
 
 
 def attachments_of(event: Event) -> tuple[Attachment, ...]:

@@ -5,13 +5,16 @@ from contextlib import suppress
 from typing import Any, Self
 
 from treadle.agent import Agent
-from treadle.errors import ConfigError, LimitReached, ModelError, unknown_name
+from treadle.errors import ApprovalClosed, ConfigError, LimitReached, ModelError, unknown_name
 from treadle.runtime import Session
 from treadle.runtime.host import logger, resolved
-from treadle.types import Principal
+from treadle.sessions import SessionState
+from treadle.sessions.log import Log
+from treadle.types import PluginEvent, Principal
 from treadle.types.ids import new_id
 from treadle.web.snapshot import Show
 from treadle.web.store import ChatStore
+from treadle.web.toolbox import Toolbox
 
 Action = Callable[[Session[Any], Any], Any]
 """An app's own action, sync or async. It gets the session, and the input that was given."""
@@ -65,9 +68,30 @@ class ChatController:
     async def reject(self, id: str, reason: str = "", *, by: str | None = None) -> None:
         await self.session.decide(id, False, by=by, reason=reason, go_on=True)
 
+    async def claim(self, id: str, client: str) -> bool:
+        """Whether this client may run a request's tool. One with a side effect goes to only one."""
+        await self.session.state()  # Refuses a stranger.
+        log, mark = Log(self.session.store, self.session.id), f"claim {id}"
+        tools = Toolbox(self._agent.runtime)
+
+        def if_first(state: SessionState) -> list[PluginEvent]:
+            request = next((r for r in state.pending if r.id == id and r.kind == "answer"), None)
+            if not request:
+                raise ApprovalClosed(f"The request {id!r:.100} does not wait for an answer.")
+            needless = mark in state.plugin_data or tools.is_repeatable(request.tool)
+            return [] if needless else [PluginEvent(mark, client)]
+
+        await log.refresh()
+        await log.append_if(if_first)
+        return bool(log.state.plugin_data.get(mark, client) == client)
+
     async def answer(self, id: str, result: Any) -> None:
         """Hand in the result of a tool that the client runs."""
         await self.session.decide(id, True, answer="" if result is None else result, go_on=True)
+
+    async def resolve(self, id: str, result: Any, *, by: str | None = None) -> None:
+        """Say what came of a call whose outcome is unknown."""
+        await self.session.resolve(id, result, by=by)
 
     async def resume(self) -> None:
         """Carry on a turn that failed, or that a crash left open."""

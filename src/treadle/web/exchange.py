@@ -9,12 +9,14 @@ from contextlib import aclosing
 from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
+from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 
 from treadle.errors import ApprovalClosed
 from treadle.prompts.messages import user_message
-from treadle.types import Pending
-from treadle.web.attachments import Upload
+from treadle.types import CallId, Pending
+from treadle.types.ids import new_id
+from treadle.web.attachments import Upload, check_size
 from treadle.web.controller import ChatController
 from treadle.web.site import Visit
 from treadle.web.snapshot import UNFINISHED, AssistantMessage, Snapshot, ToolMessage
@@ -22,6 +24,10 @@ from treadle.web.sse import KEEP_ALIVE, EventStream, frame, snapshots
 
 Chunks = Iterator[Any]
 Kind = Literal["reasoning", "text"]
+_TAKEN = (
+    "A client was already told to run {}, and may have done so. "
+    "Send its result, or a new message to go on without it."
+)
 
 
 class Dialect(Protocol):
@@ -33,7 +39,7 @@ class Dialect(Protocol):
     def close(self, kind: Kind, id: str) -> Chunks: ...
     def discard(self, snapshot: Snapshot) -> Chunks: ...
     def reply(self, message: AssistantMessage) -> Chunks: ...
-    def call(self, id: str, name: str, arguments: Any) -> Chunks: ...
+    def call(self, id: str, name: str, arguments: Any, done: bool = False) -> Chunks: ...
     def result(self, call: ToolMessage) -> Chunks: ...
     def ask(self, request: Pending, announced: bool) -> Chunks: ...
     def finish(self, status: str, error: str) -> Chunks: ...
@@ -60,6 +66,8 @@ class Exchange:
         self._read = 0
         """How many messages need no more telling."""
         self._announced: set[str] = set()
+        self._handed: set[str] = set()
+        """Calls that this client was told to run."""
         self._told: set[str] = set()
         self._open: tuple[Kind, str] | None = None
         self._sent: dict[Kind, str] = {"reasoning": "", "text": ""}
@@ -67,6 +75,7 @@ class Exchange:
 
     async def send(self, id: str, prompt: list[Any]) -> None:
         """Send a message. One that is known is answered from the log, or retried if it failed."""
+        check_size(prompt)
         state, self._input = await self.chat.session.state(), id
         turn = state.turn_of.get(id)
         if turn and turn.input.id == id and turn.input.message != user_message(prompt):
@@ -96,10 +105,11 @@ class Exchange:
             else:
                 await self._visit.decide(request, response.accepted, response.reason)
         self._input = turn.input.id
-        self._announced = {call.id for call in before.calls if call.status != "queued"}
-        self._announced |= {request.call_id for request in before.pending}
+        self._announced = {call.id for call in before.calls if _is_under_way(call, before)}
+        self._announced |= {self._as_told(request).call_id for request in before.pending}
+        self._handed = {request.call_id for request in before.pending if request.kind == "answer"}
         self._told = {message.id for message in before.messages} - {c.id for c in before.calls}
-        return [request for request, _ in matched]
+        return [self._as_told(request) for request, _ in matched]
 
     async def rejoin(self) -> bool:
         """Tell the turn that is running from its start, if there is one."""
@@ -110,7 +120,7 @@ class Exchange:
 
     def stream(self, headers: dict[str, str], end: bytes = b"") -> EventStream:
         headers = {"x-treadle-session": self.chat.session.id, **headers}
-        return EventStream(self._frames(end), self._visit.site.closing, headers)
+        return EventStream(self._frames(end), self._visit.ended, headers)
 
     async def _frames(self, end: bytes) -> AsyncGenerator[bytes, None]:
         yield b"".join(map(frame, self._dialect.start(self._input)))
@@ -118,10 +128,8 @@ class Exchange:
         async with self.chat, aclosing(snapshots(self.chat.store)) as latest:
             async for snapshot in latest:
                 ending = self._ending(snapshot)
-                chunks = [
-                    *self._news(snapshot),
-                    *(self._finish(snapshot, ending) if ending else ()),
-                ]
+                chunks = list(self._news(snapshot))
+                chunks += await self._finish(snapshot, ending) if ending else ()
                 yield b"".join(map(frame, chunks)) or KEEP_ALIVE
                 if ending:
                     break
@@ -156,21 +164,21 @@ class Exchange:
                 yield from dialect.reply(message)
                 self._told.add(message.id)
             elif isinstance(message, ToolMessage):
-                yield from self._tell_call(message)
+                yield from self._tell_call(message, snapshot)
         if turn is state.turn and (snapshot.text or snapshot.reasoning):
             yield from self._write(snapshot, transcript.reply_id, snapshot.reasoning, snapshot.text)
 
-    def _tell_call(self, call: ToolMessage) -> Chunks:
+    def _tell_call(self, call: ToolMessage, snapshot: Snapshot) -> Chunks:
         finished = call.status not in UNFINISHED
-        # A client runs a tool as soon as it hears of it, so its own wait for their request.
-        begun = finished or (call.status != "queued" and call.kind != "client")
-        if begun and call.id not in self._announced:
+        if (finished or _is_under_way(call, snapshot)) and call.id not in self._announced:
             self._announced.add(call.id)
             yield from self._close()
-            yield from self._dialect.call(call.id, call.name, call.arguments or {})
+            done = finished and (call.kind == "client" or call.arguments is None)
+            yield from self._dialect.call(call.id, call.name, call.arguments or {}, done)
         if finished:
             self._told.add(call.id)
-            yield from self._dialect.result(call)
+            if call.id not in self._handed or call.status not in ("ok", "error"):
+                yield from self._dialect.result(call)
 
     def _write(self, snapshot: Snapshot, id: str, reasoning: str, text: str) -> Chunks:
         now: dict[Kind, str] = {"reasoning": reasoning, "text": text}
@@ -193,12 +201,35 @@ class Exchange:
             yield from self._dialect.close(*self._open)
         self._open = None
 
-    def _finish(self, snapshot: Snapshot, status: str) -> Chunks:
-        yield from self._close()
-        for request in snapshot.pending if status == "waiting" else ():
-            yield from self._dialect.ask(request, request.call_id in self._announced)
-        error = None if self.chat.store.failure else snapshot.error
-        yield from self._dialect.finish(status, error or "The turn failed.")
+    async def _finish(self, snapshot: Snapshot, status: str) -> list[Any]:
+        chunks, error = list(self._close()), None if self.chat.store.failure else snapshot.error
+        for request in map(self._as_told, snapshot.pending if status == "waiting" else ()):
+            announced = request.call_id in self._announced
+            if announced or request.kind == "approval" or await self._claim(request):
+                chunks += self._dialect.ask(request, announced)
+            else:
+                status, error = "failed", _TAKEN.format(request.tool)
+        return [*chunks, *self._dialect.finish(status, error or "The turn failed.")]
+
+    async def _claim(self, request: Pending) -> bool:
+        try:
+            return await self.chat.claim(request.id, new_id())
+        except ApprovalClosed:
+            return False
+
+    def _as_told(self, request: Pending) -> Pending:
+        """A client runs its tool on hearing the name, so leave to run it is asked by another."""
+        tools = self.chat.store.transcript.tools
+        if request.kind == "approval" and tools.kind(request.tool) == "client":
+            return replace(request, call_id=CallId(request.id), tool=f"allow_{request.tool}")
+        return request
+
+
+def _is_under_way(call: ToolMessage, snapshot: Snapshot) -> bool:
+    """On the server. Any other call is told by its request, which has the arguments that count."""
+    asked = any(request.call_id == call.id for request in snapshot.pending)
+    known = call.arguments is not None
+    return call.status != "queued" and call.kind != "client" and known and not asked
 
 
 def _without(snapshot: Snapshot, id: str) -> Snapshot:

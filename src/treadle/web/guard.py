@@ -30,6 +30,7 @@ _HEADERS = {
         "require-trusted-types-for 'script'; trusted-types markdown"
     ),
     "x-content-type-options": "nosniff",
+    "cross-origin-resource-policy": "same-origin",
     "referrer-policy": "same-origin",
     "cache-control": "no-store",
 }

@@ -16,6 +16,7 @@ from pygments.lexer import Lexer
 from pygments.lexers import get_all_lexers, get_lexer_by_name
 
 _MAX_RENDERED = 1_000_000
+_MAX_LINKED = 200_000
 _MAX_BLOCK = 20_000
 """A longer block is not highlighted, and is not rendered again while it streams."""
 _MARKUP = re.compile(r"[\n\r*_`~\[\])|>#\\;]")
@@ -25,8 +26,7 @@ _SPANS: HtmlFormatter[str] = HtmlFormatter(nowrap=True)
 
 class _Parser(MarkdownIt):
     def validateLink(self, url: str) -> bool:
-        # A reference repeats its address at each use, so a long one could multiply the text.
-        return len(url) <= 4096 and bool(_LINK.match(url))
+        return bool(_LINK.match(url))
 
 
 @lru_cache(256)
@@ -46,14 +46,14 @@ def _code(renderer: Any, tokens: Sequence[Token], place: int, *_: Any) -> str:
     return f'<pre data-language="{escape(language)}"><code>{html}</code></pre>\n'
 
 
-def _link_open(renderer: Any, tokens: Sequence[Token], place: int, *_: Any) -> str:
-    return _anchor(tokens[place].attrs["href"])
+def _link_open(renderer: Any, tokens: Sequence[Token], place: int, _: Any, env: Any) -> str:
+    return _anchor(tokens[place].attrs["href"], env)
 
 
-def _image(renderer: Any, tokens: Sequence[Token], place: int, *_: Any) -> str:
+def _image(renderer: Any, tokens: Sequence[Token], place: int, _: Any, env: Any) -> str:
     """A link in its place, since loading an image would send its address to another host."""
     token = tokens[place]
-    return f"{_anchor(token.attrs['src'])}{escape(token.content or 'image')}</a>"
+    return f"{_anchor(token.attrs['src'], env)}{escape(token.content or 'image')}</a>"
 
 
 def _cell_open(renderer: Any, tokens: Sequence[Token], place: int, *_: Any) -> str:
@@ -63,8 +63,10 @@ def _cell_open(renderer: Any, tokens: Sequence[Token], place: int, *_: Any) -> s
     return f'<{token.tag} class="{side}">' if side else f"<{token.tag}>"
 
 
-def _anchor(url: object) -> str:
-    if not url:
+def _anchor(url: object, env: dict[str, int]) -> str:
+    # A reference repeats its address at each use, so a short text could make a huge page.
+    env["linked"] = env.get("linked", 0) + len(str(url))
+    if not url or env["linked"] > _MAX_LINKED:
         return "<a>"
     return f'<a href="{escape(str(url))}" target="_blank" rel="noopener noreferrer">'
 
@@ -95,9 +97,10 @@ class Draft:
     """
 
     _next_render = 0.0
-    """Shared by all drafts, which keeps them to a tenth of the process's time."""
+    """Shared by all drafts, which keeps them to a twentieth of the process's time."""
 
     def __init__(self) -> None:
+        self._settled: list[str] = []
         self._source = ""
         self._html = ""
         self._fresh = ""
@@ -105,15 +108,20 @@ class Draft:
     def add(self, text: str) -> dict[str, Any] | None:
         """Take more text, and say how the HTML changes, if it does now."""
         self._fresh += text
-        if self._html and not _MARKUP.search(self._fresh, max(len(self._fresh) - _MAX_BLOCK, 0)):
-            return None
-        began, spent = time.monotonic(), time.thread_time()
+        began = time.monotonic()
         if began < Draft._next_render or len(self._source) + len(self._fresh) > _MAX_BLOCK:
             return None
+        if self._html and not _MARKUP.search(self._fresh):
+            return None
+        spent = time.thread_time()
         change = self._render()
         # Up to a second of that allowance can be saved up, so a few drafts never wait.
-        Draft._next_render = max(Draft._next_render, began - 1) + 10 * (time.thread_time() - spent)
+        Draft._next_render = max(Draft._next_render, began - 1) + 20 * (time.thread_time() - spent)
         return change
+
+    def finish(self, more: str) -> tuple[str, str]:
+        """The HTML that is settled, and the text that is left to render once `more` is added."""
+        return "".join(self._settled), self._source + self._fresh + more
 
     def _render(self) -> dict[str, Any]:
         text = self._source + self._fresh
@@ -128,6 +136,7 @@ class Draft:
             _PARSER.renderer.render(part, _PARSER.options, {})
             for part in (tokens[:last], tokens[last:])
         )
+        self._settled.append(settled)
         same = commonprefix([self._html, html])  # noqa: RUF071
         self._source, self._html = "\n".join(lines[line:]), html
         keep = len(same.encode("utf-16-le")) // 2  # As JavaScript counts.

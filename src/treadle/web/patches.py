@@ -1,7 +1,7 @@
 """The difference between two snapshots, as `static/client/patches.js` applies it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -32,17 +32,7 @@ class Patcher:
 
     async def patch(self, new: Snapshot) -> dict[str, Any]:
         old, self._sent = self._sent, new
-        patch = {
-            name: getattr(new, name)
-            for name in _REPLACED
-            if not old or getattr(old, name) != getattr(new, name)
-        }
-        if not old or old.pending != new.pending:
-            patch["pending"] = [
-                with_rights(request, await self._can_approve(request)) for request in new.pending
-            ]
-        if new.messages is not self._messages:
-            patch |= await self._changed_messages(new.messages)
+        patch = await self._changed_fields(old, new)
         for name in ("text", "reasoning"):
             if change := _change(getattr(old, name) if old else None, getattr(new, name)):
                 patch[name] = change
@@ -56,7 +46,24 @@ class Patcher:
             patch["output"] = {id: _change(had.get(id), text) for id, text in new.output.items()}
         return patch
 
-    async def _changed_messages(self, new: tuple[ChatMessage, ...]) -> dict[str, Any]:
+    async def _changed_fields(self, old: Snapshot | None, new: Snapshot) -> dict[str, Any]:
+        patch = {
+            name: getattr(new, name)
+            for name in _REPLACED
+            if not old or getattr(old, name) != getattr(new, name)
+        }
+        if not old or old.pending != new.pending:
+            patch["pending"] = [with_rights(it, await self._can_approve(it)) for it in new.pending]
+        if not old or old.unknown != new.unknown:
+            mine = [it for it in new.unknown if await self._can_approve(it)]
+            patch["unknown"] = [with_rights(it, True) for it in mine]
+        if new.messages is not self._messages:
+            patch |= await self._changed_messages(new.messages, old.text if old else "")
+        return patch
+
+    async def _changed_messages(
+        self, new: tuple[ChatMessage, ...], streamed: str
+    ) -> dict[str, Any]:
         old, self._messages = self._messages, new
         patch: dict[str, Any] = {"length": len(new)}
         if old is None:
@@ -64,7 +71,14 @@ class Patcher:
             places = list(range(patch["earlier"], len(new)))
         else:
             places = [i for i, message in enumerate(new) if i >= len(old) or old[i] is not message]
-        shown = await with_html([new[place] for place in places])
+        changed = [new[place] for place in places]
+        begun = {
+            reply.text: self._draft.finish(reply.text[len(streamed) :])
+            for reply in changed
+            if isinstance(reply, AssistantMessage) and streamed and reply.text.startswith(streamed)
+            if "]:" not in reply.text  # A link's definition changes the blocks above it.
+        }
+        shown = await with_html(changed, begun)
         return patch | {"messages": list(zip(places, shown, strict=True))}
 
 
@@ -72,19 +86,27 @@ def with_rights(request: Pending, can_approve: bool) -> dict[str, Any]:
     return msgspec.structs.asdict(request) | {"can_approve": can_approve}
 
 
-async def with_html(messages: Sequence[ChatMessage]) -> list[Any]:
-    """Messages as they are sent: each reply has its Markdown rendered, in `html`."""
+async def with_html(
+    messages: Sequence[ChatMessage], begun: Mapping[str, tuple[str, str]] = {}
+) -> list[Any]:
+    """Messages as they are sent: each reply has its Markdown rendered, in `html`.
 
-    def rendered() -> list[Any]:
-        return [
-            msgspec.to_builtins(message) | {"html": markdown.render(message.text)}
-            if isinstance(message, AssistantMessage)
-            else message
-            for message in messages
-        ]
+    A text that is `begun` has the HTML of its start, and the rest of it.
+    """
+    replies = (message for message in messages if isinstance(message, AssistantMessage))
+    parts = {reply.text: begun.get(reply.text, ("", reply.text)) for reply in replies}
 
-    size = sum(len(message.text) for message in messages if isinstance(message, AssistantMessage))
-    return await asyncio.to_thread(rendered) if size > _RENDERED_ON_THE_LOOP else rendered()
+    def rendered() -> dict[str, str]:
+        return {text: start + markdown.render(rest) for text, (start, rest) in parts.items()}
+
+    size = sum(len(rest) for _, rest in parts.values())
+    html = await asyncio.to_thread(rendered) if size > _RENDERED_ON_THE_LOOP else rendered()
+    return [
+        msgspec.to_builtins(message) | {"html": html[message.text]}
+        if isinstance(message, AssistantMessage)
+        else message
+        for message in messages
+    ]
 
 
 def _change(old: str | None, new: str) -> dict[str, str] | None:

@@ -1,5 +1,6 @@
 """The app as `treadle serve` runs it: for one person, who holds a token."""
 
+import gc
 import socket
 from hmac import compare_digest
 from typing import Any
@@ -42,4 +43,6 @@ async def until_stopped(app: Starlette, agent: Agent[Any], listener: socket.sock
     config = uvicorn.Config(
         app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=5
     )
+    config.load()
+    gc.freeze()  # Or each full collection walks all that was imported, while every chat waits.
     await Server(config).serve([listener])

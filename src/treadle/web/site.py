@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from hashlib import sha256
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ T = TypeVar("T")
 Authenticate = Callable[[Request], Principal | Awaitable[Principal | None] | None]
 CanApprove = Callable[[Principal, Pending], bool | Awaitable[bool]]
 CanInspect = Callable[[Principal], bool | Awaitable[bool]]
+_RECHECK_SECONDS = 30
 
 
 @dataclass
@@ -59,8 +61,14 @@ class Visit:
             raise TypeError(f"`authenticate` returns a Principal or None, not {type(user)}.")
         return cls(site, request, user)
 
-    async def is_still_valid(self) -> bool:
-        return await resolved(self.site.authenticate(self.request)) == self.user
+    async def ended(self) -> None:
+        """Wait until the app is closing, or the user is no longer who they were."""
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.site.closing.wait(), _RECHECK_SECONDS)
+                return
+            if await resolved(self.site.authenticate(self.request)) != self.user:
+                return
 
     async def body(self, shape: type[T]) -> T:
         return await read_json(self.request, shape, self.site.max_body)

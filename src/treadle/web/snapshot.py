@@ -86,6 +86,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     """The latest live output of those calls, by their id."""
     todos: tuple[Mapping[str, str], ...] = ()
     pending: tuple[Pending, ...] = ()
+    unknown: tuple[Pending, ...] = ()
+    """Calls that may have had their effect, until `resolve` is told what came of them."""
     usage: Totals = Totals()
     error: str | None = None
     resumable: bool = False

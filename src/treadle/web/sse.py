@@ -1,7 +1,7 @@
 """Server-sent events: the response, and the pace at which snapshots are taken for it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -48,18 +48,18 @@ async def snapshots(store: ChatStore) -> AsyncGenerator[Snapshot, None]:
 
 
 class EventStream(Response):
-    """Ends with its frames, when its client leaves, or when `closing` is set."""
+    """Ends with its frames, when its client leaves, or when `ended` returns."""
 
     def __init__(
         self,
         frames: AsyncGenerator[bytes, None],
-        closing: asyncio.Event,
+        ended: Callable[[], Awaitable[None]],
         headers: Mapping[str, str] | None = None,
     ) -> None:
         self.media_type = "text/event-stream"
         self.init_headers({"x-accel-buffering": "no", **(headers or {})})  # For nginx.
         self._frames = frames
-        self._closing = closing
+        self._ended = ended
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write() -> None:
@@ -73,7 +73,7 @@ class EventStream(Response):
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         writing = asyncio.create_task(write())
-        tasks = [writing, *map(asyncio.ensure_future, (disconnected(), self._closing.wait()))]
+        tasks = [writing, *map(asyncio.ensure_future, (disconnected(), self._ended()))]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:

@@ -12,10 +12,10 @@ from treadle.errors import StoreError, TreadleError
 from treadle.runtime import Session
 from treadle.runtime.host import logger, tell, without
 from treadle.sessions.waiting import uninterrupted
-from treadle.tools import Tool
 from treadle.types import Replied, Usage
 from treadle.types.usage import Charge
 from treadle.web.snapshot import Show, Snapshot
+from treadle.web.toolbox import Toolbox
 from treadle.web.transcript import Transcript
 
 _QUIET_SECONDS = 2
@@ -24,7 +24,7 @@ _prices_loaded = False
 
 class ChatStore:
     def __init__(self, agent: Agent[Any], show: Show | None = None) -> None:
-        self.transcript = Transcript(None, {}, show)
+        self.transcript = Transcript(None, Toolbox(agent.runtime), show)
         self.failure: str | None = None
         """Why it has stopped following its session."""
         self._agent = agent
@@ -56,7 +56,7 @@ class ChatStore:
         """Show a session as it is now. Returns the snapshot that it had at event `after`."""
         await self.aclose()
         await self._agent.available_tools()  # Plugins find some of theirs only as they start.
-        transcript, earlier = Transcript(session.id, self._tools(), self._show), None
+        transcript, earlier = Transcript(session.id, Toolbox(self._agent.runtime), self._show), None
         for event in await session.events():
             if type(event) is Replied:
                 await _load_prices(event)
@@ -83,10 +83,6 @@ class ChatStore:
         if tasks:
             await asyncio.wait(tasks)
 
-    def _tools(self) -> dict[str, Tool]:
-        runtime = self._agent.runtime
-        return {tool.name: tool for tool in (*runtime.reachable_tools(), *runtime.tools)}
-
     def _changed(self) -> None:
         self._snapshot, self._quiet = None, False
         tell(self._listeners)
@@ -99,7 +95,7 @@ class ChatStore:
                     if type(event) is Replied:
                         await _load_prices(event)
                         if event.call_ids:
-                            transcript.tools = self._tools()
+                            transcript.tools = Toolbox(self._agent.runtime)
                     transcript.add(event)
                     self._changed()
         except Exception as error:

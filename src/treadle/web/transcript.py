@@ -4,17 +4,14 @@ Logged events hold the system prompt, providers' state and raw arguments. All th
 shown of them is picked here.
 """
 
+import sys
 import time
-from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
 
-from treadle.runtime.core import Delegate
 from treadle.sessions import SessionState, fold
-from treadle.tools import ProxyTool, Tool
-from treadle.tools.redaction import redacted
-from treadle.types import CallId, LiveEvent, ToolCall
+from treadle.types import CallId, LiveEvent, Pending, SessionId, ToolCall
 from treadle.types import events as log
 from treadle.types.usage import Charge
 from treadle.web.attachments import attachments_of
@@ -30,12 +27,13 @@ from treadle.web.snapshot import (
     Totals,
     UserMessage,
 )
+from treadle.web.toolbox import Toolbox
 
 Shown = TypeVar("Shown", bound=ChatMessage)
 
 
 class Transcript:
-    def __init__(self, session: str | None, tools: Mapping[str, Tool], show: Show | None) -> None:
+    def __init__(self, session: str | None, tools: Toolbox, show: Show | None) -> None:
         self.state = SessionState()
         self.tools = tools
         self.stalled = False
@@ -46,6 +44,8 @@ class Transcript:
         self._shown: dict[tuple[type, str], ChatMessage | None] = {}
         self._calls: dict[str, ToolMessage] = {}
         """As they are before `show`."""
+        self._with_secrets: set[str] = set()
+        """Calls whose arguments are not all shown."""
         self._replies = 0
         self._usage = Totals()
         self._logged: Snapshot | None = None
@@ -64,7 +64,7 @@ class Transcript:
         taken = self.state.queue.get(event.input_id) if type(event) is log.InputTaken else None
         fold((event,), self.state)
         if taken and taken.message:
-            self._put(self._user_message(taken))
+            self._shown[UserMessage, taken.id] = self._user_message(taken)
         elif taken and taken.call and self.state.turn:
             self._add_call(next(iter(self.state.turn.calls)), taken.call, event)
         else:
@@ -111,10 +111,11 @@ class Transcript:
                 self._change_call(id, status="running")
             case log.CallFinished(id):
                 self._preview.output.pop(id, None)
+                may_quote = event.outcome == "invalid" and id in self._with_secrets
                 self._change_call(
                     id,
                     status=event.outcome,
-                    result=event.text,
+                    result="The call was not valid." if may_quote else event.text,
                     attachments=attachments_of(event),
                     sources=event.sources,
                     duration=event.duration,
@@ -136,16 +137,11 @@ class Transcript:
         self._preview.discard_reply()
 
     def _add_call(self, id: CallId, call: ToolCall, event: log.Event) -> None:
-        tool, arguments = self.tools.get(call.name), None
-        if tool and call.arguments is not None:
-            arguments = redacted(call.arguments, tool.redact)
-        message = ToolMessage(call.name, arguments, **self._place(id, event.at))
-        if isinstance(tool, Delegate):
-            message = replace(message, kind="agent")
-        elif isinstance(tool, ProxyTool) and not tool.callback:
-            message = replace(message, kind="client")
-        self._calls[id] = message
-        self._put(message)
+        arguments, kind = self.tools.redacted(call.name, call.arguments), self.tools.kind(call.name)
+        if arguments != call.arguments:
+            self._with_secrets.add(id)
+        self._calls[id] = ToolMessage(call.name, arguments, kind, **self._place(id, event.at))
+        self._put(self._calls[id])
 
     def _change_call(self, id: CallId, **changes: Any) -> None:
         self._calls[id] = replace(self._calls[id], **changes)
@@ -154,9 +150,25 @@ class Transcript:
     def _add_notice(self, event: log.Event, kind: Any, text: str) -> None:
         self._put(Notice(kind, text, **self._place(f"notice-{event.seq}", event.at)))
 
-    def _user_message(self, queued: log.InputQueued) -> UserMessage:
-        text = queued.message.text if queued.message else ""
-        return UserMessage(text, attachments_of(queued), **self._place(queued.id, queued.at))
+    def _user_message(self, queued: log.InputQueued) -> UserMessage | None:
+        # A sub-agent's task is its call's argument, which its parent's chat shows redacted.
+        if not queued.message or (self.state.started and self.state.started.parent):
+            return None
+        place = self._place(queued.id, queued.at)
+        return self._filtered(UserMessage(queued.message.text, attachments_of(queued), **place))
+
+    def _doubt(self, call: log.CallStarted) -> Pending:
+        return Pending(
+            id=call.call_id,
+            session=SessionId(self._session or ""),
+            call_id=call.call_id,
+            tool=call.name,
+            arguments=self.tools.redacted(call.name, call.arguments) or {},
+            principal=self.state.started.owner if self.state.started else None,
+            asked_at=call.at,
+            expires_at=sys.float_info.max,
+            reason="It was interrupted, and may have had its effect.",
+        )
 
     def _charge(self, charge: Charge) -> None:
         total, cost = self._usage, None
@@ -182,7 +194,6 @@ class Transcript:
         if phase == "error":
             notice = self._shown.get((Notice, f"notice-{state.stopped_at}"))
             error = notice.text if isinstance(notice, Notice) else "The turn failed."
-        queued = (self._user_message(queued) for queued in state.queue.values() if queued.message)
         active = [c.id for c in state.turn.calls.values() if not c.finished] if state.turn else ()
         calls = (self._shown[ToolMessage, id] for id in active)
         return Snapshot(
@@ -190,10 +201,11 @@ class Transcript:
             seq=state.seq,
             phase=phase,
             messages=tuple(filter(None, self._shown.values())),
-            queued=tuple(filter(None, map(self._filtered, queued))),
+            queued=tuple(filter(None, map(self._user_message, state.queue.values()))),
             calls=tuple(call for call in calls if isinstance(call, ToolMessage)),
             todos=tuple(state.plugin_data.get("todos") or ()),
             pending=tuple(state.pending),
+            unknown=tuple(map(self._doubt, state.unknown.values())),
             usage=self._usage,
             error=error,
             resumable=phase == "error" or self.stalled,

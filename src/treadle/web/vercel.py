@@ -118,15 +118,19 @@ class Vercel:
     def reply(self, message: AssistantMessage) -> Chunks:
         yield from _sources(message.sources)
 
-    def call(self, id: str, name: str, arguments: Any) -> Chunks:
+    def call(self, id: str, name: str, arguments: Any, done: bool = False) -> Chunks:
         if self._step is None:
             yield from self._next_step(id)
         call = {"toolCallId": id, "toolName": name, "input": arguments}
-        yield {"type": "tool-input-available", **call}
+        # That flag keeps the client from running it.
+        yield {
+            "type": "tool-input-available",
+            **call,
+            **({"providerExecuted": True} if done else {}),
+        }
 
     def result(self, call: ToolMessage) -> Chunks:
-        if call.kind != "client" or call.status not in ("ok", "error"):  # Else the client gave it.
-            yield _output(call.id, call.status, call.result)
+        yield _output(call.id, call.status, call.result)
         yield from _sources(call.sources)
 
     def ask(self, request: Pending, announced: bool) -> Chunks:

@@ -106,6 +106,8 @@ export interface Snapshot {
     readonly status: "pending" | "in_progress" | "completed";
   }[];
   readonly pending: readonly Pending[];
+  /** Calls that may have had their effect, if this user may `resolve` them. */
+  readonly unknown: readonly Pending[];
   /** `cost` is in USD, or `null` if a price is unknown. */
   readonly usage: {
     readonly input_tokens: number;
@@ -165,6 +167,8 @@ export interface Chat {
   approve(request: Pending | string): Promise<void>;
   reject(request: Pending | string, reason?: string): Promise<void>;
   answer(id: string, result: unknown): Promise<void>;
+  /** Says what came of a call in `unknown`. */
+  resolve(id: string, result: string): Promise<void>;
   resume(): Promise<void>;
   /** Runs one of the app's actions, or a slash command. */
   act<Result = unknown>(name: string, input?: unknown): Promise<Result>;

@@ -15,7 +15,12 @@ export function createChat(options = {}) {
   const http = createHttp(options);
   const listeners = new Set();
   const initial = unopened(options.session);
-  const runTools = toolRunner(tools, answer);
+  const client = newId();
+  const runTools = toolRunner(tools, {
+    claim: async ({ session, id }) => (await insist(pathTo(session, "claims", id), { client })).granted,
+    answer,
+    abandon: ({ session }) => http.post(pathTo(session, "stop")),
+  });
   let snapshot = initial;
   let stream = null;
   let opened = 0;
@@ -139,6 +144,7 @@ export function createChat(options = {}) {
     approve: (request) => decide(request, { approved: true }),
     reject: (request, reason = "") => decide(request, { approved: false, reason }),
     answer: (id, result) => answer({ id, session: snapshot.session }, { result }),
+    resolve: async (id, result) => http.post(own("outcomes", id), { result }),
     resume: async () => http.post(own("resume")),
     act: async (name, input) => (await http.post(own("actions", name), { input })).result,
     fork: async (turns) => open((await http.post(own("fork"), { turns })).session),

@@ -17,6 +17,11 @@ export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 const wellFormed = (_, value) => (typeof value === "string" ? value.toWellFormed() : value);
 
+// A number that JavaScript would round, such as a long id in a call's arguments, stays as its digits.
+const exact = (_, value, { source } = {}) =>
+  /^-?\d+$/.test(source) && !Number.isSafeInteger(value) ? source : value;
+const parse = (text) => JSON.parse(text, /[^.\d]\d{16}/.test(text) ? exact : undefined);
+
 export function createHttp({ url = ".", headers = {}, credentials } = {}) {
   async function send(method, path, { body, signal } = {}) {
     const own = typeof headers === "function" ? await headers() : headers;
@@ -37,7 +42,7 @@ export function createHttp({ url = ".", headers = {}, credentials } = {}) {
     throw new ChatError(response.status, said?.error ?? `The server answered ${response.status}.`);
   }
 
-  const json = (response) => (response.status === 204 ? undefined : response.json());
+  const json = (response) => (response.status === 204 ? undefined : response.text().then(parse));
 
   return {
     get: (path) => send("GET", path).then(json),
@@ -62,7 +67,7 @@ async function read(response, onEvent) {
       const lines = value.split("\n");
       lines[0] = unfinished + lines[0];
       unfinished = lines.pop();
-      for (const line of lines) if (line.startsWith("data: ")) onEvent(JSON.parse(line.slice(6)));
+      for (const line of lines) if (line.startsWith("data: ")) onEvent(parse(line.slice(6)));
     }
   } finally {
     close();

@@ -18,6 +18,7 @@ export const EMPTY = Object.freeze({
   output: {},
   todos: [],
   pending: [],
+  unknown: [],
   usage: { input_tokens: 0, output_tokens: 0, cost: 0 },
   error: null,
   resumable: false,

@@ -1,12 +1,15 @@
 // Runs the tools that the server leaves to the client.
 
-import { pause } from "./http.js";
-
 /** Gives a function that takes the pending requests, and answers each that it has a tool for. */
-export function toolRunner(tools, answer) {
+export function toolRunner(tools, { claim, answer, abandon }) {
   const taken = new Set();
 
   async function run(request) {
+    const key = `treadle running ${request.id}`;
+    const beforeReload = remembered("getItem", key);
+    // Every tab and device hears of the request, and the server grants it to one.
+    if (!(await claim(request))) return beforeReload && abandon(request);
+    remembered("setItem", key, "yes");
     let outcome;
     try {
       outcome = { result: await tools[request.tool](request.arguments, request) };
@@ -14,21 +17,24 @@ export function toolRunner(tools, answer) {
       outcome = { error: String(error?.message ?? error) };
     }
     await answer(request, outcome).catch(console.error);
-  }
-
-  // Every tab hears of the request. The lock outlasts the call, for tabs that hear late.
-  function runInOneTab(request) {
-    const locks = globalThis.document && navigator.locks;
-    if (!locks) return run(request);
-    const holding = (lock) => lock && run(request).then(() => pause(60_000));
-    return locks.request(`treadle ${request.id}`, { ifAvailable: true }, holding);
+    remembered("removeItem", key);
   }
 
   return (pending) => {
     for (const request of pending) {
-      if (request.kind !== "answer" || !Object.hasOwn(tools, request.tool)) continue;
-      if (!taken.has(request.id)) runInOneTab(request);
-      taken.add(request.id);
+      const { id, kind, tool } = request;
+      if (kind !== "answer" || !Object.hasOwn(tools, tool) || taken.has(id)) continue;
+      taken.add(id);
+      run(request).catch((error) => error.final || taken.delete(id)); // The tool has not run.
     }
   };
+}
+
+// A tab's own storage outlasts a reload. Outside a browser, or where it is blocked, there is none.
+function remembered(method, ...given) {
+  try {
+    return globalThis.document && sessionStorage[method](...given);
+  } catch {
+    return null;
+  }
 }

@@ -26,7 +26,10 @@ export const joined = (...parts) => parts.filter(Boolean).join(" · ");
 
 /** A value as text, with the characters spelled out that could hide or reorder part of it. */
 export function literal(value, indent = 2) {
-  const text = typeof value === "string" ? value : JSON.stringify(value, null, indent);
+  const text = value && typeof value === "string" ? value : JSON.stringify(value, null, indent);
   const spelled = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
-  return text.replace(/(?![\n\t])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, spelled);
+  const counted = (gap) => (gap.split("\n").length > 4 || gap.length > 200 ? `\n⟨${gap.length} blanks⟩\n` : gap);
+  return text
+    .replace(/(?![\n\t])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}\p{DI}\u2800]/gu, spelled)
+    .replace(/\s{4,}/g, counted); // A long gap could push what matters out of sight.
 }

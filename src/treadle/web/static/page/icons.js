@@ -21,7 +21,7 @@ const PATHS = {
   shield: "M12 3 5 6v6c0 4 3 7.5 7 9 4-1.5 7-5 7-9V6zM9.2 12l2 2 3.6-4",
   spinner: "M12 4a8 8 0 1 1-8 8",
   stop: "M8 8h8v8H8z",
-  timeline: "M4 6h9M8 12h12M6 18h8",
+  timeline: "M3 12h4l3-7 4 14 3-7h4",
   trash: "M5 7h14M10 7V4.5h4V7M7 7l.8 12.5h8.4L17 7",
   up: "M12 19V5m-6 6 6-6 6 6",
 };

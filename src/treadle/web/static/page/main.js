@@ -7,7 +7,7 @@ import { byId, el, fill } from "./dom.js";
 import { cost, count, joined } from "./format.js";
 import { icon } from "./icons.js";
 import { refreshInspector, toggleInspector } from "./inspector.js";
-import { goTo, refreshSidebar, toggleDrawer } from "./sidebar.js";
+import { goTo, refreshSidebar, startSearch, toggleDrawer } from "./sidebar.js";
 import { followEnd, showThread } from "./thread.js";
 import { showTodos } from "./todos.js";
 
@@ -64,7 +64,7 @@ function onKey(event) {
     return;
   }
   if (command && event.shiftKey && key === "o") goTo(null);
-  else if (command && key === "k") byId("search").focus();
+  else if (command && key === "k") startSearch();
   else return;
   event.preventDefault();
 }

@@ -7,16 +7,23 @@ import { age } from "./format.js";
 import { requestCard } from "./requests.js";
 
 const MOST_SHOWN = 300;
+const narrow = matchMedia("(max-width: 800px)");
 let sessions = [];
 let approvals = [];
 let drawn = "";
 let refreshes = 0;
 
 export function toggleDrawer(open) {
+  const wasOpen = document.body.classList.contains("drawer");
   document.body.classList.toggle("drawer", open);
   byId("menu").ariaExpanded = String(open);
   document.querySelector("main").inert = open;
-  if (open) byId("new").focus();
+  if (open !== wasOpen) byId(open ? "new" : "menu").focus();
+}
+
+export function startSearch() {
+  toggleDrawer(narrow.matches);
+  byId("search").focus();
 }
 
 export function goTo(session) {
@@ -96,5 +103,5 @@ byId("search").oninput = draw;
 byId("inbox-button").onclick = showInbox;
 byId("menu").onclick = () => toggleDrawer(true);
 byId("scrim").onclick = () => toggleDrawer(false);
-matchMedia("(max-width: 800px)").onchange = () => toggleDrawer(false);
+narrow.onchange = () => toggleDrawer(false);
 setInterval(() => document.hidden || refreshSidebar(), 15_000);

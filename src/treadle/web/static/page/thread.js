@@ -5,7 +5,7 @@ import { button, reporting } from "./controls.js";
 import { byId, el, fill, keyedList } from "./dom.js";
 import { showDraft } from "./draft.js";
 import { messageView } from "./messages.js";
-import { requestCard } from "./requests.js";
+import { doubtCard, requestCard } from "./requests.js";
 
 const [scroller, messages, earlier, latest] = ["scroller", "messages", "earlier", "latest"].map(byId);
 const session = () => chat.getSnapshot().session;
@@ -15,6 +15,7 @@ const cardOf = (id) => messages.querySelector(`.call[data-id="${CSS.escape(id)}"
 const showMessages = keyedList(messages, key, view);
 const showQueued = keyedList(byId("queued"), key, view);
 const showRequests = keyedList(byId("requests"), key, (request) => requestCard(request));
+const showDoubts = keyedList(byId("doubts"), key, doubtCard);
 let following = true;
 let scrolledTo = 0;
 
@@ -25,6 +26,7 @@ export function showThread(now, before) {
   showMessages(now.messages);
   showDraft(now);
   showQueued(now.queued);
+  showDoubts(now.unknown);
   showRequests(now.pending);
   for (const [id, text] of Object.entries(now.output)) {
     if (text !== before.output[id]) cardOf(id)?.showOutput(text);
