@@ -31,6 +31,7 @@ from treadle import (
     past_request,
     tool,
 )
+from treadle.plugins import Todos
 
 every_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
 
@@ -308,11 +309,14 @@ def test_run_sync_works_inside_a_tool_of_run_sync():
         assert Agent(server.model(), tools=[ask]).run_sync("Go").text == "Inner."
 
 
-async def test_a_closed_agent_says_so(make_agent):
-    async with make_agent() as agent:
-        await agent.run("Hi")
-    with pytest.raises(ConfigError, match="closed"):
-        await agent.run("Hi")
+async def test_a_closed_agent_says_so_and_can_be_opened_again(make_agent, server):
+    agent = make_agent(tools=[add], plugins=[Todos()])
+    for _ in range(2):
+        async with agent:
+            await agent.run("Hi", session="s")
+        with pytest.raises(ConfigError, match="closed"):
+            await agent.run("Hi")
+    assert [seen.tools for seen in server.requests] == [["add", "write_todos"]] * 2
 
 
 async def test_resume_after_a_limit_counts_anew(make_agent):

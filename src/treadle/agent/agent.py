@@ -38,6 +38,9 @@ class Agent(Config[Output]):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.runtime = Runtime(self)
+        self._set_up()
+
+    def _set_up(self) -> None:
         self.runtime.stack.load([self._own_parts, *self.plugins, *default_plugins(self.plugins)])
         rendered = self.runtime.instructions
         for tool in rendered.tools if rendered else ():
@@ -61,6 +64,10 @@ class Agent(Config[Output]):
         return f"Agent({self.model!r}, name={self.name!r})"
 
     async def __aenter__(self) -> Self:
+        """Open it again if it was closed, as when a test suite starts an app many times."""
+        if self.runtime.closed:
+            self._set_up()
+            self.runtime.closed = self.runtime.closing = False
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -188,7 +195,7 @@ class Agent(Config[Output]):
         await self.runtime.stack.unload(plugin)
 
     async def aclose(self, grace: float = 10) -> None:
-        """Give background turns `grace` seconds and cancel the rest; flush, and free everything."""
+        """Give background turns `grace` seconds and end the rest as failed; flush, and close."""
         await self.runtime.aclose(grace)
 
     def _own_parts(self, host: Host) -> None:

@@ -18,13 +18,14 @@ from treadle.tools.base import Target
 from treadle.types import AgentId, Pending, Principal, Reply, SessionId, Settings
 
 if TYPE_CHECKING:
-    from typing_extensions import TypeVar
+    from typing_extensions import TypeForm, TypeVar
 
     Output = TypeVar("Output", default=str)
 else:
     from typing import TypeVar
 
     Output = TypeVar("Output")
+    TypeForm = type
 
 Approver = Callable[[Pending], Maybe[bool | str]]
 """Decides in place. Only `True` approves; a string is the reason for rejecting."""
@@ -53,7 +54,7 @@ class Config(Generic[Output]):
     tools: Sequence[Any] = ()
     """Functions, `Tool`s and other agents."""
     plugins: Sequence[Plugin] = ()
-    output: type[Output] | None = None
+    output: TypeForm[Output] | None = None
     store: Store | str | PathLike[str] | None = None
     strategy: str | None = None
     settings: Settings | None = None

@@ -168,7 +168,7 @@ class Inbox:
                 "Workers cannot see a run's `model` or `deps`. Set them on the agent."
             )
         if self._runtime.closed:
-            raise ConfigError("This agent has been closed. Make a new one.")
+            raise ConfigError("This agent has been closed. Open it again with `async with agent:`.")
         await self._runtime.stack.start()
         self._runtime.check_scopes(self.principal)
 

@@ -1,6 +1,7 @@
 """The events of a session's log. Their tags and fields are the stored format."""
 
 import time
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from msgspec import field
@@ -27,8 +28,12 @@ Outcome = Literal[
 ]
 
 
-class Pending(Data, frozen=True, kw_only=True):
-    """A call that waits for someone. It shows the request, and none of the conversation."""
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Pending:
+    """A call that waits for someone. It shows the request, and none of the conversation.
+
+    It is a dataclass, so that a web framework can send it to an approver as it is.
+    """
 
     id: str
     session: SessionId

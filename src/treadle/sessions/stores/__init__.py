@@ -4,7 +4,7 @@ import os
 import re
 from weakref import WeakValueDictionary
 
-from treadle.errors import ConfigError, needs_extra
+from treadle.errors import ConfigError
 from treadle.sessions.store import Store
 
 __all__ = ["open_store"]
@@ -25,8 +25,7 @@ def open_store(store: str | os.PathLike[str] | Store) -> Store:
 
         return MemoryStore()
     if name.lower().startswith(("postgresql://", "postgres://")):
-        with needs_extra("postgres"):
-            from treadle.sessions.stores.postgres import PostgresStore
+        from treadle.sessions.stores.postgres import PostgresStore
 
         return _servers.get(name) or _servers.setdefault(name, PostgresStore(name))
     # These may hold a password, so they are not quoted.

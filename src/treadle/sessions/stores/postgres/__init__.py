@@ -2,15 +2,17 @@
 
 from functools import partial
 
-from treadle.errors import ConfigError
+from treadle.errors import ConfigError, needs_extra
 from treadle.sessions.store import Claim
-from treadle.sessions.stores.postgres.database import LEASE_SECONDS, Database
-from treadle.sessions.stores.postgres.listener import Listener
-from treadle.sessions.stores.postgres.relay import Relay
-from treadle.sessions.stores.postgres.server import Server
 from treadle.sessions.stores.sql import SqlStore
 from treadle.sessions.stores.threaded import Watched
 from treadle.sessions.stores.threads import Pool, Ticker
+
+with needs_extra("postgres"):
+    from treadle.sessions.stores.postgres.database import LEASE_SECONDS, Database
+    from treadle.sessions.stores.postgres.listener import Listener
+    from treadle.sessions.stores.postgres.relay import Relay
+    from treadle.sessions.stores.postgres.server import Server
 
 __all__ = ["PostgresStore"]
 
