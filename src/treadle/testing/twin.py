@@ -18,7 +18,7 @@ async def twin_of(original: Runtime, store: Store, adapt: Callable[[Runtime], No
     `adapt` may change a twin's config and hooks, which are its own copies.
     """
     if original.closed:
-        raise ConfigError("This agent has been closed. Make a new one.")
+        raise ConfigError("This agent has been closed. Open it again with `async with agent:`.")
     await original.stack.start()
     given = {field.name: getattr(original.config, field.name) for field in fields(Config)}
     given.update(store=store, dispatcher=None)
