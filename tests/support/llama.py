@@ -23,8 +23,6 @@ def llama_server(weights):
         *("llama-server", "--model", weights, "--host", "127.0.0.1", "--port", str(port)),
         *("--jinja", "--chat-template-file", TOOL_TEMPLATE, "--temp", "0", "--predict", "200"),
         *("--ctx-size", "2048", "--parallel", "1", "--threads", "1", "--no-warmup"),
-        # Batches of 32 or more go to BLAS, which is slower than llama.cpp's own kernels.
-        *("--ubatch-size", "31"),
     ]
     environment = {name: value for name, value in os.environ.items() if "LLAMA" not in name}
     with (
