@@ -212,9 +212,9 @@ async def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--runs", type=int, default=100_000)
     parser.add_argument("--samples", type=int, default=10)
-    parser.add_argument("--only", nargs="+", choices=Traffic.MIX, default=list(Traffic.MIX))
+    parser.add_argument("--without", nargs="+", choices=Traffic.MIX, default=[])
     options, rows = parser.parse_args(arguments), []
-    mix = {kind: Traffic.MIX[kind] for kind in options.only}
+    mix = {kind: share for kind, share in Traffic.MIX.items() if kind not in options.without}
     with tempfile.TemporaryDirectory() as folder, provider(folder) as urls:
         async for row in soak(Place(*urls, Path(folder)), options.runs, options.samples, mix):
             if not rows:

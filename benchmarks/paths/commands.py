@@ -45,7 +45,7 @@ COMMANDS = {
     "chat": (["chat", "desk.py"], PLAN.prompt, PLAN.text),
     "sessions": (["sessions", "list", "--store", "desk.db"], "", ""),
     "approvals": (["approvals", "list", "--store", "desk.db"], "", ""),
-    "codegen": (["codegen", "shop:app"], "", "app_tools.py"),
+    "codegen": (["codegen", "shop:app", "-o", "tools{number}.py"], "", "tools"),
     "mcp": (["mcp", "desk.py"], INITIALIZE + "\n", "serverInfo"),
     "serve": (["serve", "desk.py", "--port", "0"], "", "http://"),
     "worker": (["worker", "desk.py", "--temporal", "{temporal}"], "", "Working for"),
