@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import math
 
 import pytest
 from fastapi import FastAPI
@@ -10,6 +11,7 @@ from tests.support.waiting import until
 from tests.web.hosting import Puppet, User, by_bearer, hosted
 from treadle import Agent, File, Image, Prompt, StoreError, System, ToolCall
 from treadle.web import create_app
+from treadle.web.markdown import Draft
 
 
 async def test_a_run_outlives_its_connection_and_a_client_catches_up(serve, model):
@@ -27,6 +29,19 @@ async def test_a_run_outlives_its_connection_and_a_client_catches_up(serve, mode
         model.reply(".")
         await view.until(lambda: view.phase == "complete")
     assert (list(view.messages), view.texts, view.text) == ([2, 3], ["Two", "Second answer."], "")
+
+
+async def test_text_that_a_busy_server_left_plain_is_rendered_later(serve, model, monkeypatch):
+    monkeypatch.setattr(Draft, "_next_render", math.inf)
+    monkeypatch.setattr("treadle.web.sse._KEEP_ALIVE_SECONDS", 0.01)
+    site = await serve()
+    async with site.alice.watch(await site.alice.start()) as view:
+        model.say("**Bold**")
+        await view.until(lambda: view.text)
+        assert "strong" not in view.received
+        Draft._next_render = 0
+        await view.until(lambda: "<strong>Bold" in view.received)
+    assert view.text == "**Bold**"
 
 
 async def test_a_resent_message_runs_once(serve, model):
@@ -234,6 +249,13 @@ async def test_readiness_follows_the_store_and_health_does_not(serve, monkeypatc
     assert await statuses() == [200, 503]
     refused = await site.alice.post("/sessions", json={"text": "Hi"})
     assert refused.status_code == 503 and "db.internal" not in refused.text
+
+
+async def test_a_closed_agent_is_an_outage_and_no_fault_of_the_request(serve):
+    site = await serve()
+    await site.agent.aclose()
+    refused = await site.alice.post("/sessions", json={"text": "Hi"})
+    assert refused.status_code == 503 and "closed" in refused.text
 
 
 async def test_closing_ends_streams_and_readiness(serve):

@@ -28,7 +28,7 @@ def wallet(**facts):
     return {"tools": [ProxyTool("pay", "Pay from the browser's wallet.", {}, **facts)]}
 
 
-@tool(redact=["note"])
+@tool(redact="note")
 def wire(cents: int, note: str = "") -> str:
     """Send money."""
     raise OutcomeUnknown("The bank hung up.")

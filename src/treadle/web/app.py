@@ -143,6 +143,8 @@ def create_app(
 
 
 async def _handle(site: Site, handler: Handler, request: Request) -> Response:
+    if site.agent.runtime.closed:
+        return problem(503, "The agent has been closed, as at a shutdown. Try again shortly.")
     result = await handler(await Visit.of(site, request))
     if result is None:
         return Response(status_code=204)

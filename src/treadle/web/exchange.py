@@ -6,10 +6,10 @@ Their clients post a whole history. Only its last message, or their decisions, a
 import base64
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
-from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 
 from treadle.errors import ApprovalClosed

@@ -34,6 +34,10 @@ _HEADERS = {
     "referrer-policy": "same-origin",
     "cache-control": "no-store",
 }
+_OUTAGE = (
+    "The session store or the workers' queue is not available. Try again shortly. "
+    "A message may have been saved, and runs only once if it keeps its id."
+)
 _STATUS: dict[type, int] = {
     ApprovalClosed: 409,
     SessionBusy: 409,
@@ -111,5 +115,5 @@ async def on_error(request: Request, error: Exception) -> Response:
         return problem(status, str(error))
     logger.error("%s %r failed", request.method, request.scope["path"], exc_info=error)
     if isinstance(error, StoreError):  # Its text names files and hosts.
-        return problem(503, "The session store is not available. Try again shortly.")
+        return problem(503, _OUTAGE)
     return problem(502, f"The request failed with {type(error).__name__}.")

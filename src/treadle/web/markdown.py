@@ -113,10 +113,10 @@ class Draft:
             return None
         if self._html and not _MARKUP.search(self._fresh):
             return None
-        spent = time.thread_time()
         change = self._render()
         # Up to a second of that allowance can be saved up, so a few drafts never wait.
-        Draft._next_render = max(Draft._next_render, began - 1) + 20 * (time.thread_time() - spent)
+        rest = min(20 * (time.monotonic() - began), 1)
+        Draft._next_render = max(Draft._next_render, began - 1) + rest
         return change
 
     def finish(self, more: str) -> tuple[str, str]:

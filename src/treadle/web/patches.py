@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import msgspec
@@ -36,11 +37,12 @@ class Patcher:
         for name in ("text", "reasoning"):
             if change := _change(getattr(old, name) if old else None, getattr(new, name)):
                 patch[name] = change
-        if change := patch.get("text"):
-            if "set" in change:
-                self._draft = markdown.Draft()
-            if new.text and (html := self._draft.add(change.get("add") or change["set"])):
-                patch["html"] = html
+        # With no new text, what a busy server left plain gets another chance.
+        change = patch.get("text", {"add": ""})
+        if "set" in change:
+            self._draft = markdown.Draft()
+        if new.text and (html := self._draft.add(change.get("set") or change["add"])):
+            patch |= {"text": change, "html": html}
         if not old or old.output != new.output:
             had = old.output if old else {}
             patch["output"] = {id: _change(had.get(id), text) for id, text in new.output.items()}
@@ -83,7 +85,7 @@ class Patcher:
 
 
 def with_rights(request: Pending, can_approve: bool) -> dict[str, Any]:
-    return msgspec.structs.asdict(request) | {"can_approve": can_approve}
+    return asdict(request) | {"can_approve": can_approve}
 
 
 async def with_html(

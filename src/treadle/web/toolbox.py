@@ -13,7 +13,8 @@ class Toolbox:
     def __init__(self, runtime: Runtime) -> None:
         self._named: dict[str, list[Tool]] = {}
         for tool in (*runtime.tools, *runtime.reachable_tools()):
-            self._named.setdefault(tool.name, []).append(tool)
+            if tool not in (namesakes := self._named.setdefault(tool.name, [])):
+                namesakes.append(tool)
 
     def kind(self, name: str) -> Literal["tool", "agent", "client"]:
         tool = self._named.get(name, [None])[0]
@@ -29,4 +30,6 @@ class Toolbox:
         """`None` if it is not known which of them to hide."""
         if arguments is None or name not in self._named:
             return None
-        return redacted(arguments, [field for tool in self._named[name] for field in tool.redact])
+        for tool in self._named[name]:
+            arguments = redacted(arguments, tool.redact)
+        return arguments
