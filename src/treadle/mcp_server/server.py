@@ -1,6 +1,7 @@
 """The two MCP methods, whatever the transport."""
 
 from collections.abc import Callable
+from importlib.metadata import version
 from itertools import count
 from typing import Any
 
@@ -33,6 +34,7 @@ class ToolServer:
         self._cached: tuple[int, Listing] | None = None
         self.sdk: Server[Any] = Server(
             agent.name,
+            version=version("treadle"),
             description=agent.description or None,
             get_tool_input_schema=self._input_schema,  # Or each call would list every tool.
             on_list_tools=self._list,

@@ -47,7 +47,7 @@ def _fields(header: str) -> dict[str, Any]:
     try:
         # This loader builds only strings, lists and dicts, so `name: no` stays "no".
         fields = yaml.load(_ENTRY.sub(_quoted, header), yaml.BaseLoader)
-    except (RecursionError, OverflowError):
+    except (RecursionError, OverflowError, ValueError):
         raise ValueError("its front matter nests too deeply, or has a bad escape") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "context_mark", None) or getattr(error, "problem_mark", None)
