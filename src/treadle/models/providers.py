@@ -106,6 +106,9 @@ UNLISTED = Provider(
 )
 """Stands for any host that is in no row. Behind a gateway, models keep their own quirks."""
 
+# llama.cpp's server drops kept connections unannounced, which would cost a retry.
+_ONE_USE = {"Connection": "close"}
+
 _ROWS = (
     Provider(
         "anthropic",
@@ -354,6 +357,7 @@ _ROWS = (
         "http://localhost:8080/v1",
         ("LLAMA_API_KEY",),
         needs_key=False,
+        headers=_ONE_USE,
         quirks=replace(_SELF_HOSTED, forced_tool="never"),  # It ignores a named tool_choice.
     ),
     Provider(
@@ -362,6 +366,7 @@ _ROWS = (
     Provider(
         "local",
         needs_key=False,
+        headers=_ONE_USE,
         pricing=Pricing(0, 0),
         quirks=replace(_SELF_HOSTED, native_tools=False, forced_tool="never"),
     ),
