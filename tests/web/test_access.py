@@ -181,7 +181,7 @@ async def test_a_bad_body_gets_a_4xx_that_names_the_cause(serve, model):
         ("/sessions", b'{"attachments": [{"data": "!", "media_type": "a/b"}]}', 422, "base64"),
         ("/sessions", b" " * 300_001, 413, "300,000"),
         ("/sessions", endless(), 413, "300,000"),
-        (f"/sessions/{session}/answers/x", b'{"result": %b}' % deep, 400, "recursion"),
+        (f"/sessions/{session}/answers/x", b'{"result": %b}' % deep, 400, "nests too deeply"),
         (f"/sessions/{session}/approvals/x", b'{"approved": "no"}', 422, "bool"),
         (f"/sessions/{session}/actions/x", b"{}", 422, "Unknown action"),
         ("/sessions/%00/stop", b"{}", 404, "no such session"),

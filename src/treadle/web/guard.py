@@ -94,7 +94,9 @@ async def read_json(request: Request, shape: type[T], limit: int) -> T:
         return msgspec.json.decode(body.decode("utf-8-sig") or "{}", type=shape)
     except msgspec.ValidationError as error:
         raise HTTPException(422, f"The body does not fit: {error!s:.300}.") from None
-    except (ValueError, RecursionError, ClientDisconnect) as error:
+    except RecursionError:
+        raise HTTPException(400, "The body nests too deeply.") from None
+    except (ValueError, ClientDisconnect) as error:
         raise HTTPException(400, f"The body is not valid JSON in UTF-8: {error!s:.300}.") from None
 
 

@@ -31,13 +31,7 @@ def main(host: int, lifeline: str, program: list[str]) -> int:
     signal.set_wakeup_fd(wakeup)
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
-    child = os.posix_spawn(
-        program[0],
-        program,
-        os.environ,
-        setsid=True,
-        setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these.
-    )
+    child = start(program)
     os.closerange(0, 2)  # So that the host can tell when the program closes them.
     codes: dict[int, int] = {}
     # A fork of the host holds the socket open, so the host itself is watched too.
@@ -50,6 +44,21 @@ def main(host: int, lifeline: str, program: list[str]) -> int:
     end_all(child, codes)
     code = codes.get(child, -signal.SIGKILL)
     return 128 - code if code < 0 else code
+
+
+def start(program: list[str]) -> int:
+    """Run a program in a session of its own, which `posix_spawn` cannot do on conda's Python."""
+    if child := os.fork():
+        return child
+    try:
+        os.setsid()
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
+            signal.signal(number, signal.SIG_DFL)
+        os.execv(program[0], program)
+    except OSError as error:
+        print(f"Cannot run {program[0]}: {error.strerror}", file=sys.stderr, flush=True)
+    finally:
+        os._exit(127)
 
 
 def reap(codes: dict[int, int]) -> bool:
