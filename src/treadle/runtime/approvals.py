@@ -31,7 +31,7 @@ async def why_needed(turn: Turn, job: Job) -> str:
     """Why the call needs approval, or nothing."""
     for above in turn.lineage:
         for earlier in above.state.unknown.values():
-            if earlier.name == job.tool.name and earlier.arguments == job.plain:
+            if earlier.is_identical(job.tool.name, job.plain):
                 return _REPEAT
     try:
         needed = await job.tool.needs_approval(job.arguments, job.context)

@@ -38,7 +38,7 @@ def find(turn: Turn, call: CallState) -> Tool:
     if tool := turn.find(call.call.name):
         return tool
     parse(call)  # A call that broke off may lack even its name, and that is what to report.
-    offered = [t.name for t in turn.tools() if not t.deferred or t.name in turn.state.revealed]
+    offered = [tool.name for tool in turn.offered_tools()]
     raise Refusal("invalid", unknown_name("tool", call.call.name[:200], offered))
 
 
@@ -129,10 +129,10 @@ def _show(turn: Turn, call: CallState, text: str) -> None:
 def _key(turn: Turn, call: CallState, plain: Arguments) -> str:
     """The key of any earlier attempt at the same call that never finished, or else a new one."""
     if call.started:
-        return call.started.key or call.id
+        return call.started.idempotency_key
     for above in turn.lineage:
         state = above.log.state
         for earlier in (*state.unknown.values(), *state.interrupted.values()):
-            if earlier.name == call.call.name and earlier.arguments == plain:
-                return earlier.key or earlier.call_id
+            if earlier.is_identical(call.call.name, plain):
+                return earlier.idempotency_key
     return call.id

@@ -28,7 +28,7 @@ async def run_turn(turn: Turn, *, refresh: bool) -> None:
         if refresh:
             await turn.refresh_principal()
         await run()
-        if not (turn.progress.ended or turn.progress.paused or _yields(turn)):
+        if not (turn.progress.ended or turn.progress.paused or turn.caller.yields()):
             raise TreadleError("An around_turn hook hid the turn's error, or never ran it.")
     except StoreError:
         raise  # Nothing more can be logged. The turn stays open, as after a crash.
@@ -58,15 +58,11 @@ async def _loop(turn: Turn, budget: Budget) -> None:
             else:
                 await turn.record(TurnEnded("completed"), durable=True)
                 return
-        elif _yields(turn):
+        elif turn.caller.yields():
             return
         else:
             budget.check()
             await step(turn)
-
-
-def _yields(turn: Turn) -> bool:
-    return bool(turn.caller.should_yield and turn.caller.should_yield())
 
 
 async def _objection(turn: Turn) -> Reminded | None:

@@ -46,7 +46,7 @@ async def cut_short(
         return
     if (tool := turn.tool_of(call)) and call.started:
         try:
-            await tool.withdraw(call_context(turn, call, call.started.key or call.id))
+            await tool.withdraw(call_context(turn, call, call.started.idempotency_key))
         except StoreError:
             raise
         except Exception:
@@ -108,7 +108,7 @@ async def _reconcile(turn: Turn, call: CallState) -> Any:
     tool = turn.tool_of(call)
     if not (tool and call.started and call.call.arguments is not None):
         return None
-    context = call_context(turn, call, call.started.key or call.id)
+    context = call_context(turn, call, call.started.idempotency_key)
     try:
         async with asyncio.timeout(_RECONCILE_SECONDS):
             return await tool.find_outcome(tool.validate(call.call.arguments), context)

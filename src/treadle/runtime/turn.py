@@ -48,6 +48,10 @@ class Caller:
     listener: Listener | None = None
     should_yield: Callable[[], bool] | None = None
 
+    def yields(self) -> bool:
+        """Whether a worker wants to stop, and leave the rest to another."""
+        return bool(self.should_yield and self.should_yield())
+
 
 class Turn:
     def __init__(
@@ -176,6 +180,11 @@ class Turn:
         """The tools that this turn may use, deferred ones included."""
         return [tool for tool in (*self.runtime.tools, *self._own_tools) if self.may_use(tool)]
 
+    def offered_tools(self) -> list[Tool]:
+        """Those that the model is shown."""
+        revealed = self.state.revealed
+        return [tool for tool in self.tools() if not tool.deferred or tool.name in revealed]
+
     def may_use(self, tool: Tool) -> bool:
         return all(permits(turn.runtime, self.principal, tool) for turn in self.lineage)
 
@@ -233,8 +242,7 @@ class Turn:
         scopes = self.principal and self.principal.scopes
         key = (key, scopes, *(turn.runtime for turn in self.lineage[1:]))
         if self._own_tools or key not in offers:
-            revealed = self.state.revealed
-            offer = tuple(t.spec for t in self.tools() if not t.deferred or t.name in revealed)
+            offer = tuple(tool.spec for tool in self.offered_tools())
             if self._own_tools or len(offers) >= 1024:
                 return offer
             offers[key] = offer

@@ -63,12 +63,12 @@ class Writer:
 
     async def drain(self, *, revive: bool) -> None:
         """Run turns until none can go on. Without `revive`, only a message ends a crashed one."""
-        state, should_yield = self.log.state, self._caller.should_yield
-        while not state.idle and not (should_yield and should_yield()):
+        state, caller = self.log.state, self._caller
+        while not state.idle and not caller.yields():
             if not (revive or _has_work(self._runtime, state)):
                 return
             await self._advance(revive=revive)
-            if self.error and (self._caller.background or should_yield or not state.idle):
+            if self.error and (caller.background or caller.should_yield or not state.idle):
                 logger.error("A turn of session %s failed", self.log.id, exc_info=self.error)
 
     async def give_up(self, input_id: str, error: Exception) -> None:
@@ -151,7 +151,7 @@ class Writer:
         if self._caller.background:  # The holder may die, so a sender stays until it is heard.
             state = await self.log.refresh()
             return not self._runtime.closing and _has_work(self._runtime, state)
-        return not (late or (self._caller.should_yield and self._caller.should_yield()))
+        return not (late or self._caller.yields())
 
     async def _release(self, look_again: bool) -> None:
         assert self._claim

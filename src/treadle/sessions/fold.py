@@ -115,7 +115,7 @@ def _unknown_inherited(state: SessionState, event: log.UnknownInherited) -> None
     started = event.started
     state.inherited.add(started.call_id)
     if event.repeatable:
-        state.interrupted[started.key or started.call_id] = started
+        state.interrupted[started.idempotency_key] = started
     else:
         state.unknown[started.call_id] = started
 
@@ -190,7 +190,7 @@ def _call_finished(state: SessionState, turn: TurnState, event: log.CallFinished
         if event.outcome == "unknown":
             state.unknown[call.id] = started
         elif event.outcome == "interrupted":
-            state.interrupted[started.key or call.id] = started
+            state.interrupted[started.idempotency_key] = started
         elif event.outcome == "ok" and started.key:
             state.interrupted.pop(started.key, None)
     # Calls mostly finish in order, so look for an unfinished one from the end.

@@ -162,6 +162,14 @@ class CallStarted(Event, frozen=True):
     key: str | None = None
     """The idempotency key, where it is not the call's id."""
 
+    @property
+    def idempotency_key(self) -> str:
+        return self.key or self.call_id
+
+    def is_identical(self, name: str, arguments: dict[str, Any]) -> bool:
+        """Whether a call of this tool, with these validated arguments, would repeat it."""
+        return self.name == name and self.arguments == arguments
+
 
 class CallParked(Event, frozen=True):
     """A started call waits for these requests, and holds no process meanwhile."""
