@@ -3,6 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from msgspec import convert
+from msgspec.structs import asdict, astuple
+
 from treadle.models.arguments import is_whole, read_arguments
 from treadle.types.data import encodable
 from treadle.types.ids import new_id
@@ -26,6 +29,8 @@ _DELTAS: dict[Kind, Callable[[str, int], LiveEvent]] = {
     "reasoning": ReasoningDelta,
     "call": ArgumentsDelta,
 }
+_INT = frozenset([int])
+_NO_USAGE = Usage()
 
 
 class Block:
@@ -57,7 +62,7 @@ class ReplyBuilder:
         self.searching = searching
         """The request asked for a web search."""
         self.blocks: list[Block | Part] = []
-        self.usage = Usage()
+        self.usage = _NO_USAGE
         self.billed: float | None = None
         self.finish_reason: FinishReason | None = None
         self.raw_finish_reason: str | None = None
@@ -70,7 +75,8 @@ class ReplyBuilder:
 
     def start(self, kind: Kind, name: str = "", id: str = "") -> Block:
         """Begin a block. Calls stay open side by side; any other block ends here."""
-        self.end(self._text or self._reasoning)
+        if last := self._text or self._reasoning:
+            self.end(last)
         block = Block(kind, len(self.blocks), self.tool_names.get(name, name), id)
         self.blocks.append(block)
         if kind == "text":
@@ -126,12 +132,15 @@ class ReplyBuilder:
 
     def source(self, url: str | None, title: str | None = None) -> None:
         if url and not (url in self._sources and self._sources[url].title):
-            self._sources[url] = Source(url, title or "")
+            self._sources[url] = Source(encodable(url), encodable(title or ""))
 
     def build(
         self, model: str, provider: str = "", origin: str = "", pricing: Pricing | None = None
     ) -> Reply:
-        reason = self.finish_reason or "stop"
+        """A field of the wrong type raises here. Saved, it would make its log unreadable."""
+        reason, usage = self.finish_reason or "stop", self.usage
+        if not _INT.issuperset(map(type, astuple(usage))):
+            usage = convert(asdict(usage), Usage, strict=False)
         stopped_early = reason in ("length", "refusal")
         parts: list[Part] = []
         for block in self.blocks:
@@ -148,16 +157,16 @@ class ReplyBuilder:
             reason = "tool_calls" if ToolCall in map(type, parts) else "stop"
             if self.refusal and reason == "stop":
                 reason = "refusal"
-        if self.emit and self.usage.total_tokens:
-            self.emit(UsageReported(self.usage))
+        if self.emit and (usage.input_tokens or usage.output_tokens):
+            self.emit(UsageReported(usage))
         return Reply(
             tuple(parts),
-            self.usage,
+            usage,
             reason,
-            self.raw_finish_reason,
-            self.refusal or None,
+            None if self.raw_finish_reason is None else encodable(self.raw_finish_reason),
+            encodable(self.refusal) if self.refusal else None,
             tuple(self._sources.values()),
-            self.model_id or model,
+            encodable(self.model_id or model),
             provider,
             origin,
             self.metadata,
@@ -167,9 +176,9 @@ class ReplyBuilder:
 
 
 def _call(block: Block, text: str, stopped_early: bool, is_last: bool) -> ToolCall:
-    id = block.id or f"call_{new_id()}"
+    id, name = encodable(block.id or f"call_{new_id()}"), encodable(block.name)
     unfinished = stopped_early and (is_last or bool(text)) and not is_whole(text.strip())
     if block.cut_off or unfinished:
-        return ToolCall(id, block.name, None, text, cut_off=True, state=block.state)
+        return ToolCall(id, name, None, text, cut_off=True, state=block.state)
     arguments = read_arguments(text) if text else {}
-    return ToolCall(id, block.name, arguments, text if arguments is None else "", state=block.state)
+    return ToolCall(id, name, arguments, text if arguments is None else "", state=block.state)

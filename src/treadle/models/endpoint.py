@@ -5,7 +5,7 @@ from functools import cached_property
 from traceback import walk_tb
 from typing import TYPE_CHECKING, Any
 
-from msgspec import Raw, ValidationError, convert, json, to_builtins
+from msgspec import Raw, ValidationError, json
 from msgspec.structs import replace
 
 from treadle.errors import ConfigError, MediaRefused, ModelError
@@ -87,9 +87,7 @@ class Endpoint(Backend):
                 parser.finish()
                 if not target.quirks.reports_cost:  # Elsewhere the unit is anyone's guess.
                     reply.billed = None
-                built = reply.build(target.model, target.provider.name, origin, pricing)
-                # A field of the wrong type would be saved, and then make its log unreadable.
-                return convert(to_builtins(built), Reply, strict=False)
+                return reply.build(target.model, target.provider.name, origin, pricing)
             except ModelError as error:
                 failed = self._attributed(error, request)
             except (AttributeError, TypeError, ValidationError) as error:

@@ -1,7 +1,6 @@
 """Makes any history valid for its target, and encodes each message once."""
 
 import re
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -15,10 +14,12 @@ from treadle.models.target import Target
 from treadle.types.data import encodable
 from treadle.types.messages import (
     File,
+    Image,
     Message,
     Opaque,
     Part,
     Reasoning,
+    Role,
     Text,
     ToolCall,
     ToolResult,
@@ -30,6 +31,8 @@ NO_RESULT = "No result was recorded for this call, so whether it ran is unknown.
 OPENING = Text("(The conversation begins.)")
 BLANK = Text("(empty message)")
 
+_Entry = tuple[Role, list[Part]]
+_MISSING = ToolResult("", "", (Text(NO_RESULT),), is_error=True)
 _TEXT_TYPE = re.compile(r"text/|application/(.*\+)?(x-)?((nd)?json|xml|yaml|toml)\b", re.IGNORECASE)
 _encode = msgspec.json.Encoder().encode
 
@@ -73,45 +76,35 @@ class History:
         memo = {} if request.memo is None else request.memo
         key = (cls, target.origin)
         history: History | None = memo.pop(key, None)  # If encoding fails, nothing half-done stays.
-        if not (history and history._is_extended_by(messages, request.stale_before)):
+        if not (history and history._extend(messages, request.stale_before)):
             history = cls(target, protocol, request.stale_before)
-        history._extend(messages)
+            history._extend(messages, request.stale_before)
         memo[key] = history
         return history
 
-    def _is_extended_by(self, messages: list[Message], stale_before: int) -> bool:
+    def _extend(self, messages: list[Message], stale_before: int) -> bool:
+        """Encode what is new. `False` if that could change what has been encoded."""
         count = len(self._seen)
         if stale_before != self.stale_before or messages[:count] != self._seen:
             return False
         if len(messages) == count:
             return True
-        # Only a new reply is sure to leave what came before it as it was encoded.
-        first = messages[count]
-        return (
-            first.role == "assistant"
-            and self._last_role in ("user", "tool")
-            and any(map(_has_substance, self._usable_parts(first, count)))
-        )
-
-    def _extend(self, messages: list[Message]) -> None:
-        repaired: list[tuple[Any, list[Part]]] = []
-        for role, parts in self._repair(messages, len(self._seen)):
-            last = repaired[-1][0] if repaired else None
-            if (last, role) == ("assistant", "user"):
-                repaired[-1] = (last, self.protocol.abandoned(repaired[-1][1]))
-            if (last, role) == ("tool", "user") or (last == role and self._merges):
-                repaired[-1][1].extend(parts)
-            else:
-                repaired.append((role, parts))
+        if count and (messages[count].role != "assistant" or self._last_role == "assistant"):
+            return False  # Only a new reply is sure to leave what came before it as it was.
+        repaired = self._repair(messages, count)
+        if count and not (self.items and repaired and repaired[0][0] == "assistant"):
+            return False
         if not self.items and repaired and repaired[0][0] == "assistant" and self._merges:
             repaired.insert(0, ("user", [OPENING]))
         for role, parts in repaired:
-            items = self.protocol.message(Message(role, tuple(parts)), self.target)
-            self.items += [Raw(to_json(item)) for item in items]
+            for item in self.protocol.message(Message(role, tuple(parts)), self.target):
+                self.items.append(Raw(to_json(item)))
             self._last_role = role
         self._seen = messages
+        return True
 
-    def _repair(self, messages: list[Message], start: int) -> Iterator[tuple[str, list[Part]]]:
+    def _repair(self, messages: list[Message], start: int) -> list[_Entry]:
+        repaired: list[_Entry] = []
         calls: list[tuple[str, ToolCall]] = []
         results: list[ToolResult] = []
         said: list[list[Part]] = []  # By the user since the last reply. Results go before it.
@@ -124,38 +117,81 @@ class History:
             begun = True
             parts = self._usable_parts(message, place)
             if message.role != "assistant":
-                results += [part for part in parts if type(part) is ToolResult]
-                content = [part for part in parts if type(part) is not ToolResult]
+                content = []
+                for part in parts:
+                    if type(part) is ToolResult:
+                        results.append(part)
+                    else:
+                        content.append(part)
                 if content or (message.role == "user" and not parts):
                     said.append(content)
-            elif any(map(_has_substance, parts)):
-                yield from _answers(calls, results, said)
-                calls, results, said = [], [], []
+            elif _has_substance(parts):
+                if calls or results or said:
+                    self._answer(repaired, calls, results, said)
+                    calls, results, said = [], [], []
                 for index, part in enumerate(parts):
                     if type(part) is ToolCall:
                         parts[index] = sent = self._for_wire(part, message)
                         calls.append((part.id, sent))
-                yield "assistant", parts
-        yield from _answers(calls, results, said)
+                self._add(repaired, "assistant", parts)
+        self._answer(repaired, calls, results, said)
+        return repaired
+
+    def _answer(
+        self,
+        repaired: list[_Entry],
+        calls: list[tuple[str, ToolCall]],
+        results: list[ToolResult],
+        said: list[list[Part]],
+    ) -> None:
+        """What follows a reply: one result for each of its calls, in order, and then the rest."""
+        by_id: dict[str, list[ToolResult]] = {}
+        for result in reversed(results):
+            by_id.setdefault(result.call_id, []).append(result)
+        paired: list[Part] = []
+        for id, call in calls:
+            result = found.pop() if (found := by_id.get(id)) else _MISSING
+            paired.append(ToolResult(call.id, call.name, result.content, result.is_error))
+        if paired:
+            repaired.append(("tool", paired))
+        for orphans in by_id.values():
+            while orphans:
+                result = orphans.pop()
+                heading = Text(f"Result of an earlier call to {result.name}:")
+                self._add(repaired, "user", [heading, *result.content])
+        for parts in said:
+            self._add(repaired, "user", parts if _has_substance(parts) else [BLANK])
+
+    def _add(self, repaired: list[_Entry], role: Role, parts: list[Part]) -> None:
+        last = repaired[-1][0] if repaired else None
+        if last == "assistant" and role == "user":
+            repaired[-1] = ("assistant", self.protocol.abandoned(repaired[-1][1]))
+        if (last == "tool" and role == "user") or (last == role and self._merges):
+            repaired[-1][1].extend(parts)
+        else:
+            repaired.append((role, parts))
 
     def _usable_parts(self, message: Message, place: int) -> list[Part]:
-        is_own = message.origin.removesuffix(ONE_OFF) == self.target.origin
-        is_stale = place < self.stale_before or message.origin != self.target.origin
         parts: list[Part] = []
         for part in message.parts:
-            if isinstance(part, Text | Reasoning | ToolCall | Opaque):
-                if part.state and (not is_own or (is_stale and self.protocol.is_bound(part))):
-                    if isinstance(part, Reasoning | Opaque):
-                        continue
-                    part = replace(part, state=None)
-                if type(part) is Reasoning and not part.state:
-                    continue
-                if type(part) is Text and not part.text and not part.state:
-                    continue
-            else:
+            if isinstance(part, (ToolResult, Image, File)):
                 part = readable(part)
+            elif not part.state or not self._holds(part, message.origin, place):
+                if isinstance(part, Reasoning) or (isinstance(part, Opaque) and part.state):
+                    continue
+                if isinstance(part, Text) and not part.text:
+                    continue
+                if part.state:
+                    part = replace(part, state=None)
             parts.append(part)
         return parts
+
+    def _holds(self, part: Part, origin: str, place: int) -> bool:
+        """Whether the target can still read a part's state."""
+        if origin.removesuffix(ONE_OFF) != self.target.origin:
+            return False
+        is_stale = place < self.stale_before or origin != self.target.origin
+        return not (is_stale and self.protocol.is_bound(part))
 
     def _for_wire(self, call: ToolCall, message: Message) -> ToolCall:
         quirks, id, name = self.target.quirks, call.id, wire_name(call.name)
@@ -166,7 +202,7 @@ class History:
             number += 1
         self._ids.add(id)
         # Many servers parse the arguments in history, so unreadable ones go back as none.
-        return ToolCall(id, name, call.arguments or {}, state=call.state)
+        return ToolCall(id, name, call.arguments or {}, "", False, call.state)
 
 
 def readable(part: Any) -> Any:
@@ -178,28 +214,8 @@ def readable(part: Any) -> Any:
     return part
 
 
-def _has_substance(part: Part) -> bool:
-    return bool(part.text.strip()) if type(part) is Text else type(part) is not Reasoning
-
-
-def _answers(
-    calls: Sequence[tuple[str, ToolCall]], results: list[ToolResult], said: list[list[Part]]
-) -> Iterator[tuple[str, list[Part]]]:
-    """What follows a reply: one result for each of its calls, in order, and then the rest."""
-    by_id: dict[str, list[ToolResult]] = {}
-    for result in reversed(results):
-        by_id.setdefault(result.call_id, []).append(result)
-    paired: list[Part] = []
-    for id, call in calls:
-        if by_id.get(id):
-            result = by_id[id].pop()
-            paired.append(ToolResult(call.id, call.name, result.content, result.is_error))
-        else:
-            paired.append(ToolResult(call.id, call.name, (Text(NO_RESULT),), is_error=True))
-    if paired:
-        yield "tool", paired
-    for orphans in by_id.values():
-        for result in reversed(orphans):
-            yield "user", [Text(f"Result of an earlier call to {result.name}:"), *result.content]
-    for parts in said:
-        yield "user", parts if any(map(_has_substance, parts)) else [BLANK]
+def _has_substance(parts: list[Part]) -> bool:
+    for part in parts:
+        if part.text.strip() if type(part) is Text else type(part) is not Reasoning:
+            return True
+    return False

@@ -30,7 +30,7 @@ class Pool:
         self.loop = loop
         self.http = aiohttp.ClientSession(
             connector=_Connector(limit=0, keepalive_timeout=50),
-            timeout=aiohttp.ClientTimeout(total=None),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         self.users: weakref.WeakSet[object] = weakref.WeakSet()

@@ -1,6 +1,5 @@
 """One HTTP exchange: send a body, and hand what comes back to a protocol's parser."""
 
-import asyncio
 import re
 from codecs import BOM_UTF8
 
@@ -9,6 +8,7 @@ from aiohttp.abc import AbstractStreamWriter
 from msgspec import DecodeError
 from yarl import URL
 
+from treadle.deadlines import Deadline
 from treadle.errors import ModelError
 from treadle.models.failures import failure, unreadable
 from treadle.models.pool import current_pool, proxy_url, tls_context
@@ -16,7 +16,6 @@ from treadle.models.protocols.base import Parser
 from treadle.models.sse import EventSplitter
 
 MAX_ERROR_BYTES = 1 << 18
-CONNECT_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30)
 LINGER = 0.5
 """Seconds to wait, after the end marker, for the body to end so that its connection is kept."""
 
@@ -51,7 +50,7 @@ class Route:
 
 
 class Exchange:
-    __slots__ = ("_deadline", "_half_pair", "_loop", "_timeout", "_timer", "parser", "route")
+    __slots__ = ("_deadline", "_half_pair", "parser", "route")
 
     def __init__(self, route: Route, parser: Parser) -> None:
         self.route = route
@@ -60,44 +59,32 @@ class Exchange:
 
     async def run(self, body: bytes) -> None:
         route, pool = self.route, current_pool()
-        self._loop = pool.loop
-        self._deadline = pool.loop.time() + route.stall_timeout
-        self._timer = pool.loop.call_at(self._deadline, self._check_stall)
-        self._timeout = asyncio.timeout(None)
         pool.users.add(route)
         pool.requests += 1
         try:
-            async with (
-                self._timeout,
-                pool.http.post(
+            with Deadline(route.stall_timeout) as self._deadline:
+                response = await pool.http.post(
                     route.url,
                     data=body if len(body) < _SLICE else _Large(body),
                     headers=route.headers,
                     allow_redirects=False,
                     proxy=route.proxy or pool.proxy_for(route.url),
                     ssl=route.tls,
-                    timeout=CONNECT_TIMEOUT,
-                ) as response,
-            ):
-                await self._read(response)
+                )
+                try:
+                    await self._read(response)
+                finally:
+                    response.release()
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError) as error:
             if not self.parser.complete:
                 # Not chained: aiohttp's errors carry the request's headers, and so the key.
                 raise self._explain(error) from None
         finally:
             pool.requests -= 1
-            self._timer.cancel()
-
-    def _check_stall(self) -> None:
-        # Events only move the deadline. The timer is set again when it finds that they did.
-        if self._loop.time() < self._deadline:
-            self._timer = self._loop.call_at(self._deadline, self._check_stall)
-        else:
-            self._timeout.reschedule(0)
 
     def _explain(self, error: Exception) -> ModelError:
         address = self.route.url.origin()
-        if self._timeout.expired():
+        if self._deadline.expired:
             problem = (
                 f"{address} sent no event for {self.route.stall_timeout:g} s. "
                 "Raise stall_timeout if the model needs longer."
@@ -145,8 +132,9 @@ class Exchange:
 
     async def _read_stream(self, content: aiohttp.StreamReader, chunk: bytes) -> None:
         parser, splitter = self.parser, EventSplitter()
-        take = parser.event
-        now, patience, room = self._loop.time, self.route.stall_timeout, self.route.max_bytes
+        take, deadline = parser.event, self._deadline
+        now, patience = deadline.task.get_loop().time, self.route.stall_timeout
+        room = self.route.max_bytes
         while True:
             if (room := room - len(chunk)) < 0:
                 raise self._too_large()
@@ -166,13 +154,13 @@ class Exchange:
             parser.ended |= done
             if parser.ended:
                 if not content.is_eof():
-                    self._timeout.reschedule(now() + LINGER)
+                    deadline.bring_forward(now() + LINGER)
                     await _read_up_to(content, MAX_ERROR_BYTES)
                 return
             if not chunk:
                 return
             if len(events) > parser.pings:
-                self._deadline = now() + patience
+                deadline.at = now() + patience
             chunk = await content.readany()
 
     def _rescue(self, data: bytes) -> None:

@@ -31,7 +31,7 @@ class Interrupter:
             self._reader.cancel()
 
     def _is_cancelled(self) -> bool:
-        progress = self._turn.log.state.turn
+        progress = self._turn.state.turn
         return progress is not None and progress.stop == "cancelled"
 
     def _look(self) -> None:

@@ -83,22 +83,24 @@ class Watchdog:
         self._recent: deque[object] = deque(maxlen=4)
 
     def review(self, calls: Collection[CallState]) -> Reminded | None:
-        """Judge a step by its finished calls."""
-        results = [call.finished for call in calls if call.finished]
-        wrong = all(result.outcome == "invalid" for result in results)
+        """Judge a step, once all its calls have finished."""
+        step, wrong = [], True
+        for call in calls:
+            assert call.finished
+            result = call.finished
+            wrong = wrong and result.outcome == "invalid"
+            step.append((result.name, call.call.arguments, result.full_text or result.content))
         self._mistakes = self._mistakes + 1 if wrong else 0
         if self._mistakes > self._max_corrections:
             raise LimitReached(
                 f"The model's calls were invalid {self._mistakes} times in a row. It was last "
-                f"told: {results[-1].text} Describe the tools better, or raise max_corrections."
+                f"told: {result.text} Describe the tools better, or raise max_corrections."
             )
-        asked = [(call.call.name, call.call.arguments) for call in calls]
-        step = (asked, [result.full_text or result.content for result in results])
         self._repeats = self._repeats + 1 if step in self._recent else 0
         self._recent.append(step)
         if self._repeats >= self._STOP_AT:
             raise LimitReached(
-                f"The model keeps calling {results[-1].name} with the same arguments and the same "
+                f"The model keeps calling {result.name} with the same arguments and the same "
                 "result. If the tool polls, let it wait, or report progress or the time."
             )
         if self._repeats == self._REMIND_AT:

@@ -28,10 +28,10 @@ async def finish(
     content, full_text = _capped(turn, call, content)
     sources = tuple(value.sources) if isinstance(value, ToolReturn) else ()
     finished = CallFinished(call.id, call.call.name, outcome, content, full_text, sources, duration)
-    if not any(above.hooks.on_audit for above in turn.lineage):
-        await turn.record(finished)
-    else:  # A cancel must not come between the result and its record.
-        await uninterrupted(_record_and_audit(turn, call, finished))
+    for above in turn.lineage:
+        if above.hooks.on_audit:  # A cancel must not come between the result and its record.
+            return await uninterrupted(_record_and_audit(turn, call, finished))
+    await turn.record(finished)
 
 
 def _capped(

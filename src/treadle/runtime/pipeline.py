@@ -12,6 +12,7 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
+from treadle.deadlines import Deadline
 from treadle.errors import OutcomeUnknown, StoreError, ToolError
 from treadle.runtime import approvals, checks
 from treadle.runtime.checks import Job, Refusal
@@ -31,9 +32,9 @@ async def run_calls(turn: Turn) -> tuple[str, ...]:
     progress = turn.progress
     while progress.calls and not progress.stop:
         waiting = [call for call in progress.calls.values() if not call.finished]
-        group = _side_by_side(turn, waiting)
-        asks = await _advance_all(turn, group)
-        if progress.stop or all(call.finished for call in group):
+        group = waiting if len(waiting) == 1 else _side_by_side(turn, waiting)
+        asks = [await _advance(turn, group[0])] if len(group) == 1 else await _together(turn, group)
+        if not progress.calls or progress.stop or all(call.finished for call in group):
             continue
         asks += [await _look_ahead(turn, call) for call in waiting[len(group) :]]
         await approvals.ask(turn, [ask for ask in asks if ask])
@@ -51,13 +52,14 @@ async def _admit(turn: Turn, call: CallState, *, only_if_gated: bool = False) ->
     reason = await approvals.why_needed(turn, job)
     if reason or not only_if_gated:
         await checks.rate_limit(turn, job)
-    job.ask = approvals.gate(turn, job, reason)
+    if reason or call.requests:
+        job.ask = approvals.gate(turn, job, reason)
     return job
 
 
 async def _advance(turn: Turn, call: CallState) -> ApprovalAsked | None:
     """Take a call as far as it can go. Return the request that it needs next, if any."""
-    if turn.progress.waits_for(call.awaiting):
+    if call.awaiting and turn.progress.waits_for(call.awaiting):
         return None
     if call.started and await recover(turn, call):
         return None
@@ -86,16 +88,14 @@ async def _run(turn: Turn, job: Job) -> None:
     for hook in reversed(turn.hooks.around_call):
         body = partial(hook, Call(tool, job.arguments, context), body)
     seconds = turn.config.tool_timeout if tool.timeout is None else tool.timeout
-    scope = asyncio.timeout(None if seconds == math.inf else seconds)
+    deadline = Deadline(math.inf if seconds is None else seconds)
+    task, cancels = deadline.task, deadline.cancels
     outcome: Outcome = "ok"
     began = time.perf_counter()
     turn.unentered.discard(call.id)
     turn.running[call.id] = tool
-    task = asyncio.current_task()
-    assert task
-    cancels = task.cancelling()
     try:
-        async with scope:
+        with deadline:
             value = await body()
     except Parked as parked:
         return await approvals.park(turn, job, parked.requests)
@@ -105,8 +105,8 @@ async def _run(turn: Turn, job: Job) -> None:
             raise asyncio.CancelledError from error
         if isinstance(error, StoreError) and isinstance(tool, Delegate):
             raise  # A sub-agent that cannot write its log is in an unknown state.
-        if scope.expired() or isinstance(error, OutcomeUnknown):
-            why = f"it timed out after {seconds} s" if scope.expired() else str(error).rstrip(".")
+        if deadline.expired or isinstance(error, OutcomeUnknown):
+            why = f"it timed out after {seconds} s" if deadline.expired else str(error).rstrip(".")
             return await cut_short(turn, call, why, duration=time.perf_counter() - began)
         outcome, value = _failure(error, job)
     await finish(turn, call, outcome, value, duration=time.perf_counter() - began)
@@ -128,14 +128,12 @@ def _side_by_side(turn: Turn, calls: list[CallState]) -> list[CallState]:
         tool = turn.find(call.call.name)
         return bool(tool and tool.read_only)
 
-    if len(calls) == 1 or turn.config.parallel_tools:
+    if turn.config.parallel_tools:
         return calls
     return list(takewhile(read_only, calls)) or calls[:1]
 
 
-async def _advance_all(turn: Turn, calls: list[CallState]) -> list[ApprovalAsked | None]:
-    if len(calls) == 1:
-        return [await _advance(turn, calls[0])]
+async def _together(turn: Turn, calls: list[CallState]) -> list[ApprovalAsked | None]:
     # With return_exceptions, none of them outlives this, whichever fails or is cancelled.
     done = await asyncio.gather(*(_advance(turn, call) for call in calls), return_exceptions=True)
     asks = []

@@ -16,7 +16,7 @@ from treadle.prompts.render import Rendered, render_instructions
 from treadle.runtime.access import grants
 from treadle.runtime.host import AroundRequest, resolved, tell
 from treadle.runtime.requests import build_request
-from treadle.sessions import Claim, SessionState, Store
+from treadle.sessions import Claim, Store
 from treadle.sessions.state import CallState, TurnState
 from treadle.tools import Context, Tool, ToolRegistry
 from treadle.types import CallId, LiveEvent, Principal, Reply, SessionId, Settings, ToolSpec
@@ -66,6 +66,7 @@ class Turn:
         self.config = runtime.config
         self.hooks = runtime.hooks
         self.log = session.log
+        self.state = session.log.state
         self.principal = principal
         self.caller = caller
         self.deps = self.config.deps if caller.deps is None else caller.deps
@@ -103,17 +104,13 @@ class Turn:
         return self.log.id
 
     @property
-    def state(self) -> SessionState:
-        return self.log.state
-
-    @property
     def store(self) -> Store:
         return self.log.store
 
     @property
     def progress(self) -> TurnState:
         """This turn's part of the state."""
-        return self.log.state.turns[-1]
+        return self.state.turns[-1]
 
     @property
     def model(self) -> Model:
@@ -156,7 +153,7 @@ class Turn:
         channel = self._channel
         shown = channel.current
         if shown is None:
-            shown = channel.begin(self.log.state.seq)
+            shown = channel.begin(self.state.seq)
         shown.append(event)
         if channel.followers:
             for wake in channel.followers:
@@ -186,7 +183,11 @@ class Turn:
         return [tool for tool in self.tools() if not tool.deferred or tool.name in revealed]
 
     def may_use(self, tool: Tool) -> bool:
-        return all(permits(turn.runtime, self.principal, tool) for turn in self.lineage)
+        if not permits(self.runtime, self.principal, tool):
+            return False
+        return not self._above or all(
+            permits(turn.runtime, self.principal, tool) for turn in self._above
+        )
 
     async def refresh_principal(self) -> None:
         if self.principal and self.config.refresh_principal and not self.caller.parent:

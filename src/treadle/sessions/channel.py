@@ -36,7 +36,8 @@ class Channel:
 
     def grew(self, head: int) -> None:
         """The log now reaches this number."""
-        self.head = max(self.head, head)
+        if head > self.head:
+            self.head = head
         for wake in self.watchers:
             wake()
 
@@ -44,7 +45,8 @@ class Channel:
         """Start a segment. Whoever appends to its events then wakes the `followers`."""
         events: list[LiveEvent] = []
         self.current = events
-        self.head = max(self.head, anchor)
+        if anchor > self.head:
+            self.head = anchor
         self.segments.append(Segment(anchor, events))
         return events
 

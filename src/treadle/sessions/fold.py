@@ -10,7 +10,7 @@ from typing import Any
 from treadle.sessions.state import CallState, RequestState, SessionState, TurnState
 from treadle.types import events as log
 from treadle.types.ids import CallId
-from treadle.types.messages import Message, ToolResult
+from treadle.types.messages import Message, ToolResult, text_of
 from treadle.types.settings import Setup
 
 SETTLED = "settled"
@@ -133,16 +133,17 @@ def _input_taken(state: SessionState, turn: TurnState, event: log.InputTaken) ->
 
 def _replied(state: SessionState, turn: TurnState, event: log.Replied) -> None:
     reply = event.reply
-    text = reply.text or reply.refusal or ""
+    said = text_of(reply.parts)
+    text = said or reply.refusal or ""
     turn.text, turn.unfinished = turn.text + text if turn.unfinished else text, event.unfinished
     turn.replies.append(event)
     turn.steps += 1
     turn.tokens += reply.usage.total_tokens
-    turn.calls = {
-        id: CallState(id, call) for id, call in zip(event.call_ids, reply.tool_calls, strict=True)
-    }
+    turn.calls = {}
+    for id, call in zip(event.call_ids, reply.tool_calls, strict=True):
+        turn.calls[id] = CallState(id, call)
     turn.answered = not turn.calls and not event.unfinished
-    if turn.calls or reply.text.strip() or reply.finish_reason == "pause":
+    if turn.calls or said.strip() or reply.finish_reason == "pause":
         _add(state, Message("assistant", reply.parts, reply.origin), event)
     elif reply.refusal:
         _add(state, Message("assistant", reply.refusal), event)
@@ -193,19 +194,22 @@ def _call_finished(state: SessionState, turn: TurnState, event: log.CallFinished
             state.interrupted[started.idempotency_key] = started
         elif event.outcome == "ok" and started.key:
             state.interrupted.pop(started.key, None)
-    # Calls mostly finish in order, so look for an unfinished one from the end.
-    if all(other.finished for other in reversed(turn.calls.values())):
-        if turn.input.message:
-            _add_results(state, turn)
-        else:
-            turn.text, turn.answered = event.text, True
-        turn.calls = {}
+    if turn.input.message:
+        _add_results(state, turn)
+    else:
+        turn.text, turn.answered, turn.calls = event.text, True, {}
 
 
 def _add_results(state: SessionState, turn: TurnState) -> None:
-    done = [(call.call, call.finished) for call in turn.calls.values() if call.finished]
-    results = [ToolResult(call.id, call.name, end.content, end.is_error) for call, end in done]
-    _add(state, Message("tool", tuple(results)), tuple([end for _, end in done]))
+    """Results enter history together, once the last call has finished."""
+    results, ends = [], []
+    for call in reversed(turn.calls.values()):  # They mostly finish in order.
+        if not (end := call.finished):
+            return
+        results.append(ToolResult(call.call.id, call.call.name, end.content, end.is_error))
+        ends.append(end)
+    _add(state, Message("tool", tuple(results[::-1])), tuple(ends[::-1]))
+    turn.calls = {}
 
 
 def _add(

@@ -104,4 +104,6 @@ class Message(Data, frozen=True):
 
 
 def text_of(parts: tuple[Part, ...]) -> str:
+    if len(parts) == 1:
+        return only.text if type(only := parts[0]) is Text else ""
     return "".join([part.text for part in parts if type(part) is Text])

@@ -153,6 +153,9 @@ def media_shown_after(message: Message) -> tuple[list[ToolResult], list[Part]]:
         if type(part) is not ToolResult:
             shown.append(part)
             continue
+        if len(part.content) == 1 and type(only := part.content[0]) is Text and only.text:
+            results.append(part)
+            continue
         text = joined_text(part.content)
         if media := [each for each in part.content if type(each) is not Text]:
             text = f"{text}\n(The attachments are in the next message.)".lstrip()

@@ -14,7 +14,6 @@ from treadle.models.protocols.base import (
     joined_text,
     media_shown_after,
     openai_format,
-    present,
 )
 from treadle.models.protocols.openai_chat_parser import ChatParser
 from treadle.models.protocols.think_tags import CLOSE, OPEN
@@ -44,10 +43,9 @@ class OpenAIChat(WireProtocol):
         if message.role == "assistant":
             return [_assistant(message.parts, target)]
         results, shown = media_shown_after(message)
-        items: list[Json] = [
-            {"role": "tool", "tool_call_id": result.call_id, "content": result.text}
-            for result in results
-        ]
+        items: list[Json] = []
+        for result in results:
+            items.append({"role": "tool", "tool_call_id": result.call_id, "content": result.text})
         if shown:
             if items and not target.quirks.user_after_tool:
                 items.append({"role": "assistant", "content": "I have the results."})
@@ -64,19 +62,24 @@ class OpenAIChat(WireProtocol):
             mark = cache_mark(settings)
             messages[: len(system)] = [_marked(message, mark) for message in system]
             messages[-1] = _marked(json.decode(items[-1]), mark)
-        body = present(
-            model=target.model,
-            messages=messages,
-            tools=tools or None,
-            temperature=settings.temperature,
-            top_p=settings.top_p,
-            stop=settings.stop or None,
-            **{quirks.max_tokens_field: settings.max_tokens, quirks.seed_field: settings.seed},
-        )
+        body: Json = {"model": target.model, "messages": messages}
+        if tools:
+            body["tools"] = tools
+        if settings.temperature is not None:
+            body["temperature"] = settings.temperature
+        if settings.top_p is not None:
+            body["top_p"] = settings.top_p
+        if settings.stop:
+            body["stop"] = settings.stop
+        if settings.max_tokens is not None:
+            body[quirks.max_tokens_field] = settings.max_tokens
+        if settings.seed is not None:
+            body[quirks.seed_field] = settings.seed
         if request.forced_tool:
             body["tool_choice"] = {"type": "function", "function": {"name": request.forced_tool}}
         if stream:
-            body |= {"stream": True, **quirks.stream_fields}
+            body["stream"] = True
+            body |= quirks.stream_fields
         if settings.web_search:
             if quirks.web_search_fields is None:
                 raise ConfigError(
