@@ -45,9 +45,11 @@ def bank(tmp_path):
         return await pay(1)
 
     @asynccontextmanager
-    async def serve(busy_timeout=60, **options):
-        tools = [tool(pay, approval=True), tool(pay, name="tip"), slow, tool(stuck, timeout=0.05)]
-        bank.agent = Agent(tools=[*tools, buy], store=tmp_path / "db.db", busy_timeout=busy_timeout)
+    async def serve(busy_timeout=60, stored=True, **options):
+        tools = [tool(pay, name="tip"), slow, tool(stuck, timeout=0.05)]
+        tools += [tool(pay, approval=True), buy] if stored else []
+        store = tmp_path / "db.db" if stored else None
+        bank.agent = Agent(tools=tools, store=store, busy_timeout=busy_timeout)
         async with (
             bank.agent,
             served(mcp_app(bank.agent, bank.users.get, **options)) as bank.url,
@@ -165,18 +167,22 @@ async def test_a_calls_session_is_titled_and_is_not_listed_among_conversations(b
         assert [info.title for info in await bank.agent.sessions(mcp=True)] == ["tip"]
 
 
-async def test_identical_calls_that_are_made_together_each_run(bank, monkeypatch):
+@pytest.mark.parametrize("stored", [True, False])
+async def test_identical_calls_that_are_made_together_each_run(bank, monkeypatch, stored):
     monkeypatch.setattr(calls, "_TOGETHER_SECONDS", 60)  # A busy machine spreads them out.
-    async with bank.serve() as client:
+    async with bank.serve(stored=stored) as client:
         done = await asyncio.gather(*(client.call_tool("tip", {"cents": 5}) for _ in range(8)))
     assert sorted(it.structured_content["receipt"] for it in done) == list(range(1, 9))
 
 
+@pytest.mark.parametrize("stored", [True, False])
 @pytest.mark.parametrize("first_leaves", [True, False])
-async def test_a_retry_of_a_running_call_runs_nothing_and_says_so(bank, monkeypatch, first_leaves):
+async def test_a_retry_of_a_running_call_runs_nothing_and_says_so(
+    bank, monkeypatch, first_leaves, stored
+):
     monkeypatch.setattr(calls, "_TOGETHER_SECONDS", 60 if first_leaves else 0)
     made, left = spy(monkeypatch, Session, "call"), first_left(monkeypatch)
-    async with bank.serve() as client:
+    async with bank.serve(stored=stored) as client:
         first = asyncio.create_task(client.call_tool("slow"))
         await bank.started.wait()
         if first_leaves:
@@ -228,6 +234,16 @@ async def test_a_call_whose_outcome_is_unknown_is_repeated_only_with_approval(ba
         assert bank.paid == [1]
         await bank.decide()
         assert outcome(await client.call_tool("stuck")) == "ok"
+
+
+@pytest.mark.parametrize(("replay_seconds", "repeat"), [(60, "denied"), (0.01, "ok")])
+async def test_with_no_store_an_unknown_outcome_bars_a_repeat_for_a_while(
+    bank, replay_seconds, repeat
+):
+    async with bank.serve(stored=False, replay_seconds=replay_seconds) as client:
+        assert outcome(await client.call_tool("stuck")) == "unknown"
+        await asyncio.sleep(0.05)
+        assert outcome(await client.call_tool("stuck")) == repeat
 
 
 async def test_a_repeat_gets_the_result_that_a_person_has_settled(bank):

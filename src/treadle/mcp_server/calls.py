@@ -14,10 +14,12 @@ import msgspec
 
 from treadle.agent import Agent
 from treadle.errors import SessionBusy, StoreError
+from treadle.mcp_server.memory import Memory
 from treadle.runtime import Session
+from treadle.runtime.turn import Caller
 from treadle.sessions import SessionState
 from treadle.tools import Tool
-from treadle.types import Content, OutputDelta, Pending, Principal, Result, Text
+from treadle.types import Content, OutputDelta, Pending, Principal, Result, SessionId, Text
 from treadle.types import events as log
 from treadle.types.ids import MCP_PREFIX
 
@@ -62,6 +64,7 @@ class Calls:
         self._over_http = folder is None
         self._newest: dict[str, Call] = {}
         """For each session, of the calls that this process has under way."""
+        self._memory = Memory()
 
     async def make(self, call: Call) -> Answer | Pending:
         key = self._key(call)
@@ -91,7 +94,7 @@ class Calls:
         """The call's session, if there will be anything to remember about it."""
         agent, tool, raw = self._agent, call.tool, call.arguments
         harmless = tool.read_only and not tool.approval
-        if harmless or not call.allowed or agent.runtime.store is None:
+        if harmless or not call.allowed:
             return ""
         try:
             plain = tool.plain(tool.validate(raw))
@@ -110,7 +113,21 @@ class Calls:
             )
         if ahead:
             await asyncio.wait([ahead.work])
-        session = agent.session(key or None, principal=principal)
+        if not key or agent.runtime.store is not None:
+            return await self._in(agent.session(key or None, principal=principal), call, ahead)
+        caller = Caller(approver=agent.approver, can_wait=False)
+        session: Session[Any] = Session(
+            agent.runtime, self._memory.hold(key), SessionId(key), principal, caller
+        )
+        in_doubt = False
+        try:
+            answer = await self._in(session, call, ahead)
+            in_doubt = isinstance(answer, Answer) and answer.outcome == "unknown"
+            return answer
+        finally:
+            self._memory.release(key, self._replay_seconds if call.left or in_doubt else 0)
+
+    async def _in(self, session: Session[Any], call: Call, ahead: Call | None) -> Answer | Pending:
         state = await session.state()
         stored = await self._stored(session, state, may_be_retry=not ahead)
         return stored or await _run(call, session, state)

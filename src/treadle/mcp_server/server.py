@@ -14,6 +14,7 @@ from treadle.agent import Agent
 from treadle.errors import ConfigError, unknown_name
 from treadle.mcp_server.calls import Call, Calls, Progress
 from treadle.mcp_server.wire import Listing
+from treadle.runtime.turn import permits
 from treadle.types import Principal
 
 Request = ServerRequestContext[Any]
@@ -61,13 +62,15 @@ class ToolServer:
         return mcp.ListToolsResult(tools=self._listing.described(usable))
 
     async def _call(self, request: Request, asked: mcp.CallToolRequestParams) -> mcp.CallToolResult:
-        principal = self._caller(request)
-        usable, listing = await self._agent.available_tools(principal), self._listing
+        principal, runtime = self._caller(request), self._agent.runtime
+        await runtime.stack.start()
+        agent, listing = self._agent.bind(principal), self._listing
         if not (tool := listing.by_name.get(asked.name)):
-            names = [listed.name for listed in listing.described(usable)]
+            names = [listed.name for listed in listing.described(await agent.available_tools())]
             raise MCPError(mcp.INVALID_PARAMS, unknown_name("tool", asked.name[:200], names))
         progress = None if tool.redact_result else _progress(request)
-        call = Call(principal, tool, tool in usable, asked.arguments or {}, progress)
+        allowed = permits(runtime, principal, tool)
+        call = Call(principal, tool, allowed, asked.arguments or {}, progress)
         return listing.result(tool, await self._calls.make(call))
 
 
