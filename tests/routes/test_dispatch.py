@@ -62,6 +62,12 @@ async def test_a_request_from_the_network_has_no_principal_even_with_the_same_he
     assert response.json()["id"] is None
 
 
+async def test_a_write_that_answers_in_an_unknown_charset_has_still_succeeded():
+    app = app_with(lambda: Response(b"Saved.", media_type="text/plain; charset=utf8mb4"))
+    finished = await call(app, "it")
+    assert (finished.outcome, finished.content[-1].data) == ("ok", b"Saved.")
+
+
 async def test_a_model_cannot_add_headers_or_cookies():
     finished = await call(app_with(whoami), "it", {"headers": {"cookie": "a=b"}})
     assert finished.outcome == "invalid"

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager, nullcontext
 
 import pytest
-from fastapi import BackgroundTasks, FastAPI, Request
+from fastapi import BackgroundTasks, Depends, FastAPI, Request
 
 from tests.support.mcp_serving import served
 from treadle import Agent, Principal
@@ -71,6 +71,20 @@ async def test_a_background_task_that_fails_does_not_turn_a_success_into_a_failu
     async with agent_for(shop(lambda: 1 / 0)[0]) as agent:
         assert await works(agent)
     assert "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize(("method", "outcome"), [("POST", "unknown"), ("GET", "ok")])
+async def test_a_commit_that_fails_after_the_response_is_no_success(method, outcome):
+    def transaction():
+        yield
+        raise OSError("The commit failed.")
+
+    def orders(_=Depends(transaction)): ...  # noqa: B008
+
+    app = FastAPI(dependencies=[Depends(orders)])
+    app.api_route("/", methods=[method])(expose("save")(lambda: "Saved."))
+    async with agent_for(app) as agent:
+        assert (await agent.call("save", principal=ALICE)).calls[0].outcome == outcome
 
 
 @pytest.mark.parametrize(("patience", "timeout"), [(0.01, None), (600, 0.5)])

@@ -132,15 +132,23 @@ def _check_kind(entry: Entry) -> None:
     endpoint = inspect.unwrap(route.dependant.call)
     returns = get_typed_return_annotation(endpoint)
     declared = getattr(route.response_class, "value", route.response_class)
-    if (
-        inspect.isgeneratorfunction(endpoint)
-        or inspect.isasyncgenfunction(endpoint)
-        or any(
-            isinstance(kind, type) and issubclass(kind, StreamingResponse | FileResponse)
-            for kind in (declared, returns, *get_args(returns))
-        )
+    if _yields(endpoint) or any(
+        isinstance(kind, type) and issubclass(kind, StreamingResponse | FileResponse)
+        for kind in (declared, returns, *get_args(returns))
     ):
         raise Unfit("it streams its response. Expose a route that returns a whole result.")
+
+
+def has_exit_code(dependant: Dependant) -> bool:
+    """Whether a dependency yields. FastAPI runs the rest of it, often a commit, after answering."""
+    return any(_yields(it.call) or has_exit_code(it) for it in dependant.dependencies)
+
+
+def _yields(call: Any) -> bool:
+    return any(
+        inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+        for function in map(inspect.unwrap, (call, type(call).__call__))
+    )
 
 
 def _check_demands(route: RouteContext, headers: Collection[str] | None) -> None:

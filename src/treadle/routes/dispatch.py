@@ -52,6 +52,8 @@ class Response:
     body: bytearray = field(default_factory=bytearray)
     unread: str = ""
     """Why it was broken off."""
+    failed: bool = False
+    """The app raised, perhaps only after it had answered."""
 
 
 class Dispatcher:
@@ -143,6 +145,7 @@ class _Exchange:
             await app(scope, self._receive, self._send)
         except Exception:
             if not self.response.unread:
+                self.response.failed = True
                 route = getattr(scope.get("route"), "path", "")  # The path may hold a secret.
                 logger.exception("The route %s %s failed", scope["method"], route)
         finally:

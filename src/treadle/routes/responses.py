@@ -1,6 +1,7 @@
 """A route's response, as what the model is told."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from email.message import Message
 from http.client import responses as phrases
 from typing import Any, Literal
@@ -54,7 +55,8 @@ def _content(response: Response) -> str | Image | File:
     parsed["content-type"] = header.decode("latin-1")
     kind = parsed.get_content_type()
     if kind.startswith("text/") or kind.endswith(("json", "xml", "yaml")):
-        return response.body.decode(parsed.get_content_charset("utf-8-sig"), errors="replace")
+        with suppress(LookupError):  # Then it goes as a file. An error would invite a repeat.
+            return response.body.decode(parsed.get_content_charset("utf-8-sig"), errors="replace")
     return (Image if kind.startswith("image/") else File)(bytes(response.body), kind)
 
 

@@ -10,8 +10,8 @@ import msgspec
 from fastapi import FastAPI
 from starlette.routing import compile_path
 
-from treadle.errors import ConfigError, ToolError, unknown_name
-from treadle.routes.contract import FORM, Unfit, read_contract
+from treadle.errors import ConfigError, OutcomeUnknown, ToolError, unknown_name
+from treadle.routes.contract import FORM, Unfit, has_exit_code, read_contract
 from treadle.routes.dispatch import Dispatcher, Headers, Request
 from treadle.routes.exposure import Entry, Exposure, rivals, routing_table
 from treadle.routes.responses import RouteError, result_of
@@ -123,6 +123,8 @@ class RouteTool(Tool):
             )
         filled = arguments if type(arguments) is _Filled else self.validate(arguments)
         response = await self._dispatcher.send(self._request(filled), context)
+        if response.failed and response.status < 300 and self._commits_late:
+            raise OutcomeUnknown("the app failed after it had answered, and may have rolled back")
         return result_of(response, self.read_only, self._hidden)
 
     def _request(self, arguments: _Filled) -> Request:
@@ -165,6 +167,10 @@ class RouteTool(Tool):
                 "Give one plain value, such as an id."
             )
         return path
+
+    @property
+    def _commits_late(self) -> bool:
+        return not self.read_only and has_exit_code(self._entry.route.dependant)
 
     @cached_property
     def _rivals(self) -> list[re.Pattern[str]]:
