@@ -1,6 +1,7 @@
 """A tool that is declared in a prompt, parameter by parameter."""
 
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any, Unpack
 
 import msgspec
@@ -8,7 +9,6 @@ import msgspec
 from treadle.errors import ConfigError
 from treadle.prompts.components import flatten
 from treadle.tools.base import Arguments, Facts, Tool
-from treadle.tools.calling import call_maybe_async
 from treadle.tools.context import Context
 from treadle.tools.proxy import ProxyTool
 from treadle.tools.signature import is_context, parameters_of
@@ -80,12 +80,14 @@ class InlineTool(ProxyTool):
         }
         super().__init__(name, description, schema, handler, **facts)
 
-    async def execute(self, arguments: Arguments, context: Context) -> Any:
-        if self.callback is None:
-            return await super().execute(arguments, context)
+    def _for_callback(self, arguments: Arguments, context: Context) -> tuple[list[Any], Arguments]:
+        return [], arguments | dict.fromkeys(self._contexts, context)
+
+    @cached_property
+    def _contexts(self) -> list[str]:
+        assert self.callback is not None
         parameters = parameters_of(self.callback).values()
-        hidden = {each.name: context for each in parameters if is_context(each.annotation)}
-        return await call_maybe_async(self.callback, **arguments | hidden)
+        return [each.name for each in parameters if is_context(each.annotation)]
 
 
 def _schema_of(name: str, kind: Any) -> dict[str, Any]:

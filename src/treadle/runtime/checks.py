@@ -63,9 +63,6 @@ def validate(turn: Turn, call: CallState, tool: Tool, raw: Arguments) -> Job:
     try:
         arguments = tool.validate(raw)
         plain = tool.plain(arguments)
-        # A type that fills in a fresh id or the time would make every repeat look new.
-        if plain != arguments and plain != tool.plain(tool.validate(raw)):
-            plain = raw
     except ToolError as error:
         raise Refusal("invalid", str(error)) from None
     except ConfigError:
@@ -132,7 +129,8 @@ def _key(turn: Turn, call: CallState, plain: Arguments) -> str:
         return call.started.idempotency_key
     for above in turn.lineage:
         state = above.log.state
-        for earlier in (*state.unknown.values(), *state.interrupted.values()):
-            if earlier.is_identical(call.call.name, plain):
-                return earlier.idempotency_key
+        if state.unknown or state.interrupted:
+            for earlier in (*state.unknown.values(), *state.interrupted.values()):
+                if earlier.is_identical(call.call.name, plain):
+                    return earlier.idempotency_key
     return call.id

@@ -9,13 +9,12 @@ from typing import Any, Literal, TypedDict, get_args
 
 from treadle.errors import ConfigError, unknown_name
 from treadle.tools.binding import Binding
-from treadle.tools.calling import call_maybe_async
+from treadle.tools.calling import run_body
 from treadle.tools.checking import Checker
 from treadle.tools.context import Context
 from treadle.tools.descriptions import describe
 from treadle.tools.plain import canonical
-from treadle.tools.results import drained, is_stream
-from treadle.tools.shapes import Shape
+from treadle.tools.shapes import Given, Shape
 from treadle.tools.signature import Signature, keep_local_types, parameters_of, signature_of
 from treadle.types.events import Pending
 from treadle.types.settings import ToolSpec
@@ -138,7 +137,7 @@ class Tool:
 
     def plain(self, arguments: Arguments) -> Arguments:
         """Validated arguments as plain JSON. Equal calls give equal results, in any process."""
-        return canonical(arguments)
+        return arguments.plain if type(arguments) is Given else canonical(arguments)
 
     async def needs_approval(self, arguments: Arguments, context: Context) -> bool:
         if self._approval is None:
@@ -148,8 +147,7 @@ class Tool:
     async def execute(self, arguments: Arguments, context: Context) -> Any:
         """Run the body on validated arguments."""
         args, kwargs = self._signature.bind(arguments, context)
-        result = await call_maybe_async(self.run, *args, **kwargs)
-        return await drained(result) if is_stream(result) else result
+        return await run_body(self.run, args, kwargs)
 
     async def find_outcome(self, arguments: Arguments, context: Context) -> Any:
         """Ask `reconcile` what came of a call that never finished.

@@ -3,32 +3,59 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing, suppress
 from contextvars import copy_context
 from functools import partial
-from inspect import isawaitable, iscoroutinefunction
+from inspect import CO_COROUTINE, isawaitable, iscoroutinefunction
+from itertools import islice
 from queue import Empty, SimpleQueue
+from types import AsyncGeneratorType, FunctionType, GeneratorType
 from typing import Any
 
+from treadle.tools.plain import MAX_STREAM_ITEMS, first_items
+
 _IDLE_SECONDS = 10
+_STREAMS = (GeneratorType, AsyncGeneratorType)
 
 Job = tuple[Callable[[], Any], asyncio.Future[Any]]
 
 
 async def call_maybe_async(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Await an async function. Run any other on a thread, with the caller's contextvars."""
+    return await run_body(function, args, kwargs, drain=False)
+
+
+async def run_body(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], drain: bool = True
+) -> Any:
+    """The same for a tool. A generator is run now: its errors and its time are the tool's."""
     try:
-        if iscoroutinefunction(function):
-            return await function(*args, **kwargs)
-        outcome = asyncio.get_running_loop().create_future()
-        _threads.start((partial(copy_context().run, function, *args, **kwargs), outcome))
-        result, error = await outcome
-        if error is not None:
-            raise error
-        return await result if isawaitable(result) else result
+        is_async = type(function) is FunctionType and function.__code__.co_flags & CO_COROUTINE
+        if is_async or iscoroutinefunction(function):  # The first is many times quicker.
+            result = await function(*args, **kwargs)
+        else:
+            outcome = asyncio.get_running_loop().create_future()
+            _threads.start((partial(copy_context().run, function, *args, **kwargs), outcome))
+            result, error = await outcome
+            if error is not None:
+                raise error
+            result = await result if isawaitable(result) else result
+        return await _drained(result) if type(result) in _STREAMS and drain else result
     except SystemExit as error:  # As argparse raises. It would stop the loop, and every run on it.
         raise RuntimeError(f"{function!r} tried to exit the process.") from error
+
+
+async def _drained(stream: Iterator[Any] | AsyncGenerator[Any]) -> list[Any]:
+    if isinstance(stream, Iterator):
+        return first_items(await call_maybe_async(list, islice(stream, MAX_STREAM_ITEMS + 1)))
+    items = []
+    async with aclosing(stream):
+        async for item in stream:
+            items.append(item)
+            if len(items) > MAX_STREAM_ITEMS:
+                break
+    return first_items(items)
 
 
 class _Threads:

@@ -6,9 +6,11 @@ from functools import cached_property, reduce
 from operator import getitem
 from typing import Any, Self
 
+import msgspec
+
 from treadle.errors import ConfigError, ToolError
 from treadle.tools.corrections import JSON_TYPES, UNMENDED, Problem, correction, problems_in
-from treadle.tools.plain import jsonable
+from treadle.tools.plain import if_plain, jsonable
 from treadle.tools.schemas import Schema, referent, with_guarded_unions, without_remote_links
 from treadle.types.data import encodable
 
@@ -48,7 +50,7 @@ class Checker:
         if self._fits_flat(value):
             return dict(value)
         for _ in range(_MENDING_ROUNDS):
-            value = _copied(value, 0)
+            value = _copied(value)
             if self._validator.is_valid(value):
                 return value
             explainer, schema = self._explainer
@@ -129,7 +131,7 @@ class Checker:
             if name in filled or type(field) is not dict or "default" not in field:
                 continue
             if field["default"] is not None or type(field.get("type")) is not str:
-                filled[name] = _copied(field["default"], 0)
+                filled[name] = _copied(field["default"])
         return filled
 
     def _parts(self, schema: Schema) -> list[Any]:
@@ -157,20 +159,11 @@ def _mend(holder: list[Any], problem: Problem) -> bool:
     return mended is not UNMENDED
 
 
-def _copied(value: Any, depth: int) -> Any:
+def _copied(value: Any) -> Any:
     """Plain JSON that a tool may change without changing the history that it came from."""
-    kind = type(value)
-    if kind is str:
-        return encodable(value)
-    if kind is int or kind is bool or value is None or (kind is float and math.isfinite(value)):
-        return value
-    if depth > MAX_NESTING:
-        raise ToolError(f"The value is nested more than {MAX_NESTING} levels deep.")
-    if kind is dict:
-        return {encodable(str(name)): _copied(item, depth + 1) for name, item in value.items()}
-    if kind is list:
-        return [_copied(item, depth + 1) for item in value]
-    return jsonable(value)
+    if found := if_plain(value, MAX_NESTING) or if_plain(jsonable(value), MAX_NESTING):
+        return msgspec.json.decode(found[0])
+    raise ToolError(f"The value is nested more than {MAX_NESTING} levels deep.")
 
 
 def _flat_fields(schema: Schema) -> dict[str, set[type]] | None:

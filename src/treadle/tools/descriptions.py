@@ -3,25 +3,33 @@
 import inspect
 import linecache
 import re
+from collections.abc import Collection
 from itertools import islice, takewhile
 from types import CodeType
 from typing import Any
 
 _HEADING = r"(?:Args|Arguments|Parameters|Params|Attributes)"
-# Where Google's, NumPy's and the reST and Epydoc styles list parameters.
+# Where each style lists parameters, under the name that docstring-parser has for it.
 _PARAMETERS = (
-    rf"(?m)^{_HEADING}:[ \t]*\n(?:(?:[ \t].*)?\n)+"
-    rf"|^{_HEADING}[ \t]*\n-+[ \t]*\n(?:(?!.+\n-{{3}}).*\n)+"
-    r"|^[:@](?:param|parameter|arg|argument|type) .*\n(?:[ \t].*\n)*"
+    rf"(?m)(?P<GOOGLE>^{_HEADING}:[ \t]*\n(?:(?:[ \t].*)?\n)+)"
+    rf"|(?P<NUMPYDOC>^{_HEADING}[ \t]*\n-+[ \t]*\n(?:(?!.+\n-{{3}}).*\n)+)"
+    r"|(?P<REST>(?:^:(?:param|parameter|arg|argument|type) .*\n(?:[ \t].*\n)*)+)"
+    r"|(?P<EPYDOC>(?:^@(?:param|type) .*\n(?:[ \t].*\n)*)+)"
 )
 _DIRECTIVE = r"#\s*(?:!|-\*-|noqa\b|(?:type|pragma|pylint|pyright|ruff|fmt|mypy):|[-=#*%]{2})"
 
 
-def describe(source: Any, docstring: str | None = None) -> tuple[str, dict[str, str]]:
-    """The description of a function or class, and those of its parameters or fields."""
+def describe(
+    source: Any, docstring: str | None = None, names: Collection[str] = ()
+) -> tuple[str, dict[str, str]]:
+    """The description of a function or class, and those of its parameters or fields.
+
+    The source file is read only if the docstring leaves out the summary or one of `names`.
+    """
     written = docstring or (_own_docstring(source) if isinstance(source, type) else source.__doc__)
     summary, parameters = _parse(inspect.cleandoc(written or ""))
-    if isinstance(code := getattr(source, "__code__", None), CodeType):
+    is_complete = summary and all(name in parameters for name in names)
+    if not is_complete and isinstance(code := getattr(source, "__code__", None), CodeType):
         above, commented = _comments(code, source.__globals__)
         return summary or above, commented | parameters
     return summary, parameters
@@ -36,21 +44,24 @@ def _own_docstring(cls: type) -> str:
 
 def _parse(docstring: str) -> tuple[str, dict[str, str]]:
     """Only the parameters are taken out: the parser would drop prose under other headings."""
-    listed = "".join(re.findall(_PARAMETERS, f"{docstring}\n")) if "\n" in docstring else ""
-    if not listed:
-        return docstring.strip(), {}
-    import docstring_parser
+    described: dict[str, str] = {}
 
-    try:
-        # The parser strips the indentation of every line but the first.
-        entries = docstring_parser.parse(f"\n{listed}").params
-    except docstring_parser.ParseError:
-        entries = []
-    if not entries:
-        return docstring.strip(), {}
-    described = {each.arg_name: " ".join((each.description or "").split()) for each in entries}
-    rest = re.sub(_PARAMETERS, "", f"{docstring}\n").strip()
-    return rest, {name: text for name, text in described.items() if text}
+    def take_out(section: re.Match[str]) -> str:
+        from docstring_parser import DocstringStyle, ParseError, parse
+
+        try:
+            # The parser strips the indentation of every line but the first.
+            entries = parse(f"\n{section[0]}", DocstringStyle[section.lastgroup or ""]).params
+        except ParseError:
+            entries = []
+        for entry in entries:
+            if text := " ".join((entry.description or "").split()):
+                # NumPy's style lets several share a description, as in `x, y : int`.
+                described.update(dict.fromkeys(entry.arg_name.replace(",", " ").split(), text))
+        return "" if entries else section[0]
+
+    rest = re.sub(_PARAMETERS, take_out, f"{docstring}\n") if "\n" in docstring else docstring
+    return rest.strip(), described
 
 
 def _comments(code: CodeType, module: dict[str, Any]) -> tuple[str, dict[str, str]]:

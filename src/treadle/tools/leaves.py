@@ -40,7 +40,7 @@ def _formatted(format: str, parse: Callable[[Any], Any], wanted: str) -> Node:
 
 
 NULL = Node({"type": "null"})
-_BUILT_IN: dict[type, Node] = {
+BUILT_IN: dict[type, Node] = {
     object: Node({}),
     type(None): NULL,
     str: Node({"type": "string"}),
@@ -75,8 +75,6 @@ CONSTRAINTS = (*_BOUNDS, "min_length", "max_length", "pattern", "description", "
 
 
 def leaf(cls: Any) -> Node | None:
-    if cls in _BUILT_IN:
-        return _BUILT_IN[cls]
     if issubclass(cls, Enum):
         return choice(cls)
     # Known by name, since a program that has no use for these modules should not load them.
@@ -92,7 +90,7 @@ def leaf(cls: Any) -> Node | None:
             return _parsed({"type": "string"}, cls, f"a valid {name}")
     for base in (str, int, float):
         if issubclass(cls, base):
-            return _parsed(_BUILT_IN[base].schema, cls, f"a valid {cls.__name__}")
+            return _parsed(BUILT_IN[base].schema, cls, f"a valid {cls.__name__}")
     return None
 
 

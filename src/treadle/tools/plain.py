@@ -2,11 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, MappingView, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence, Set
 from datetime import date, time, timedelta
 from enum import Enum
+from functools import lru_cache
+from gc import get_referents
 from itertools import islice
-from typing import Any
+from types import NoneType, SimpleNamespace
+from typing import Any, Literal
 
 import msgspec
 
@@ -15,26 +18,59 @@ from treadle.types.data import encodable
 MAX_DEPTH = 100
 MAX_STREAM_ITEMS = 100_000
 
-
-class Given(dict[str, Any]):
-    """Typed arguments that keep their JSON, as they may hold a made-up default such as a UUID."""
-
-    json: dict[str, Any]
+_PLAIN_TYPES = frozenset({dict, list, tuple, str, int, float, bool, NoneType})
 
 
 def jsonable(value: Any) -> Any:
     """Dicts, lists and scalars that any encoder takes. What JSON cannot hold becomes text."""
+    if type(value) in (dict, list) and (found := if_plain(value)):
+        return msgspec.json.decode(found[0])
     return _Walk(normal=False).visit(value)
 
 
 def canonical(arguments: dict[str, Any]) -> dict[str, Any]:
     """One spelling for equal arguments: keys and sets are sorted, and 10.0 is 10."""
-    if type(arguments) is Given:
-        arguments = arguments.json
-    for value in arguments.values():
-        if not (type(value) in (int, bool) or (type(value) is str and value.isascii())):
-            return _Walk(normal=True).visit(arguments)  # type: ignore[no-any-return]
-    return dict(sorted(arguments.items()))
+    plain = {}
+    for name in sorted(arguments):
+        value = arguments[name]
+        if (kind := type(value)) is int or kind is bool or (kind is str and value.isascii()):
+            plain[name] = value
+        elif kind in (dict, list) and (found := if_plain(value, order="sorted")):
+            plain[name] = _decode_normally(found[0])
+        else:
+            plain[name] = _Walk(normal=True).visit(value)
+    return plain
+
+
+def if_plain(
+    value: Any, depth: int = MAX_DEPTH, order: Literal["sorted"] | None = None
+) -> tuple[bytes, list[Any]] | None:
+    """The JSON of a value and a list of all that it holds, if it is plain and within `depth`.
+
+    Most large values are, and this spares them a walk in Python.
+    """
+    try:
+        encoded = msgspec.json.encode(value, order=order)
+    except Exception:  # It has a cycle, half a character, or an object of any other kind.
+        return None
+    level, everything = [value], []
+    for _ in range(depth + 1):
+        kinds = set(map(type, level))
+        if not kinds <= _PLAIN_TYPES:
+            return None
+        if float in kinds and not math.isfinite(sum(filter(float.__instancecheck__, level))):
+            return None  # msgspec has written it as null.
+        everything += level
+        if not (level := get_referents(*level)):  # The items of every container, in one C call.
+            return encoded, everything
+    return None
+
+
+def _normal_number(number: str | float) -> int | float:
+    return int(exact) if (exact := float(number)).is_integer() else exact
+
+
+_decode_normally = msgspec.json.Decoder(float_hook=_normal_number).decode
 
 
 class _Walk:
@@ -53,7 +89,7 @@ class _Walk:
         if kind is float:
             if not math.isfinite(value):
                 return str(value).replace("nan", "NaN").replace("inf", "Infinity")
-            return int(value) if self._normal and value.is_integer() else value
+            return _normal_number(value) if self._normal else value
         identity = id(value)
         if identity in self._ancestors or (self._written and identity in self._written):
             self._written = self._written or {}
@@ -72,6 +108,8 @@ class _Walk:
 
     def _contents(self, value: Any) -> Any:
         visit = self.visit
+        if read_fields := _field_reader(type(value)):  # type: ignore[arg-type]
+            value = read_fields(value)
         if type(value) is dict:
             pairs = {
                 key if type(key) is str and key.isascii() else self._key(key): visit(item)
@@ -82,7 +120,7 @@ class _Walk:
             return list(map(visit, value))
         if isinstance(value, set | frozenset):
             return _in_order(list(map(visit, value)))
-        return visit(self._simpler(value))
+        return visit(value if read_fields else self._simpler(value))
 
     def _key(self, key: Any) -> str:
         plain = self.visit(key)
@@ -106,8 +144,6 @@ class _Walk:
         if kind.__name__ == "Decimal" and self._normal and abs(value.adjusted()) < 100:
             digits = format(value, "f")
             return digits.rstrip("0").rstrip(".") if "." in digits else digits
-        if (fields := _fields_of(value)) is not None:
-            return fields
         if hasattr(kind, "tolist"):  # NumPy's arrays and scalars
             return value.tolist()
         if isinstance(value, Iterator | range):
@@ -119,31 +155,40 @@ class _Walk:
         return str(value) if described and not callable(value) else f"<{kind.__name__}>"
 
 
-def _fields_of(value: Any) -> Any:
-    """The fields of a mapping or of any kind of record. `None` for other values."""
-    kind = type(value)
+@lru_cache(256)
+def _field_reader(kind: Any) -> Callable[[Any], Any] | None:
+    """How to get the fields of a mapping or of any kind of record."""
+    if kind is dict or issubclass(kind, Enum):
+        return None
     if hasattr(kind, "model_dump"):
-        try:
-            return value.model_dump(mode="python", by_alias=True)
-        except ValueError:  # It holds itself.
-            return dict(value)
-    if dataclasses.is_dataclass(kind):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
-    if isinstance(value, msgspec.Struct):
-        pairs = zip(kind.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True)
-        config = value.__struct_config__
-        tag = {config.tag_field: config.tag} if config.tag_field else {}
-        return tag | {name: item for name, item in pairs if item is not msgspec.UNSET}
-    if hasattr(kind, "__attrs_attrs__"):
-        return {field.name: getattr(value, field.name) for field in kind.__attrs_attrs__}
+        return _model_fields
+    if issubclass(kind, msgspec.Struct):
+        return _struct_fields
+    if (is_attrs := hasattr(kind, "__attrs_attrs__")) or dataclasses.is_dataclass(kind):
+        fields = kind.__attrs_attrs__ if is_attrs else dataclasses.fields(kind)
+        return lambda value: {field.name: getattr(value, field.name) for field in fields}
     if hasattr(kind, "_asdict"):
-        return dict(value._asdict())
-    if kind.__name__ == "SimpleNamespace":
-        return vars(value)
+        return lambda value: dict(value._asdict())
+    if kind is SimpleNamespace:
+        return vars
     # Database rows have keys without being mappings.
-    if isinstance(value, Mapping) or (isinstance(value, Sequence) and hasattr(kind, "keys")):
-        return dict(value)
+    if issubclass(kind, Mapping) or (issubclass(kind, Sequence) and hasattr(kind, "keys")):
+        return dict
     return None
+
+
+def _model_fields(model: Any) -> Any:
+    try:
+        return model.model_dump(mode="python", by_alias=True)
+    except ValueError:  # It holds itself.
+        return dict(model)
+
+
+def _struct_fields(struct: msgspec.Struct) -> dict[str, Any]:
+    pairs = zip(struct.__struct_encode_fields__, msgspec.structs.astuple(struct), strict=True)
+    config = struct.__struct_config__
+    tag = {config.tag_field: config.tag} if config.tag_field else {}
+    return tag | {name: item for name, item in pairs if item is not msgspec.UNSET}
 
 
 def first_items(items: list[Any]) -> list[Any]:

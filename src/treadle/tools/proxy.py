@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 from treadle.errors import ConfigError
 from treadle.tools.base import Arguments, Facts, Parked, Tool
-from treadle.tools.calling import call_maybe_async
+from treadle.tools.calling import run_body
 from treadle.tools.context import Context
 from treadle.tools.signature import is_context, parameters_of
 
@@ -38,11 +38,14 @@ class ProxyTool(Tool):
     async def execute(self, arguments: Arguments, context: Context) -> Any:
         if self.callback is None:
             raise Parked
+        return await run_body(self.callback, *self._for_callback(arguments, context))
+
+    def _for_callback(self, arguments: Arguments, context: Context) -> tuple[list[Any], Arguments]:
         if (wanted := self._context_parameter) is None:
-            return await call_maybe_async(self.callback, arguments)
+            return [arguments], {}
         if wanted.kind is Parameter.POSITIONAL_ONLY:
-            return await call_maybe_async(self.callback, arguments, context)
-        return await call_maybe_async(self.callback, arguments, **{wanted.name: context})
+            return [arguments, context], {}
+        return [arguments], {wanted.name: context}
 
     @cached_property
     def _context_parameter(self) -> Parameter | None:

@@ -1,5 +1,6 @@
 """Types that only pydantic understands. It is imported only if the user's code has done so."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +9,17 @@ import msgspec
 from treadle.errors import ConfigError
 from treadle.tools.corrections import Invalid, Problem
 from treadle.tools.leaves import Node
+from treadle.tools.records import Habits
+from treadle.tools.redaction import holds_secret
 from treadle.tools.schemas import Schema
 
 Define = Callable[[object, str, Callable[[], Node]], Node]
 _HOLDS_NAMED = ("properties", "patternProperties")
 _HOLDS_LISTED = ("anyOf", "oneOf", "allOf", "prefixItems")
 _HOLDS_ONE = ("items", "additionalProperties", "propertyNames", "not")
+# Keys and types of pydantic-core's schemas.
+_RUNS_CODE = r"'function-|'post_init': (?!False)|'custom_init': True"
+_DIFFERS_FROM_JSON = r"'default_factory': (?!<class '(list|dict|set)'>)|'serialization_exclude"
 
 
 def is_field_info(value: object) -> bool:
@@ -28,7 +34,7 @@ def is_pydantic(annotation: Any) -> bool:
     )
 
 
-def pydantic_node(annotation: Any, define: Define, on_factory: Callable[[], None]) -> Node:
+def pydantic_node(annotation: Any, define: Define, habits: Habits) -> Node:
     """`define` inlines a named schema unless it is cyclic."""
     import pydantic
 
@@ -38,6 +44,9 @@ def pydantic_node(annotation: Any, define: Define, on_factory: Callable[[], None
     except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
         raise ConfigError(f"pydantic has no JSON Schema for it: {error.message}") from None
     definitions = written.pop("$defs", {})
+    core = repr(adapter.core_schema)
+    habits.runs_code |= bool(re.search(_RUNS_CODE, core))
+    habits.differs_from_json |= bool(re.search(_DIFFERS_FROM_JSON, core))
 
     def tidy(schema: Any) -> Any:
         if not isinstance(schema, dict):
@@ -55,9 +64,10 @@ def pydantic_node(annotation: Any, define: Define, on_factory: Callable[[], None
                 tidied[key] = tidy(value) if key in _HOLDS_ONE else value
         if "properties" in schema:
             tidied.setdefault("additionalProperties", False)
-            for name, field in schema["properties"].items():
-                if "default" not in field and name not in schema.get("required", ()):
-                    on_factory()
+            for name, field in tidied["properties"].items():
+                if holds_secret(name, field.get("default")):
+                    del field["default"]
+                    habits.differs_from_json = True
         return tidied
 
     def build(value: Any) -> Any:

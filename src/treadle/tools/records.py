@@ -37,6 +37,17 @@ class Record(msgspec.Struct):
     """A field with a fixed value, that tells it from the other members of a union."""
 
 
+class Habits(msgspec.Struct):
+    """What a signature's types do, such that its typed arguments may not identify a call."""
+
+    runs_code: bool = False
+    """A user's validator or `__post_init__` has a hand in the values."""
+    differs_from_json: bool = False
+    """A record gains a made-up or secret default, or hides a field when it is dumped."""
+    private_defaults: set[str] = msgspec.field(default_factory=set)
+    """The parameters whose own default is made up or secret."""
+
+
 def resolve(annotation: Any, module: dict[str, Any], local_types: Mapping[str, Any]) -> Any:
     """Evaluate an annotation that is, or that holds, text."""
     if not isinstance(annotation, str | ForwardRef) and not get_args(annotation):

@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from treadle.tools.plain import MAX_DEPTH
+import msgspec
+
+from treadle.tools.plain import MAX_DEPTH, if_plain
 
 HIDDEN = "[redacted]"
 
@@ -44,8 +46,13 @@ def without_fields(value: Any, declared: Sequence[str]) -> Any:
     return _Hider(declared, secrets=False).visit(value, 0)
 
 
+def holds_secret(name: str, default: Any) -> bool:
+    """Whether a default, as in `api_key: str = os.environ[...]`, is to be kept private."""
+    return bool(default) and redacted({name: default}) != {name: default}
+
+
 @lru_cache(maxsize=4096)
-def looks_secret(name: str) -> bool:
+def _looks_secret(name: str) -> bool:
     letters = _letters(name)[-60:]
     if re.search(_SECRET_ENDING, letters):
         return not re.search(_ORDINARY_ENDING, letters)
@@ -72,10 +79,12 @@ class _Hider:
             return value
         if depth > MAX_DEPTH:
             return HIDDEN
+        if depth == 1 and self._secrets and (encoded := self._if_harmless(value)):
+            return msgspec.json.decode(encoded)
         if not isinstance(value, dict):
             return [self.visit(item, depth + 1) for item in value]
         # Headers and variables often come as {"name": "Authorization", "value": ...}.
-        labelled = "value" in value and self._hides(value.get("name") or value.get("key"), "")
+        labelled = "value" in value and self._hides(value.get("name") or value.get("key"))
         return {
             name: HIDDEN
             if self._hides(name, item) or (labelled and name == "value")
@@ -83,18 +92,28 @@ class _Hider:
             for name, item in value.items()
         }
 
-    def _hides(self, name: object, value: object) -> bool:
+    def _if_harmless(self, argument: Any) -> bytes | None:
+        """Its JSON, if a look at all its names and all its text at once finds nothing to hide."""
+        if not (found := if_plain(argument)):
+            return None
+        encoded, everything = found
+        names = set().union(*filter(dict.__instancecheck__, everything))
+        texts = "\n".join(filter(str.__instancecheck__, everything))
+        is_suspect = "value" in names or any(map(self._hides, names)) or _may_name_values(texts)
+        return None if is_suspect else encoded
+
+    def _hides(self, name: object, value: object = "") -> bool:
         if not isinstance(name, str):
             return False
         if self._declared and _letters(name) in self._declared:
             return True
         # An approver should see a switch such as `reset_password: true`.
         return (
-            self._secrets and value is not None and type(value) is not bool and looks_secret(name)
+            self._secrets and value is not None and type(value) is not bool and _looks_secret(name)
         )
 
     def _text(self, text: str, depth: int) -> str:
-        if ":" not in text and "=" not in text:
+        if not _may_name_values(text):
             return text
         parsed = _parsed(text)
         if self._secrets:
@@ -112,7 +131,7 @@ class _Hider:
         pieces, copied = [], 0
         for found in re.finditer(_NAME, text):
             start = found.end()
-            if start <= copied or not self._hides(found[1] or found[2], ""):
+            if start <= copied or not self._hides(found[1] or found[2]):
                 continue
             value = text[start : find_end(text, start)]
             is_switch = self._secrets and value.lower() in ("true", "false", "null", "none")
@@ -128,6 +147,13 @@ class _Hider:
         """A command cannot be smuggled past an approver as a password: its syntax still shows."""
         parts = re.split(_SHELL_SYNTAX, secret) if self._secrets else [secret]
         return "".join(part if odd % 2 else part and HIDDEN for odd, part in enumerate(parts))
+
+
+def _may_name_values(text: str) -> bool:
+    """False for most text, times and URLs included, in which no pattern above can match."""
+    return "=" in text or (
+        ":" in text and (any(mark in text for mark in "\"'@") or "zation:" in text.lower())
+    )
 
 
 def _parsed(text: str) -> Any:

@@ -1,16 +1,12 @@
 """Whatever a tool returns, as content that can be stored and sent."""
 
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 import msgspec
 
-from treadle.tools.calling import call_maybe_async
-from treadle.tools.plain import MAX_STREAM_ITEMS, first_items, jsonable
+from treadle.tools.plain import if_plain, jsonable
 from treadle.tools.redaction import without_fields
 from treadle.types.data import encodable
 from treadle.types.messages import Content, File, Image, Text
@@ -61,23 +57,6 @@ def clip(text: str, limit: int, note: str = "") -> str:
     return f"{text[: limit - tail]}\n[{gap}]\n{text[len(text) - tail :]}"
 
 
-def is_stream(value: object) -> bool:
-    return type(value) in (GeneratorType, AsyncGeneratorType)
-
-
-async def drained(stream: Iterator[Any] | AsyncGenerator[Any]) -> list[Any]:
-    """Run a generator now: its body is the tool's, and so are its errors and its time-out."""
-    if isinstance(stream, Iterator):
-        return first_items(await call_maybe_async(list, islice(stream, MAX_STREAM_ITEMS + 1)))
-    items = []
-    async with aclosing(stream):
-        async for item in stream:
-            items.append(item)
-            if len(items) > MAX_STREAM_ITEMS:
-                break
-    return first_items(items)
-
-
 def _blocks(value: Any, redact: Sequence[str]) -> Iterator[Content]:
     if isinstance(value, ToolReturn):
         yield from _blocks(value.value, redact)
@@ -88,6 +67,8 @@ def _blocks(value: Any, redact: Sequence[str]) -> Iterator[Content]:
     elif isinstance(value, list | tuple) and not {Text, Image, File}.isdisjoint(map(type, value)):
         for item in value:
             yield from _blocks(item, redact)
+    elif type(value) in (dict, list) and not redact and (found := if_plain(value)):
+        yield Text(found[0].decode())
     elif value is not None:
         plain = jsonable(value.text if isinstance(value, Text) else value)
         if redact:

@@ -16,15 +16,22 @@ from treadle.tools.checking import Checker
 from treadle.tools.containers import LateChecker, array, fixed_tuple, mapping, union
 from treadle.tools.context import Context
 from treadle.tools.corrections import Invalid, correction
-from treadle.tools.leaves import CONSTRAINTS, NULL, Node, choice, constrained, leaf, same
-from treadle.tools.plain import Given, jsonable
+from treadle.tools.leaves import BUILT_IN, CONSTRAINTS, NULL, Node, choice, constrained, leaf, same
+from treadle.tools.plain import canonical, jsonable
 from treadle.tools.pydantic_types import is_field_info, is_pydantic, pydantic_node
-from treadle.tools.records import MISSING, Field, Record, record_of, resolve
-from treadle.tools.redaction import looks_secret
+from treadle.tools.records import MISSING, Field, Habits, Record, record_of, resolve
+from treadle.tools.redaction import holds_secret
 from treadle.tools.schemas import Schema
 
 _EMPTY_FACTORIES = (list, dict, set, tuple, frozenset, str, int)
+_HOOKS = ("__post_init__", "__attrs_attrs__")
 _WRAPPERS = ("Required", "NotRequired", "ReadOnly", "Final")
+
+
+class Given(dict[str, Any]):
+    """Typed arguments whose plain form cannot be read off their values."""
+
+    plain: dict[str, Any]
 
 
 class Shape:
@@ -38,7 +45,7 @@ class Shape:
         )
         self.schema: Schema = compiler.standalone(root.schema)
         self._build = root.build
-        self._keeps_json = is_signature and compiler.invents_values
+        self._habits = compiler.habits if is_signature and compiler.habits != Habits() else None
         self._checker = Checker(self.schema, annotation.owner if is_signature else repr(annotation))
 
     def convert(self, value: Any) -> Any:
@@ -46,18 +53,32 @@ class Shape:
         checked = self._checker.check(value)
         try:
             built = self._build(checked)
+            if self._habits:
+                built = Given(built)
+                built.plain = self._plain(built, self._checker.check(value), self._habits)
         except Invalid as invalid:
             raise correction(invalid.problems) from None
-        if self._keeps_json:
-            built = Given(built)
-            built.json = self._checker.with_defaults(checked)
         return built
+
+    def _plain(self, built: Given, sent: dict[str, Any], habits: Habits) -> dict[str, Any]:
+        """Without what a type makes up, such as a fresh id, which would disguise a repeat."""
+        as_sent = canonical(self._checker.with_defaults(sent))
+        if habits.differs_from_json:
+            return as_sent
+        unsent = habits.private_defaults - sent.keys()
+
+        def read_off(typed: dict[str, Any]) -> dict[str, Any]:
+            return canonical({name: it for name, it in typed.items() if name not in unsent})
+
+        plain = read_off(built)
+        # Only a second run shows whether a user's validator tidies values or invents them.
+        invented = habits.runs_code and plain != as_sent and plain != read_off(self._build(sent))
+        return as_sent if invented else plain
 
 
 class _Compiler:
     def __init__(self, local_types: Mapping[str, Any]) -> None:
-        self.invents_values = False
-        """Some default may differ from call to call, or from process to process."""
+        self.habits = Habits()
         self._local_types = local_types
         self._variables: dict[Any, Node] = {}
         self._nodes: dict[object, Node] = {}
@@ -73,6 +94,8 @@ class _Compiler:
         return schema | {"$defs": self._definitions} if self._definitions else schema
 
     def node(self, annotation: Any) -> Node:
+        if type(annotation) is type and annotation in BUILT_IN:
+            return BUILT_IN[annotation]
         origin, args = get_origin(annotation) or annotation, get_args(annotation)
         if annotation is Any or getattr(annotation, "__name__", "") == "JsonValue":
             return Node({})
@@ -156,26 +179,31 @@ class _Compiler:
         if field.description and not _is_described(annotation):
             schema = schema | {"description": field.description}
         if factory is not None:
-            self.invents_values |= factory not in _EMPTY_FACTORIES
-            return schema, build, factory
-        if default is MISSING:
+            is_private = factory not in _EMPTY_FACTORIES
+        elif default is MISSING:
             return schema, build, None
-        if isinstance(default, str | int | float | Enum | list | tuple | dict):
-            # `api_key: str = os.environ[...]` is not for the model to read.
-            if default not in ((), [], {}) and not looks_secret(field.name):
-                schema = schema | {"default": jsonable(default)}
-        else:
-            self.invents_values |= hasattr(default, "isoformat") or hasattr(default, "urn")
-        return schema, build, lambda: default
+        elif isinstance(default, str | int | float | Enum | list | tuple | dict):
+            shown = jsonable(default)
+            is_private = holds_secret(field.name, shown)
+            if not is_private and shown not in ([], {}):
+                schema = schema | {"default": shown}
+        else:  # A time or a UUID that was made at import differs from process to process.
+            is_private = hasattr(default, "isoformat") or hasattr(default, "urn")
+        if is_private and self._open:
+            self.habits.differs_from_json = True
+        elif is_private:
+            self.habits.private_defaults.add(field.name)
+        return schema, build, factory or (lambda: default)
 
     def _class(self, annotation: Any, cls: type, args: tuple[Any, ...]) -> Node | None:
         if cls is Context:
             raise ConfigError("a Context must be a parameter of its own.")
         if is_pydantic(cls):
-            return self._pydantic(annotation)
+            return pydantic_node(annotation, self._define, self.habits)
         if found := leaf(cls):
             return found
         if record := record_of(cls, self._local_types):
+            self.habits.runs_code |= any(hasattr(cls, name) for name in _HOOKS)
             return self._generic(cls, args, partial(self.record, record))
         if cls is tuple and args and args[-1] is not ...:
             return fixed_tuple([self.node(arg) for arg in args])
@@ -193,11 +221,6 @@ class _Compiler:
             return None
         return array(make, self.node(args[0] if args else Any))
 
-    def _pydantic(self, annotation: Any) -> Node:
-        return pydantic_node(
-            annotation, self._define, partial(setattr, self, "invents_values", True)
-        )
-
     def _annotated(self, base: Any, metadata: Iterable[Any]) -> Node:
         facts: dict[str, Any] = {}
         rules = []
@@ -210,7 +233,8 @@ class _Compiler:
             elif type(each).__module__.startswith(("pydantic", "annotated_types", "msgspec")):
                 rules.append(each)
         if any(type(rule) is not msgspec.Meta and _needs_pydantic(rule) for rule in rules):
-            return constrained(self._pydantic(Annotated[base, *rules]), facts)
+            node = pydantic_node(Annotated[base, *rules], self._define, self.habits)
+            return constrained(node, facts)
         for rule in rules:
             facts |= _constraints(rule)
         return constrained(self.node(base), facts)

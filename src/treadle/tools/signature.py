@@ -26,20 +26,21 @@ class Signature:
         self._owner = qualified_name(function)
         self._module = getattr(source, "__globals__", {})
         self._locals = getattr(source, "_treadle_local_types", {})
-        self._returns = _inspect(function).return_annotation
+        written, fixed = _inspect(function), _fixed_keywords(function)
+        self._returns = written.return_annotation
+        free = [p for p in written.parameters.values() if p.name not in fixed]
+        self._contexts = [p.name for p in free if self._is_context(p)]
+        self._positional = [p.name for p in free if p.kind is p.POSITIONAL_ONLY]
+        self._parameters = {p.name: p for p in free if p.name not in self._contexts}
         # A wrapper may have been given a docstring of its own.
         outer = function.__doc__ if type(function) is FunctionType else None
-        self.description, self._described = describe(source, outer)
+        self.description, self._described = describe(source, outer, self._parameters)
         if _is_instance(function):
             self.description = self.description or describe(type(function))[0]
-        fixed = _fixed_keywords(function)
-        self._parameters = [p for p in parameters_of(function).values() if p.name not in fixed]
-        self._contexts = [p.name for p in self._parameters if self._is_context(p)]
-        self._positional = [p.name for p in self._parameters if p.kind is p.POSITIONAL_ONLY]
 
     @cached_property
     def shape(self) -> Shape:
-        fields = [self._field(p) for p in self._parameters if p.name not in self._contexts]
+        fields = list(map(self._field, self._parameters.values()))
         return Shape(Record(fields, owner=self._owner), local_types=self._locals)
 
     @cached_property
@@ -64,9 +65,10 @@ class Signature:
     def _is_context(self, parameter: Parameter) -> bool:
         if parameter.annotation is Parameter.empty:
             return parameter.name == "ctx"
-        with suppress(ConfigError):
+        try:
             return is_context(self._resolve(parameter.annotation))
-        return is_context(parameter.annotation)
+        except ConfigError:
+            return is_context(parameter.annotation)
 
     def _field(self, parameter: Parameter) -> Field:
         name, annotation, default = parameter.name, parameter.annotation, parameter.default
@@ -105,6 +107,8 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, Parameter]:
 
 def is_context(annotation: Any) -> bool:
     """`Context`, also with a type argument, optional, or as text that cannot be evaluated."""
+    if type(annotation) is type:
+        return annotation is Context
     annotation = getattr(annotation, "__forward_arg__", annotation)
     if isinstance(annotation, str):
         return bool(re.match(r"['\"]?(Optional\[)?(\w+\.)*Context\b", annotation))
