@@ -12,13 +12,13 @@ class Deadline:
 
     __slots__ = ("_alarm", "_timer", "at", "cancels", "expired", "task")
 
-    def __init__(self, seconds: float) -> None:
-        task = asyncio.current_task()
+    def __init__(self, loop: asyncio.AbstractEventLoop, seconds: float) -> None:
+        task = asyncio.current_task(loop)
         assert task
         self.task = task
         self.cancels = task.cancelling()
         """How often the task had been cancelled before."""
-        loop, alarm = task.get_loop(), _this_thread.alarm
+        alarm = _this_thread.alarm
         if alarm is None or alarm.loop is not loop:
             alarm = _this_thread.alarm = _Alarm(loop)
         self._alarm = alarm

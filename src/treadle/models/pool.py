@@ -19,6 +19,10 @@ from treadle.errors import ConfigError
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 _pools: dict[asyncio.AbstractEventLoop, "Pool"] = {}
 
+# asyncio asks for 256 KB at every read of a socket. glibc maps and unmaps a block that large
+# each time, until it has seen a larger one freed (M_MMAP_THRESHOLD in mallopt(3)).
+bytes(4 << 20)
+
 
 class _Connector(aiohttp.TCPConnector):
     def __del__(self, _warnings: object = None) -> None:

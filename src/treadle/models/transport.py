@@ -62,7 +62,7 @@ class Exchange:
         pool.users.add(route)
         pool.requests += 1
         try:
-            with Deadline(route.stall_timeout) as self._deadline:
+            with Deadline(pool.loop, route.stall_timeout) as self._deadline:
                 response = await pool.http.post(
                     route.url,
                     data=body if len(body) < _SLICE else _Large(body),

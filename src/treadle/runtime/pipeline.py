@@ -88,7 +88,7 @@ async def _run(turn: Turn, job: Job) -> None:
     for hook in reversed(turn.hooks.around_call):
         body = partial(hook, Call(tool, job.arguments, context), body)
     seconds = turn.config.tool_timeout if tool.timeout is None else tool.timeout
-    deadline = Deadline(math.inf if seconds is None else seconds)
+    deadline = Deadline(turn.loop, math.inf if seconds is None else seconds)
     task, cancels = deadline.task, deadline.cancels
     outcome: Outcome = "ok"
     began = time.perf_counter()
