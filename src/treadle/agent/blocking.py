@@ -4,7 +4,8 @@ import asyncio
 import os
 import threading
 from collections.abc import Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -20,28 +21,38 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
             return spare.submit(asyncio.run, work).result()
     with _starting:
         loop = _loop()
-    started: Future[asyncio.Task[T]] = Future()
-    ended: Future[asyncio.Task[T]] = Future()
+    tasks: list[asyncio.Task[T]] = []
+    running = threading.Lock()
+    running.acquire()
 
     def start() -> None:
-        task = loop.create_task(work)
-        task.add_done_callback(ended.set_result)
-        started.set_result(task)
+        tasks.append(loop.create_task(work))
+        tasks[0].add_done_callback(lambda _: running.release())
+
+    def wait() -> None:
+        while not (tasks and tasks[0].done()):
+            running.acquire(timeout=0.2)  # On Windows, Ctrl-C is heard only between waits.
 
     loop.call_soon_threadsafe(start)
     try:
-        task = ended.result()
-    except KeyboardInterrupt:  # Let the turn log where it stands before the program unwinds.
-        loop.call_soon_threadsafe(started.result().cancel)
-        wait([ended])
+        wait()
+    except BaseException:  # Ctrl-C, or what a signal handler raises, such as a job's time-out.
+        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        wait()  # Let the turn log where it stands before the program unwinds.
         raise
-    return task.result()
+    return tasks[0].result()
 
 
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name=_THREAD, daemon=True).start()
+
+    def serve() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # The task's caller gets these too.
+                loop.run_forever()
+
+    threading.Thread(target=serve, name=_THREAD, daemon=True).start()
     return loop
 
 
