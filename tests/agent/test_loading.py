@@ -2,10 +2,11 @@ import os
 import sys
 from pathlib import Path
 from textwrap import dedent
+from types import ModuleType
 
 import pytest
 
-from treadle import ConfigError, ScriptedModel, Settings, load_agent
+from treadle import Agent, ConfigError, ScriptedModel, Settings, load_agent
 
 GREETER = """
     from dataclasses import dataclass
@@ -246,7 +247,12 @@ async def test_a_setting_that_takes_code_names_it(write):
 
 
 @pytest.mark.parametrize(
-    ("text", "expected"), [("A=1\n\nKEY sk-hidden\n", "line 3 is not"), ("A=a\0b", "null byte")]
+    ("text", "expected"),
+    [
+        ("A=1\n\nKEY sk-hidden\n", "line 3 is not"),
+        ("KEY:sk-hidden", "line 1 is not"),
+        ("A=a\0b", "null byte"),
+    ],
 )
 def test_a_mistake_in_an_env_file_is_named(write, monkeypatch, text, expected):
     monkeypatch.undo()  # Only the real environment refuses a NUL.
@@ -294,6 +300,10 @@ BOMB = "deps:\n  a0: &a0 [x, x]\n" + "".join(
         ("plugins: [two.py:a, two.py:b]", ["a needs 'b'; b needs 'a'", "cycle"]),
         ("plugins: [broken.py]", ["line 2", "ZeroDivisionError"]),
         ("name: ${UNSET_THING}", ["`name` uses ${UNSET_THING}"]),
+        ("max_cost: ${EMPTY_THING}", ["`max_cost` uses ${EMPTY_THING}, which is empty"]),
+        ("name: ${UNSET_THING-desk}", ["${UNSET_THING:-default}"]),
+        ("scopes:\n# - tools:read", ["`scopes` is blank"]),
+        ("instructions: prompt.md", ["not a file"]),
         ("name: a\n\nname: b", ["line 3", "'name'"]),
         ("name: a\ndescription: Use when: x", ["line 2"]),
         ("name: !!python/object/apply:os.getcwd []", ["is not YAML"]),
@@ -311,7 +321,97 @@ def test_a_mistake_in_a_stack_file_is_named(write, stack, expected):
         @plugin(needs=["a"])
         def b(host): host.provide("b", 1)
     """
+    os.environ["EMPTY_THING"] = ""
     files = {"greeter.py": GREETER, "two.py": two, "broken.py": "def broken(host):\n    1 / 0"}
     path = write({"stack.yml": stack} | files)
     message = problem(path)
     assert all(part in message for part in [str(path), *expected]), message
+
+
+TEAM = """
+    from treadle import Agent, ScriptedModel
+
+    heard = []
+
+    def watched(name, *tools):
+        plugin = lambda host: host.on_dispose(lambda: heard.append(name))
+        model = ScriptedModel(*["Hi."] * 9)
+        return Agent(model, name=name, tools=tools, plugins=[plugin], deps=heard)
+
+    child = watched("child", watched("grandchild"))
+    gated = watched("gated").as_tool(approval=True)
+    __all__ = ["child", "gated"]
+"""
+
+
+@pytest.mark.parametrize("reference", ["a", "a/team.yml"])
+async def test_closing_a_loaded_agent_closes_the_sub_agents_that_it_built(write, reference):
+    write({"a/tools.py": TEAM, "a/team.yml": "tools: [tools.py]"})
+    first, second = load_agent(reference), load_agent("a")
+    child = first.tools[0]
+    await first.aclose()
+    assert (child.deps, (await child.run("Hello")).text) == ([], "Hi.")  # The second has it too.
+    await second.aclose()
+    assert sorted(child.deps) == ["child", "gated", "grandchild"]
+    for again in (lambda: first, lambda: load_agent(reference)):
+        async with again():
+            assert (await child.tools[0].run("Hello")).text == "Hi."
+    assert sorted(child.deps) == sorted(["child", "gated", "grandchild"] * 3)
+
+
+async def test_a_sub_agent_of_the_programs_own_stays_open(write, monkeypatch):
+    shop = ModuleType("shop")
+    shop.billing = Agent(ScriptedModel("Hi."), name="billing")
+    monkeypatch.setitem(sys.modules, "shop", shop)
+    await load_agent(write({"stack.yml": "tools: [shop:billing]"})).aclose()
+    assert (await shop.billing.run("Hello")).text == "Hi."
+
+
+def test_an_agent_never_gets_the_value_in_another_agents_env_file(write):
+    for name, key in {"a": "sk-one", "b": "sk-two", "c": "sk-one"}.items():
+        write({f"{name}/.env": f"DESK_KEY={key}", f"{name}/treadle.yml": "deps: ${DESK_KEY}"})
+    assert [load_agent(name).deps for name in "ac"] == ["sk-one", "sk-one"]
+    said = problem("b")
+    assert ("DESK_KEY has another value in" in said, "sk-" in said) == (True, False)
+    write({"a/.env": "DESK_KEY=sk-new"})
+    assert load_agent("a").deps == "sk-new"
+    os.environ["DESK_KEY"] = "sk-given"
+    assert [load_agent(name).deps for name in "ab"] == ["sk-given", "sk-given"]
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("tools.py", "import {0}"),
+        ("tools.py", "def find():\n    from {0} import find"),
+        ("tools.py", "from . import between"),
+        ("treadle.yml", "tools: [{0}:find]"),
+    ],
+)
+def test_an_agent_never_gets_another_agents_module(write, tmp_path, file, text):
+    module = f"orders_{abs(hash(text))}"
+    for name in "ab":
+        write({f"{name}/{file}": text.format(module), f"{name}/{module}.py": "def find(): ..."})
+        write({f"{name}/between.py": f"import {module}"})
+    write({"c/tools.py": f"from . import {module}", f"c/{module}.py": ""})
+    load_agent("a")
+    assert f"would be {tmp_path / 'a' / module}.py" in problem("b")
+    load_agent("c")
+
+
+@pytest.mark.parametrize("plugin", ["files", "shell"])
+@pytest.mark.parametrize("workspace", [".", "${PWD}"])
+async def test_a_model_cannot_rewrite_its_own_agent_unasked(write, plugin, workspace):
+    stack = f"plugins:\n- {plugin}:\n    workspace: {workspace}\n"
+    write({"a/treadle.yml": stack, "a/work/notes.txt": ""})
+    assert "this agent's own files" in problem("a")
+    for safe in (f"{stack}    approval: true", stack.replace(f" {workspace}", " work")):
+        write({"a/treadle.yml": safe})
+        await load_agent("a").aclose()
+
+
+def test_text_that_looks_like_a_number_is_kept_as_it_was_typed(write):
+    stack = "name: +4915112345\ndescription: 2024_01\nmax_total_tokens: 1_000_000"
+    agent = load_agent(write({"stack.yml": stack}))
+    assert (agent.name, agent.description) == ("+4915112345", "2024_01")
+    assert agent.max_total_tokens == 1_000_000

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, Self, Unpack
 
 from treadle.agent.blocking import run_blocking
-from treadle.agent.defaults import default_plugins
 from treadle.errors import ConfigError, Forbidden
+from treadle.plugins.compaction import Compaction
+from treadle.plugins.recall import Recall
 from treadle.runtime import Host, Plugin, RunStream, Session
 from treadle.runtime.children import SubAgent
 from treadle.runtime.config import Approver, Config, Output
@@ -23,6 +25,11 @@ from treadle.types import Pending, Principal, Result, SessionId
 from treadle.types.ids import MCP_PREFIX, new_id
 
 _FIXED = {"instructions", "tools", "plugins", "output", "scopes", "policies", "on_approval"}
+_DEFAULT_PLUGINS = (Compaction, Recall)
+"""Every agent has these, unless it is given its own of the same class."""
+
+serials = count()
+"""Agents are numbered as they are built."""
 
 
 @dataclass(eq=False, repr=False)
@@ -37,16 +44,27 @@ class Agent(Config[Output]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.serial = next(serials)
         self.runtime = Runtime(self)
         self._set_up()
 
     def _set_up(self) -> None:
-        self.runtime.stack.load([self._own_parts, *self.plugins, *default_plugins(self.plugins)])
+        defaults = [
+            default()
+            for default in _DEFAULT_PLUGINS
+            if not any(isinstance(plugin, default) for plugin in self.plugins)
+        ]
+        self.runtime.stack.load([self._own_parts, *self.plugins, *defaults])
         rendered = self.runtime.instructions
         for tool in rendered.tools if rendered else ():
             if tool.name not in self.runtime.tools:  # Skill tools that no plugin has provided.
                 self.runtime.tools.add(tool)
         self.runtime.first_tools = list(self.runtime.tools)
+
+    def _open_again(self) -> None:
+        if self.runtime.closed:
+            self._set_up()
+            self.runtime.closed = self.runtime.closing = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         built = "runtime" in vars(self)
@@ -65,9 +83,7 @@ class Agent(Config[Output]):
 
     async def __aenter__(self) -> Self:
         """Open it again if it was closed, as when a test suite starts an app many times."""
-        if self.runtime.closed:
-            self._set_up()
-            self.runtime.closed = self.runtime.closing = False
+        self._open_again()
         return self
 
     async def __aexit__(self, *_: object) -> None:

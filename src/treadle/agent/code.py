@@ -1,5 +1,6 @@
 """Importing a user's code, finding the tools in it, and showing their own line when it fails."""
 
+import ast
 import importlib
 import os
 import re
@@ -13,6 +14,7 @@ from hashlib import sha256
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
+from pkgutil import iter_modules
 from types import ModuleType
 from typing import Any
 
@@ -58,9 +60,10 @@ def import_object(reference: str, folder: Path) -> Any:
     if source.endswith(".py"):
         found = import_file(folder / os.path.expanduser(source))
     else:
-        if PathFinder.find_spec(source.partition(".")[0], [str(folder)]):
-            sys.path.insert(0, str(folder))
         with users_code(f"Cannot import {source}"):
+            if PathFinder.find_spec(top := source.partition(".")[0], [str(folder)]):
+                sys.path[:] = [str(folder), *(it for it in sys.path if it != str(folder))]
+                _check_import(top, folder)
             found = importlib.import_module(source)
     for step in filter(None, name.split(".")):
         if not hasattr(found, step):
@@ -90,11 +93,46 @@ def import_file(path: Path) -> ModuleType:
         module = sys.modules[name] = module_from_spec(spec)
         try:
             with users_code(f"Cannot load {path}"):
+                folder = path.parent
+                if any(_in_place_of(it.name, folder) for it in iter_modules([str(folder)])):
+                    _check_neighbours(path, set())
                 loader.exec_module(module)
         except BaseException:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def _check_neighbours(path: Path, seen: set[str]) -> None:
+    """Check a file's plain imports of its neighbours, and theirs."""
+    for node in ast.walk(ast.parse(path.read_bytes(), path)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            module = getattr(node, "module", None)
+            for name in [module] if module else [alias.name for alias in node.names]:
+                top = name.partition(".")[0]
+                if not getattr(node, "level", 0):
+                    _check_import(top, path.parent)
+                if top not in seen and (file := path.with_name(f"{top}.py")).is_file():
+                    seen.add(top)
+                    _check_neighbours(file, seen)
+
+
+def _check_import(name: str, folder: Path) -> None:
+    if other := _in_place_of(name, folder):
+        raise ConfigError(
+            f"`{name}` would be {other}, not the one in {folder}. Write `from . import {name}` "
+            f"in code and {name}.py in a stack file, or rename one of the two."
+        )
+
+
+def _in_place_of(name: str, folder: Path) -> str | None:
+    """The user's file that `import name` gives, such as another agent's, if not this folder's."""
+    own = PathFinder.find_spec(name, [str(folder)])
+    used = getattr(sys.modules.get(name), "__spec__", None) or PathFinder.find_spec(name)
+    if own and own.origin and used and used.has_location and (other := used.origin):
+        is_own = os.path.realpath(other) == os.path.realpath(own.origin)
+        return None if is_own or other.startswith(_LIBRARIES) else other
+    return None
 
 
 def defined_in(module: ModuleType) -> dict[str, Any]:

@@ -1,11 +1,11 @@
 """An agent from a folder: `system.md`, `tools.py`, `skills/`, `.env` and a stack file."""
 
-from io import StringIO
 from pathlib import Path
 from typing import Any
 
-from treadle.agent.agent import Agent
+from treadle.agent.agent import Agent, serials
 from treadle.agent.code import import_file, tools_in, users_code
+from treadle.agent.owning import owner_of
 from treadle.agent.places import STACK_FILES, part_of
 from treadle.errors import ConfigError
 from treadle.models import Model
@@ -13,11 +13,14 @@ from treadle.models import Model
 
 def read_agent(path: Path) -> Agent[Any]:
     """A folder, or a stack file. One named `treadle.yml` stands for its whole folder."""
+    first = next(serials)
     if path.is_dir() or (path.name.lower() in STACK_FILES and path.exists()):
         arguments = _folder(path if path.is_dir() else path.parent)
     else:
         _read_environment(path.parent)
         arguments = {"name": path.stem} | _stack(path)
+    if arguments["plugins"] or any(hasattr(tool, "runtime") for tool in arguments["tools"]):
+        arguments["plugins"].append(owner_of(range(first, next(serials))))
     model = arguments.pop("model", None)
     with users_code(str(path)):
         agent: Agent[Any] = Agent(**arguments)
@@ -55,20 +58,13 @@ def _stack(path: Path) -> dict[str, Any]:
 
 
 def _read_environment(folder: Path) -> None:
-    if (path := folder / ".env").is_file():
-        from dotenv import load_dotenv
-        from dotenv.parser import parse_stream
+    # A password manager may serve it as a pipe, and a folder of this name is a virtualenv.
+    if (path := folder / ".env").exists() and not path.is_dir():
+        from treadle.agent.environment import set_variables
 
         text = _text(path)
         with users_code(str(path)):
-            for entry in parse_stream(StringIO(text)):
-                if entry.error:  # The line is not shown, since it may hold a key.
-                    source = entry.original.string
-                    line = entry.original.line + source.count("\n", 0, -len(source.lstrip()))
-                    raise ConfigError(
-                        f"line {line} is not NAME=value. Mend it, or put # before it."
-                    )
-            load_dotenv(stream=StringIO(text))
+            set_variables(text, path)
 
 
 def _text(path: Path) -> str:

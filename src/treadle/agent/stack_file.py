@@ -3,7 +3,6 @@
 import os
 import re
 from functools import wraps
-from importlib.metadata import entry_points
 from inspect import iscoroutinefunction
 from pathlib import Path
 from types import ModuleType
@@ -36,6 +35,7 @@ def read_stack(text: str, folder: Path) -> dict[str, Any]:
     data, types = data or {}, get_type_hints(Config) | _OWN_TYPES
     del types["_"]
     _refuse_unknown(data, types)
+    _refuse_ambiguous(data)
     data = {key: value for key, value in data.items() if value != ""}  # As if left out.
     tools, plugins = _entries("tools", data), _entries("plugins", data)
     model = data.pop("model") if isinstance(data.get("model"), dict) else None
@@ -59,6 +59,17 @@ def _refuse_unknown(data: dict[str, Any], types: dict[str, Any]) -> None:
     for key in data:
         if key not in types:
             raise ConfigError(unknown_name("key", key, types))
+
+
+def _refuse_ambiguous(data: dict[str, Any]) -> None:
+    for key in ("scopes", "allowed_targets"):
+        if data.get(key) == "":  # As when its last entry is commented out.
+            raise ConfigError(f"`{key}` is blank. Write [] to allow nothing, or null for no limit.")
+    text = data.get("instructions")
+    if isinstance(text, str) and re.fullmatch(r"\S+\.(md|txt)", text):
+        raise ConfigError(
+            "`instructions` takes the text itself, not a file. Write it here, or in system.md."
+        )
 
 
 def _entries(key: str, data: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -101,6 +112,8 @@ def _find_plugin(name: str, folder: Path) -> Any:
     own = {snake_case(each): each for each in vars(built_in)["__all__"] if each[0].isupper()}
     if known := own.get(snake_case(name).replace("-", "_")):
         return getattr(built_in, known)
+    from importlib.metadata import entry_points  # Slow to import.
+
     installed = entry_points(group=ENTRY_POINTS)
     if name in installed.names:
         return installed[name].load()
@@ -127,9 +140,24 @@ def _is_plugin(value: Any) -> bool:
     return list(parameters_of(value))[:1] == ["host"]
 
 
+def _refuse_own_workspace(plugin: type, settings: dict[str, Any], folder: Path) -> None:
+    """A model that could rewrite its agent's files would choose what the next start runs."""
+    workspace = settings.get("workspace")
+    guarded = settings.get("approval") or settings.get("read_only")
+    is_local = plugin.__module__.startswith("treadle.") and not settings.get("executor")
+    if guarded or not (workspace and is_local):
+        return
+    if folder.resolve().is_relative_to(workspace.resolve()):
+        raise ConfigError(
+            f"the workspace {workspace} holds this agent's own files, which the model could "
+            "rewrite. Give it a folder of its own, or add `approval: true`."
+        )
+
+
 def _configured(found: Any, config: Any, folder: Path) -> Plugin:
     if isinstance(found, type):
         positional, keywords = arguments_for(found, config, folder)
+        _refuse_own_workspace(found, keywords, folder)
         return found(*positional, **keywords)  # type: ignore[no-any-return]
     if hasattr(found, "setup") or not callable(found):
         if config:

@@ -10,12 +10,13 @@ from treadle.errors import ConfigError
 
 MAX_VALUES = 100_000
 
-_VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
+_VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*)|((?<=[A-Z0-9_])[-:?=+][^}]*))?\}")
 # YAML 1.1, which PyYAML follows, also reads `no` as false, `12:30` as 750 and `010` as 8.
+# `+4915112345` stays text, since as a number it would lose its sign.
 _SCALARS = {
     "null": r"~|null|Null|NULL",  # Not a value left blank: `max_steps:` must not lift the limit.
     "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9][0-9]*(_[0-9]+)*)",
+    "int": r"0|-?[1-9][0-9]*|[1-9][0-9]{0,2}(_[0-9]{3})+",
     "float": r"[-+]?([0-9]*\.[0-9]+([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
     "merge": r"<<",
 }
@@ -67,16 +68,21 @@ def read_yaml(text: str) -> Any:
 
 
 def _variable(match: re.Match[str], key: str) -> str:
-    escaped, name, default = match.groups()
+    escaped, name, default, unknown_form = match.groups()
     if escaped:
         return match[0][1:]
+    if unknown_form:
+        raise ConfigError(
+            f"`{key}` has {match[0]}. Write ${{{name}}} or ${{{name}:-default}}, or ${match[0]} "
+            "for that text."
+        )
     if name == "PWD":  # Only a shell keeps the variable true.
         return os.getcwd()
     if default is not None:
         return os.environ.get(name) or default
-    if name not in os.environ:
+    if not os.environ.get(name):  # An empty one would quietly leave a limit or a store out.
         raise ConfigError(
-            f"`{key}` uses ${{{name}}}, which is not set. Set it, put it in a .env beside this "
-            f"file, or write ${{{name}:-default}}."
+            f"`{key}` uses ${{{name}}}, which is empty or not set. Set it, put it in a .env beside "
+            f"this file, or write ${{{name}:-default}}."
         )
     return os.environ[name]
