@@ -81,3 +81,12 @@ def test_a_call_waits_for_approval_like_any_other(treadle, desk, server, effects
     assert (code, effects()) == (3, [])
     assert treadle("approvals", "approve", re.search(r"approve (\w+)", err)[1]).out == "paid bob\n"
     assert (effects(), server.requests) == (["bob 5"], [])
+
+
+def test_a_parameter_is_not_lost_to_an_option_of_the_same_name(treadle, desk):
+    source = "def deploy(version: str = 'new', session: str = 'all'): return f'{version} {session}'"
+    (desk / "tools.py").write_text(source)
+    assert treadle("call", "desk", "deploy", "--version", "v3").out == "v3 all\n"
+    assert "-- --session VALUE" in treadle("call", "desk", "deploy", "--session", "s").err
+    assert treadle("call", "desk", "deploy", "--", "--session", "s").out == "new s\n"
+    assert treadle("--version").out[0].isdigit()

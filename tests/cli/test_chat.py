@@ -283,3 +283,22 @@ def test_the_assistant_asks_before_it_uses_the_users_mcp_servers(treadle):
     code, _, err = treadle("call", "assistant", "own.echo", "hello")
     assert code == 3, err
     assert treadle("approvals", "approve", err.split()[-1]).out == "HELLO\n"
+
+
+@pytest.mark.needs("tmux")
+def test_earlier_messages_are_recalled_until_their_session_is_deleted(
+    terminal, treadle, desk, server
+):
+    server.default = "Fine."
+    treadle("desk", "Kept words", "-s", "kept")
+    first = terminal("chat", "desk", "-s", "gone")
+    first.sees("›")
+    first.type("Secret words")
+    first.sees("Fine.")
+    first.press("C-d")
+    first.sees("exit=0")
+    treadle("sessions", "delete", "gone")
+    chat = terminal("chat", "desk")
+    chat.sees("›")
+    chat.press("Up")
+    chat.sees("› Kept words")

@@ -265,3 +265,34 @@ def test_bash_completes_commands_and_agents(treadle, desk, monkeypatch):
     )
     ran = subprocess.run(["bash"], input=script, capture_output=True, text=True)
     assert ran.stdout.split() == ["prune", "desk"]
+
+
+@pytest.mark.parametrize("option", ["--store", "--model", "--base-url", "--principal"])
+def test_a_blank_option_is_not_taken_for_the_default(treadle, desk, server, option):
+    code, _, err = treadle("desk", "Hi", option, "")
+    assert (code, "blank" in err, server.requests) == (2, True, [])
+
+
+def test_an_attachment_is_known_by_its_bytes(treadle, desk, server, tmp_path):
+    (tmp_path / "download").write_bytes(b"RIFF\xff\0\0\0WEBPVP8 ")
+    (tmp_path / "error.png").write_text("Not found.")
+    server.default = "Fine."
+    treadle("desk", "Look", "-a", "download", "-a", "error.png")
+    assert "data:image/webp;base64,UklGRv8AAABXRUJQVlA4IA==" in json.dumps(server.requests[0].body)
+    assert (server.requests[0].media, "Not found." in server.requests[0].last) == (1, True)
+
+
+def test_a_pipe_gets_plain_utf8_whatever_the_environment(desk, server):
+    server.script += [["**Adding**", Call("add", {"a": 1})], "配送 €"]
+    windows = os.environ | {"PYTHONIOENCODING": "cp1252", "FORCE_COLOR": "1"}
+    command = [sys.executable, "-m", "treadle", "desk"]
+    ran = subprocess.run(command, input="配送".encode(), capture_output=True, env=windows)
+    assert (ran.stdout.decode(), server.requests[0].user_texts) == ("配送 €\n", ["配送"])
+    assert b"\x1b" not in ran.stderr
+
+
+def test_a_piped_chat_reads_text_as_run_does(treadle, desk, server):
+    server.default = "Fine."
+    code, _, err = treadle("chat", "desk", stdin=b"one\rtwo\r\ncaf\xe9\n")
+    assert (code, "not UTF-8" in err) == (1, True)
+    assert server.requests[-1].user_texts == ["one", "two"]

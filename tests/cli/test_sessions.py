@@ -152,7 +152,9 @@ def test_prune_spares_what_is_recent_or_waits(treadle, desk, server, monkeypatch
     treadle("desk", "Hi", "-s", "done")
     later = time.time() + 2 * 86400
     monkeypatch.setattr(time, "time", lambda: later)
-    assert "not an age" in treadle("sessions", "prune", "--older-than", "1").err
+    for unclear in ("1", "6m"):
+        assert "not an age" in treadle("sessions", "prune", "--older-than", unclear).err
+    assert treadle("sessions", "prune", "--older-than", "1d", "--store", "").code == 2
     assert treadle("sessions", "prune", "--older-than", "3d").out == "Deleted 0 sessions.\n"
     assert treadle("sessions", "prune", "--older-than", "36h").out == "Deleted 1 session.\n"
     assert json.loads(treadle("sessions", "list", "--json").out)["id"] == "s"

@@ -26,12 +26,13 @@ _COMMANDS = {
 }
 
 
-def build_app() -> App:
+def build_app(*, with_version: bool = True) -> App:
     app = App(
         name="treadle",
         help="Run agents that call tools. `treadle AGENT MESSAGE` is short for `treadle run`.",
         help_format="plaintext",
         default_parameter=Parameter(negative=()),
+        version_flags="--version" if with_version else (),
         result_action="return_int_as_exit_code_else_zero",
         exit_on_error=False,
         suppress_keyboard_interrupt=False,
@@ -45,10 +46,14 @@ def main() -> NoReturn:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # It is closed, as some schedulers leave it.
             setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
-    if isinstance(sys.stdout, TextIOWrapper):  # Its encoding may lack what a model writes.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    if isinstance(sys.stdout, TextIOWrapper):
+        # A pipe gets UTF-8, as it gives, on Windows too. A terminal may lack what a model writes.
+        encoding = None if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
-        code = build_app()(_with_dashes_as_text(_with_command(sys.argv[1:])))
+        words = _with_dashes_as_text(_with_command(sys.argv[1:]))
+        # cyclopts takes --version anywhere, but after a command it may be a tool's parameter.
+        code = build_app(with_version=not words or words[0] not in _COMMANDS)(words)
         sys.stdout.flush()
     except CycloptsError:  # It has been printed.
         code = USAGE

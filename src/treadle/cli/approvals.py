@@ -7,15 +7,18 @@ from cyclopts import App, Parameter
 
 from treadle.cli import exits
 from treadle.cli.display import Display, terminal
+from treadle.cli.options import user
 from treadle.cli.problems import note
 from treadle.cli.stored import AS_BEFORE, HERE, GoingOn, Where
 from treadle.cli.tables import AsJson, print_json, print_table, when
 from treadle.cli.text import call_line, visible
-from treadle.cli.turns import Output, user
+from treadle.cli.turns import Output
 from treadle.errors import ApprovalClosed
 from treadle.sessions import pending_requests
 
-approvals = App(name="approvals", help="List and decide the calls that wait for approval.")
+approvals = App(
+    name="approvals", help="List and decide the calls that wait for approval.", version_flags=()
+)
 
 By = Annotated[str | None, Parameter(help="Who decides, for the log. By default your user name.")]
 RecordOnly = Annotated[

@@ -44,7 +44,15 @@ async def call(
             return exits.COMPLETED
         if tool not in tools:
             raise ConfigError(unknown_name("tool", tool, tools))
-        given = read_arguments(arguments, tools[tool].spec.parameters)
+        schema = tools[tool].spec.parameters
+        given = read_arguments(arguments, schema)
+        own = {"session": session, "principal": principal, "scope": scope, "store": store}
+        for name, value in own.items():
+            if value and name in schema.get("properties", ()) and name not in given:
+                raise ConfigError(
+                    f"--{name} is an option of this command, and a parameter of {tool}. "
+                    f"Give the tool's after --, as in: -- --{name} VALUE."
+                )
         # A call that may have to wait for approval needs somewhere to wait.
         no_save = session is None and not tools[tool].approval
         flags = Flags(session=session, no_save=no_save, principal=principal, scope=scope)

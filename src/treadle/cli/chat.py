@@ -5,12 +5,12 @@ from contextlib import suppress
 
 from treadle.cli import exits
 from treadle.cli.conversation import NO_FLAGS, Conversation, Flags
+from treadle.cli.inputs import piped_lines
 from treadle.cli.launches import Launch
 from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions
 from treadle.cli.slash import Commands, Leave
 from treadle.cli.turns import Output
 from treadle.runtime.host import resolved
-from treadle.tools.calling import call_maybe_async
 
 
 async def chat(
@@ -31,7 +31,7 @@ async def chat(
         elif sys.stdin.isatty() and sys.stdout.isatty():
             from treadle.cli.terminal_chat import TerminalChat
 
-            await TerminalChat(conversation).run()
+            await TerminalChat(conversation, await conversation.typed_before()).run()
         else:
             with suppress(Leave):
                 return await _piped(conversation)
@@ -49,17 +49,12 @@ async def _piped(chat: Conversation) -> int:
         code = await output.finish(chat.session, chat.session.stream())
 
     commands = Commands(chat, resume)
-    while code == exits.COMPLETED and (raw := await _next_line()):
-        line = raw.decode("utf-8-sig", "replace").strip()
+    async for line in piped_lines():
         if commands.is_command(line):
             output.display.line(await commands.run(line))
         elif line:
             run = chat.session.stream(commands.message(line), **chat.flags.options)
             code = await output.finish(chat.session, run)
+        if code != exits.COMPLETED:
+            break
     return code
-
-
-async def _next_line() -> bytes:
-    """On a daemon thread, and with no buffer to lock, so that Ctrl-C can end the process."""
-    with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as stdin:
-        return await call_maybe_async(stdin.readline)  # type: ignore[no-any-return]

@@ -5,7 +5,7 @@ from typing import Literal
 from treadle.cli.app import build_app
 
 
-def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
+def completion(shell: Literal["bash", "zsh", "fish", "powershell"], /) -> None:
     """Print a script that completes commands in your shell.
 
     Args:

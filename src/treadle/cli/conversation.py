@@ -9,18 +9,23 @@ from msgspec.structs import replace
 
 from treadle.agent import Agent
 from treadle.cli.launches import Launch, Launches
-from treadle.cli.options import check_model_choice
+from treadle.cli.options import Filled, check_model_choice
 from treadle.cli.problems import note
 from treadle.errors import ConfigError
 from treadle.runtime import Session
 from treadle.runtime.options import Options
 from treadle.tools import Tool
-from treadle.types import Principal, Settings
+from treadle.types import InputQueued, Principal, Settings
 from treadle.types.ids import new_id
+from treadle.types.messages import text_of
 from treadle.types.settings import Effort
 
+_RECALLED_SESSIONS = 20
+_RECALLED_CHARACTERS = 4000
+"""A longer message was piped or pasted."""
+
 PrincipalId = Annotated[
-    str | None, Parameter(help="Act for this user, as an app's routes need. The session is theirs.")
+    Filled, Parameter(help="Act for this user, as an app's routes need. The session is theirs.")
 ]
 Scopes = Annotated[
     tuple[str, ...],
@@ -87,7 +92,7 @@ class Flags:
             return Principal(before.id, self.scope or before.scopes)
         if self.principal:
             return Principal(self.principal, self.scope or ("tools:*",))
-        if self.scope or self.principal == "":
+        if self.scope:
             raise ConfigError("Say who acts: --principal ID.")
         return None
 
@@ -119,6 +124,16 @@ class Conversation:
             launch = replace(self.launch, model=name, base_url=base_url)
             launch.give_model(self.agent)
             self.launch = launch
+
+    async def typed_before(self) -> list[str]:
+        """The messages of the last few sessions. They come from the logs, and go with them."""
+        launches, typed = Launches(self.agent.store), list[str]()
+        for info in reversed(await self.agent.sessions(limit=_RECALLED_SESSIONS)):
+            if launches.get(info.id):  # Or else it is no session of this user's.
+                for event in await self.agent.session(info.id).events():
+                    if type(event) is InputQueued and event.message:
+                        typed.append(text_of(event.message.parts[-1:]))
+        return [text for text in typed if 0 < len(text) <= _RECALLED_CHARACTERS]
 
     def remember(self) -> None:
         """Before each message, so that a turn that waits or crashes can be taken up again."""

@@ -2,10 +2,10 @@
 
 import os
 import re
-import shlex
 from pathlib import Path
 
 from treadle.agent.places import BUILT_IN, tools_root
+from treadle.cli.text import quoted
 from treadle.errors import ConfigError
 
 SYSTEM = "You are a helpful assistant. Use your tools when they help, and answer briefly.\n"
@@ -56,4 +56,4 @@ def create(name: str, /) -> None:
     (folder / "tools.py").write_text(TOOLS, encoding="utf-8")
     print(f"Made {folder}")
     print("Edit its system.md and tools.py, or try it as it is:")
-    print(f'  treadle run {shlex.quote(name)} "What time is it?"')
+    print(f'  treadle run {quoted(name)} "What time is it?"')

@@ -1,6 +1,6 @@
 """A session's events, as lines in a terminal."""
 
-from collections.abc import Sequence
+import sys
 
 from rich.console import Console, ConsoleOptions, Group, NewLine, RenderableType, RenderResult
 from rich.padding import Padding
@@ -11,15 +11,17 @@ from treadle import types as t
 from treadle.cli.blocks import Blocks
 from treadle.cli.request_view import request_view
 from treadle.cli.text import call_line, content_text, counted, inert, one_line
-from treadle.sessions import SessionState
-from treadle.types.usage import Charge, total_cost
 
 RESULT_LINES = 5
 PREVIEW_LINES = 12
 
 
 def terminal(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    """Under FORCE_COLOR rich would take a log file for a terminal, and ask its questions there."""
+    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(
+        stderr=stderr, force_terminal=is_terminal, markup=False, emoji=False, highlight=False
+    )
 
 
 class Display:
@@ -244,19 +246,3 @@ class Display:
         self._waiting.append(what)
         if not (self.framed and group == "block"):
             self.catch_up()
-
-
-def charges_of(state: SessionState) -> list[Charge]:
-    replies = [it.reply.charge(it.at) for turn in state.turns for it in turn.replies]
-    return replies + [it.charge for turn in state.turns for it in turn.spent]
-
-
-def spending(charges: Sequence[Charge]) -> str:
-    """Tokens and cost, or nothing if the model reported none. The first price is slow to find."""
-    usage = sum((charge.usage for charge in charges), t.Usage())
-    if not usage.total_tokens:
-        return ""
-    cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
-    cost = total_cost(charges)
-    price = "" if cost is None else f" · ${cost:.{4 if cost < 1 else 2}f}"
-    return f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out{price}"

@@ -5,7 +5,6 @@ written by someone else, and must not choose what code runs or which server is a
 """
 
 import os
-import shlex
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from treadle.agent import Agent
 from treadle.agent.loading import served_at
 from treadle.agent.places import data_folder, locate, named_agents
 from treadle.cli.options import AgentOptions, default_store
+from treadle.cli.text import quoted
 from treadle.errors import ConfigError
 from treadle.models import as_model
 from treadle.types import Principal
@@ -97,7 +97,7 @@ def store_flag(store: object) -> str:
         return " --agent AGENT"
     if (name := absolute(store)) == default_store():
         return ""
-    return f" --store {'URL' if '://' in name else shlex.quote(name)}"
+    return f" --store {'URL' if '://' in name else quoted(name)}"
 
 
 def absolute(store: str | os.PathLike[str]) -> str:

@@ -1,14 +1,11 @@
 """`treadle mcp`."""
 
-import getpass
-import sys
-from contextlib import redirect_stdout
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from treadle.cli.launches import Launch, Launches
-from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions
+from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions, Filled, user
 from treadle.runtime import Host
 from treadle.types import Principal
 
@@ -17,7 +14,7 @@ async def mcp(
     agent: AgentName,
     /,
     *,
-    principal: str | None = None,
+    principal: Filled = None,
     scope: Annotated[tuple[str, ...], Parameter(show_default=False)] = ("tools:*",),
     options: AgentOptions = NO_OPTIONS,
 ) -> None:
@@ -29,8 +26,7 @@ async def mcp(
     """
     from treadle.mcp_server import serve_stdio
 
-    with redirect_stdout(sys.stderr):  # Standard output belongs to the protocol.
-        launch, loaded = Launch.of(agent, options), options.load(agent)
+    launch, loaded = Launch.of(agent, options), options.load(agent)
     launches = Launches(loaded.store)
 
     def remember(host: Host) -> None:
@@ -39,4 +35,4 @@ async def mcp(
 
     loaded.load(remember)
     async with loaded:
-        await serve_stdio(loaded, Principal(principal or f"local:{getpass.getuser()}", scope))
+        await serve_stdio(loaded, Principal(principal or f"local:{user()}", scope))

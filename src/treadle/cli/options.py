@@ -1,7 +1,9 @@
 """The AGENT argument and the options that go with it, for every command that loads an agent."""
 
+import getpass
 import logging
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -13,6 +15,14 @@ from treadle.cli.problems import Warnings, prints_to_stderr
 from treadle.errors import ConfigError
 from treadle.runtime.config import UNSHARED
 
+
+def _not_blank(_: object, value: str | None) -> None:
+    """As from `--store "$UNSET"`. The default in its place could be the wrong store or server."""
+    if value is not None and not value.strip():
+        raise ValueError("It is blank. Give a value, or leave the option out.")
+
+
+Filled = Annotated[str | None, Parameter(validator=_not_blank)]
 AgentName = Annotated[
     str,
     Parameter(
@@ -21,23 +31,26 @@ AgentName = Annotated[
         completer=lambda _: list(named_agents()),
     ),
 ]
-ModelName = Annotated[
-    str | None, Parameter(alias="-m", help="Use this model in place of the agent's.")
-]
-BaseUrl = Annotated[
-    str | None, Parameter(help="The model's server, such as http://localhost:8000/v1.")
-]
+ModelName = Annotated[Filled, Parameter(alias="-m", help="Use this model in place of the agent's.")]
+BaseUrl = Annotated[Filled, Parameter(help="The model's server, such as http://localhost:8000/v1.")]
 TemporalAddress = Annotated[
-    str | None,
+    Filled,
     Parameter(help="Hand turns to workers through Temporal at HOST:PORT. Or set TREADLE_TEMPORAL."),
 ]
 StoreName = Annotated[
-    str | None,
+    Filled,
     Parameter(
         help="Where sessions are kept: x.db, a folder ending in /, a postgresql:// URL or "
         "memory. By default the agent's own store, or one in your data folder."
     ),
 ]
+
+
+def user() -> str:
+    """Who is at the terminal. In a container, the user may have no name."""
+    with suppress(OSError, KeyError):
+        return getpass.getuser()
+    return "terminal"
 
 
 def default_store() -> str:

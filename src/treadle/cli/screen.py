@@ -8,7 +8,7 @@ from prompt_toolkit.application import Application
 from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.formatted_text import ANSI, AnyFormattedText, StyleAndTextTuples
-from prompt_toolkit.history import History
+from prompt_toolkit.history import InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.layout import (
     BufferControl,
@@ -46,12 +46,13 @@ class Owner(Protocol):
 
 
 class Screen:
-    def __init__(self, owner: Owner, history: History) -> None:
+    def __init__(self, owner: Owner, typed_before: list[str]) -> None:
         self._owner = owner
         self._unprinted = StringIO()
         self.console = Console(
             file=self._unprinted, force_terminal=True, markup=False, emoji=False, highlight=False
         )
+        history = InMemoryHistory(typed_before)
         self._input = Buffer(history=history, multiline=True, on_text_changed=self._typed)
         self._drawn: str | None = None
         """The question that is on the screen."""

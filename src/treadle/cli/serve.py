@@ -1,6 +1,5 @@
 """`treadle serve`."""
 
-import os
 import secrets
 import socket
 from typing import Annotated
@@ -51,7 +50,7 @@ def _listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((host or "127.0.0.1", port), family=family, backlog=2048)
     except OSError as error:
-        why = os.strerror(error.errno) if error.errno and error.errno > 0 else "Unknown host"
+        why = str(error.strerror or error).partition(" (while attempting")[0]
         raise ConfigError(
             f"Cannot listen on {host!r}, port {port}: {why}. Choose another --port or --host."
         ) from None

@@ -10,22 +10,26 @@ import msgspec
 from cyclopts import App, Parameter, validators
 
 from treadle import sessions as saved
-from treadle.cli.display import Display, charges_of, spending, terminal
+from treadle.cli.display import Display, terminal
 from treadle.cli.launches import store_flag
+from treadle.cli.options import user
 from treadle.cli.problems import note
+from treadle.cli.spending import charges_of, spending
 from treadle.cli.stored import AS_BEFORE, HERE, GoingOn, Where
 from treadle.cli.tables import AsJson, print_json, print_table, when, write_json
 from treadle.cli.text import call_line, counted, inert
-from treadle.cli.turns import Output, user
+from treadle.cli.turns import Output
 from treadle.errors import ConfigError, StoreError
 from treadle.runtime import past_request
 from treadle.types import CallStarted, Replied, SessionId
 
-sessions = App(name="sessions", help="List, show, copy, mend and delete saved conversations.")
+sessions = App(
+    name="sessions", help="List, show, copy, mend and delete saved conversations.", version_flags=()
+)
 
 Id = Annotated[str, Parameter(help="The session, as `treadle sessions list` shows it.")]
 NewId = Annotated[str | None, Parameter(help="The id to give it.")]
-_SECONDS = {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_SECONDS = {"min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 @sessions.command(name="list")
@@ -155,10 +159,11 @@ async def prune(*, older_than: str, where: Where = HERE) -> None:
     """Delete the sessions that have long been idle, except those that run or await a decision.
 
     Args:
-        older_than: An age in minutes, hours, days or weeks: 90m, 12h, 30d, 8w.
+        older_than: An age in minutes, hours, days or weeks: 90min, 12h, 30d, 8w.
     """
-    if not (age := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([mhdw])", older_than.strip())):
-        raise ConfigError(f"{older_than!r} is not an age. Write it as 90m, 12h, 30d or 8w.")
+    # Not `m`: whoever means six months by 6m must not lose all but six minutes.
+    if not (age := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(min|[hdw])", older_than.strip())):
+        raise ConfigError(f"{older_than!r} is not an age. Write it as 90min, 12h, 30d or 8w.")
     if where.agent:
         raise ConfigError("prune goes through a whole store. Name that with --store, not --agent.")
     async with where.open() as stored:

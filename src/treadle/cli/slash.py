@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from treadle.cli.conversation import Conversation
-from treadle.cli.display import charges_of, spending
-from treadle.cli.run import attachment
+from treadle.cli.inputs import attachment
+from treadle.cli.spending import charges_of, spending
 from treadle.cli.text import tool_list
 from treadle.errors import ConfigError, unknown_name
 from treadle.models.providers import provider_named

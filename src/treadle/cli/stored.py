@@ -16,6 +16,7 @@ from treadle.cli.launches import Launches, absolute
 from treadle.cli.options import (
     AgentOptions,
     BaseUrl,
+    Filled,
     ModelName,
     StoreName,
     TemporalAddress,
@@ -52,9 +53,9 @@ class Stored:
 @dataclass(frozen=True, kw_only=True)
 class Where:
     store: StoreName = None
-    agent: Annotated[
-        str | None, Parameter(help="The sessions' agent, as `treadle run` takes it.")
-    ] = None
+    agent: Annotated[Filled, Parameter(help="The sessions' agent, as `treadle run` takes it.")] = (
+        None
+    )
 
     @asynccontextmanager
     async def open(self, *, create: bool = False) -> AsyncIterator[Stored]:

@@ -2,29 +2,27 @@
 
 import asyncio
 import logging
-import shlex
 import time
 from collections.abc import Coroutine, Mapping
 from contextlib import aclosing, suppress
 from typing import Any
 
 from prompt_toolkit.formatted_text import StyleAndTextTuples
-from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from rich.console import Group, RenderableType
 from rich.spinner import Spinner
 from rich.text import Text
 
 from treadle import types as t
 from treadle.agent.code import own_lines
-from treadle.agent.places import data_folder
 from treadle.cli.conversation import Conversation
-from treadle.cli.display import Display, charges_of, spending
+from treadle.cli.display import Display
 from treadle.cli.launches import store_flag
 from treadle.cli.preview import FRAME
 from treadle.cli.problems import Warnings, note
 from treadle.cli.screen import Screen
 from treadle.cli.slash import Commands, Leave
-from treadle.cli.text import counted, one_line
+from treadle.cli.spending import charges_of, spending
+from treadle.cli.text import counted, one_line, quoted
 from treadle.cli.turns import take_answer
 from treadle.errors import ConfigError, TreadleError
 from treadle.runtime import Session
@@ -34,10 +32,10 @@ _WORK = (t.InputQueued, t.TurnStarted, t.TurnResumed, t.Replied, t.CallStarted)
 
 
 class TerminalChat:
-    def __init__(self, conversation: Conversation) -> None:
+    def __init__(self, conversation: Conversation, typed_before: list[str]) -> None:
         self.chat = conversation
         self.commands = Commands(conversation, self._resume)
-        self.screen = Screen(self, _history(conversation.saved))
+        self.screen = Screen(self, typed_before)
         self.display = Display(self.screen.console, inputs=True)
         self._spinner = Spinner("dots", style="dim")
         self._busy_since: float | None = None
@@ -70,7 +68,7 @@ class TerminalChat:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
         if self.chat.saved and (await self.chat.session.state()).started:
-            words = shlex.join([self.chat.launch.name, "--session", self.chat.session.id])
+            words = quoted(self.chat.launch.name, "--session", self.chat.session.id)
             flag = store_flag(agent.store)
             note(f"\nTo go on: treadle chat {words}{flag if '--store' in flag else ''}")
 
@@ -261,11 +259,3 @@ def _is_not_in_the_log(record: logging.LogRecord) -> bool:
     """A turn that failed in the background is logged as well as ended, and is shown once."""
     error = record.exc_info and record.exc_info[1]
     return not (isinstance(error, TreadleError) and record.msg.startswith("A turn of"))
-
-
-def _history(saved: bool) -> History:
-    if not saved:
-        return InMemoryHistory()
-    data_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-    (path := data_folder() / "history").touch(mode=0o600)
-    return FileHistory(path)

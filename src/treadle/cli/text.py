@@ -2,6 +2,9 @@
 
 import json
 import re
+import shlex
+import subprocess
+import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -65,6 +68,11 @@ def tool_list(tools: "Iterable[Tool]") -> str:
         if summary := tool.description.strip().partition("\n")[0]:
             lines.append(f"    {one_line(summary, 160)}")
     return "\n".join(lines) or "There are no tools."
+
+
+def quoted(*words: str) -> str:
+    """As they would be typed into this system's shell."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def counted(number: int, noun: str) -> str:

@@ -1,15 +1,16 @@
 """Taking a turn as far as it goes, for a command that then exits."""
 
 import asyncio
-import getpass
 import sys
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from treadle.cli import exits
-from treadle.cli.display import Display, spending, terminal
+from treadle.cli.display import Display, terminal
 from treadle.cli.launches import store_flag
+from treadle.cli.options import user
 from treadle.cli.problems import note, prints_to_stderr
+from treadle.cli.spending import spending
 from treadle.cli.tables import print_json
 from treadle.cli.text import content_text, inert
 from treadle.errors import ApprovalClosed, TreadleError
@@ -18,13 +19,6 @@ from treadle.types import CallFinished, Pending, Result, TurnEnded
 
 _QUESTION = "Allow it? y, n, or what to do instead: "
 _CANCELLED = "The turn was cancelled."
-
-
-def user() -> str:
-    """Who decides, for the log."""
-    with suppress(OSError, KeyError):
-        return getpass.getuser()
-    return "terminal"
 
 
 async def take_answer(
