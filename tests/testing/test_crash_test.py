@@ -20,7 +20,7 @@ from treadle import (
     call_text,
     tool,
 )
-from treadle.plugins import Todos
+from treadle.plugins import Audit, Todos
 from treadle.testing import crash_test, crash_test_sync, tool_call
 
 SCRIPT = [tool_call("refund", order="7"), "Refunded."]
@@ -188,7 +188,8 @@ async def test_the_agents_store_limits_and_people_are_left_alone(bank, tmp_path)
     told, limits = [], [RateLimit(1, 3600)]
     tools = [bank.refund(approval=True)]
     clerk = Agent("gpt-5", name="clerk", tools=tools, rate_limits=limits, store=tmp_path / "c.db")
-    lead = Agent("gpt-5", tools=[clerk], store=tmp_path / "lead.db", on_approval=told.append)
+    watching = {"on_approval": told.append, "plugins": [Audit(told.append)]}
+    lead = Agent("gpt-5", tools=[clerk], store=tmp_path / "lead.db", **watching)
     script = {"agent": [tool_call(clerk, task="7"), "Done."], "clerk": SCRIPT}
     report = await crash_test(lead, script, **bank.watched)
     assert (list(tmp_path.iterdir()), told) == ([], [])

@@ -75,7 +75,7 @@ class Playback:
     def _adapt(self, twin: Runtime) -> None:
         config, hooks = twin.config, twin.hooks
         config.rate_limits, config.refresh_principal = (), None  # Both depend on the moment.
-        hooks.on_audit = hooks.on_event = hooks.on_stream = hooks.on_flush = ()
+        hooks.on_event = hooks.on_stream = hooks.on_flush = ()
         hooks.before_step = (self._catch_up, *hooks.before_step)
         # The log holds what came out of the agent's own wrappers, so these two go outside them.
         hooks.around_request = (self._reply,)

@@ -24,7 +24,8 @@ async def twin_of(original: Runtime, store: Store, adapt: Callable[[Runtime], No
     given.update(store=store, dispatcher=None)
     twin = Runtime(Config(**given))
     twin.stack, twin.tools, twin.hooks = original.stack, original.tools, copy(original.hooks)
-    twin.hooks.on_approval = ()  # Nobody is to be called about a test.
+    # Nobody is to be called about a test, and its approvals must not pass for real ones.
+    twin.hooks.on_approval = twin.hooks.on_audit = ()
     adapt(twin)
 
     async def into_twins(call: Call, run: Callable[[], Awaitable[Any]]) -> Any:
