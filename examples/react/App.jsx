@@ -39,7 +39,7 @@ function App() {
       <form action={(form) => attempt((busy ? chat.steer : chat.run)(form.get("text")))}>
         <input name="text" aria-label="Message" autoComplete="off" required />{" "}
         <button>Send</button>{" "}
-        {busy && <button type="button" onClick={() => attempt(chat.abort())}>Stop</button>}
+        {(busy || state.phase === "waiting") && <button type="button" onClick={() => attempt(chat.abort())}>Stop</button>}
       </form>
       <p role="alert">{problem}</p>
     </main>

@@ -25,7 +25,6 @@ async def serve(port: int, folder: Path) -> None:
 
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            app.state.chat.state.closing.set()  # Ends the chat's event streams.
             await super().shutdown(sockets)
             await app.state.agent.aclose()
 

@@ -59,7 +59,7 @@ def create_desk(folder: Path, model: ModelAdapter | str | None = None) -> FastAP
         with audit_file.open(encoding="utf-8") as lines:
             return [json.loads(line) for line in deque(lines, 100)]
 
-    chat = app.state.chat = create_app(
+    chat = create_app(
         agent,
         authenticate=lambda request: sign_in(token_of(request)),
         can_approve=can_approve,

@@ -24,8 +24,8 @@ for (let round = 0; round < 5 && !chat.error; round++) {
   const { parts } = chat.lastMessage;
   const requests = parts.filter((part) => part.state === "approval-requested");
   const locate = parts.find((part) => part.type === "tool-locate" && part.state === "input-available");
-  for (const { approval, type } of requests) {
-    asked.push(`${type.slice(5)} needs approval.`);
+  for (const { approval } of requests) {
+    asked.push(approval.requestReason);
     await chat.addToolApprovalResponse({ id: approval.id, approved: verdict === "approve", reason: "Too much." });
   }
   if (requests.length && !isDecided(chat)) throw new Error("The client would never send its decision.");

@@ -2,7 +2,16 @@ import json
 
 import pytest
 
-from treadle import Agent, ConfigError, Principal, ScriptedModel, ToolCall, tool
+from treadle import (
+    Agent,
+    ConfigError,
+    ModelError,
+    Principal,
+    ScriptedModel,
+    ToolCall,
+    ToolError,
+    tool,
+)
 from treadle.types.ids import MCP_PREFIX
 from treadle.web import create_app
 
@@ -117,7 +126,7 @@ async def test_an_approver_sees_the_request_and_nothing_else(serve, model, refun
 
 @pytest.mark.parametrize("protocol", ["own", "ag-ui"])
 async def test_a_stream_ends_when_its_user_is_signed_out(serve, monkeypatch, protocol):
-    monkeypatch.setattr("treadle.web.site._RECHECK_SECONDS", 0.01)
+    monkeypatch.setattr("treadle.web.site._RECHECK_SECONDS", 1)
     users = [Principal("alice")]
     site = await serve(authenticate=lambda request: users[-1])
     request = ("GET", f"/sessions/{await site.alice.start()}/events")
@@ -127,6 +136,28 @@ async def test_a_stream_ends_when_its_user_is_signed_out(serve, monkeypatch, pro
         users.append(None)
         await response.aread()  # The model never answers, so nothing else would end it.
     assert response.status_code == 200
+    assert ("RUN_ERROR" in response.text) == (protocol == "ag-ui")
+
+
+@pytest.mark.parametrize("inspects", [True, False])
+async def test_only_an_inspector_reads_what_a_provider_said(serve, model, inspects):
+    site = await serve(can_inspect=lambda user: inspects)
+    model.say(*[ModelError("The key sk-abc has no credit.")] * 2)
+    view = await site.alice.settled(await site.alice.start(), "error")
+    told = await site.alice.post("/ag-ui", json=ag_ui("Hello"))
+    assert "RUN_ERROR" in told.text
+    assert ("sk-abc" in view.received) == ("sk-abc" in told.text) == inspects
+
+
+async def test_an_action_tells_its_user_of_any_kind_of_tool_error(serve):
+    class SoldOut(ToolError): ...
+
+    def order(session, input):
+        raise SoldOut("None are left.")
+
+    site = await serve(actions={"order": order})
+    refused = await site.alice.post(f"/sessions/{await site.alice.start()}/actions/order", json={})
+    assert (refused.status_code, refused.json()) == (422, {"error": "None are left."})
 
 
 async def test_a_sub_agents_session_shows_nothing_that_is_redacted(serve, model, tools):

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from tests.support.node import FOLDER, node_env, node_modules
+from tests.support.waiting import until
 from tests.web.hosting import Puppet
 from treadle import Agent, ModelError, ReasoningDelta, ToolCall
 from treadle.web import Snapshot
@@ -79,12 +80,12 @@ async def test_a_vercel_client_can_resend_and_reattach_but_not_edit_or_forge(ser
 
     def post(role, part, user=site.alice):
         messages = [{"id": "m", "role": role, "parts": [part]}]
-        return user.post("/vercel", json={"id": "thread", "messages": messages})
+        return user.post("/vercel", json={"id": "a/b", "messages": messages})
 
     hello = {"type": "text", "text": "Hello"}
-    assert (await site.alice.get("/vercel/thread/stream")).status_code == 204
+    assert (await site.alice.get("/vercel/a%2Fb/stream")).status_code == 204
     model.say(ModelError("No credit."))
-    assert "No credit." in (await post("user", hello)).text
+    assert "ModelError" in (await post("user", hello)).text
     model.reply("One moment.", REFUND)
     first, again = [(await post("user", hello)).text for _ in range(2)]
     assert "One moment." in first and "One moment." in again and len(model.requests) == 2
@@ -104,7 +105,7 @@ async def test_a_vercel_client_can_resend_and_reattach_but_not_edit_or_forge(ser
     assert not refunds
 
     await site.agent.session(request.session).decide(request.id, True, go_on=True)
-    async with site.alice.stream("GET", "/vercel/thread/stream") as response:
+    async with site.alice.stream("GET", "/vercel/a%2Fb/stream") as response:
         model.reply("Done.")
         told = (await response.aread()).decode()
     assert "One moment." in told and "Done." in told and told.endswith("[DONE]\n\n")
@@ -128,6 +129,38 @@ async def test_an_ag_ui_resume_counts_even_after_a_history_that_ends_with_its_qu
     resume["payload"] = {"approved": True}
     assert "Done." in (await site.alice.post("/ag-ui", json=body | {"resume": [resume]})).text
     assert refunds == [5]
+
+
+@pytest.mark.parametrize("approved", [True, False], ids=["by a manager", "expired"])
+async def test_a_request_that_closed_elsewhere_does_not_strand_its_thread(
+    serve, model, refunds, approved
+):
+    site = await serve({"approval_ttl": 600 if approved else 2}, can_approve=None)
+    question = {"id": "m", "role": "user", "content": "a"}
+    body = {"threadId": "t", "runId": "r", "messages": [question]}
+    model.reply("One moment.", REFUND)
+    model.reply("Done.")
+    asked = json.loads((await site.alice.post("/ag-ui", json=body)).text.split("data: ")[-1])
+    [request] = asked["outcome"]["interrupts"]
+    if approved:
+        [info] = await site.agent.sessions()
+        await site.agent.session(info.id).approve(request["id"], by="manager")
+    await until(lambda: _nothing_waits(site))
+
+    def resume(approved):
+        entry = {"status": "resolved", "payload": {"approved": True}}
+        entry = {"interruptId": request["id"], **(entry if approved else {"status": "cancelled"})}
+        return site.alice.post("/ag-ui", json=body | {"resume": [entry]})
+
+    assert (await resume(not approved)).status_code == 409
+    rest = (await resume(approved)).text
+    assert ("Refunded." if approved else "expired") in rest and "Done." in rest
+    assert "One moment." not in rest and "TOOL_CALL_START" not in rest
+    assert refunds == ([5] if approved else [])
+
+
+async def _nothing_waits(site):
+    return not await site.agent.pending()
 
 
 async def test_the_module_mirrors_the_store(serve, model):

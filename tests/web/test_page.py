@@ -113,7 +113,7 @@ async def test_typing_steers_and_stop_keeps_what_was_said(visit, page, model):
 
     await say(page, "Again")
     model.say(ModelError("No credit."))
-    await expect(shown.last).to_contain_text("No credit.")
+    await expect(shown.last).to_contain_text("failed with ModelError")
     await button(page, "Try again").click()
     model.reply("Trois")
     await expect(shown.last).to_have_text("Trois")

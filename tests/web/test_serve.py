@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -31,6 +32,12 @@ def refund(cents: int) -> str:
 
 agent = Agent("test-model", tools=[refund], store="desk.db")
 '''
+PLAIN_APP = """
+from treadle import Agent, ScriptedModel
+from treadle.web import create_app
+
+app = create_app(Agent(ScriptedModel("Hello."), store="memory"), anonymous=True)
+"""
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
@@ -48,6 +55,21 @@ async def test_serve_prints_a_link_whose_token_is_needed_and_stops_cleanly(stop,
                 process.send_signal(stop)
                 assert await process.communicate() == (b"", b"")
     assert "Hello" in view.texts[-1]
+
+
+async def test_plain_uvicorn_does_not_wait_for_an_open_page_at_shutdown(tmp_path):
+    (tmp_path / "desk.py").write_text(PLAIN_APP)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        fd, port = listener.fileno(), listener.getsockname()[1]
+        command = [sys.executable, "-m", "uvicorn", "desk:app", "--fd", str(fd)]
+        process = await asyncio.create_subprocess_exec(*command, cwd=tmp_path, pass_fds=[fd])
+    try:
+        async with User(f"http://127.0.0.1:{port}") as user, user.watch(await user.start()):
+            process.terminate()
+            await asyncio.wait_for(process.wait(), 20)
+    finally:
+        if process.returncode is None:
+            process.kill()
 
 
 async def test_a_port_in_use_is_named():

@@ -97,14 +97,20 @@ async def test_one_of_two_devices_runs_a_tool_and_its_error_is_told(serve, page,
 
 
 @pytest.mark.needs("chromium")
-async def test_a_reload_in_mid_call_leaves_an_outcome_for_a_person_to_settle(serve, page, model):
-    site, runs = await serve(wallet()), []
-    await page.expose_function("count", lambda: runs.append(1))
+@pytest.mark.parametrize("leaves", ["reloads", "closes"])
+async def test_a_tab_that_leaves_in_mid_call_leaves_an_outcome_for_a_person_to_settle(
+    serve, page, model, leaves
+):
+    site, runs, tab = await serve(wallet()), [], await page.context.new_page()
+    await tab.expose_function("count", lambda: runs.append(1))
     model.reply(PAY)
     session = await site.alice.start()
-    for _ in range(2):
-        await open_chat(page, site, session, "() => new Promise(() => count())")
-        await until(lambda: runs)
+    await open_chat(tab, site, session, "() => new Promise(() => count())")
+    await until(lambda: runs)
+    if leaves == "closes":
+        await tab.close(run_before_unload=True)
+    else:
+        await open_chat(tab, site, session, "count")
     assert (await site.alice.settled(session, "idle")).messages[1]["status"] == "unknown"
     assert runs == [1]
 
@@ -117,6 +123,47 @@ async def test_a_reload_in_mid_call_leaves_an_outcome_for_a_person_to_settle(ser
     model.reply("Good.")
     await site.agent.session(session).run("And?")
     assert "It took effect. Receipt 7." in repr(model.requests[-1].messages)
+
+
+@pytest.mark.needs("chromium")
+async def test_a_waiting_tab_stops_the_turn_of_a_silent_one_whose_result_still_counts(
+    serve, page, model
+):
+    site, runs = await serve(wallet()), []
+    model.reply(PAY)
+    session = await site.alice.start()
+    id = (await site.alice.settled(session, "waiting")).pending[0]["id"]
+    claim, answer = (f"/sessions/{session}/{kind}/{id}" for kind in ("claims", "answers"))
+    await site.alice.post(claim, json={"client": "silent", "seconds": 600})
+    await page.clock.install()
+    await page.expose_function("count", lambda: runs.append(1))
+    async with page.expect_response(f"**{claim}") as refusal:
+        await open_chat(page, site, session, "count")
+    assert await (await refusal.value).json() == {"granted": False}
+    assert (await site.alice.post(claim, json={"client": "silent", "seconds": 0.5})).is_success
+
+    async def is_stopped():
+        await page.clock.run_for(5000)
+        await asyncio.sleep(0.1)
+        return (await site.agent.session(session).state()).unknown
+
+    await until(is_stopped)
+    late = [await site.alice.post(answer, json={"result": "Receipt 7."}) for _ in range(2)]
+    assert [response.status_code for response in late] == [204, 409] and runs == []
+    model.reply("Good.")
+    await site.agent.session(session).run("And?")
+    assert "Receipt 7." in repr(model.requests[-1].messages)
+
+
+@pytest.mark.needs("chromium")
+async def test_a_result_that_cannot_be_sent_is_no_error_and_holds_nothing_up(serve, page, model):
+    site = await serve(wallet())
+    model.reply(PAY)
+    model.reply("Paid.")
+    session = await site.alice.start()
+    await open_chat(page, site, session, "() => ({ wei: 1n })")
+    call = (await site.alice.settled(session)).messages[1]
+    assert call["status"] == "ok" and call["result"].startswith("The tool ran, but")
 
 
 async def test_only_an_approver_sees_and_settles_an_unknown_outcome(serve, model):

@@ -9,7 +9,9 @@ from starlette.exceptions import HTTPException
 
 from treadle.types import Pending
 from treadle.web.api import Id, Reason
-from treadle.web.exchange import Chunks, Exchange, Kind, Response, inline_file
+from treadle.web.attachments import inline_file
+from treadle.web.exchange import Exchange, Response
+from treadle.web.narrator import Chunks, Kind
 from treadle.web.site import Visit
 from treadle.web.snapshot import UNFINISHED, AssistantMessage, Snapshot, ToolMessage, UserMessage
 from treadle.web.sse import EventStream
@@ -104,7 +106,7 @@ class AgUi:
         self._interrupts: list[dict[str, Any]] = []
 
     def start(self, input_id: str) -> Chunks:
-        yield {"type": "RUN_STARTED", **self._run}
+        yield {"type": "RUN_STARTED", "protocolVersion": "1.0", **self._run}
 
     def open(self, kind: Kind, id: str) -> Chunks:
         if kind == "reasoning":

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import Annotated, Any
 from urllib.parse import quote
 
@@ -46,6 +47,7 @@ class Answer(_Body):
 
 class Claim(_Body):
     client: Id
+    seconds: Annotated[float, Meta(ge=0, le=1e9)] | None = None
 
 
 class Outcome(_Body):
@@ -68,7 +70,7 @@ async def about(visit: Visit) -> Any:
         "suggestions": list(site.suggestions),
         "user": visit.user.id,
         "commands": {name: command.help for name, command in site.agent.commands.items()},
-        "can_inspect": await visit.can_inspect(),
+        "can_inspect": visit.can_inspect,
         "max_body": site.max_body,
     }
 
@@ -112,7 +114,7 @@ async def stream_events(visit: Visit) -> Response:
     after = visit.number("after", visit.request.headers.get("last-event-id"))
     has = await chat.store.load(chat.session, after or 0)
     patcher = Patcher(has, visit.number("last"), visit.can_approve)
-    return EventStream(_patches(chat, patcher), visit.ended)
+    return EventStream(_patches(chat, patcher), partial(visit.ended, with_server=True))
 
 
 async def _patches(chat: ChatController, patcher: Patcher) -> AsyncGenerator[bytes, None]:
@@ -193,7 +195,7 @@ async def resolve(visit: Visit) -> None:
 
 async def claim(visit: Visit) -> Any:
     chat, body = await visit.chat(), await visit.body(Claim)
-    return {"granted": await chat.claim(visit.request.path_params["id"], body.client)}
+    return {"granted": await chat.claim(visit.request.path_params["id"], body.client, body.seconds)}
 
 
 async def answer(visit: Visit) -> None:

@@ -46,7 +46,7 @@ _API: list[tuple[str, str, Handler]] = [
     ("GET", "/sessions/{session}/steps/{step}", inspector.show_request),
     ("POST", "/ag-ui", ag_ui.run),
     ("POST", "/vercel", vercel.run),
-    ("GET", "/vercel/{chat}/stream", vercel.reattach),
+    ("GET", "/vercel/{chat:path}/stream", vercel.reattach),
     ("POST", "/threads/{thread:path}/stop", api.stop_thread),
 ]
 _STATIC = Path(__file__).parent / "static"
@@ -82,7 +82,7 @@ def create_app(
         authenticate: Gives a request's `Principal`, or `None` for a 401.
         anonymous: In its place: all visitors are one user, who may use every tool.
         can_approve: Whether a user may decide a request. By default nobody may.
-        can_inspect: Whether a user may see exact requests, system prompt included.
+        can_inspect: Whether a user may see exact requests, and the texts of errors.
         hosts: The names that it is served under. `*` is a wildcard.
         origins: Other origins whose pages may call it.
         show: Changes or hides each message before a client sees it.

@@ -1,10 +1,11 @@
 """Images and files: how they arrive, and how a client names one to fetch it."""
 
+import base64
 from collections.abc import Sequence
 from hashlib import sha256
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, convert
 
 from treadle.errors import ConfigError
 from treadle.runtime import Session
@@ -26,6 +27,15 @@ class Upload(Struct, forbid_unknown_fields=True):
         media_type = self.media_type.lower()
         kind = Image if media_type in IMAGE_TYPES else File
         return kind(self.data, media_type, name=self.name or None)
+
+
+def inline_file(data: str, media_type: str, name: str | None = None) -> Image | File:
+    """A file that a client sent as base64."""
+    try:
+        fields = {"data": base64.b64decode(data, validate=True), "media_type": media_type}
+        return convert(fields | {"name": name or ""}, Upload).content()
+    except ValueError as error:
+        raise ConfigError(f"Send each file inline, as base64: {error}.") from None
 
 
 def check_size(prompt: Sequence[str | Image | File]) -> None:

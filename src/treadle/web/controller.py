@@ -8,13 +8,11 @@ from treadle.agent import Agent
 from treadle.errors import ApprovalClosed, ConfigError, LimitReached, ModelError, unknown_name
 from treadle.runtime import Session
 from treadle.runtime.host import logger, resolved
-from treadle.sessions import SessionState
-from treadle.sessions.log import Log
-from treadle.types import PluginEvent, Principal
+from treadle.types import Principal
 from treadle.types.ids import new_id
+from treadle.web import claims
 from treadle.web.snapshot import Show
 from treadle.web.store import ChatStore
-from treadle.web.toolbox import Toolbox
 
 Action = Callable[[Session[Any], Any], Any]
 """An app's own action, sync or async. It gets the session, and the input that was given."""
@@ -31,9 +29,11 @@ class ChatController:
         principal: Principal | None = None,
         show: Show | None = None,
         actions: Mapping[str, Action] | None = None,
+        error_texts: bool = True,
     ) -> None:
+        """Without `error_texts`, a turn that failed shows only the type of its error."""
         self.session = agent.session(session or new_id(), principal=principal)
-        self.store = ChatStore(agent, show)
+        self.store = ChatStore(agent, show, error_texts)
         self._agent = agent
         self._actions = actions or {}
 
@@ -68,26 +68,31 @@ class ChatController:
     async def reject(self, id: str, reason: str = "", *, by: str | None = None) -> None:
         await self.session.decide(id, False, by=by, reason=reason, go_on=True)
 
-    async def claim(self, id: str, client: str) -> bool:
-        """Whether this client may run a request's tool. One with a side effect goes to only one."""
+    async def claim(self, id: str, client: str, seconds: float | None = None) -> bool:
+        """Whether this client may run a request's tool. One with a side effect goes to only one.
+
+        With `seconds`, the client counts as gone unless it claims again within that time. The
+        next claim then stops the turn, and the call's outcome is unknown. 0 says so at once.
+        """
         await self.session.state()  # Refuses a stranger.
-        log, mark = Log(self.session.store, self.session.id), f"claim {id}"
-        tools = Toolbox(self._agent.runtime)
-
-        def if_first(state: SessionState) -> list[PluginEvent]:
-            request = next((r for r in state.pending if r.id == id and r.kind == "answer"), None)
-            if not request:
-                raise ApprovalClosed(f"The request {id!r:.100} does not wait for an answer.")
-            needless = mark in state.plugin_data or tools.is_repeatable(request.tool)
-            return [] if needless else [PluginEvent(mark, client)]
-
-        await log.refresh()
-        await log.append_if(if_first)
-        return bool(log.state.plugin_data.get(mark, client) == client)
+        log = self._agent.runtime.open(self.session.store, self.session.id, keep=True).log
+        grant = await claims.claim(log, self.store.transcript.tools, id, client, seconds)
+        if grant and grant.lapsed:
+            await self.abort()
+            return False
+        return not grant or grant.client == client
 
     async def answer(self, id: str, result: Any) -> None:
         """Hand in the result of a tool that the client runs."""
-        await self.session.decide(id, True, answer="" if result is None else result, go_on=True)
+        result = "" if result is None else result
+        try:
+            await self.session.decide(id, True, answer=result, go_on=True)
+        except ApprovalClosed:
+            # The turn was stopped while the client ran it, so this settles what came of it.
+            state = await self.session.state()
+            if not ((grant := claims.grant_of(state, id)) and grant.is_unanswered(state)):
+                raise
+            await self.resolve(grant.call_id, result)
 
     async def resolve(self, id: str, result: Any, *, by: str | None = None) -> None:
         """Say what came of a call whose outcome is unknown."""

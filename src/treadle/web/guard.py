@@ -32,7 +32,7 @@ _HEADERS = {
     "x-content-type-options": "nosniff",
     "cross-origin-resource-policy": "same-origin",
     "referrer-policy": "same-origin",
-    "cache-control": "no-store",
+    "cache-control": "no-store, no-transform",  # A proxy that compresses would hold events back.
 }
 _OUTAGE = (
     "The session store or the workers' queue is not available. Try again shortly. "
@@ -113,8 +113,9 @@ async def on_error(request: Request, error: Exception) -> Response:
         response = problem(error.status_code, error.detail)
         response.headers.update(error.headers or {})
         return response
-    if status := _STATUS.get(type(error)):
-        return problem(status, str(error))
+    for kind, status in _STATUS.items():
+        if isinstance(error, kind):
+            return problem(status, str(error))
     logger.error("%s %r failed", request.method, request.scope["path"], exc_info=error)
     if isinstance(error, StoreError):  # Its text names files and hosts.
         return problem(503, _OUTAGE)

@@ -23,7 +23,7 @@ async def show_request(visit: Visit) -> Any:
 
 
 async def _events(visit: Visit) -> list[log.Event]:
-    if not await visit.can_inspect():
+    if not visit.can_inspect:
         raise HTTPException(403, "You may not inspect sessions. The app's `can_inspect` decides.")
     return await (await visit.chat(reading=True)).session.events()
 

@@ -1,8 +1,9 @@
 """An app's settings, and who may do what under them."""
 
 import asyncio
+import signal
+import threading
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from hashlib import sha256
 from typing import Any, TypeVar
@@ -39,7 +40,7 @@ class Site:
     title: str
     suggestions: Collection[str]
     max_body: int
-    closing: asyncio.Event = field(default_factory=asyncio.Event)
+    closing: threading.Event = field(default_factory=threading.Event)
     """Set it to end every event stream, which a server waits for when it shuts down."""
 
 
@@ -50,6 +51,7 @@ class Visit:
     site: Site
     request: Request
     user: Principal
+    can_inspect: bool
 
     @classmethod
     async def of(cls, site: Site, request: Request) -> "Visit":
@@ -59,14 +61,19 @@ class Visit:
             raise HTTPException(401, message, {"www-authenticate": "Bearer"})
         if not isinstance(user, Principal):
             raise TypeError(f"`authenticate` returns a Principal or None, not {type(user)}.")
-        return cls(site, request, user)
+        test = site.can_inspect
+        return cls(site, request, user, test is not None and await resolved(test(user)) is True)
 
-    async def ended(self) -> None:
-        """Wait until the app is closing, or the user is no longer who they were."""
+    async def ended(self, *, with_server: bool = False) -> None:
+        """Wait until the app is closing, or the user is no longer who they were.
+
+        A stream that has no end of its own must also end `with_server`, which waits for it.
+        """
         while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.site.closing.wait(), _RECHECK_SECONDS)
-                return
+            for _ in range(_RECHECK_SECONDS):
+                if self.site.closing.is_set() or (with_server and _uvicorn_is_stopping()):
+                    return
+                await asyncio.sleep(1)
             if await resolved(self.site.authenticate(self.request)) != self.user:
                 return
 
@@ -85,10 +92,6 @@ class Visit:
         if not test or request.kind != "approval":
             return False
         return await resolved(test(self.user, request)) is True
-
-    async def can_inspect(self) -> bool:
-        test = self.site.can_inspect
-        return test is not None and await resolved(test(self.user)) is True
 
     def chat_named(self, *key: str) -> ChatController:
         """The session that a client's own key stands for. Nobody else's key can name it."""
@@ -129,5 +132,16 @@ class Visit:
     def _chat(self, id: str) -> ChatController:
         site = self.site
         return ChatController(
-            site.agent, id, principal=self.user, show=site.show, actions=site.actions
+            site.agent,
+            id,
+            principal=self.user,
+            show=site.show,
+            actions=site.actions,
+            error_texts=self.can_inspect,
         )
+
+
+def _uvicorn_is_stopping() -> bool:
+    """ASGI tells an app only once its requests have ended, so ask the server that has Ctrl-C."""
+    server = getattr(signal.getsignal(signal.SIGINT), "__self__", None)
+    return getattr(server, "should_exit", False) is True

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 import msgspec
@@ -48,12 +48,12 @@ async def snapshots(store: ChatStore) -> AsyncGenerator[Snapshot, None]:
 
 
 class EventStream(Response):
-    """Ends with its frames, when its client leaves, or when `ended` returns."""
+    """Ends with its frames, when its client leaves, or with what `ended` returns."""
 
     def __init__(
         self,
         frames: AsyncGenerator[bytes, None],
-        ended: Callable[[], Awaitable[None]],
+        ended: Callable[[], Awaitable[bytes | None]],
         headers: Mapping[str, str] | None = None,
     ) -> None:
         self.media_type = "text/event-stream"
@@ -62,18 +62,23 @@ class EventStream(Response):
         self._ended = ended
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write_body(body: bytes, *, more: bool) -> None:
+            # From ASGI 2.4 on, a server raises this as well as saying that the client has left.
+            with suppress(OSError):
+                await send({"type": "http.response.body", "body": body, "more_body": more})
+
         async def write() -> None:
             async with aclosing(self._frames) as frames:
                 async for body in frames:
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                    await write_body(body, more=True)
 
         async def disconnected() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        writing = asyncio.create_task(write())
-        tasks = [writing, *map(asyncio.ensure_future, (disconnected(), self._ended()))]
+        writing, ending = asyncio.create_task(write()), asyncio.ensure_future(self._ended())
+        tasks: list[asyncio.Future[Any]] = [writing, ending, asyncio.create_task(disconnected())]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -82,4 +87,5 @@ class EventStream(Response):
             await asyncio.wait(tasks)
         if not writing.cancelled():
             writing.result()
-        await send({"type": "http.response.body", "body": b""})
+        last = ending.result() if writing.cancelled() and not ending.cancelled() else None
+        await write_body(last or b"", more=False)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -23,12 +24,14 @@ _prices_loaded = False
 
 
 class ChatStore:
-    def __init__(self, agent: Agent[Any], show: Show | None = None) -> None:
-        self.transcript = Transcript(None, Toolbox(agent.runtime), show)
+    def __init__(
+        self, agent: Agent[Any], show: Show | None = None, error_texts: bool = True
+    ) -> None:
+        self._transcript_of = partial(Transcript, Toolbox(agent.runtime), show, error_texts)
+        self.transcript = self._transcript_of(None)
         self.failure: str | None = None
         """Why it has stopped following its session."""
         self._agent = agent
-        self._show = show
         self._snapshot: Snapshot | None = None
         self._listeners: tuple[Callable[[], None], ...] = ()
         self._tasks: list[asyncio.Task[None]] = []
@@ -55,8 +58,8 @@ class ChatStore:
     async def load(self, session: Session[Any], after: int = 0) -> Snapshot | None:
         """Show a session as it is now. Returns the snapshot that it had at event `after`."""
         await self.aclose()
-        await self._agent.available_tools()  # Plugins find some of theirs only as they start.
-        transcript, earlier = Transcript(session.id, Toolbox(self._agent.runtime), self._show), None
+        await self._agent.runtime.stack.start()  # Plugins find some tools only as they start.
+        transcript, earlier = self._transcript_of(session.id), None
         for event in await session.events():
             if type(event) is Replied:
                 await _load_prices(event)
@@ -94,8 +97,6 @@ class ChatStore:
                 async for event in events:
                     if type(event) is Replied:
                         await _load_prices(event)
-                        if event.call_ids:
-                            transcript.tools = Toolbox(self._agent.runtime)
                     transcript.add(event)
                     self._changed()
         except Exception as error:

@@ -11,25 +11,31 @@ class Toolbox:
     """An agent's tools and its sub-agents', as they are now. Several may share a name."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._named: dict[str, list[Tool]] = {}
-        for tool in (*runtime.tools, *runtime.reachable_tools()):
-            if tool not in (namesakes := self._named.setdefault(tool.name, [])):
-                namesakes.append(tool)
+        self._runtime = runtime
+        self._runtimes = [runtime]
+        self._versions: list[int] = []
 
     def kind(self, name: str) -> Literal["tool", "agent", "client"]:
-        tool = self._named.get(name, [None])[0]
+        tool = next(iter(self._named(name)), None)
         if isinstance(tool, Delegate):
             return "agent"
         return "client" if isinstance(tool, ProxyTool) and not tool.callback else "tool"
 
     def is_repeatable(self, name: str) -> bool:
-        tools = self._named.get(name)
-        return tools is not None and all(tool.read_only or tool.idempotent for tool in tools)
+        tools = self._named(name)
+        return bool(tools) and all(tool.read_only or tool.idempotent for tool in tools)
 
     def redacted(self, name: str, arguments: dict[str, Any] | None) -> dict[str, Any] | None:
         """`None` if it is not known which of them to hide."""
-        if arguments is None or name not in self._named:
+        if arguments is None or not (tools := self._named(name)):
             return None
-        for tool in self._named[name]:
+        for tool in tools:
             arguments = redacted(arguments, tool.redact)
         return arguments
+
+    def _named(self, name: str) -> list[Tool]:
+        if self._versions != [runtime.tools.version for runtime in self._runtimes]:
+            below = (t.runtime for t in self._runtime.reachable_tools() if isinstance(t, Delegate))
+            self._runtimes = list(dict.fromkeys([self._runtime, *below]))
+            self._versions = [runtime.tools.version for runtime in self._runtimes]
+        return [tool for runtime in self._runtimes if (tool := runtime.tools.get(name))]

@@ -30,16 +30,21 @@ from treadle.web.snapshot import (
 from treadle.web.toolbox import Toolbox
 
 Shown = TypeVar("Shown", bound=ChatMessage)
+_HARMLESS_ERRORS = ("LimitReached", "TreadleError")
+"""Others may quote a provider, and so name a host, an account or part of a key."""
 
 
 class Transcript:
-    def __init__(self, session: str | None, tools: Toolbox, show: Show | None) -> None:
+    def __init__(
+        self, tools: Toolbox, show: Show | None, error_texts: bool, session: str | None
+    ) -> None:
         self.state = SessionState()
         self.tools = tools
         self.stalled = False
         """There is work to do, and no writer."""
         self._session = session
         self._show = show
+        self._error_texts = error_texts
         self._preview = Preview()
         self._shown: dict[tuple[type, str], ChatMessage | None] = {}
         self._calls: dict[str, ToolMessage] = {}
@@ -128,7 +133,8 @@ class Transcript:
                     self._add_notice(event, "stopped", "Stopped.")
                 elif status == "failed":
                     unsaid = f"The turn failed with {event.error_type}. The server's log says more."
-                    self._add_notice(event, "error", event.error or unsaid)
+                    may_say = self._error_texts or event.error_type in _HARMLESS_ERRORS
+                    self._add_notice(event, "error", (may_say and event.error) or unsaid)
 
     def _add_reply(self, event: log.Event, text: str, *more: Any) -> None:
         if text.strip() or any(more):

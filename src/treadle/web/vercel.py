@@ -7,7 +7,9 @@ from msgspec import Meta, Struct
 
 from treadle.types import Pending, Source
 from treadle.web.api import Id, Reason
-from treadle.web.exchange import Chunks, Exchange, Kind, Response, inline_file
+from treadle.web.attachments import inline_file
+from treadle.web.exchange import Exchange, Response
+from treadle.web.narrator import Chunks, Kind
 from treadle.web.site import Visit
 from treadle.web.snapshot import AssistantMessage, Snapshot, ToolMessage
 from treadle.web.sse import EventStream
@@ -142,7 +144,7 @@ class Vercel:
             yield from self.call(request.call_id, request.tool, request.arguments)
         if request.kind == "approval":
             ids = {"approvalId": request.id, "toolCallId": request.call_id}
-            yield {"type": "tool-approval-request", **ids}
+            yield {"type": "tool-approval-request", "reason": request.reason, **ids}
 
     def finish(self, status: str, error: str) -> Chunks:
         if self._step:

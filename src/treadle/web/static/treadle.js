@@ -1,13 +1,12 @@
 // A mirror of the server's chat store. It fits React's useSyncExternalStore, and needs no build.
 
-import { ChatError, createHttp, pause } from "./client/http.js";
+import { ChatError, createHttp, newId, pause } from "./client/http.js";
 import { EMPTY, applyPatch } from "./client/patches.js";
 import { toolRunner } from "./client/tools.js";
 
 export { ChatError };
 
 const pathTo = (...parts) => ["sessions", ...parts].map(encodeURIComponent).join("/");
-const newId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 const unopened = (id) => (id ? { ...EMPTY, session: id, connection: "connecting" } : EMPTY);
 
 export function createChat(options = {}) {
@@ -16,11 +15,8 @@ export function createChat(options = {}) {
   const listeners = new Set();
   const initial = unopened(options.session);
   const client = newId();
-  const runTools = toolRunner(tools, {
-    claim: async ({ session, id }) => (await insist(pathTo(session, "claims", id), { client })).granted,
-    answer,
-    abandon: ({ session }) => http.post(pathTo(session, "stop")),
-  });
+  const pending = () => (stream ? snapshot.pending : []);
+  const runTools = toolRunner(tools, { pending, claim, answer });
   let snapshot = initial;
   let stream = null;
   let opened = 0;
@@ -45,7 +41,7 @@ export function createChat(options = {}) {
           if (signal.aborted) return; // It is of a session that has been left.
           failures = 0;
           update({ ...applyPatch(snapshot, patch), connection: "live" });
-          runTools(snapshot.pending);
+          runTools();
         })
         .catch((error) => error);
       if (signal.aborted) return;
@@ -65,12 +61,12 @@ export function createChat(options = {}) {
   }
 
   // For requests that do no harm when they arrive twice.
-  async function insist(path, body) {
+  async function insist(path, body, more) {
     for (let attempt = 0; ; attempt++) {
       try {
-        return await http.post(path, body);
+        return await http.post(path, body, more);
       } catch (error) {
-        if (error.final || attempt === 4) throw error;
+        if (!(error instanceof ChatError) || error.final || attempt === 4) throw error;
         await pause(250 * 2 ** attempt);
       }
     }
@@ -92,6 +88,11 @@ export function createChat(options = {}) {
     const before = sending;
     sending = sent.catch(() => before);
     return sent.then(() => id);
+  }
+
+  async function claim({ session, id }, seconds) {
+    const keepalive = !seconds; // The last one is sent as the page closes.
+    return (await insist(pathTo(session, "claims", id), { client, seconds }, { keepalive })).granted;
   }
 
   function answer(request, outcome) {

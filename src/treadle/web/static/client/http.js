@@ -13,6 +13,8 @@ export class ChatError extends Error {
   }
 }
 
+export const newId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+
 export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 const wellFormed = (_, value) => (typeof value === "string" ? value.toWellFormed() : value);
@@ -23,16 +25,17 @@ const exact = (_, value, { source } = {}) =>
 const parse = (text) => JSON.parse(text, /[^.\d]\d{16}/.test(text) ? exact : undefined);
 
 export function createHttp({ url = ".", headers = {}, credentials } = {}) {
-  async function send(method, path, { body, signal } = {}) {
+  async function send(method, path, { body, ...more } = {}) {
     const own = typeof headers === "function" ? await headers() : headers;
+    const text = body && JSON.stringify(body, wellFormed);
     let response;
     try {
       response = await fetch(`${String(url).replace(/\/$/, "")}/api/${path}`, {
         method,
-        signal,
+        ...more,
         credentials,
         headers: body ? { ...own, "content-type": "application/json" } : own,
-        body: body && JSON.stringify(body, wellFormed),
+        body: text,
       });
     } catch {
       throw new ChatError(0, "The server cannot be reached.");
@@ -46,7 +49,7 @@ export function createHttp({ url = ".", headers = {}, credentials } = {}) {
 
   return {
     get: (path) => send("GET", path).then(json),
-    post: (path, body = {}) => send("POST", path, { body }).then(json),
+    post: (path, body = {}, more) => send("POST", path, { body, ...more }).then(json),
     delete: (path) => send("DELETE", path).then(json),
     blob: (path) => send("GET", path).then((response) => response.blob()),
     events: async (path, signal, onEvent) => read(await send("GET", path, { signal }), onEvent),

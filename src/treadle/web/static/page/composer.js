@@ -1,5 +1,6 @@
 // Writing a message: sending, steering, stopping and slash commands.
 
+import { newId } from "../client/http.js";
 import { chat, isBusy } from "./chat.js";
 import { reporting, showDialog, toast } from "./controls.js";
 import { byId, el, fill } from "./dom.js";
@@ -77,7 +78,7 @@ async function submit(onSent) {
 async function deliver(text, attachments) {
   const content = JSON.stringify([text, attachments.map((file) => [file.name, file.size])]);
   const again = unconfirmed?.failed && unconfirmed.content === content;
-  const id = again ? unconfirmed.id : crypto.getRandomValues(new Uint32Array(4)).join("-");
+  const id = again ? unconfirmed.id : newId();
   const attempt = (unconfirmed = { content, id, failed: false });
   const key = draftKey();
   try {

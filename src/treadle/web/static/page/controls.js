@@ -13,6 +13,11 @@ export function toast(text) {
   toastTimer = setTimeout(() => box.togglePopover(false), 6000);
 }
 
+/** Not on a touch screen, where it would bring the keyboard up. */
+export function focusInput() {
+  if (matchMedia("(pointer: fine)").matches) byId("input").focus({ preventScroll: true });
+}
+
 /** Wraps a handler, so that its failure is shown. */
 export const reporting =
   (action) =>

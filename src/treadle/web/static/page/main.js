@@ -2,7 +2,7 @@
 
 import { chat, isBusy, sessionInAddress } from "./chat.js";
 import { setInput, showComposer, startComposer } from "./composer.js";
-import { button } from "./controls.js";
+import { button, focusInput } from "./controls.js";
 import { byId, el, fill } from "./dom.js";
 import { cost, count, joined } from "./format.js";
 import { icon } from "./icons.js";
@@ -82,7 +82,7 @@ function start(about) {
   onVisibility();
   draw();
   document.body.classList.add("ready");
-  if (matchMedia("(pointer: fine)").matches) byId("input").focus();
+  focusInput();
 }
 
 function refuse(error) {

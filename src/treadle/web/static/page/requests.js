@@ -2,17 +2,14 @@
 
 import { argumentList } from "./calls.js";
 import { chat } from "./chat.js";
-import { button } from "./controls.js";
-import { byId, el } from "./dom.js";
+import { button, focusInput } from "./controls.js";
+import { el } from "./dom.js";
 import { joined, moment } from "./format.js";
 import { icon } from "./icons.js";
 
-// The card goes, and would take the keyboard's place with it.
-const moveOn = () => matchMedia("(pointer: fine)").matches && byId("input").focus({ preventScroll: true });
-
 export function doubtCard({ id, tool, reason, arguments: values }) {
   const note = el("input", { placeholder: "Details, if any", ariaLabel: "Details, if any" });
-  const choice = (label) => button(label, () => chat.resolve(id, `${label}. ${note.value}`.trim()).then(moveOn));
+  const choice = (label) => button(label, () => chat.resolve(id, `${label}. ${note.value}`.trim()).then(focusInput));
   return el(
     "section.request",
     { ariaLabel: `The outcome of ${tool} is unknown` },
@@ -28,7 +25,7 @@ export function requestCard(request, onDecided) {
   const asks = request.kind === "answer";
   const placeholder = asks ? "Your answer" : "Reason, if you reject";
   const note = el("input", { placeholder, ariaLabel: placeholder });
-  const choice = (label, decide, style) => button(label, () => decide().then(onDecided ?? moveOn), style);
+  const choice = (label, decide, style) => button(label, () => decide().then(onDecided ?? focusInput), style);
   const accept = asks
     ? choice("Answer", () => chat.answer(request.id, note.value), ".primary")
     : request.can_approve && choice("Approve", () => chat.approve(request), ".primary");

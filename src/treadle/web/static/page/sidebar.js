@@ -1,7 +1,7 @@
 // The list of sessions, and the approvals that wait in anyone's.
 
 import { chat } from "./chat.js";
-import { button, iconButton, showDialog } from "./controls.js";
+import { button, focusInput, iconButton, showDialog } from "./controls.js";
 import { byId, el, fill } from "./dom.js";
 import { age } from "./format.js";
 import { requestCard } from "./requests.js";
@@ -29,7 +29,7 @@ export function startSearch() {
 export function goTo(session) {
   chat.open(session);
   toggleDrawer(false);
-  if (matchMedia("(pointer: fine)").matches) byId("input").focus();
+  focusInput();
 }
 
 export async function refreshSidebar() {
