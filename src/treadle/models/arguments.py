@@ -1,4 +1,4 @@
-"""Reading the JSON that models write."""
+"""Reading the JSON that models write. A slip is mended only where it has one meaning."""
 
 import json
 import re
@@ -8,15 +8,20 @@ import msgspec
 
 from treadle.types.data import encodable
 
-MAX_REPAIR = 1 << 17
-"""The repair library is slow, so longer text gets only the quick repairs."""
-
 _decode = msgspec.json.Decoder().decode
 _FENCE = re.compile(r"```[\w-]*+(.*)```", re.DOTALL)
 _STRING = r""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'"""
-_TOKEN = re.compile(_STRING + r"""|//[^\n]*|["'{}\[\]]""", re.DOTALL)
-_SLIP = re.compile(_STRING + r"|,(?=\s*[}\]])|\b(?:True|False|None)\b", re.DOTALL)
-_IN_JSON = {",": "", "True": "true", "False": "false", "None": "null", '"': '\\"', "\\'": "'"}
+_COMMENT = r"//[^\n]*+|/\*.*?(?:\*/|\Z)"
+_TOKEN = re.compile(rf"""{_STRING}|{_COMMENT}|["'{{}}\[\]]""", re.DOTALL)
+_SLIP = re.compile(
+    rf"(?P<string>{_STRING})|{_COMMENT}|,(?=(?:\s|{_COMMENT})*+[}}\]])"
+    r"|\b(?:(?P<key>[^\W\d]\w*+)(?=\s*+:)|True\b|False\b|None\b)",
+    re.DOTALL,
+)
+_WORDS = {"True": "true", "False": "false", "None": "null"}
+_QUOTES = {'"': '\\"', '\\"': '\\"', "\\'": "'"}
+_ESCAPE = re.compile(r'\\.|"', re.DOTALL)
+_MEANT_ESCAPE = re.compile(r"\\(?:[\\/bfnrt0\n]|[xuU][0-9a-fA-F]{2})")
 
 
 def read_arguments(text: str) -> dict[str, Any] | None:
@@ -48,33 +53,29 @@ def is_whole(text: str) -> bool:
     return False
 
 
-def _as_json(slip: re.Match[str]) -> str:
-    """Mend the commonest slips exactly, where the library would guess."""
-    token = slip[0]
-    if token[0] != "'":
-        return _IN_JSON.get(token, token)
-    inner = re.sub(r'\\.|"', lambda match: _IN_JSON.get(match[0], match[0]), token[1:-1])
-    return f'"{inner}"'
-
-
 def _repair(text: str) -> dict[str, Any] | None:
+    """Repair libraries guess: they read `10*100` as 10, and close what was cut off."""
     if fenced := _FENCE.fullmatch(text):
         text = fenced[1].strip()
     if not text:
         return {}
-    # The library would also close what was cut off, and so turn half a command into a whole one.
     if not is_whole(text):
         return None
     try:
-        try:
-            value = json.loads(_SLIP.sub(_as_json, text), strict=False)
-        except ValueError:
-            if len(text) > MAX_REPAIR:
-                return None
-            import json_repair
-
-            value = json_repair.loads(text, skip_json_loads=True, strict=True)
-        value = _decode(encodable(json.dumps(value, ensure_ascii=False)))
+        lenient = json.loads(_SLIP.sub(_mended, text), strict=False)
+        value: dict[str, Any] = _decode(encodable(json.dumps(lenient, ensure_ascii=False)))
     except (ValueError, RecursionError):
         return None
-    return value if isinstance(value, dict) and value else None
+    return value
+
+
+def _mended(slip: re.Match[str]) -> str:
+    if slip["key"]:
+        return f'"{slip[0]}"'
+    if not slip["string"]:
+        return _WORDS.get(slip[0], " ")
+    inner = slip[0][1:-1]
+    # The backslash of "\d+" is meant as it stands. Beside a real escape, as in "C:\dir\new",
+    # nobody can tell, and the text stays invalid.
+    extra = "" if _MEANT_ESCAPE.search(inner) else "\\"
+    return '"' + _ESCAPE.sub(lambda found: _QUOTES.get(found[0]) or extra + found[0], inner) + '"'

@@ -177,6 +177,10 @@ NESTED = '<parameter name="x">1</parameter>\n<parameter name="y"/>'
         (xml("<parameter name='s'>007</parameter><n> 7 </n>"), {"s": "007", "n": 7}),
         (xml("<b>True</b><l>['a', 2,]</l><o>null</o>"), {"b": True, "l": ["a", 2], "o": None}),
         (xml("<n>1,000</n><l>[1, 2</l>"), {"n": "1,000", "l": "[1, 2"}),
+        (
+            xml("<l>[New York, Oslo]</l><n>[10*100]</n>"),
+            {"l": ["New York", "Oslo"], "n": "[10*100]"},
+        ),
         (xml('{"n": 2}'), {"n": 2}),
         (("xml", "<TOOL_CALL name=f />"), {}),
         (("xml", '<tool_call>\n{"name": "f", "arguments": {"n": 2}}\n</tool_call>'), {"n": 2}),

@@ -1,5 +1,6 @@
 """Arguments that are written as bare text, and typed by their schema."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from treadle.models.schemas import JSON_TYPES
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _NOT_JSON = object()
+_WORD_LIST = re.compile(r"\[\s*+[^\W\d][\w .-]*+(,\s*+[^\W\d][\w .-]*+)*+\]")
 
 
 def read_value(text: str, types: Sequence[str], *, verbatim: bool = False) -> Any:
@@ -59,4 +61,4 @@ def _leniently(text: str) -> Any:
         repaired = read_arguments(f'{{"value": {bare}}}')
         if repaired and list(repaired) == ["value"]:
             return repaired["value"]
-    return text
+    return [word.strip() for word in bare[1:-1].split(",")] if _WORD_LIST.fullmatch(bare) else text
