@@ -1,8 +1,13 @@
 """What a strategy is: how tools are shown to a model, and how its calls are read."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from treadle.models.request import Request
 from treadle.types.live import Emit, LiveEvent
 from treadle.types.reply import Reply
+
+T = TypeVar("T")
 
 
 class Reader:
@@ -34,3 +39,12 @@ class Strategy:
         It is fed all the text of the reply, whether or not that was streamed.
         """
         return None
+
+
+def remembered(request: Request, key: object, basis: object, make: Callable[[], T]) -> T:
+    """What `make` gave earlier in this conversation, for as long as `basis` stays the same."""
+    memo = {} if request.memo is None else request.memo
+    known: tuple[object, T] | None = memo.get(key)
+    if known is None or known[0] != basis:
+        known = memo[key] = basis, make()
+    return known[1]

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from treadle.models.request import Request
-from treadle.models.strategies.base import Reader
+from treadle.models.strategies.base import Reader, remembered
 from treadle.models.strategies.constrained_scanner import ReplyScanner, TypedReplyScanner
 from treadle.models.strategies.constrained_schema import reply_schema
 from treadle.models.strategies.history import TextStrategy
@@ -75,12 +75,8 @@ class Constrained(TextStrategy):
     def _schema(self, request: Request) -> Schema:
         if request.forced_tool is None and request.output_schema is None:
             return _usual_schema(request.tools)
-        memo = {} if request.memo is None else request.memo
         basis = (request.tools, request.forced_tool, request.output_schema)
-        known: tuple[object, Schema] | None = memo.get((self, "schema"))
-        if known is None or known[0] != basis:
-            known = memo[self, "schema"] = basis, reply_schema(*basis)
-        return known[1]
+        return remembered(request, (self, "schema"), basis, lambda: reply_schema(*basis))
 
 
 @once_an_offer

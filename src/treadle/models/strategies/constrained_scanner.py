@@ -5,10 +5,8 @@ import re
 from collections.abc import Callable
 
 from treadle.models.arguments import read_arguments
-from treadle.models.strategies.scanner import ID_PREFIX, Opened, Reading, Scanner, TextEnded
+from treadle.models.strategies.scanner import Opened, Reading, Scanner, TextEnded
 from treadle.types.data import encodable
-from treadle.types.ids import new_id
-from treadle.types.messages import ToolCall
 
 _HEX = "[0-9a-fA-F]"
 # An escape, or a surrogate pair of two, that the text so far ends inside.
@@ -25,17 +23,12 @@ _Sink = Callable[[str], object]
 class ReplyScanner(Scanner):
     """The grammar is lenient, since a server may take a schema as no more than a hint."""
 
-    def _reply(self) -> Reading[None]:
-        try:
-            if key := (yield from self._first_key()):
-                yield from self._fields(key)
-            else:
-                yield from self._prose_instead()
-        except TextEnded:
-            pass
-        while True:
-            self._at = len(self._text)
-            yield
+    def reply(self) -> Reading[None]:
+        if key := (yield from self._first_key()):
+            yield from self._fields(key)
+        else:  # It is prose.
+            self._show("".join(self._read))
+            yield from self._run(_ANYTHING, self._show)
 
     def _first_key(self) -> Reading[str | None]:
         yield from self.skip_space()
@@ -51,10 +44,6 @@ class ReplyScanner(Scanner):
             if rest[:1] == "}" or '"calls"'.startswith(rest) or '"answer"'.startswith(rest):
                 raise TextEnded
         return None
-
-    def _prose_instead(self) -> Reading[None]:
-        self._show("".join(self._read))
-        yield from self._run(_ANYTHING, self._show)
 
     def _fields(self, key: str | None) -> Reading[None]:
         called = False
@@ -94,8 +83,7 @@ class ReplyScanner(Scanner):
         finally:
             text = "".join(written)
             arguments = read_arguments(text) if whole and name else None
-            raw = text if arguments is None else ""
-            self._pieces.append(ToolCall(ID_PREFIX + new_id(), name, arguments, raw, not whole))
+            self._add_call(name, arguments, text, cut_off=not whole)
 
     def _key(self) -> Reading[str | None]:
         """The string that comes next, if one does."""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from treadle.models.history import readable
 from treadle.models.request import Request
-from treadle.models.strategies.base import Strategy
+from treadle.models.strategies.base import Strategy, remembered
 from treadle.models.strategies.prose import as_json
 from treadle.models.strategies.quoting import Quoting
 from treadle.models.strategies.schemas import Schema
@@ -22,7 +22,6 @@ P = TypeVar("P", bound=Part)
 class _Encoded:
     """What was made of a conversation's last request. The next one reuses the same objects."""
 
-    basis: tuple[object, ...]
     system: str
     schemas: dict[str, Schema]
     originals: list[Message] = field(default_factory=list)
@@ -119,12 +118,12 @@ class TextStrategy(Strategy):
         return replace(message, content=_merged(parts))
 
     def _encoded(self, request: Request) -> _Encoded:
-        memo = {} if request.memo is None else request.memo
-        basis = (request.system, request.tools, request.output_schema)
-        encoded: _Encoded | None = memo.get(self)
-        if encoded is None or encoded.basis != basis:
+        def begin() -> _Encoded:
             schemas = {tool.name: tool.parameters for tool in request.tools}
-            encoded = memo[self] = _Encoded(basis, self.system_text(request), schemas)
+            return _Encoded(self.system_text(request), schemas)
+
+        basis = (request.system, request.tools, request.output_schema)
+        encoded = remembered(request, self, basis, begin)
         messages = list(request.messages)
         kept = len(encoded.originals)
         if messages[:kept] != encoded.originals:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.models.strategies.markup import MarkupStrategy
+from treadle.models.strategies.openings import MixedScanner, Openings
 from treadle.models.strategies.prose import as_json, describe_tools
 from treadle.models.strategies.quoting import Quoting
-from treadle.models.strategies.scanner import Openings, Reading, Scanner
+from treadle.models.strategies.scanner import Reading
 from treadle.models.strategies.schemas import Schema, declarations, parameter_types
 from treadle.models.strategies.values import read_value, reads_as_itself, unquoted
 from treadle.types.messages import ToolCall, ToolResult
@@ -32,7 +33,7 @@ _FENCE = re.compile(r" {0,3}(`{3,}+)([^`\s]*+)\s*+")
 _LINE_END = re.compile(r"\n")
 
 
-class ActionScanner(Scanner):
+class ActionScanner(MixedScanner):
     openings = Openings(
         r"\[action:(?P<name>[^\[\]\n]{1,300})\]", ("[action:", "[result:"), r"[^\[\]\n]{0,300}"
     )

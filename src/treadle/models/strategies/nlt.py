@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from treadle.models.request import Request
-from treadle.models.strategies.base import Strategy
+from treadle.models.strategies.base import Strategy, remembered
 from treadle.models.strategies.prose import describe_tools
 
 WEIGHING = """\
@@ -16,10 +16,10 @@ class NLT(Strategy):
     def encode(self, request: Request) -> Request:
         if not request.tools:
             return request
-        memo = {} if request.memo is None else request.memo
-        basis, system = memo.get(self, (None, ""))
-        if basis != (request.system, request.tools):
-            paragraphs = (request.system, "Your tools:", describe_tools(request.tools), WEIGHING)
-            system = "\n\n".join(filter(None, paragraphs))
-            memo[self] = (request.system, request.tools), system
+        system = remembered(request, self, (request.system, request.tools), lambda: _text(request))
         return replace(request, system=system)
+
+
+def _text(request: Request) -> str:
+    paragraphs = (request.system, "Your tools:", describe_tools(request.tools), WEIGHING)
+    return "\n\n".join(filter(None, paragraphs))

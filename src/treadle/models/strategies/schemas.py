@@ -18,7 +18,7 @@ def once_an_offer(make: Callable[[Sequence[ToolSpec]], T]) -> Callable[[Sequence
     made: dict[int, tuple[object, T]] = {}
 
     @wraps(make)
-    def remembered(tools: Sequence[ToolSpec]) -> T:
+    def cached(tools: Sequence[ToolSpec]) -> T:
         tools = tuple(tools)  # Held below, so that no other tuple can take its id.
         if (found := made.get(id(tools))) is None:
             if len(made) >= MAX_OFFERS:
@@ -26,7 +26,7 @@ def once_an_offer(make: Callable[[Sequence[ToolSpec]], T]) -> Callable[[Sequence
             found = made[id(tools)] = tools, make(tools)
         return found[1]
 
-    return remembered
+    return cached
 
 
 def branches(schema: Any, root: Schema, seen: set[int] | None = None) -> Iterator[Schema]:

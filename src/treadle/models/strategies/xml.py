@@ -10,9 +10,10 @@ from typing import Any
 
 from treadle.models.arguments import read_arguments
 from treadle.models.strategies.markup import MarkupStrategy
+from treadle.models.strategies.openings import MixedScanner, Openings
 from treadle.models.strategies.prose import Parameter, as_json, parameters_of
 from treadle.models.strategies.quoting import Quoting
-from treadle.models.strategies.scanner import Openings, Reading, Scanner
+from treadle.models.strategies.scanner import Reading
 from treadle.models.strategies.schemas import Schema, once_an_offer, parameter_types
 from treadle.models.strategies.values import read_value, reads_as_itself
 from treadle.types.messages import ToolCall, ToolResult
@@ -37,7 +38,7 @@ _BLOCK_LAYOUT = re.compile(r"\A\r?\n|\r?\n[ \t]*\Z")
 _NEEDS_CDATA = re.compile(r"\A\r?\n|\A\s*<!\[CDATA\[|</?parameter|</tool_call", re.I)
 
 
-class XMLScanner(Scanner):
+class XMLScanner(MixedScanner):
     openings = Openings(
         rf"<tool_call(?:(?P<attributes>{_ATTRIBUTES})>|>\s{{0,16}}(?=[{{<]))",
         ("<tool_call", "<tool_result"),
