@@ -193,3 +193,12 @@ async def test_an_unspecified_block_reason_is_no_refusal():
     feedback = {"promptFeedback": {"blockReason": "BLOCK_REASON_UNSPECIFIED"}}
     body = feedback | {"candidates": [{"content": {"parts": [{"text": "Hi"}]}}]}
     assert (await read(body, "gemini")).finish_reason == "stop"
+
+
+@pytest.mark.parametrize("size", [1, 7, 1000])
+@pytest.mark.parametrize(("rest", "reasoning"), [("<think>Hm.</think>Hi", "Hm."), ("<thin Hi", "")])
+async def test_blanks_before_a_think_tag_read_the_same_however_they_are_cut(size, rest, reasoning):
+    text = " \n" * 100 + rest
+    pieces = ({"content": text[at : at + size]} for at in range(0, len(text), size))
+    reply = await read(chat_stream(*pieces))
+    assert (reply.reasoning, reply.text) == (reasoning, "Hi" if reasoning else text)

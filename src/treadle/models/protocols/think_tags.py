@@ -13,11 +13,12 @@ class ThinkTags:
         self.feed: Write = self._opening
         self.found = False
         self._text, self._reasoning = text, reasoning
+        self._blanks: list[str] = []
         self._held = ""
 
     def flush(self) -> None:
         """Hand over what was held back because it might have become a tag."""
-        held, self._held = self._held, ""
+        held, self._blanks, self._held = "".join(self._blanks) + self._held, [], ""
         if held and self.found:
             self._reasoning(held)
         elif held:
@@ -30,12 +31,15 @@ class ThinkTags:
         self.feed = self._reasoning = self._text
 
     def _opening(self, piece: str) -> None:
+        if not self._held and not piece.strip():
+            self._blanks.append(piece)
+            return
         self._held += piece
         start = self._held.lstrip()
         if start.startswith(OPEN):
-            self._held, self.found, self.feed = "", True, self._inside
+            self._blanks, self._held, self.found, self.feed = [], "", True, self._inside
             self.feed(start.removeprefix(OPEN))
-        elif not OPEN.startswith(start) or len(self._held) > 100:
+        elif not OPEN.startswith(start):
             self.flush()
 
     def _inside(self, piece: str) -> None:
