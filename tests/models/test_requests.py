@@ -22,7 +22,7 @@ MODELS = {
     "anthropic": ("claude-haiku-4-5", "anthropic"),
     "gemini": ("gemini-4-neon", "gemini"),
 }
-OUTPUT = {"type": "object", "properties": NUMBERS, "required": ["a"]}
+OUTPUT = {"type": "object", "properties": NUMBERS, "required": ["a", "b"]}
 
 
 def body_of(name, request=None, **options):
@@ -242,13 +242,16 @@ def test_strict_output_is_asked_for_only_where_the_schema_allows_it():
 
     closed = sent(size={"enum": ["S", "L"], "default": "S"})
     assert closed["strict"]
-    assert closed["schema"]["properties"] == {"size": {"enum": ["S", "L"], "type": "string"}}
+    size = {"enum": ["S", "L"], "type": "string", "description": 'Default: "S".'}
+    assert closed["schema"]["properties"] == {"size": size}
     assert (closed["schema"]["required"], closed["schema"]["additionalProperties"]) == (
         ["size"],
         False,
     )
-    assert not sent(tags={"type": "object"})["strict"]
-    assert not sent(child={"$ref": "#/$defs/O"})["strict"]
+    assert sent(note={"anyOf": [{"type": "string"}, {"type": "null"}]})["strict"]
+    assert not sent(note={"type": "string"})["strict"]  # The model would have to make one up.
+    assert not sent(tags={"type": "object", "default": {}})["strict"]
+    assert not sent(child={"$ref": "#/$defs/O", "default": None})["strict"]
 
 
 @every_protocol
@@ -282,7 +285,12 @@ SCHEMAS = {
         {"kind": "c", "n": 1},
     ),
     "root allOf": (
-        {"allOf": [OUTPUT, {"properties": {"c": {"type": "string"}}, "required": ["c"]}]},
+        {
+            "allOf": [
+                OUTPUT | {"required": ["a"]},
+                {"properties": {"c": {"type": "string"}}, "required": ["c"]},
+            ]
+        },
         [{"a": 1, "c": ""}],
         {"a": 1},
     ),

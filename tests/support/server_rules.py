@@ -172,6 +172,9 @@ class _Reading:
             elif kind == "function_call_output":
                 self.result(item["call_id"], item["output"])
                 reasoned = False
+            elif item.get("role") == "developer":
+                _demand(item is body["input"][0], "Only the first message may be the developer's.")
+                self.seen.system = item["content"]
             elif kind == "message":
                 self.say(item["role"], item["content"])
 

@@ -15,6 +15,7 @@ _OVERFLOW = "|".join(
         r"context_length_exceeded|exceeds? the context window",  # OpenAI
         r"prompt is too long|exceed context limit|request_too_large",  # Anthropic
         r"input token count.{0,80}(exceeds the maximum|only supports up to)",  # Gemini
+        r"request payload size exceeds",  # Gemini, in bytes
         r"maximum context length|maximum allowed input length",  # OpenRouter, DeepSeek, vLLM
         r"range of input length should be",  # Qwen
         r"exceeded model token limit",  # Kimi
@@ -27,20 +28,29 @@ _OVERFLOW = "|".join(
         r"reduce the length of the messages",  # Groq
         r"too_many_prompt_tokens",  # Perplexity
         r"input is too long",  # Bedrock
+        r"max_prompt_tokens_exceeded",  # Copilot
+        r"context length of only",  # LM Studio
         r"exceed\w* .{0,40}context (length|window|size)|context (length|window|size) .{0,20}exceed",
-        r"longer than the (model's context|maximum model) length",
+        r"(longer|greater) than the (context|model's context|maximum model) length",
     )
 )
 _RATE_LIMIT = r"rate.?limit|too many requests|per min|throttl"
+_QWEN_RATE_LIMIT = "#token-limit"  # Its code is OpenAI's for having no credit.
 _NO_CREDIT = (
     r"insufficient_quota|exceeded_current_quota|insufficient.balance|credit balance|^(1113|1008) "
     r"|spend(ing)?.limit|billing_(hard_limit|not_active|error)"
 )
 _MEDIA = (
     r"(?<![a-z])(image|pdf|vision)|multi.?modal|media.?type|mime.?type|file_data|inline_?data"
-    r"|variant `file`|content(\[\]\.| )type"
+    r"|variant `file`|content(\[\]\.| )type|invalid_file|document has no pages"
+    r"|unable to download|while downloading|cannot fetch content"  # A URL in history has expired.
 )
-_PERMANENT = r"invalid|authentication|permission|not_found|policy|^(1004|1026|1027|2013|2049) "
+# Media that are blamed leave the history, and a tool's or a model's name may hold those words.
+_NOT_MEDIA = r"invalid schema|tools[.\[]\d|model_not_found|model.{0,80}(does not exist|not found)"
+_PERMANENT = (
+    r"invalid|authentication|permission|not_found|policy|content_filter|data_(inspection|residency)"
+    r"|^(1004|1026|1027|2013|2049) "
+)
 
 
 def failure(
@@ -58,11 +68,12 @@ def failure(
 
     if meant != 429 and not re.search(_RATE_LIMIT, words):
         if meant == 413 or re.search(_OVERFLOW, words):
-            is_image = re.search(r"image.{0,40}(exceeds|too large)", words)
+            is_image = re.search(r"image.{0,40}(exceeds|too large)", words) and "token" not in words
             return (MediaRefused if is_image else ContextOverflow)(message, status=status)
-        if meant in (None, 400, 404, 415, 422, 500) and re.search(_MEDIA, words):
+        is_media = re.search(_MEDIA, words) and not re.search(_NOT_MEDIA, words)
+        if is_media and meant in (None, 400, 404, 415, 422, 500):
             return MediaRefused(message, status=status)
-    if re.search(_NO_CREDIT, words):
+    if re.search(_NO_CREDIT, words) and _QWEN_RATE_LIMIT not in words:
         retryable = False
     elif headers.get("x-should-retry") in ("true", "false"):
         retryable = headers["x-should-retry"] == "true"
@@ -72,7 +83,7 @@ def failure(
         retryable = meant in (408, 409, 429) or meant >= 500
     else:
         retryable = not re.search(_PERMANENT, words)
-    wait = _retry_after(headers, fields)
+    wait = _retry_after(headers, fields, words)
     return ModelError(message, status=status, retryable=retryable, retry_after=wait)
 
 
@@ -117,12 +128,14 @@ def _page_text(page: str) -> str:
     return " ".join(unescape(text).split())
 
 
-def _retry_after(headers: Mapping[str, str], fields: dict[str, Any]) -> float | None:
+def _retry_after(headers: Mapping[str, str], fields: dict[str, Any], words: str) -> float | None:
     from email.utils import parsedate_to_datetime
 
     asked = [(headers.get("retry-after-ms"), 0.001), (headers.get("retry-after"), 1.0)]
     if isinstance(details := fields.get("details"), list):  # Gemini
         asked += [(detail.get("retryDelay"), 1.0) for detail in details if isinstance(detail, dict)]
+    if said := re.search(r"try again in ([\d.]+)(m?)s\b", words):  # OpenAI, inside a stream
+        asked.append((said[1], 0.001 if said[2] else 1.0))
     for value, unit in asked:
         if number := re.fullmatch(r"(\d+(\.\d*)?)s?", str(value).strip()):
             return float(number[1]) * unit

@@ -6,8 +6,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from treadle.models.quirks import Quirks, ThinkingFields, efforts
+from treadle.models import thinking
+from treadle.models.quirks import Quirks, ThinkingFields
 from treadle.models.registry import Registry, Undo
+from treadle.models.thinking import always, without
 from treadle.types.data import Data
 from treadle.types.usage import Pricing
 
@@ -47,60 +49,49 @@ class Provider(Data, frozen=True):
         return next(filter(None, keys), "")
 
 
-_LOW_HIGH_MAX = efforts("low", "high", "max")
-_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "max": 24576}
-_TYPE_SWITCH = ThinkingFields(
-    on={"thinking": {"type": "enabled"}}, off={"thinking": {"type": "disabled"}}
-)
-_TYPE_AND_EFFORT = replace(_TYPE_SWITCH, effort="reasoning_effort", efforts=_LOW_HIGH_MAX)
-_ALWAYS_THINKS = replace(_TYPE_AND_EFFORT, on={}, off={"reasoning_effort": "low"})
-_GLM_THINKS = {"thinking": {"type": "enabled", "clear_thinking": False}}
-_GLM_SEARCH = {"type": "web_search", "web_search": {"enable": True, "search_result": True}}
-_CLAUDE_BUDGET = replace(
-    _TYPE_SWITCH,
-    on={"thinking": {"type": "enabled", "budget_tokens": 8192}},
-    effort="thinking.budget_tokens",
-    efforts=_BUDGETS,
-)
-CLAUDE_ADAPTIVE = ThinkingFields(
-    on={"thinking": {"type": "adaptive", "display": "summarized"}},
-    off={"thinking": {"type": "disabled"}},
-    effort="output_config.effort",
-    efforts=efforts("low", "medium", "high", "xhigh", "max"),
-)
-_GEMINI_BUDGET = ThinkingFields(
-    on={"generationConfig": {"thinkingConfig": {"includeThoughts": True, "thinkingBudget": -1}}},
-    off={"generationConfig": {"thinkingConfig": {"thinkingBudget": 0}}},
-    effort="generationConfig.thinkingConfig.thinkingBudget",
-    efforts=_BUDGETS,
-)
-_CLAUDE_ALWAYS_THINKS = r"claude-(fable|mythos|(opus|sonnet)-(5[-.][6-9]|[6-9]))"
+_Changes = dict[str, dict[str, Any]]
 
-_OPENAI = Quirks(max_tokens_field="max_completion_tokens", structured_output="always")
-_OPENAI_MODELS: dict[str, dict[str, Any]] = {
+_CLAUDE_UNFORCED = r"claude-(fable|mythos|(opus|sonnet)-(5[-.][5-9]|[6-9]))"
+_CLAUDE_ALWAYS_THINKS = r"claude-(fable|mythos|opus-5[-.]5|(opus|sonnet)-(5[-.][6-9]|[6-9]))"
+_GPT_ALWAYS_THINKS = r"gpt-(6-astra|6\.1-sol|6\.[2-9]|[7-9])"
+_GPT_REASONING: _Changes = {
     r"^(gpt-[5-9]|o\d)": {
         "max_tokens_field": "max_completion_tokens",
         "sampling": "without_thinking",
         "thinks_by_default": True,
     },
+    r"^gpt-5\.[1-4]($|-(mini|nano|\d))": {"thinks_by_default": False},
+    _GPT_ALWAYS_THINKS: {"sampling": "never"},
+    r"gpt-(6\.[2-9]|[7-9])": {"developer_message": True},
 }
+_GPT_MODELS: _Changes = {
+    **_GPT_REASONING,
+    r"^gpt-4": {"thinking": replace(thinking.RESPONSES, off={})},
+    r"^gpt-(5\.[6-9]|6)": {"thinking": thinking.GPT},
+    f"^{_GPT_ALWAYS_THINKS}": {"thinking": always(thinking.GPT)},
+    r"^(o\d|gpt-5($|-))": {
+        "thinking": always(without(thinking.GPT, "xhigh", "max")),
+        "sampling": "never",
+    },
+}
+_GLM_SEARCH = {"type": "web_search", "web_search": {"enable": True, "search_result": True}}
+
+_OPENAI = Quirks(
+    max_tokens_field="max_completion_tokens", structured_output="always", developer_message=True
+)
 _PLAIN = Quirks(structured_output="never", web_search_fields=None)
 _SELF_HOSTED = Quirks(
-    thinking=ThinkingFields(
-        on={"chat_template_kwargs": {"enable_thinking": True}},
-        off={"chat_template_kwargs": {"enable_thinking": False}},
-    ),
-    alternating_roles=True,
-    web_search_fields=None,
+    thinking=thinking.CHAT_TEMPLATE, alternating_roles=True, web_search_fields=None
 )
 
 UNLISTED = Provider(
     "",
     needs_key=False,
     model_quirks={
-        **_OPENAI_MODELS,
+        **_GPT_REASONING,
         r"claude-": {"forced_tool": "without_thinking", "sampling": "without_thinking"},
-        _CLAUDE_ALWAYS_THINKS: {"forced_tool": "never", "sampling": "never"},
+        r"claude-([a-z]+-(4[-.][7-9]|[5-9])|mythos)": {"sampling": "never"},
+        _CLAUDE_UNFORCED: {"forced_tool": "never"},
         r"kimi-": {"strict_types": True},
     },
 )
@@ -126,14 +117,14 @@ _ROWS = (
             default_max_tokens=32000,
         ),
         model_quirks={
-            r"claude-(3|\w+-4(-[015])?(-\d{8})?$)": {"thinking": _CLAUDE_BUDGET},
-            r"claude-(3|\w+-4(-[01])?(-\d{8})?$)": {"structured_output": "never"},
-            r"claude-3-(?!7)": {"default_max_tokens": 4096},
-            r"claude-\w+-[5-9]": {"thinks_by_default": True},
-            _CLAUDE_ALWAYS_THINKS: {
-                "forced_tool": "never",
-                "thinking": replace(CLAUDE_ADAPTIVE, off={"output_config": {"effort": "low"}}),
+            r"claude-(3|[a-z]+-4(?![-.][6-9]))": {"thinking": thinking.CLAUDE_BUDGET},
+            r"claude-[a-z]+-4[-.]6": {"thinking": without(thinking.CLAUDE, "xhigh")},
+            r"claude-[a-z]+-[5-9]": {"thinks_by_default": True},
+            r"claude-sonnet-5[-.]5": {
+                "thinking": replace(thinking.CLAUDE, off={"thinking": {"type": "between_tools"}})
             },
+            _CLAUDE_ALWAYS_THINKS: {"thinking": always(thinking.CLAUDE)},
+            _CLAUDE_UNFORCED: {"forced_tool": "never"},
         },
     ),
     Provider(
@@ -145,7 +136,7 @@ _ROWS = (
         default_model="gpt-6.2-sol",
         hosts=r"\w+\.api\.openai\.com",
         quirks=_OPENAI,
-        model_quirks=_OPENAI_MODELS,
+        model_quirks=_GPT_MODELS,
     ),
     Provider(
         "azure",
@@ -155,7 +146,7 @@ _ROWS = (
         url_variable="AZURE_OPENAI_ENDPOINT",
         key_header="api-key",
         quirks=_OPENAI,
-        model_quirks=_OPENAI_MODELS,
+        model_quirks=_GPT_MODELS,
     ),
     Provider(
         "gemini",
@@ -166,13 +157,9 @@ _ROWS = (
         default_model="gemini-flash-latest",
         quirks=Quirks(structured_output="always"),
         model_quirks={
-            r"gemini-2": {"thinking": _GEMINI_BUDGET, "structured_output": "without_tools"},
-            r"gemini-2\.5-pro": {  # It cannot stop thinking.
-                "thinking": replace(
-                    _GEMINI_BUDGET,
-                    off={"generationConfig": {"thinkingConfig": {"thinkingBudget": 128}}},
-                )
-            },
+            r"gemini-2": {"thinking": thinking.GEMINI_BUDGET, "structured_output": "without_tools"},
+            r"gemini-2\.5-pro": {"thinking": always(thinking.GEMINI_BUDGET)},
+            r"hydrogen|helium|neon": {"thinking": thinking.GEMINI_XHIGH},
             r"gemma": {"native_tools": False, "structured_output": "never"},
         },
     ),
@@ -184,7 +171,7 @@ _ROWS = (
         default_model="deepseek-flash",
         quirks=replace(
             _PLAIN,
-            thinking=_TYPE_AND_EFFORT,
+            thinking=thinking.DEEPSEEK,
             thinks_by_default=True,
             forced_tool="without_thinking",
             needs_reasoning=True,
@@ -200,12 +187,7 @@ _ROWS = (
         hosts=r"dashscope-(intl|us)\.aliyuncs\.com",
         quirks=replace(
             _PLAIN,
-            thinking=ThinkingFields(
-                on={"enable_thinking": True},
-                off={"enable_thinking": False},
-                effort="thinking_budget",
-                efforts=_BUDGETS,
-            ),
+            thinking=thinking.QWEN,
             max_tokens_field="max_completion_tokens",
             max_temperature=1.99,
             forced_tool="without_thinking",
@@ -221,12 +203,7 @@ _ROWS = (
         default_model="anthropic/claude-sonnet-5.6",
         quirks=replace(
             _PLAIN,
-            thinking=ThinkingFields(
-                on={"reasoning": {"enabled": True}},
-                off={"reasoning": {"enabled": False}},
-                effort="reasoning.effort",
-                efforts=efforts("minimal", "low", "medium", "high", "xhigh"),
-            ),
+            thinking=thinking.OPENROUTER,
             web_search_fields={"plugins": [{"id": "web"}]},
             reports_cost=True,
         ),
@@ -234,7 +211,10 @@ _ROWS = (
             r"^openai/": {"structured_output": "always"},
             r"^(anthropic|qwen)/": {"cache_marks": True, "forced_tool": "without_thinking"},
             r"^moonshotai/": {"strict_types": True},
-            _CLAUDE_ALWAYS_THINKS: {"forced_tool": "never"},
+            _CLAUDE_UNFORCED: {"forced_tool": "never"},
+            f"{_CLAUDE_ALWAYS_THINKS}|{_GPT_ALWAYS_THINKS}": {
+                "thinking": replace(thinking.OPENROUTER, off={"reasoning": {"effort": "low"}})
+            },
         },
     ),
     Provider(
@@ -246,7 +226,7 @@ _ROWS = (
         hosts=r"api\.moonshot\.cn",
         quirks=replace(
             _PLAIN,
-            thinking=_ALWAYS_THINKS,
+            thinking=thinking.KIMI,
             max_tokens_field="max_completion_tokens",
             sampling="never",
             forced_tool="never",
@@ -255,7 +235,10 @@ _ROWS = (
             call_id_pattern=r"functions\.[\w-]+:\d+",
             call_id_format="functions.{name}:{number}",
         ),
-        model_quirks={"kimi-k2": {"thinking": _TYPE_SWITCH}},
+        model_quirks={
+            "kimi-k2": {"thinking": thinking.SWITCH},
+            r"kimi-k2\.7": {"thinking": ThinkingFields()},
+        },
     ),
     Provider(
         "minimax",
@@ -266,13 +249,16 @@ _ROWS = (
         hosts=r"api\.minimaxi\.com",
         quirks=replace(
             _PLAIN,
-            thinking=replace(_TYPE_SWITCH, on={"thinking": {"type": "adaptive"}}),
+            thinking=thinking.MINIMAX,
             fields={"reasoning_split": True},
             max_tokens_field="max_completion_tokens",
             forced_tool="never",
             alternating_roles=True,
         ),
-        model_quirks={"minimax-m[12]": {"thinking": ThinkingFields(), "max_temperature": 1.0}},
+        model_quirks={
+            "minimax-m[12]": {"thinking": ThinkingFields(), "max_temperature": 1.0},
+            r"m3\.1-flash": {"thinking": replace(thinking.MINIMAX, off={})},
+        },
     ),
     Provider(
         "glm",
@@ -283,7 +269,7 @@ _ROWS = (
         hosts=r"open\.bigmodel\.cn",
         quirks=replace(
             _PLAIN,
-            thinking=replace(_ALWAYS_THINKS, on=_GLM_THINKS),
+            thinking=always(thinking.GLM),
             max_temperature=1.0,
             forced_tool="never",
             # Without tool_stream, long arguments arrive whole, after minutes of silence.
@@ -291,7 +277,8 @@ _ROWS = (
             web_search_fields={"tools": [_GLM_SEARCH]},
         ),
         model_quirks={
-            r"glm-(4|5(\.[0-2])?($|-))": {"thinking": replace(_TYPE_SWITCH, on=_GLM_THINKS)}
+            r"glm-(4|5(\.[01])?($|-))": {"thinking": replace(thinking.GLM, effort="")},
+            r"glm-5\.2": {"thinking": thinking.GLM},
         },
     ),
     Provider(
@@ -300,20 +287,19 @@ _ROWS = (
         ("ARK_API_KEY",),
         models="doubao-|ep-",
         default_model="doubao-seed-2-1-pro-260915",
-        quirks=replace(
-            _PLAIN,
-            thinking=replace(_TYPE_AND_EFFORT, efforts=efforts("low", "medium", "high")),
-            max_tokens_field="max_completion_tokens",
-        ),
+        quirks=replace(_PLAIN, thinking=thinking.DOUBAO, max_tokens_field="max_completion_tokens"),
     ),
     Provider(
         "groq",
         "https://api.groq.com/openai/v1",
         ("GROQ_API_KEY",),
         default_model="openai/gpt-oss-120b",
-        quirks=replace(_PLAIN, max_tokens_field="max_completion_tokens"),
+        quirks=replace(_PLAIN, thinking=thinking.GROQ, max_tokens_field="max_completion_tokens"),
         model_quirks={
-            "gpt-oss": {"web_search_fields": {"tools": [{"type": "browser_search"}]}},
+            "gpt-oss": {
+                "thinking": always(thinking.GROQ),
+                "web_search_fields": {"tools": [{"type": "browser_search"}]},
+            },
             "compound": {"web_search_fields": {}},  # It searches unasked.
         },
     ),
@@ -324,9 +310,7 @@ _ROWS = (
         models="(mi|magi|mini|code|dev)stral-|pixtral-",
         default_model="mistral-medium-latest",
         quirks=Quirks(
-            thinking=ThinkingFields(
-                on={"reasoning_effort": "high"}, off={"reasoning_effort": "none"}
-            ),
+            thinking=thinking.MISTRAL,
             seed_field="random_seed",
             stream_fields={},
             web_search_fields=None,
@@ -343,6 +327,10 @@ _ROWS = (
         models="grok-",
         default_model="grok-4.7",
         quirks=Quirks(structured_output="always", reports_cost=True),
+        model_quirks={
+            r"grok-4\.[56]": {"thinking": always(without(thinking.GPT, "xhigh", "max"))},
+            r"grok-(4\.[7-9]|[5-9])": {"thinking": always(without(thinking.GPT, "max"))},
+        },
     ),
     Provider(
         "ollama",

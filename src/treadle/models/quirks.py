@@ -61,10 +61,6 @@ class ThinkingFields(Data, frozen=True, kw_only=True):
         return merged(self.on, value)
 
 
-def efforts(*names: str) -> dict[str, Any]:
-    return {name: name for name in names}
-
-
 class Quirks(Data, frozen=True, kw_only=True):
     thinking: ThinkingFields | None = None
     """In place of the protocol's own. It holds on the provider's usual protocol only."""
@@ -90,6 +86,9 @@ class Quirks(Data, frozen=True, kw_only=True):
     """A reply's usage says what was charged for it."""
     default_max_tokens: int = 8192
     """For a protocol that requires a cap."""
+    developer_message: bool = False
+    """On Responses, the system text opens the input. From GPT-6.2, `instructions` are read after
+    the input, and so are never cached."""
 
     # These concern OpenAI Chat only.
     max_tokens_field: str = "max_tokens"

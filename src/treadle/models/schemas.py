@@ -56,13 +56,16 @@ def portable(schema: Schema) -> Schema:
 def strict(schema: Schema) -> Schema | None:
     """`schema` for strict decoding, with every field required and no others; `None` if it can't be.
 
-    That narrows it, which is harmless for output: what matches this matches the original.
+    A model then has to write each field, so an optional one needs a default or an empty form.
+    Otherwise its value would be made up.
     """
     possible = True
 
     def close(node: Schema) -> Schema:
         nonlocal possible
-        node.pop("default", None)
+        if "default" in node and (default := node.pop("default")) not in (None, []):
+            note = f"Default: {json.dumps(default, ensure_ascii=False)}."
+            node["description"] = f"{node.get('description', '')} {note}".lstrip()
         if node.get("type") == "object":
             possible &= "properties" in node and not node.get("additionalProperties")
             node |= {"required": list(node.get("properties", ())), "additionalProperties": False}
@@ -73,8 +76,22 @@ def strict(schema: Schema) -> Schema | None:
         possible &= typed and alone and node.keys() <= _STRICT_KEYWORDS
         return node
 
-    closed = _rewritten(schema, close)
+    def check_optional(node: Schema) -> Schema:
+        nonlocal possible
+        for name, field in node.get("properties", {}).items():
+            possible &= name in node.get("required", ()) or _can_go_unsaid(field)
+        return node
+
+    closed = _rewritten(_rewritten(schema, check_optional), close)
     return closed if possible and not _is_recursive(closed) else None
+
+
+def _can_go_unsaid(field: Any) -> bool:
+    return isinstance(field, dict) and (
+        "default" in field
+        or any(kind in field.get("type", ()) for kind in ("null", "array"))
+        or any(map(_can_go_unsaid, field.get("anyOf", ())))
+    )
 
 
 def with_types(schema: Schema) -> Schema:

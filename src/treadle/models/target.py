@@ -14,6 +14,7 @@ from treadle.types.data import Data
 SECRET_NAME = re.compile("auth|key|token|secret|cookie|passw|sig|credential|^code=", re.IGNORECASE)
 # Many programs use these ports, so they say nothing about the provider.
 _COMMON_HOSTS = ("localhost:8000", "localhost:8080")
+_MAKERS = {"anthropic": "anthropic", "gemini": "gemini", "openai-responses": "openai"}
 
 
 class Target(Data, frozen=True):
@@ -50,9 +51,9 @@ def find_target(name: str, provider: str | None, protocol: str | None, url: str 
     protocol = protocol.lower()
     origin = f"{protocol} {row.name or host_of(url)} {name}"
     quirks = row.quirks_of(name)
-    if row is UNLISTED and protocol in ("anthropic", "gemini"):
+    if row is UNLISTED and (maker := _MAKERS.get(protocol)):
         # A gateway passes thinking fields on, so they are those of the protocol's own provider.
-        quirks = replace(quirks, thinking=PROVIDERS.current[protocol].quirks_of(name).thinking)
+        quirks = replace(quirks, thinking=PROVIDERS.current[maker].quirks_of(name).thinking)
     elif protocol != row.protocol:
         quirks = replace(quirks, thinking=None, fields={})
     return Target(name, row, protocol, url.rstrip("/"), quirks, origin)

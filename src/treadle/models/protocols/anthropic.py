@@ -1,5 +1,6 @@
 """Anthropic Messages."""
 
+import re
 from typing import Any
 
 from msgspec import Raw, Struct, json
@@ -17,10 +18,10 @@ from treadle.models.protocols.base import (
     present,
     with_options,
 )
-from treadle.models.providers import CLAUDE_ADAPTIVE
 from treadle.models.request import Request
 from treadle.models.schemas import object_root, strict
 from treadle.models.target import Target
+from treadle.models.thinking import CLAUDE
 from treadle.types.messages import Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
 from treadle.types.reply import FinishReason
 from treadle.types.settings import ToolSpec
@@ -28,6 +29,7 @@ from treadle.types.usage import Usage
 
 _WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 _MIN_BUDGET = 1024
+_MAX_UNIONS = 16  # In an output schema, before Claude 5.6.
 _FINISH: dict[str, FinishReason] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
@@ -70,6 +72,7 @@ class AnthropicParser(Parser):
         self._given_input: dict[int, Any] = {}
         self._server_blocks: dict[int, tuple[Json, list[str]]] = {}
         self._counts: Json = {}
+        self._unstreamed: Block | None = None
 
     def event(self, event: Event) -> None:
         kind, delta = event.type, event.delta
@@ -114,9 +117,6 @@ class AnthropicParser(Parser):
             raise failure(body)
         self.ended = isinstance(body.get("content"), list)
         self._message(body)
-        last = self.reply.blocks[-1] if self.reply.blocks else None
-        if self.reply.finish_reason in ("length", "refusal") and isinstance(last, Block):
-            last.cut_off = True  # A call that was cut off comes as a valid object all the same.
 
     def finish(self) -> None:
         for index in [*self._given_input, *self._server_blocks]:
@@ -167,8 +167,11 @@ class AnthropicParser(Parser):
 
     def _stop(self, index: int) -> None:
         if block := self._blocks.get(index):
-            if (given := self._given_input.pop(index, None)) and not block.pieces:
-                self.reply.arguments(block, json.encode(given).decode())
+            given = self._given_input.pop(index, None)
+            if not block.pieces:
+                self._unstreamed = block
+                if given:
+                    self.reply.arguments(block, json.encode(given).decode())
             self.reply.end(block)
         elif index in self._server_blocks:
             content, pieces = self._server_blocks.pop(index)
@@ -197,6 +200,9 @@ class AnthropicParser(Parser):
             raise ModelError(f"The reply must be discarded: {reason}.", status=200, retryable=True)
         if reason:
             reply.raw_finish_reason, reply.finish_reason = reason, _FINISH.get(reason, "stop")
+        if reply.finish_reason in ("length", "refusal") and self._unstreamed:
+            # A call that comes in one piece is a valid object even if it was cut off.
+            self._unstreamed.cut_off |= self._unstreamed is reply.blocks[-1]
         if reason == "refusal":
             reply.refusal = (fields.get("stop_details") or {}).get("explanation") or ""
         for name in ("stop_sequence", "stop_details", "container"):
@@ -208,7 +214,7 @@ class AnthropicParser(Parser):
 
 class Anthropic(WireProtocol):
     parser = AnthropicParser
-    thinking = CLAUDE_ADAPTIVE
+    thinking = CLAUDE
     alternating_roles = True
 
     def path(self, model: str, stream: bool) -> str:
@@ -259,7 +265,9 @@ class Anthropic(WireProtocol):
     def output_fields(self, schema: Json) -> Json | None:
         root = object_root(schema)
         closed = root and strict(root)
-        return closed and {"output_config": {"format": {"type": "json_schema", "schema": closed}}}
+        if not closed or len(re.findall(rb'"anyOf"|"type":\[', json.encode(closed))) > _MAX_UNIONS:
+            return None
+        return {"output_config": {"format": {"type": "json_schema", "schema": closed}}}
 
     def is_bound(self, part: Part) -> bool:
         return type(part) is Reasoning

@@ -20,10 +20,10 @@ from treadle.models.protocols.base import (
     present,
     with_options,
 )
-from treadle.models.quirks import ThinkingFields
 from treadle.models.request import Request
 from treadle.models.schemas import object_root
 from treadle.models.target import Target
+from treadle.models.thinking import GEMINI
 from treadle.types.messages import Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
 from treadle.types.reply import FinishReason
 from treadle.types.settings import ToolSpec
@@ -150,10 +150,8 @@ class GeminiParser(Parser):
         """A call comes whole, unless Vertex AI was asked to stream its arguments."""
         reply = self.reply
         if call.get("name"):
-            self._call, self._arguments = (
-                reply.start("call", call["name"], call.get("id") or ""),
-                {},
-            )
+            self._call = reply.start("call", call["name"], call.get("id") or "")
+            self._arguments = {}
         if (block := self._call) is None:
             return
         block.state = state or block.state
@@ -202,13 +200,7 @@ def _put(arguments: Json, partial: Json) -> None:
 class Gemini(WireProtocol):
     parser = GeminiParser
     alternating_roles = True
-    thinking = ThinkingFields(
-        on={"generationConfig": {"thinkingConfig": {"includeThoughts": True}}},
-        # From version 3, thinking cannot stop, and not every model has a level below this.
-        off={"generationConfig": {"thinkingConfig": {"thinkingLevel": "LOW"}}},
-        effort="generationConfig.thinkingConfig.thinkingLevel",
-        efforts={"low": "LOW", "medium": "MEDIUM", "high": "HIGH"},
-    )
+    thinking = GEMINI
 
     def path(self, model: str, stream: bool) -> str:
         method = "streamGenerateContent?alt=sse" if stream else "generateContent"

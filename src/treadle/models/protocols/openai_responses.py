@@ -20,9 +20,9 @@ from treadle.models.protocols.base import (
     present,
 )
 from treadle.models.protocols.think_tags import OPEN, ThinkTags
-from treadle.models.quirks import ThinkingFields
 from treadle.models.request import Request
 from treadle.models.target import Target
+from treadle.models.thinking import RESPONSES
 from treadle.types.messages import (
     File,
     Image,
@@ -216,11 +216,7 @@ def _keys(index: int | None, item: Json) -> list[Any]:
 
 class OpenAIResponses(WireProtocol):
     parser = ResponsesParser
-    thinking = ThinkingFields(
-        on={"reasoning": {"effort": "medium", "summary": "auto"}},
-        off={"reasoning": {"effort": "none"}},
-        effort="reasoning.effort",
-    )
+    thinking = RESPONSES
 
     def path(self, model: str, stream: bool) -> str:
         return "/responses"
@@ -254,10 +250,11 @@ class OpenAIResponses(WireProtocol):
         include = [] if "gpt-4" in target.model else ["reasoning.encrypted_content"]
         if settings.web_search and target.provider.name != "xai":
             include.append("web_search_call.action.sources")
+        leads = request.system and target.quirks.developer_message
         return present(
             model=target.model,
-            instructions=request.system or None,
-            input=items,
+            instructions=None if leads else request.system or None,
+            input=[{"role": "developer", "content": request.system}, *items] if leads else items,
             tools=[*tools, {"type": "web_search"}] if settings.web_search else tools or None,
             tool_choice=request.forced_tool and {"type": "function", "name": request.forced_tool},
             temperature=settings.temperature,

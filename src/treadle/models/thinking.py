@@ -1,0 +1,92 @@
+"""What the one `thinking` setting means to each family of models."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from treadle.models.quirks import ThinkingFields
+
+_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "max": 24576}
+
+
+def _efforts(*names: str) -> dict[str, Any]:
+    return {name: name for name in names}
+
+
+def always(thinking: ThinkingFields) -> ThinkingFields:
+    """For a model that refuses to stop thinking: `off` asks for its least effort."""
+    return replace(thinking, off=replace(thinking, on={}).fields("minimal"))
+
+
+def without(thinking: ThinkingFields, *lacking: str) -> ThinkingFields:
+    kept = {name: value for name, value in thinking.efforts.items() if name not in lacking}
+    return replace(thinking, efforts=kept)
+
+
+RESPONSES = ThinkingFields(
+    on={"reasoning": {"effort": "medium", "summary": "auto"}},
+    off={"reasoning": {"effort": "none"}},
+    effort="reasoning.effort",
+)
+GPT = replace(RESPONSES, efforts=_efforts("low", "medium", "high", "xhigh", "max"))
+GROQ = ThinkingFields(
+    on={"reasoning_effort": "medium"},
+    off={"reasoning_effort": "none"},
+    effort="reasoning_effort",
+    efforts=_efforts("low", "medium", "high"),
+)
+MISTRAL = ThinkingFields(on={"reasoning_effort": "high"}, off={"reasoning_effort": "none"})
+
+SWITCH = ThinkingFields(
+    on={"thinking": {"type": "enabled"}}, off={"thinking": {"type": "disabled"}}
+)
+DEEPSEEK = replace(SWITCH, effort="reasoning_effort", efforts=_efforts("low", "high", "max"))
+DOUBAO = replace(DEEPSEEK, efforts=GROQ.efforts)  # Its "minimal" means no thinking at all.
+KIMI = always(replace(DEEPSEEK, on={}))
+GLM = replace(DEEPSEEK, on={"thinking": {"type": "enabled", "clear_thinking": False}})
+MINIMAX = replace(SWITCH, on={"thinking": {"type": "adaptive"}})
+
+CLAUDE = replace(
+    SWITCH,
+    on={"thinking": {"type": "adaptive", "display": "summarized"}},
+    effort="output_config.effort",
+    efforts=GPT.efforts,
+)
+CLAUDE_BUDGET = replace(
+    SWITCH,
+    on={"thinking": {"type": "enabled", "budget_tokens": 8192}},
+    effort="thinking.budget_tokens",
+    efforts=_BUDGETS,
+)
+
+GEMINI = always(
+    ThinkingFields(
+        on={"generationConfig": {"thinkingConfig": {"includeThoughts": True}}},
+        effort="generationConfig.thinkingConfig.thinkingLevel",
+        efforts={"low": "LOW", "medium": "MEDIUM", "high": "HIGH"},
+    )
+)
+GEMINI_XHIGH = replace(GEMINI, efforts=GEMINI.efforts | {"xhigh": "XHIGH"})
+GEMINI_BUDGET = ThinkingFields(
+    on={"generationConfig": {"thinkingConfig": {"includeThoughts": True, "thinkingBudget": -1}}},
+    off={"generationConfig": {"thinkingConfig": {"thinkingBudget": 0}}},
+    effort="generationConfig.thinkingConfig.thinkingBudget",
+    efforts=_BUDGETS,
+)
+
+QWEN = ThinkingFields(
+    on={"enable_thinking": True},
+    off={"enable_thinking": False},
+    effort="thinking_budget",
+    efforts=_BUDGETS,
+)
+OPENROUTER = ThinkingFields(
+    on={"reasoning": {"enabled": True}},
+    off={"reasoning": {"enabled": False}},
+    effort="reasoning.effort",
+    efforts=_efforts("minimal", "low", "medium", "high", "xhigh"),
+)
+CHAT_TEMPLATE = ThinkingFields(
+    on={"chat_template_kwargs": {"enable_thinking": True}},
+    off={"chat_template_kwargs": {"enable_thinking": False}},
+)
