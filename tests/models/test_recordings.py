@@ -1,6 +1,11 @@
-"""Real responses of real providers, replayed over HTTP. They are not in this repository."""
+"""Real responses of real providers, replayed over HTTP.
+
+They are not in this repository. `TREADLE_RECORDINGS` names their folder, and without it this
+module is not collected.
+"""
 
 import json
+import os
 import random
 import re
 from pathlib import Path
@@ -10,14 +15,16 @@ from treadle.errors import ContextOverflow, ModelError
 from treadle.models import Model, Request
 from treadle.types import Message, ReasoningDelta, Text, TextDelta, ToolResult
 
-FOLDER = Path(__file__).parents[3] / "shared/wire"
+FOLDER = Path(os.environ["TREADLE_RECORDINGS"])
 QUESTION = Message("user", "A question.")
 OPAQUE = {"signature", "thoughtSignature", "thought_signature", "encrypted_content", "data"}
 OPAQUE |= {"encrypted_index", "reasoning_content", "reasoning", "phase", "container"}
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("path", sorted(FOLDER.glob("*/*.json")), ids=lambda path: path.stem)
+    paths = sorted(FOLDER.glob("*/*.json"))
+    assert paths, f"TREADLE_RECORDINGS is {FOLDER}, which has no PROTOCOL/NAME.json."
+    metafunc.parametrize("path", paths, ids=lambda path: path.stem)
 
 
 def chunkings(body):

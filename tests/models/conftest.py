@@ -1,0 +1,3 @@
+import os
+
+collect_ignore = [] if os.environ.get("TREADLE_RECORDINGS") else ["test_recordings.py"]
