@@ -38,6 +38,7 @@ async def asks(command, *, sandboxed=False, **options):
         "ls",
         "ls -l *.py ~ 'a; $(b)' \"é\"",
         "git status && ls 2>&1 | ls 2>/dev/null; ls >/dev/null\nls",
+        "ls &&\n\nls |\nls if;",
     ],
 )
 async def test_a_command_that_rules_wholly_cover_goes_unasked(command):
@@ -51,6 +52,7 @@ async def test_a_command_that_rules_wholly_cover_goes_unasked(command):
         *("git status --short", "git statusx", "git", "git stat*", "lsof", "./ls", "'git status'"),
         *("ls $(other)", "ls `other`", 'ls "$(other)"', "ls <(other)", "ls $X", "ls ${X@P}"),
         *("ls >file", "ls >/dev/null2", "ls 2>&1x", "ls >/dev/null/../x", "ls <<EOF", "ls &"),
+        *("ls ;; ls", "ls |&&>/dev/null", "; ls", "ls &&", "ls; >/dev/null"),
         *("X=1 ls", "(ls)", "{ ls; }", "ls() { other; }", "ls {a,b}", "ls 'a", ";"),
         *("ls \\'; other; \\'", "ls #'\nother\n#'", "ls $'\\''; other #'", 'ls "\\"" ; other "'),
     ],
@@ -75,7 +77,9 @@ async def test_an_approved_command_runs_and_its_job_is_watched_unasked(tmp_path)
         assert "Exit code 0" in (await bench.background_bash(action="logs", name="a")).text
 
 
-@pytest.mark.parametrize("rule", ["", "a; b", "git*", "a * b", "X=1 *", "printf *", "eval *", 3])
+@pytest.mark.parametrize(
+    "rule", ["", "a; b", "git*", "a * b", "X=1 *", "printf *", "eval *", "if *", "time *", 3]
+)
 def test_a_rule_that_would_not_mean_what_it_says_is_refused(rule):
     with pytest.raises(ConfigError, match="allow rule"):
         Shell(".", executor=Idle(), allow=[rule])

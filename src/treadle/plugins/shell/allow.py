@@ -17,10 +17,17 @@ _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 # Bash itself runs what these are given, or sets variables from it: `printf -v 'a[$(...)]' x`.
 _EVALUATING = frozenset(
     (
-        *("!", ".", "[", "[[", "alias", "builtin", "command", "compgen", "coproc", "declare"),
+        *(".", "[", "alias", "builtin", "command", "compgen", "declare"),
         *("enable", "eval", "exec", "export", "fc", "getopts", "hash", "jobs", "let", "local"),
         *("mapfile", "printf", "read", "readarray", "readonly", "set", "shopt", "source", "test"),
-        *("time", "trap", "typeset", "unset", "wait"),
+        *("trap", "typeset", "unset", "wait"),
+    )
+)
+# At the start of a command these are syntax, and the words that follow are another command.
+_RESERVED = frozenset(
+    (
+        *("case", "coproc", "do", "done", "elif", "else", "esac", "fi", "for", "function", "if"),
+        *("in", "select", "then", "time", "until", "while"),
     )
 )
 
@@ -50,17 +57,25 @@ class AllowRules:
 def simple_commands(script: str) -> list[Words]:
     """The words of each command in lists and pipelines. Nothing, if the script is anything more."""
     commands: list[Words] = [[]]
-    script, at = script.rstrip(" \t\n"), 0
+    script, at, joint = script.rstrip(" \t\n"), 0, ";"
     while at < len(script):
         if not (token := _TOKEN.match(script, at)):
             return []
         at = token.end()
-        if token["separator"]:
-            commands.append([])
-        elif word := token["word"]:
+        if word := token["word"]:
+            if not commands[-1] and word in _RESERVED:
+                return []
             expands = not set("*?~").isdisjoint(_QUOTED.sub("", word))
             commands[-1].append(None if expands else _QUOTED.sub(r"\1\2", word))
-    return [command for command in commands if command]
+        elif not commands[-1]:
+            if token["separator"] != "\n":  # Bash would read `;;` or `|&` as something else.
+                return []
+        elif token["separator"]:
+            commands.append([])
+            joint = token["separator"]
+    if commands[-1]:
+        return commands
+    return commands[:-1] if joint == ";" else []
 
 
 def _rule(rule: str) -> tuple[Words, bool]:
