@@ -7,12 +7,18 @@ It starts for every command, so it imports little.
 
 import os
 import select
-import signal
 import sys
 import time
 
+assert sys.platform != "win32"
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+else:
+    import _signal as signal  # `signal` adds only enums, which cost a quarter of the start-up.
+
 _PR_SET_CHILD_SUBREAPER = 36
-_GRACE_SECONDS = 0.5
+_SETTLING_SECONDS, _GRACE_SECONDS = 0.05, 0.5
 _LINUX = sys.platform == "linux"
 
 
@@ -72,6 +78,10 @@ def reap(codes: dict[int, int]) -> bool:
 
 
 def end_all(child: int, codes: dict[int, int]) -> None:
+    # After its command, a sandbox ends by itself. That spares a look at every process there is.
+    settled = time.monotonic() + _SETTLING_SECONDS
+    while child in codes and reap(codes) and time.monotonic() < settled:
+        time.sleep(0.001)
     began = time.monotonic()
     if reap(codes):
         # Bubblewrap would take its whole sandbox down at once, with no time to tidy up.

@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -68,7 +69,8 @@ async def run_program(
 
         with warden:
             lifeline.setblocking(False)
-            os.set_blocking(pipe, False)
+            if sys.platform != "win32":  # For type checkers: `find_bash` has refused Windows.
+                os.set_blocking(pipe, False)
             loop.add_reader(pipe, read)
             try:
                 await loop.sock_recv(lifeline, 1)  # It says nothing, and closes as it exits.
