@@ -9,6 +9,7 @@ import pytest
 from tests.support.workbench import Workbench
 from treadle import Agent, ConfigError, Image, Principal, ScriptedModel
 from treadle.plugins import Files
+from treadle.plugins.kit import PRIVATE
 
 
 @pytest.fixture
@@ -321,3 +322,77 @@ async def test_a_file_in_another_encoding_is_not_garbled(bench, root):
     assert "not UTF-8" in (await bench.edit_file(path="menu.txt", old_text="2", new_text="£2")).text
     await bench.edit_file(path="menu.txt", old_text="2", new_text="3")
     assert (root / "menu.txt").read_text("latin-1") == "café: 3\n"
+
+
+@pytest.mark.parametrize("pattern", ["vault", "vault/", "vault/**", "./vault", "/Vault", "*.txt"])
+async def test_a_private_pattern_means_what_it_would_in_a_gitignore(root, pattern):
+    fill(root, {"vault/2026/a.txt": "hunter2", "open.md": "hunter3"})
+    bench = Workbench(Files(root, private=[*PRIVATE, pattern]))
+    assert "private" in (await bench.read_file(path="vault/2026/a.txt")).text
+    found = (await bench.search_files(pattern="hunter")).text
+    assert "hunter3" in found and "hunter2" not in found
+
+
+@pytest.mark.parametrize("patterns", [".env", [""], [3], ["a\\"], None])
+def test_bad_private_patterns_are_refused(root, patterns):
+    with pytest.raises(ConfigError, match="takes a list"):
+        Files(root, private=patterns)
+
+
+async def test_a_virtual_environment_named_like_a_secret_is_none(root):
+    fill(root, {".env/pyvenv.cfg": "home", ".env/a.pem": "hunter2", "a\nb/.env": "hunter2"})
+    found = (await Workbench(Files(root)).search_files(pattern="^h")).text
+    assert "home" in found and "hunter2" not in found
+
+
+async def test_guards_hold_for_names_that_macos_or_windows_takes_for_the_same(root, monkeypatch):
+    monkeypatch.setattr(sys, "prefix", str(root / ".venv"))
+    bench = Workbench(Files(root))
+    for path in (".VENV/Lib/x.pth", ".git. /config"):
+        assert "cannot be changed" in (await bench.write_file(path=path, content="new")).text
+
+
+async def test_what_the_program_could_import_is_written_only_with_approval(root, monkeypatch):
+    monkeypatch.syspath_prepend(root / "app")
+    bench = Workbench(Files(root))
+    for path in ("app/brotli.py", "app/re2/__init__.py"):
+        assert "imports from there" in (await bench.write_file(path=path, content="")).text
+    assert not list(root.iterdir())
+    for path in ("app/notes.md", "other.py"):
+        assert not (await bench.write_file(path=path, content="")).is_error
+    asking = Workbench(Files(root, approval=True), approver=lambda request: True)
+    assert not (await asking.write_file(path="app/new.py", content="")).is_error
+
+
+@pytest.mark.parametrize(
+    ("glob", "found"),
+    [
+        ("{src,lib}/**/*.{ts, tsx}", ["lib/a.ts", "src/b/c.tsx"]),
+        ("!*.{ts,tsx}", ["src/d.md"]),
+        ("!src/", ["lib/a.ts", "test/e.ts"]),
+    ],
+)
+async def test_a_glob_may_have_several_choices_or_leave_files_out(bench, root, glob, found):
+    fill(root, dict.fromkeys(["lib/a.ts", "src/b/c.tsx", "src/d.md", "test/e.ts"], ""))
+    listed = (await bench.list_files(glob=glob)).text
+    assert [line.split()[0] for line in listed.splitlines()] == found
+    assert "not valid" in (await bench.list_files(glob="{a,b}" * 100)).text
+
+
+async def test_a_match_far_along_a_line_is_shown(bench, root):
+    fill(root, {"app.min.js": f"{'é' * 5000}needle{'x' * 5000}"})
+    found = (await bench.search_files(pattern="needle")).text
+    assert found.startswith("app.min.js:1:[4,900 characters] é") and "éneedlex" in found
+
+
+async def test_a_search_names_what_it_could_not_read(root, monkeypatch):
+    def listdir(folder, real=os.listdir):
+        if "locked" in (names := real(folder)):
+            raise PermissionError
+        return names
+
+    fill(root, {"closed/locked": "needle"})
+    (root / "a.txt").write_text("needle", "utf-16")
+    monkeypatch.setattr(os, "listdir", listdir)
+    found = (await Workbench(Files(root)).search_files(pattern="needle")).text
+    assert "UTF-16: a.txt" in found and "unreadable: closed/" in found

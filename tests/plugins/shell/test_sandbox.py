@@ -109,3 +109,48 @@ async def test_a_store_in_the_workspace_can_be_neither_read_nor_lost(tmp_path, s
     assert (tmp_path / "data/new").read_text() == "kept\n"
     async with Agent(ScriptedModel(), **options) as agent:
         assert (await agent.session("ann").state()).history[0].text == "My PIN is hunter2."
+
+
+def plant(workspace, *names):
+    for name in names:
+        (workspace / name).parent.mkdir(parents=True, exist_ok=True)
+        (workspace / name).write_text("hunter2")
+
+
+async def test_the_users_secrets_can_be_neither_read_nor_lost(workspace):
+    plant(workspace, ".env", "apps/web/.env.local", ".aws/credentials", "data/a.key")
+    agent = Agent(ScriptedModel(), plugins=[Shell(workspace)], store=f"{workspace}/data/desk.db")
+    async with Workbench(agent=agent) as bench:
+        for command in ("cat .env; grep -r hunter .", "mv .env a; ln .env b; rm -rf .env; cat a b"):
+            text = (await bench.bash(command=command)).text
+            assert "hunter2" not in text and "bwrap" not in text
+        await bench.bash(command="echo mine > apps/.env")
+        assert (await bench.bash(command="cat apps/.env")).text.endswith("mine")
+    assert (workspace / ".env").read_text() == "hunter2"
+    assert "hunter2" in await run(workspace, "cat .env", private=[])
+
+
+@pytest.mark.needs("git")
+@pytest.mark.parametrize("repository", [".", "api"])
+async def test_a_file_that_git_tracks_is_no_secret(workspace, repository):
+    folder = workspace / repository
+    plant(folder, ".env", "tests/.env")
+    subprocess.run("git init -q && git add tests", shell=True, cwd=folder, check=True)
+    text = await run(workspace, f"cd {repository}; git diff && grep -rs hunter .")
+    assert text.splitlines()[1:] == ["./tests/.env:hunter2"]
+
+
+async def test_too_many_secrets_to_hide_stop_the_command(workspace):
+    plant(workspace, *(f"{number}.key" for number in range(501)))
+    assert "at most 500 private files" in await run(workspace, "touch ran")
+    assert not (workspace / "ran").exists()
+
+
+async def test_commands_need_approval_where_the_host_imports(workspace, monkeypatch, caplog):
+    monkeypatch.setattr(sys, "prefix", str(workspace / ".venv"))
+    monkeypatch.syspath_prepend(workspace / ".venv/lib")
+    assert "Exit code 0" in await run(workspace, "true")
+    monkeypatch.syspath_prepend(workspace)
+    agent = Workbench(Shell(workspace)).agent
+    assert (await agent.call("bash", {"command": "touch a.py"}, session="a")).status == "waiting"
+    assert "sys.path" in caplog.text

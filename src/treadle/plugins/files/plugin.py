@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from treadle.errors import ToolError
 from treadle.plugins.files import text
-from treadle.plugins.files.private import PRIVATE, Private
 from treadle.plugins.files.workspace import HEAD_BYTES, MAX_BYTES, Workspace, require_size
-from treadle.plugins.kit import to_content
+from treadle.plugins.kit import PRIVATE, Private, to_content
 from treadle.runtime import Host, Turn
 from treadle.tools import Context, tool
 from treadle.types import Content, Text
@@ -24,7 +23,7 @@ class Files:
         workspace: The folder.
         approval: Ask before each write and edit, and before a private file is read.
         read_only: Offer no tool that writes.
-        private: Patterns of files that hold secrets. With no approval, they are refused.
+        private: Files that hold secrets, as in .gitignore. With no approval, they are refused.
     """
 
     def __init__(
@@ -35,7 +34,7 @@ class Files:
         read_only: bool = False,
         private: Sequence[str] = PRIVATE,
     ) -> None:
-        self._workspace = Workspace(workspace)
+        self._workspace = Workspace(workspace, guard_imports=not approval)
         self._private = Private(private)
         self._approval = approval
         self._read_only = read_only
@@ -80,8 +79,7 @@ class Files:
             path: From the root of the workspace.
             content: All of its text.
         """
-        workspace = self._view(context)
-        with self._changing, workspace.reach(path, change=True, create=True) as (entry, parts):
+        with self._changing, self._view(context).reach(path, "create") as (entry, parts):
             status = entry.status()
             old = entry.read() if status and status.st_size <= MAX_BYTES else b""
             if status:
@@ -100,7 +98,7 @@ class Files:
             new_text: What to put in its place.
             replace_all: Replace it wherever it is.
         """
-        with self._changing, self._view(context).reach(path, change=True) as (entry, parts):
+        with self._changing, self._view(context).reach(path, "change") as (entry, parts):
             self._require_allowed(path, parts, old := entry.read())
             text.require_text(old, len(old))
             data, count = text.edited(old, old_text, new_text, replace_all)
@@ -129,9 +127,9 @@ class Files:
         """Find the lines that match a regular expression, except in files that git ignores.
 
         Args:
-            pattern: In RE2 syntax.
+            pattern: In RE2 syntax, within one line.
             path: A folder or file, from the root of the workspace.
-            glob: Only files like this, such as `*.py`.
+            glob: Only files like this, such as `*.py`, or `!*.md` for all others.
             ignore_case: Match upper and lower case alike.
         """
         from treadle.plugins.files.search import matches
@@ -149,5 +147,6 @@ class Files:
         """A person has agreed only if the path that they saw, and not a link, says what it is."""
         if self._approval and self._private.names(path):
             return
-        if self._private.names("/".join(parts)) or self._private.holds_key(content[:HEAD_BYTES]):
+        is_key = self._private.patterns and text.holds_key(content[:HEAD_BYTES])
+        if is_key or self._private.names("/".join(parts)):
             raise ToolError("It is private, since it may hold secrets. Ask the user what you need.")

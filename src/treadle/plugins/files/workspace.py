@@ -13,10 +13,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from functools import partial
+from importlib.machinery import all_suffixes
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Self
+from typing import BinaryIO, Literal, NamedTuple, Self
+from unicodedata import normalize
 
 from treadle.errors import ConfigError, ToolError
+from treadle.plugins.kit import importable_in
 
 MAX_BYTES = 20_000_000
 """The most that is held in memory, to be edited or written."""
@@ -24,6 +27,7 @@ HEAD_BYTES = 8000
 _BY_HANDLE = os.open in os.supports_dir_fd
 # Opening a FIFO would otherwise wait for a writer.
 _READ = os.O_RDONLY | sum(getattr(os, flag, 0) for flag in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
+_MODULES = (*all_suffixes(), ".pth")
 
 
 class Entry(NamedTuple):
@@ -34,7 +38,7 @@ class Entry(NamedTuple):
 
     @contextmanager
     def opened(self) -> Iterator["Folder"]:
-        if not _BY_HANDLE:
+        if sys.platform == "win32" or not _BY_HANDLE:
             yield Folder(None, self.name)
             return
         handle = os.open(self.name, _READ | os.O_DIRECTORY, dir_fd=self.folder)
@@ -77,7 +81,7 @@ class Entry(NamedTuple):
             with open(draft, "xb", opener=opener) as file:
                 file.write(data)
                 file.flush()
-                if old and _BY_HANDLE:
+                if sys.platform != "win32" and old:
                     with suppress(PermissionError):
                         os.fchown(file.fileno(), old.st_uid, old.st_gid)
                     os.fchmod(file.fileno(), old.st_mode & 0o777)  # New code gets no setuid.
@@ -106,7 +110,8 @@ class Folder(NamedTuple):
 class Workspace:
     _hidden: frozenset[str] = frozenset()
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], *, guard_imports: bool) -> None:
+        self._guard_imports = guard_imports
         self.root = Path(folder).expanduser().resolve()
         if not self.root.is_dir():
             raise ConfigError(f"Files: there is no folder {self.root}. Create the workspace first.")
@@ -120,24 +125,25 @@ class Workspace:
     def hiding(self, paths: Iterable[str]) -> Self:
         """The same, less those of these files and folders that lie in it."""
         view = copy(self)
-        inside = (path for path in map(Path, paths) if path.is_relative_to(self.root))
-        view._hidden = frozenset("/".join(it.relative_to(self.root).parts).lower() for it in inside)
+        inside = (it for it in map(Path, paths) if _within(it, self.root))
+        depth = len(self.root.parts)
+        view._hidden = frozenset(_folded("/".join(it.parts[depth:])) for it in inside)
         return view
 
     def hides(self, place: str) -> bool:
-        return place.lower() in self._hidden
+        return bool(self._hidden) and _folded(place) in self._hidden
 
     @contextmanager
     def reach(
-        self, path: str, *, change: bool = False, create: bool = False
+        self, path: str, purpose: Literal["read", "change", "create"] = "read"
     ) -> Iterator[tuple[Entry, tuple[str, ...]]]:
         """A path's entry, and its parts from the root. Any failure in the block names the path."""
         try:
-            parts = self._parts(path, change)
+            parts = self._parts(path, change=purpose != "read")
             with ExitStack() as handles:
                 entry = Entry(None, str(self.root))
                 for depth, part in enumerate(parts):
-                    if create and depth:
+                    if purpose == "create" and depth:
                         with suppress(FileExistsError):
                             os.mkdir(entry.name, dir_fd=entry.folder)
                     entry = handles.enter_context(entry.opened()).entry(part)
@@ -150,9 +156,9 @@ class Workspace:
     def _parts(self, path: str, change: bool) -> tuple[str, ...]:
         if len(path) > 4096 or "\0" in path:
             raise ToolError("That is not a valid path.")
-        if change and path.endswith("/"):
+        if change and path.endswith(("/", os.sep)):
             raise ToolError("That names a folder. Name a file in it, and the folder is made too.")
-        if path.startswith("~/") or Path(path).drive.lower() not in ("", self.root.drive.lower()):
+        if _is_elsewhere(path, self.root):
             raise ToolError("It is outside the workspace. Give a path from the workspace's root.")
         try:
             real = Path(os.path.realpath(self.root / path))
@@ -163,11 +169,39 @@ class Workspace:
         parts = real.relative_to(self.root).parts
         if self._hidden and any(self.hides("/".join(parts[:end])) for end in range(len(parts) + 1)):
             raise ToolError("It belongs to the agent's store of sessions, which tools cannot use.")
-        if change and any(part.lower() == ".git" for part in parts):
-            raise ToolError("Git's own files cannot be changed, because git runs what they name.")
-        if change and any(map(real.is_relative_to, self._own_code)):
-            raise ToolError("The Python that runs this agent cannot be changed.")
+        if change:
+            self._require_inert(real)
         return parts
+
+    def _require_inert(self, path: Path) -> None:
+        """Refuse what would be run outside any sandbox, with nobody asked."""
+        # Windows drops the dots and spaces that end a name.
+        names = [_folded(part).rstrip(". ") for part in path.relative_to(self.root).parts]
+        if ".git" in names:
+            raise ToolError("Git's own files cannot be changed, because git runs what they name.")
+        if any(_within(path, folder) for folder in self._own_code):
+            raise ToolError("The Python that runs this agent cannot be changed.")
+        is_module = self._guard_imports and names and names[-1].endswith(_MODULES)
+        if is_module and any(_within(path, folder) for folder in importable_in(self.root)):
+            raise ToolError(
+                "This agent's own program imports from there, so Python files cannot be changed. "
+                "The user can give Files another workspace, or approval=True."
+            )
+
+
+def _is_elsewhere(path: str, root: Path) -> bool:
+    """Windows would log in to another machine just to resolve a path on it."""
+    is_home = path.startswith(("~/", f"~{os.sep}"))
+    return is_home or Path(path).drive.lower() not in ("", root.drive.lower())
+
+
+def _within(path: Path, folder: Path) -> bool:
+    return Path(_folded(str(path))).is_relative_to(_folded(str(folder)))
+
+
+def _folded(name: str) -> str:
+    """Equal for the names that macOS or Windows takes for the same."""
+    return normalize("NFC", name.casefold())
 
 
 def require_size(size: int, limit: int = MAX_BYTES) -> None:

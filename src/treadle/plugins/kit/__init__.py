@@ -4,6 +4,7 @@ from treadle.errors import needs_extra, unknown_name
 from treadle.models.failures import failure as api_error
 from treadle.plugins.kit.http import http_request
 from treadle.plugins.kit.processes import supervised
+from treadle.plugins.kit.workspaces import PRIVATE, Private, importable_in
 from treadle.runtime.outcomes import RECALL
 from treadle.sessions.waiting import uninterrupted
 from treadle.tools.base import Parked
@@ -13,12 +14,15 @@ from treadle.tools.results import clip, storable, to_content
 from treadle.types.messages import text_of
 
 __all__ = [
+    "PRIVATE",
     "RECALL",
     "Parked",
+    "Private",
     "api_error",
     "call_maybe_async",
     "clip",
     "http_request",
+    "importable_in",
     "needs_extra",
     "redacted",
     "storable",

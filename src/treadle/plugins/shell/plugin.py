@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from treadle.errors import ConfigError, OutcomeUnknown, ToolError
+from treadle.plugins.kit import PRIVATE, Private, importable_in
 from treadle.plugins.shell.allow import AllowRules
 from treadle.plugins.shell.executor import Command, Executor
 from treadle.plugins.shell.jobs import Job, Jobs
@@ -16,6 +17,7 @@ from treadle.plugins.shell.sandbox import Bubblewrap, why_no_sandbox
 from treadle.runtime import Host, Turn
 from treadle.tools import Context, tool
 
+logger = logging.getLogger("treadle")
 _MAX_COMMAND_BYTES = 100_000  # Linux takes no argument over 128 KB.
 _JOB_NAME = re.compile(r"\w[\w .:/-]{0,63}")
 
@@ -30,6 +32,7 @@ class Shell:
         sandbox: Whether to use bubblewrap. By default it is used wherever it works.
         network: Let sandboxed commands use the host's network.
         readable: Further files and folders that sandboxed commands can read, such as toolchains.
+        private: Files that the sandbox hides, as in .gitignore. By default .env files and keys.
         env: Environment variables for commands. They inherit only a few harmless ones.
         timeout: Seconds that a command gets, unless the model asks for another time.
         max_timeout: The most seconds that the model can ask for.
@@ -46,6 +49,7 @@ class Shell:
         sandbox: bool | None = None,
         network: bool = False,
         readable: Sequence[str | os.PathLike[str]] = (),
+        private: Sequence[str] = PRIVATE,
         env: Mapping[str, str] | None = None,
         timeout: float = 120,
         max_timeout: float = 600,
@@ -59,32 +63,38 @@ class Shell:
         for name, seconds in times.items():
             if not (isinstance(seconds, int | float) and seconds > 0):
                 raise ConfigError(f"Shell: {name} must be a positive number, not {seconds!r}.")
-        for name, flag in {"sandbox": sandbox, "network": network}.items():
+        for name, flag in {"approval": approval, "sandbox": sandbox, "network": network}.items():
             if not isinstance(flag, bool | None):
                 raise ConfigError(f"Shell: {name} must be True or False, not {flag!r}.")
-        if executor and (sandbox is not None or network or readable or env):
-            raise ConfigError("Shell: set sandbox, network, readable and env on your executor.")
-        self.executor = executor or _on_this_machine(workspace, sandbox, network, readable, env)
+        if executor and (sandbox is not None or network or readable or env or private != PRIVATE):
+            raise ConfigError(
+                "Shell: set sandbox, network, readable, private and env on your executor."
+            )
+        self.executor = executor or _on_this_machine(
+            workspace, sandbox, network, readable, Private(private), env
+        )
         self._allowed = AllowRules(allow)
-        self._asks = (approval or not self.executor.sandboxed) and not self._allowed.everything
+        self._approval = approval
         self._network = network
         self._timeout, self._max_timeout = timeout, max(timeout, max_timeout)
         self._job_timeout = job_timeout
 
     def setup(self, host: Host) -> None:
         tools = _Tools(self)
+        asks = not self._allowed.everything and (self._approval or not self._is_contained())
         backstop = self._max_timeout + 30  # A command's own time-out can say what happened.
         bash = tool(
             tools.bash,
             target="bash",
             timeout=backstop,
-            approval=self._asks and self._is_unlisted,
+            approval=asks and self._is_unlisted,
         )
         bash.description += f" It gets {self._timeout:g} s by default."
         if isinstance(self.executor, Bubblewrap):
             bash.description += (
-                " It runs in a sandbox: only the workspace is writable, its .git is read-only, and "
-                f"/tmp is new for each command.{'' if self._network else ' There is no internet.'}"
+                " It runs in a sandbox: only the workspace is writable, its .git is read-only, "
+                "the user's secrets are unreadable, and /tmp is new for each command."
+                + ("" if self._network else " There is no internet.")
             )
         host.tool(bash)
         host.tool(
@@ -92,11 +102,22 @@ class Shell:
                 tools.background_bash,
                 target="background_bash",
                 timeout=backstop,
-                approval=self._asks and self._starts_unlisted,
+                approval=asks and self._starts_unlisted,
             )
         )
         host.around_turn(tools.end_unreachable_jobs)
         host.on_dispose(tools.jobs.close)
+
+    def _is_contained(self) -> bool:
+        executor = self.executor
+        if isinstance(executor, Bubblewrap) and (folders := importable_in(executor.workspace)):
+            logger.warning(
+                "Commands need approval, since they could leave code in %s, from which this "
+                "program imports. Give Shell a workspace that holds no folder of sys.path.",
+                folders[0],
+            )
+            return False
+        return executor.sandboxed
 
     async def _is_unlisted(self, command: str) -> bool:
         return not self._allowed.cover(command)
@@ -200,6 +221,7 @@ def _on_this_machine(
     sandbox: bool | None,
     network: bool,
     readable: Sequence[str | os.PathLike[str]],
+    private: Private,
     env: Mapping[str, str] | None,
 ) -> Executor:
     folder = Path(workspace).expanduser().resolve()
@@ -212,8 +234,8 @@ def _on_this_machine(
     if sandbox is False:
         return Local(folder, variables)
     if not (problem := why_no_sandbox()):
-        return Bubblewrap(folder, variables, paths, network)
+        return Bubblewrap(folder, variables, paths, network, private)
     if sandbox:
         raise ConfigError(f"Shell has no sandbox: {problem}. Mend that, or leave `sandbox` unset.")
-    logging.getLogger("treadle").warning("No sandbox, so commands need approval: %s", problem)
+    logger.warning("No sandbox, so commands need approval: %s", problem)
     return Local(folder, variables)

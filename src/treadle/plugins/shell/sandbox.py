@@ -10,8 +10,8 @@ from functools import cache
 from glob import glob
 from pathlib import Path
 
-from treadle.errors import ToolError
-from treadle.plugins.kit import call_maybe_async
+from treadle.plugins.kit import Private, call_maybe_async
+from treadle.plugins.shell.covers import covers, private_files
 from treadle.plugins.shell.executor import Command, owner_of
 from treadle.plugins.shell.local import base_environment, find_bash, run_program
 from treadle.runtime import Turn
@@ -36,9 +36,16 @@ class Bubblewrap:
     sandboxed = True
 
     def __init__(
-        self, workspace: Path, env: Mapping[str, str], readable: Sequence[Path], network: bool
+        self,
+        workspace: Path,
+        env: Mapping[str, str],
+        readable: Sequence[Path],
+        network: bool,
+        private: Private,
     ) -> None:
-        self._workspace = workspace
+        self.workspace = workspace
+        self._private = private
+        self._secrets: list[Path] | None = None
         self._network = network
         self._loopbacks: dict[object, _Loopback] = {}
         self._bash = os.path.realpath(find_bash())
@@ -57,31 +64,15 @@ class Bubblewrap:
         ]
 
     async def run(self, command: Command, write: Callable[[bytes], None]) -> int:
-        masks = self._masks(Turn.of(command.context).store.files)
+        if self._secrets is None:  # Once: the .env that a command makes is its own to read.
+            self._secrets = await call_maybe_async(private_files, self.workspace, self._private)
+        store = Turn.of(command.context).store.files
+        masks = covers(self.workspace, store, self._secrets, self._protected)
         async with self._loopback(command) as enter:
             shared = ["--share-net"] if enter or self._network else []
             sandbox = [*enter, self._bwrap, *self._options, *masks, *shared]
             program = [*sandbox, self._bash, "-c", "--", command.text]
-            return await run_program(program, self._workspace, self._env, write)
-
-    def _masks(self, store: Sequence[str]) -> list[str]:
-        """Cover what the agent's store keeps in the workspace, so it is neither read nor lost."""
-        workspace, options = self._workspace, []
-        kept = [path for path in map(Path, store) if path.is_relative_to(workspace)]
-        if workspace in kept:
-            raise ToolError("The workspace is also the agent's store. Give that its own folder.")
-        above = sorted({it for path in kept for it in path.parents if workspace in it.parents})
-        if any(path.is_symlink() for path in (*above, *kept)):
-            raise ToolError("A link has taken the place of a part of the agent's store. Remove it.")
-        for folder in above:  # A mount cannot be renamed, so the store stays under its cover.
-            if not any(map(folder.is_relative_to, self._protected)):
-                options += ["--bind", str(folder), str(folder)]
-        for path in kept:
-            if path.is_dir():
-                options += ["--tmpfs", str(path), "--remount-ro", str(path)]
-            elif path.exists():
-                options += ["--ro-bind", os.devnull, str(path)]
-        return options
+            return await run_program(program, self.workspace, self._env, write)
 
     @asynccontextmanager
     async def _loopback(self, command: Command) -> AsyncIterator[Sequence[str]]:

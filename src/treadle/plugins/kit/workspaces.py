@@ -1,0 +1,70 @@
+"""What in a workspace is not the model's to touch: secrets, and code that this program imports."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+from unicodedata import normalize
+
+from treadle.errors import ConfigError
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+PRIVATE = (
+    *(".env", ".env.*", "*.env", "!*.env/"),  # A folder of that name is a virtual environment.
+    *(".envrc", ".netrc", ".npmrc", ".pypirc", ".pgpass", ".git-credentials", "*.tfstate"),
+    *("*.tfstate.backup", "*.pem", "*.key", "id_rsa", "id_ecdsa", "id_ed25519", "**/.ssh/*"),
+    *("**/.git/config", "**/.aws/credentials", "**/.docker/config.json", "**/.kube/config"),
+    *("!*.example", "!*.sample", "!*.template", "!*.pub"),
+)
+
+
+class Private:
+    """Files whose text must reach neither a provider nor the log. Patterns are as in .gitignore."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self.patterns = patterns
+        if patterns == PRIVATE:  # These are sound, and compiling them would slow every start.
+            return
+        try:
+            if isinstance(patterns, str) or not all(map(str.strip, patterns)):
+                raise ValueError(patterns)
+            self.names("")
+        except (ValueError, TypeError, re.error):
+            raise ConfigError(
+                f"`private` takes a list such as ['.env', 'secrets/'], not {patterns!r}."
+            ) from None
+
+    def names(self, path: str) -> bool:
+        """Whether it covers that path from the workspace's root, in any letter case."""
+        return self._spec.match_file(_plain(os.path.normpath(path)))
+
+    @cached_property
+    def _spec(self) -> "GitIgnoreSpec":
+        from pathspec import GitIgnoreSpec
+
+        lines = [re.sub(r"^\./", "/", _plain(pattern)) for pattern in self.patterns]
+        return GitIgnoreSpec.from_lines(lines, backend="re2")
+
+
+def importable_in(workspace: Path) -> list[Path]:
+    """The folders of `sys.path` in a workspace, except those of a Python that is installed there.
+
+    A module that is put in one may be run by this program's next import.
+    """
+    prefixes = (Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix))
+    installed = [prefix for prefix in prefixes if workspace in prefix.parents]
+    return [
+        folder
+        for folder in (Path(os.path.realpath(entry)) for entry in sys.path)
+        if folder.is_relative_to(workspace) and not any(map(folder.is_relative_to, installed))
+    ]
+
+
+def _plain(text: str) -> str:
+    """Patterns match only whole characters, and not across lines."""
+    return normalize("NFC", text.casefold()).encode(errors="replace").decode().replace("\n", " ")
