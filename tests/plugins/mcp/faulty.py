@@ -11,13 +11,15 @@ import sys
 import time
 
 NAMES = ["whoami", "reply", "pay", "hang", "grow", "flood", "fail", "die", "spawn", "raw"]
+MODERN = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
 
 
 class Faulty:
-    def __init__(self, journal, tools=None, circle=False, **_):
+    def __init__(self, journal, tools=None, circle=False, modern=False, **_):
         self.journal = journal
         self.tools = tools or [{"name": name} for name in NAMES]
         self.circle = circle
+        self.modern = modern
 
     def note(self, what):
         with open(self.journal, "a") as file:
@@ -37,12 +39,20 @@ class Faulty:
                 "serverInfo": {"name": "faulty", "version": "1"},
                 "instructions": "Pay on time.",
             }
+        elif self.modern and method == "server/discover":
+            result = MODERN | {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}}
+        elif self.modern and method == "tools/list":
+            page = {"nextCursor": ""} if "cursor" not in params else {}
+            tool = {"name": "first" if page else "second", "inputSchema": {"type": "object"}}
+            result = MODERN | page | {"tools": [tool]}
         elif method == "tools/list":
             start = int(params.get("cursor", 0))
             page = self.tools[start : start + 4]
             result = {"tools": [{"inputSchema": {"type": "object"}} | tool for tool in page]}
             if self.circle or start + 4 < len(self.tools):
                 result["nextCursor"] = "4" if self.circle else str(start + 4)
+            else:
+                result["nextCursor"] = ""
         elif method == "tools/call":
             self.note(params["name"])
             return self.call(request, params["name"], params.get("arguments", {}))

@@ -27,6 +27,7 @@ plugins:
         CLEAN.replace("mcpServers", "MCPServers").replace("command", "Command"),
         CLEAN.replace('"80"', "80"),
         CLEAN.replace('"80"', '"${env:THE_PORT}"').replace("pkg", "${UNSET:-pkg}"),
+        CLEAN.replace('"80"', '"{env:THE_PORT}"'),
         json.dumps({"a": ENTRY | {"autoApprove": ["x"], "timeout": 60, "url": None}}),
         json.dumps({"inputs": [], "servers": {"a": ENTRY | {"type": "stdio"}}}),
         json.dumps({"editor.tabSize": 2, "mcp": {"servers": {"a": ENTRY}}}),
@@ -41,6 +42,18 @@ def test_a_file_as_other_clients_save_it_means_the_same(tmp_path, monkeypatch, s
     (server,) = MCP(tmp_path / "mcp.json").servers
     assert (server.name, server.cwd) == ("a", str(tmp_path))
     assert {"command": server.command, "args": server.args, "env": server.env} == ENTRY
+
+
+def test_a_number_is_passed_on_as_it_was_typed(tmp_path):
+    (tmp_path / "mcp.json").write_text('{"a": {"command": "uvx", "args": ["--python", 3.10]}}')
+    assert MCP(tmp_path / "mcp.json").servers[0].args == ["--python", "3.10"]
+
+
+def test_a_command_line_keeps_its_backslashes_and_loses_its_quotes_on_windows(monkeypatch):
+    with monkeypatch.context() as windows:
+        windows.setattr("os.sep", "\\")
+        (server,) = MCP({"a": r'node "C:\My Tools\a.js" C:\data'}).servers
+    assert server.args == [r"C:\My Tools\a.js", r"C:\data"]
 
 
 def test_paths_start_at_the_project_that_holds_the_file(tmp_path):
@@ -60,6 +73,15 @@ def test_paths_start_at_the_project_that_holds_the_file(tmp_path):
         ('{"servers": {"a.b": "one", "a b": "two"}}', "Two MCP servers are named 'a_b'"),
         ('{"name": "my-package"}', 'has no "mcpServers"'),
         ('{"command": "npx"}', "Give each MCP server a name"),
+        ('{"mcpServers": {"type": "http", "url": "http://x"}}', "Give each MCP server a name"),
+        ('{"": {"command": "npx"}}', "Give each MCP server a name"),
+        ('{"a": {"command": ["npx"], "args": "-y"}}', "must be a list"),
+        ('{"a": {"command": "npx", "args": [null]}}', "got `null`"),
+        ('{"a": {"command": "npx\\u0000"}}', "NUL"),
+        ('{"a": {"command": "\'\'"}}', "command is empty"),
+        ('{"a": {"command": "x", "env": {"K=hunter2": ""}}}', "holds ="),
+        ("/* " * 100_000, "Cannot read"),
+        ('"\\' * 100_000, "Cannot read"),
         ("[" * 100_000, "Cannot read"),
         ('{"a": {}}', "either a `command` or a `url`"),
         ('{"a": {"url": "ftp://me:hunter2@x"}}', "must have the form"),

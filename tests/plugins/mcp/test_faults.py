@@ -143,6 +143,10 @@ async def test_every_page_of_tools_is_read_and_their_order_is_stable(connect, en
     assert await names(connect({"s": entry})) == [f"s.{name}" for name in sorted(NAMES)]
 
 
+async def test_an_empty_cursor_leads_to_a_page_in_the_newer_revision(connect, journal):
+    assert await names(connect({"s": journal.stdio(modern=True)})) == ["s.first", "s.second"]
+
+
 async def test_pages_that_never_end_are_refused(connect, journal):
     with pytest.raises(ConfigError, match="goes in a circle"):
         await names(connect({"s": journal.stdio(circle=True)}))

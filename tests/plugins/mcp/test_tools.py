@@ -33,7 +33,7 @@ def offered(request):
 
 
 async def test_tools_are_picked_by_pattern_and_by_the_servers_entry(connect, journal):
-    entry = journal.stdio() | {"disabledTools": ["flood"]}
+    entry = journal.stdio() | {"disabledTools": ["flood", "long_gone"]}
     agent = connect({"s": entry}, tools=["s.f*", "s.pay", "s.die"], exclude="s.die")
     assert await names(agent) == ["s.fail", "s.pay"]
 
@@ -44,6 +44,11 @@ async def test_tools_are_picked_by_pattern_and_by_the_servers_entry(connect, jou
 async def test_a_pattern_that_matches_nothing_is_refused(connect, journal, options):
     with pytest.raises(ConfigError, match=r"Did you mean 's.pay'"):
         await names(connect({"s": journal.stdio()}, **options))
+
+
+async def test_a_slip_in_a_servers_own_exclusions_is_refused(connect, journal):
+    with pytest.raises(ConfigError, match="Did you mean 'spawn'"):
+        await names(connect({"s": journal.stdio() | {"excludeTools": ["spawns"]}}))
 
 
 async def test_approval_by_pattern_holds_the_call_back(connect, journal):

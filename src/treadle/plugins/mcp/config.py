@@ -16,13 +16,14 @@ import msgspec
 from treadle.errors import ConfigError
 from treadle.plugins.kit import unknown_name
 
-_VARIABLE = re.compile(r"\$\{(?:env:)?([\w:.-]+?)(?::-([^}]*))?\}")
-_STRING = r'("(?:[^"\\\n]|\\.)*")'
-_COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?\*/", re.S)
+_VARIABLE = re.compile(r"(?:\$\{(?:env:)?|\{env:)([\w:.-]+?)(?::-([^}]*))?\}")
+_STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
+_COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?\*/|(/\*.*)", re.S)
 _LAST_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
 _HEADER = re.compile(r"[!#-'*+.^-`|~\w-]+\n[ -~]*", re.ASCII)
 _SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential|dsn|ur[il]", re.I)
 _SHORTEST_SECRET = 6
+_UNNAMED = 'Give each MCP server a name: {"mcpServers": {"NAME": {...}}}.'
 _KEYS = {
     **{key: key for key in ("command", "args", "env", "cwd", "url", "headers", "type")},
     **{key: key for key in ("disabled", "enabled")},
@@ -75,6 +76,8 @@ def read_servers(source: str | os.PathLike[str] | Mapping[str, Any]) -> list[Ser
         folder = path.parents[1] if path.parent.name in (".vscode", ".cursor") else path.parent
     servers: dict[str, Server] = {}
     for name, entry in _entries(document).items():
+        if not str(name).strip():
+            raise ConfigError(_UNNAMED)
         try:
             server = _server(str(name), entry, folder)
         except (ConfigError, ValueError, OSError, RecursionError) as error:
@@ -86,11 +89,11 @@ def read_servers(source: str | os.PathLike[str] | Mapping[str, Any]) -> list[Ser
 
 def _read_file(path: Path) -> Any:
     def blank(match: re.Match[str]) -> str:  # Errors keep their line and column.
-        return match[1] or re.sub(r"[^\n]", " ", match[0])
+        return match[0] if match.lastindex else re.sub(r"[^\n]", " ", match[0])
 
     try:
         text = _LAST_COMMA.sub(blank, _COMMENT.sub(blank, path.read_text(encoding="utf-8-sig")))
-        return json.loads(text, object_pairs_hook=_once_each)
+        return json.loads(text, object_pairs_hook=_once_each, parse_float=str)  # 3.10 is not 3.1.
     except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"Cannot read MCP servers from {path} as UTF-8 JSON: {error}") from None
 
@@ -104,14 +107,22 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _entries(document: Any) -> Mapping[Any, Any]:
-    if not isinstance(document, Mapping) or {"command", "url"} & document.keys():
-        raise ConfigError('Give each MCP server a name: {"mcpServers": {"NAME": {...}}}.')
+    if not isinstance(document, Mapping) or _is_server(document):
+        raise ConfigError(_UNNAMED)
     parts = {_plain(key): value for key, value in document.items()}
     for key in ("mcpservers", "servers", "mcp"):
-        inner = parts.get(key)
-        if isinstance(inner, Mapping) and (key != "mcp" or not {"command", "url"} & inner.keys()):
+        if not isinstance(inner := parts.get(key), Mapping):
+            continue
+        if not _is_server(inner):
             return _entries(inner) if key == "mcp" else inner
+        if key != "mcp":  # That one is a likely name for a server.
+            raise ConfigError(_UNNAMED)
     return document
+
+
+def _is_server(value: Mapping[Any, Any]) -> bool:
+    keys = {_KEYS.get(_plain(key)) for key, it in value.items() if not isinstance(it, Mapping)}
+    return bool(keys & {"command", "url"})
 
 
 def _plain(key: object) -> str:
@@ -124,7 +135,9 @@ def _server(name: str, entry: Any, folder: Path) -> Server | None:
     if off or not msgspec.convert(fields.pop("enabled", True), bool, strict=False):
         return None
     if isinstance(words := fields.get("command"), list | tuple) and words:
-        fields |= {"command": words[0], "args": [*words[1:], *fields.get("args", ())]}
+        if not isinstance(args := fields.get("args", ()), list | tuple):
+            raise ConfigError("its `args` must be a list.")
+        fields |= {"command": words[0], "args": [*words[1:], *args]}
     used: dict[str, str] = {}
     # A dot in the name would let `tools:a.*` grant the tools of a server named `a.b`.
     fields = _expanded(fields, folder, used) | {"name": re.sub(r"[^\w-]", "_", name.strip())}
@@ -173,7 +186,9 @@ def _expanded(value: Any, folder: Path, used: dict[str, str]) -> Any:
         return [_expanded(item, folder, used) for item in value]
     if isinstance(value, str):
         return _VARIABLE.sub(variable, value)
-    return json.dumps(value) if isinstance(value, int | float) else str(value)
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    return None if value is None else str(value)
 
 
 def _settle_command(server: Server, folder: Path) -> list[str]:
@@ -181,7 +196,7 @@ def _settle_command(server: Server, folder: Path) -> list[str]:
     program = os.path.expanduser(server.command)
     is_program = shutil.which(program) or os.path.exists(os.path.join(server.cwd, program))
     if not is_program and not server.args:
-        program, *server.args = shlex.split(program, posix=os.name == "posix")
+        program, *server.args = _words(program)
     server.command = program
     if server.env_file:
         from dotenv import dotenv_values
@@ -189,11 +204,22 @@ def _settle_command(server: Server, folder: Path) -> list[str]:
         with (folder / os.path.expanduser(server.env_file)).open(encoding="utf-8-sig") as file:
             saved = dotenv_values(stream=file)
         server.env = {key: it for key, it in saved.items() if it is not None} | server.env
+    words = [program, server.cwd, *server.args, *server.env, *server.env.values()]
+    if not program or b"\0" in os.fsencode("".join(words)) or "=" in "".join(server.env):
+        raise ConfigError("its command is empty, a text holds NUL, or a name in `env` holds =.")
     flags = re.findall(r"^(-[\w-]+)[=\n](?!-)(.+)", "\n".join(server.args), re.M)
     passwords = re.findall(
         r"://[^:/\s]*:([^@/\s]+)@", " ".join([*server.args, *server.env.values()])
     )
     return passwords + [value for flag, value in flags if _SECRET_NAME.search(flag)]
+
+
+def _words(command: str) -> list[str]:
+    lexer = shlex.shlex(command, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    if os.sep == "\\":
+        lexer.escape = ""
+    return list(lexer)
 
 
 def _settle_url(server: Server) -> list[str]:

@@ -137,7 +137,8 @@ class Link:
             tools |= {tool.name: tool for tool in page.tools}
             if len(tools) > MAX_TOOLS or page.next_cursor in cursors:
                 raise ToolError(f"its list of tools goes in a circle or past {MAX_TOOLS:,}")
-            if not (cursor := page.next_cursor):
+            cursor = page.next_cursor
+            if cursor is None or not (cursor or self._modern):  # Older servers end with "" too.
                 break
             cursors.add(cursor)
         # Sorted, since an order that differs between starts would miss the prompt cache.

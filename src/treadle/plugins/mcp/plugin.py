@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
@@ -110,13 +111,23 @@ class _Toolset:
                 raise error
         if errors:
             raise ConfigError("\n".join(map(str, errors)))
+        self._check_patterns()
+        self._update(strict=True)
+
+    def _check_patterns(self) -> None:
+        """A slip in one would leave a tool in, or without its approval."""
         config = self._config
         names = [f"{it.server.name}.{t.name}" for it in self._remotes for t in it.listing.tools]
-        # A slip in a pattern would leave a tool in, or without its approval.
         for pattern in (*(config.tools or ()), *config.exclude, *config.facts):
             if pattern != "*" and not any(_matches(name, [pattern]) for name in names):
                 raise ConfigError(unknown_name("MCP tool", pattern, names))
-        self._update(strict=True)
+        # A file that other clients share may name tools that are gone, so only a near miss counts.
+        for remote in self._remotes:
+            taken = [it.name for it in remote.listing.tools if self._picks(remote, it)]
+            for name in set(remote.server.exclude) - {it.name for it in remote.listing.tools}:
+                if "*" not in name and get_close_matches(name, taken, cutoff=0.85):
+                    problem = unknown_name("excluded tool", name, taken)
+                    raise ConfigError(f"{remote.server!r}: {problem}")
 
     async def around_turn(self, turn: Turn, run: Callable[[], Awaitable[None]]) -> None:
         await self.catch_up(turn)
