@@ -110,6 +110,11 @@ async def test_no_results(service, backend, body):
 
 
 BAD_TOKEN = {"error": {"code": "SUBSCRIPTION_TOKEN_INVALID", "detail": f"{KEY} is invalid."}}
+MONTH_SPENT = {
+    "X-RateLimit-Limit": "1, 2000",
+    "X-RateLimit-Remaining": "1, 0",
+    "X-RateLimit-Reset": "1, 86400",
+}
 
 
 @pytest.mark.parametrize(
@@ -117,6 +122,7 @@ BAD_TOKEN = {"error": {"code": "SUBSCRIPTION_TOKEN_INVALID", "detail": f"{KEY} i
     [
         ("brave", lambda: error(422, BAD_TOKEN), "HTTP 422, [key] is invalid."),
         ("brave", lambda: error(429, {}, **{"Retry-After": "600"}), "HTTP 429"),
+        ("brave", lambda: error(429, {"detail": "Used up."}, **MONTH_SPENT), "HTTP 429, Used up."),
         ("bocha", lambda: error(200, {"code": "403", "msg": "No balance."}), "No balance."),
         ("bocha", lambda: error(401, {"code": "401", "message": "Bad key."}), "HTTP 401, Bad key."),
         ("brave", lambda: web.Response(text="<html>Log in</html>"), "not a list of search results"),

@@ -10,7 +10,7 @@ from yarl import URL
 
 from treadle.errors import ConfigError, ModelError
 from treadle.plugins.kit import api_error, http_request, unknown_name
-from treadle.plugins.search.services import SERVICES, Service
+from treadle.plugins.search.services import SERVICES, Service, quota_wait
 from treadle.plugins.search.shapes import Hit, Query, cleaned
 
 _MAX_REQUEST_BYTES = 10_000
@@ -81,7 +81,10 @@ class SearchActions:
             broke = not isinstance(error, aiohttp.ClientConnectorError)
             raise ModelError(problem, retryable=broke) from None
         if response.status >= 400:
-            raise api_error(bytes(body), response.status, response.headers)
+            failure = api_error(bytes(body), response.status, response.headers)
+            if response.status == 429 and failure.retry_after is None:
+                failure.retry_after = quota_wait(response.headers)
+            raise failure
         if response.status >= 300:
             raise ModelError("it redirects, and a key never follows. Change base_url.")
         return body

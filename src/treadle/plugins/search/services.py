@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from treadle.plugins.kit import api_error
@@ -36,6 +36,16 @@ def _brave_hits(body: dict[str, Any]) -> list[dict[str, Any]]:
         _hit(it.get("url"), _plain(it.get("title")), _plain(it.get("description")), it.get("age"))
         for it in (body.get("web") or {}).get("results") or ()
     ]
+
+
+def quota_wait(headers: Mapping[str, str]) -> float | None:
+    """Brave lists a number for each of its quotas, the second's and the month's."""
+    limits, left, resets = (
+        map(float, re.findall(r"\d+", headers.get(f"X-RateLimit-{name}", "")))
+        for name in ("Limit", "Remaining", "Reset")
+    )
+    quotas = zip(limits, left, resets, strict=False)
+    return max((reset for limit, rest, reset in quotas if limit and not rest), default=0) or None
 
 
 def _plain(text: str | None) -> str:
