@@ -6,6 +6,7 @@ from fastapi import FastAPI, Request
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.sdk.trace.sampling import Decision, StaticSampler
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.trace import SpanKind, StatusCode
 
@@ -110,6 +111,22 @@ async def test_runs_at_once_keep_their_own_traces_also_when_they_fail():
     pairs = {(span.context.trace_id, span.attributes["gen_ai.conversation.id"]) for span in spans()}
     assert (len(spans()), len(pairs)) == (20, 10)
     assert {span.attributes["error.type"] for span in spans()} == {"ModelError"}
+    assert all("gen_ai.provider.name" in span.attributes for span in spans())
+
+
+async def test_a_sampler_sees_the_model_and_its_server():
+    seen = {}
+
+    class Sampler(StaticSampler):
+        def should_sample(self, parent, trace_id, name, kind, attributes, *more):
+            seen[name] = set(attributes)
+            return super().should_sample(parent, trace_id, name, kind, attributes, *more)
+
+    tracing = Tracing(tracer_provider=TracerProvider(Sampler(Decision.DROP)))
+    async with Server("Hello.") as server, Agent(server.model(), plugins=[tracing]) as agent:
+        await agent.run("Hi")
+    wanted = {"gen_ai.provider.name", "gen_ai.request.model", "server.address", "server.port"}
+    assert wanted < seen["chat test-model"]
 
 
 async def test_a_route_is_told_the_span_that_called_it():

@@ -69,23 +69,26 @@ class Tracing:
     async def _turn(self, turn: Turn, run: Callable[[], Awaitable[None]]) -> None:
         config, progress = turn.config, turn.progress
         earlier = len(progress.replies)
-        with self._span("invoke_agent", config.name, turn.session) as span:
-            _set(span, "gen_ai.agent", name=config.name, description=config.description or None)
+        known = {"gen_ai.agent.name": config.name}
+        with self._span("invoke_agent", config.name, turn.session, known) as span:
+            _set(span, "gen_ai.agent", description=config.description or None)
             _set(span, "enduser", id=turn.principal.id if turn.principal else None)
             _set(span, "treadle", surface=progress.input.options.surface)
             try:
                 await run()
                 _set(span, "treadle", status=progress.ended.status if progress.ended else "waiting")
             finally:
+                if setup := turn.state.setup:  # A direct call of a tool may have no model.
+                    span.set_attributes(_model(setup.model.provider, setup.model.name))
                 if replies := [replied.reply for replied in progress.replies[earlier:]]:
-                    _set_model(span, turn.model.ref.provider, turn.model.name)
                     _set_usage(span, sum((reply.usage for reply in replies), Usage()))
 
     async def _request(
         self, turn: Turn, request: Request, send: Callable[[Request], Awaitable[Reply]]
     ) -> Reply:
-        name = (request.model or turn.model).name
-        with self._span("chat", name, turn.session) as span:
+        model = request.model or turn.setup.model
+        where = _model(model.provider, model.name) | _server(model.base_url)
+        with self._span("chat", model.name, turn.session, where) as span:
             if not span.is_recording():
                 return await send(request)
             _set_request(span, turn, request)
@@ -125,17 +128,21 @@ class Tracing:
 
     @contextmanager
     def _tool_span(self, name: str, session: str, call_id: str) -> Iterator[Span]:
-        with self._span("execute_tool", name, session) as span:
-            _set(span, "gen_ai.tool", name=name, type="function")
+        with self._span("execute_tool", name, session, {"gen_ai.tool.name": name}) as span:
+            _set(span, "gen_ai.tool", type="function")
             _set(span, "gen_ai.tool.call", id=call_id)
             yield span
 
     @contextmanager
-    def _span(self, operation: str, subject: str, session: str) -> Iterator[Span]:
+    def _span(
+        self, operation: str, subject: str, session: str, known: dict[str, Any]
+    ) -> Iterator[Span]:
+        """A sampler sees only what is `known` at the start."""
+        known = known | {"gen_ai.operation.name": operation, "gen_ai.conversation.id": session}
         with self._tracer.start_as_current_span(
             f"{operation} {subject}",
             kind=self._kinds.CLIENT if operation == "chat" else self._kinds.INTERNAL,
-            attributes={"gen_ai.operation.name": operation, "gen_ai.conversation.id": session},
+            attributes=known,
             record_exception=False,  # An exception's text may hold secrets.
             set_status_on_exception=False,
         ) as span:
@@ -161,19 +168,21 @@ def _fail(span: Span, kind: str) -> None:
     span.set_status(StatusCode.ERROR)
 
 
-def _set_model(span: Span, provider: str, name: str) -> None:
-    _set(span, "gen_ai.provider", name=_PROVIDERS.get(provider, provider) or "_OTHER")
-    _set(span, "gen_ai.request", model=name)
+def _model(provider: str, name: str) -> dict[str, Any]:
+    provider = _PROVIDERS.get(provider, provider) or "_OTHER"
+    return {"gen_ai.provider.name": provider, "gen_ai.request.model": name}
+
+
+def _server(base_url: str) -> dict[str, Any]:
+    url = urlsplit(base_url)
+    port = url.port or (443 if url.scheme == "https" else 80)
+    return {"server.address": url.hostname, "server.port": port} if url.hostname else {}
 
 
 def _set_request(span: Span, turn: Turn, request: Request) -> None:
     model = request.model or turn.setup.model
-    _set_model(span, model.provider, model.name)
     _set(span, "treadle", purpose=request.purpose or None)
-    url, settings = urlsplit(model.base_url), model.settings | request.settings
-    if url.hostname:
-        port = url.port or (443 if url.scheme == "https" else 80)
-        _set(span, "server", address=url.hostname, port=port)
+    settings = model.settings | request.settings
     sent = {
         name: getattr(settings, name) for name in ("temperature", "top_p", "max_tokens", "seed")
     }
