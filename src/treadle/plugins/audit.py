@@ -21,7 +21,7 @@ class Audit:
     """
 
     def __init__(self, to: str | os.PathLike[str] | Callable[[AuditRecord], object]) -> None:
-        self._to = to if callable(to) else Path(to).absolute()
+        self._to = to if callable(to) else Path(to).expanduser().absolute()
 
     def setup(self, host: Host) -> None:
         if callable(self._to):
@@ -43,5 +43,5 @@ class Audit:
     def _append(self, line: bytes) -> None:
         # Opened anew and written at once, so that the file can be rotated and shared.
         assert isinstance(self._to, Path)
-        with open(self._to, "ab", buffering=0, opener=partial(os.open, mode=0o600)) as file:
+        with open(self._to, "ab", opener=partial(os.open, mode=0o600)) as file:
             file.write(line)

@@ -81,7 +81,7 @@ class Shortener:
         if not (tool and tool.remember) or finished.is_error:
             return ""
         try:
-            kept = tool.remember(finished.full_text or finished.text)
+            kept = tool.remember(_text(finished))
             return one_line(str(kept or ""), _MAX_EXTRACT_CHARS)
         except Exception:
             logger.exception("The remember function of tool %r failed", finished.name)
