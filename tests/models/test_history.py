@@ -149,3 +149,16 @@ def test_any_history_is_valid_and_the_memo_changes_nothing(protocol, history):
         assert body == model.prepare(ask(*history[:end])).body
         check(protocol, body)
         assert "foreign" not in json.dumps(body)
+
+
+@every_protocol
+async def test_large_messages_arrive_whole_and_in_order_among_small_ones(protocol):
+    texts = ["a" * 70_000, "b\0", "c" * 3_000_000, "d\0" * 40_000, "e"]
+    history = [
+        Message("assistant" if place % 2 else "user", text) for place, text in enumerate(texts)
+    ]
+    async with Server("Read.") as server:
+        await server.model(protocol).complete(ask(*history))
+    sent = json.dumps(server.requests[0].body)
+    places = [sent.index(json.dumps(text)) for text in texts]
+    assert places == sorted(places)

@@ -12,7 +12,7 @@ from treadle.errors import ConfigError, MediaRefused, ModelError
 from treadle.models.backend import Attempt, Backend, PreparedRequest, asking_for_output
 from treadle.models.builder import ReplyBuilder
 from treadle.models.failures import unreadable
-from treadle.models.history import ONE_OFF, History, to_json
+from treadle.models.history import ONE_OFF, History, Piece, in_pieces, to_json
 from treadle.models.options import Options
 from treadle.models.protocols import get_protocol
 from treadle.models.protocols.base import Json, WireProtocol
@@ -71,7 +71,7 @@ class Endpoint(Backend):
             name: value for name, value in self._headers.items() if not SECRET_NAME.search(name)
         }
         url = without_secrets(self._url(self.target.base_url))
-        return PreparedRequest(url, headers, json.decode(body))
+        return PreparedRequest(url, headers, json.decode(b"".join(body)))
 
     async def begin(self, request: Request, native: Request) -> Attempt:
         route = self._route or await self._connect()
@@ -104,7 +104,7 @@ class Endpoint(Backend):
 
             await release(self._route)
 
-    def _encode(self, request: Request, native: Request) -> tuple[bytes, _ToolSet, str]:
+    def _encode(self, request: Request, native: Request) -> tuple[list[Piece], _ToolSet, str]:
         target, protocol, quirks = self.target, self.protocol, self.target.quirks
         is_explained = request.system != native.system
         request = protocol.resume(request, target)
@@ -145,7 +145,8 @@ class Endpoint(Backend):
         for fields in (quirks.fields, level and thinking.fields(level), output, settings.options):
             if fields:
                 body = merged(body, fields)
-        return to_json(protocol.finish_body(body)), tools, origin
+        body = protocol.finish_body(body)
+        return in_pieces(body) if history.has_large_items else [to_json(body)], tools, origin
 
     def _sampling(self, settings: Settings, accepted: bool) -> Settings:
         if not accepted:

@@ -1,6 +1,7 @@
 """Makes any history valid for its target, and encodes each message once."""
 
 import re
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -31,6 +32,9 @@ NO_RESULT = "No result was recorded for this call, so whether it ran is unknown.
 OPENING = Text("(The conversation begins.)")
 BLANK = Text("(empty message)")
 
+LARGE = 1 << 16
+Piece = bytes | Raw
+_GAP = Raw(b"\0")  # JSON has this byte nowhere else.
 _Entry = tuple[Role, list[Part]]
 _MISSING = ToolResult("", "", (Text(NO_RESULT),), is_error=True)
 _TEXT_TYPE = re.compile(r"text/|application/(.*\+)?(x-)?((nd)?json|xml|yaml|toml)\b", re.IGNORECASE)
@@ -42,6 +46,21 @@ def to_json(value: Any) -> bytes:
         return _encode(value)
     except UnicodeEncodeError:
         return _encode(_encodable(value))
+
+
+def in_pieces(body: dict[str, Any]) -> list[Piece]:
+    """The body's JSON, in which each large message is a piece of its own, and is not copied."""
+    large: list[Raw] = []
+
+    def or_gap(item: object) -> object:
+        if type(item) is not Raw or len(item) < LARGE:
+            return item
+        large.append(item)
+        return _GAP
+
+    frame = {k: list(map(or_gap, v)) if type(v) is list else v for k, v in body.items()}
+    first, *between = to_json(frame).split(bytes(_GAP))
+    return [first, *chain.from_iterable(zip(large, between, strict=True))]
 
 
 def _encodable(value: Any) -> Any:
@@ -65,6 +84,7 @@ class History:
         self.stale_before = stale_before
         self.system: list[str] = []
         self.items: list[Raw] = []
+        self.has_large_items = False
         self._seen: list[Message] = []
         self._ids: set[str] = set()
         self._last_role = ""
@@ -98,7 +118,8 @@ class History:
             repaired.insert(0, ("user", [OPENING]))
         for role, parts in repaired:
             for item in self.protocol.message(Message(role, tuple(parts)), self.target):
-                self.items.append(Raw(to_json(item)))
+                self.items.append(encoded := Raw(to_json(item)))
+                self.has_large_items |= len(encoded) >= LARGE
             self._last_role = role
         self._seen = messages
         return True

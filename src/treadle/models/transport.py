@@ -11,6 +11,7 @@ from yarl import URL
 from treadle.deadlines import Deadline
 from treadle.errors import ModelError
 from treadle.models.failures import failure, unreadable
+from treadle.models.history import Piece
 from treadle.models.pool import current_pool, proxy_url, tls_context
 from treadle.models.protocols.base import Parser
 from treadle.models.sse import EventSplitter
@@ -57,7 +58,7 @@ class Exchange:
         self.parser = parser
         self._half_pair = b""
 
-    async def run(self, body: bytes) -> None:
+    async def run(self, body: list[Piece]) -> None:
         route, pool = self.route, current_pool()
         pool.users.add(route)
         pool.requests += 1
@@ -65,7 +66,7 @@ class Exchange:
             with Deadline(pool.loop, route.stall_timeout) as self._deadline:
                 response = await pool.http.post(
                     route.url,
-                    data=body if len(body) < _SLICE else _Large(body),
+                    data=body[0] if len(body) == 1 and len(body[0]) < _SLICE else _Large(body),
                     headers=route.headers,
                     allow_redirects=False,
                     proxy=route.proxy or pool.proxy_for(route.url),
@@ -220,17 +221,17 @@ class _Large(aiohttp.Payload):
 
     _autoclose = True
 
-    def __init__(self, body: bytes) -> None:
+    def __init__(self, body: list[Piece]) -> None:
         super().__init__(body)
-        self._size = len(body)
+        self._size = sum(map(len, body))
 
     def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
-        return str(self._value, encoding, errors)
+        return b"".join(self._value).decode(encoding, errors)
 
     async def write(self, writer: AbstractStreamWriter) -> None:
-        view = memoryview(self._value)
-        for at in range(0, len(view), _SLICE):
-            await writer.write(view[at : at + _SLICE])
+        for view in map(memoryview, self._value):
+            for at in range(0, len(view), _SLICE):
+                await writer.write(view[at : at + _SLICE])
 
 
 async def _read_up_to(content: aiohttp.StreamReader, limit: int) -> bytes:

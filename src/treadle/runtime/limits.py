@@ -1,7 +1,6 @@
 """What stops a turn that would otherwise go on and on."""
 
 import asyncio
-from collections import deque
 from collections.abc import Collection
 
 from treadle.errors import LimitReached
@@ -80,7 +79,7 @@ class Watchdog:
         self._max_corrections = max_corrections
         self._mistakes = 0
         self._repeats = 0
-        self._recent: deque[object] = deque(maxlen=4)
+        self._recent: tuple[object, ...] = ()
 
     def review(self, calls: Collection[CallState]) -> Reminded | None:
         """Judge a step, once all its calls have finished."""
@@ -97,7 +96,7 @@ class Watchdog:
                 f"told: {result.text} Describe the tools better, or raise max_corrections."
             )
         self._repeats = self._repeats + 1 if step in self._recent else 0
-        self._recent.append(step)
+        self._recent = (step, *self._recent[:3])
         if self._repeats >= self._STOP_AT:
             raise LimitReached(
                 f"The model keeps calling {result.name} with the same arguments and the same "

@@ -4,9 +4,10 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Unpack
+
+from msgspec.structs import replace
 
 from treadle.errors import StoreError, TreadleError
 from treadle.prompts.messages import user_message

@@ -3,11 +3,11 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import partial
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from treadle.errors import ConfigError
@@ -32,15 +32,14 @@ if TYPE_CHECKING:
 _CACHING = Settings(cache=True)
 
 
-@dataclass(slots=True, kw_only=True)
-class Caller:
+class Caller(Struct, kw_only=True, eq=False):
     """What the program that runs a turn brings to it, beyond what is in the log."""
 
     principal: Principal | None = None
     deps: Any = None
     approver: "Approver | None" = None
     can_wait: bool = True
-    """Someone holds the session, and could come back to it with a decision."""
+    """The session outlives this run, so others can follow it, add to it and decide in it."""
     background: bool = False
     """Nobody awaits the turn."""
     parent: "Turn | None" = None

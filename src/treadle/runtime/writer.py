@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext, suppress
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from treadle.errors import ConfigError, SessionBusy, StoreError
 from treadle.runtime.core import OpenSession, Runtime

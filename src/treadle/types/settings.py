@@ -39,12 +39,15 @@ class Settings(Data, frozen=True, kw_only=True):
 
     def __or__(self, other: "Settings | None") -> "Settings":
         """These settings, overridden by those that `other` sets."""
-        if other is None:
+        if other is None or other == _UNSET:
             return self
         changes = {key: value for key, value in asdict(other).items() if value is not None}
         if self.options and other.options:
             changes["options"] = self.options | other.options
-        return replace(self, **changes) if changes else self
+        return replace(self, **changes)
+
+
+_UNSET = Settings()
 
 
 class ModelRef(Data, frozen=True):
