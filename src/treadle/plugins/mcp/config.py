@@ -147,8 +147,8 @@ def _server(name: str, entry: Any, folder: Path) -> Server | None:
         raise ConfigError("give it either a `command` or a `url`.")
     if _plain(server.type) not in ("", "stdio", "local", "http", "streamablehttp", "remote"):
         raise ConfigError(
-            f"the type {server.type!r} is not supported. Use stdio, or streamable HTTP, which "
-            'most servers have at /mcp, with "type": "http".'
+            "its `type` is not supported. Use stdio, or streamable HTTP, which most servers have "
+            'at /mcp, with "type": "http".'
         )
     secrets = _settle_url(server) if server.url else _settle_command(server, folder)
     secrets += [value for key, value in (used | server.env).items() if _SECRET_NAME.search(key)]
