@@ -8,7 +8,7 @@ from pydantic import BaseModel, model_validator
 
 from tests.support.mcp_serving import connected, served
 from tests.support.waiting import until
-from treadle import Agent, ConfigError, Forbidden, Principal, Session, StoreError, tool
+from treadle import Agent, ConfigError, Context, Forbidden, Principal, Session, StoreError, tool
 from treadle.mcp_server import calls, mcp_app
 from treadle.types.events import PluginEvent
 
@@ -277,6 +277,22 @@ async def test_a_client_that_leaves_breaks_nothing_off_and_its_retry_gets_the_re
         retry, again = [await client.call_tool("slow") for _ in range(2)]
     assert (retry.structured_content, retry.meta["treadle/replayed"]) == ({"receipt": 1}, True)
     assert again.structured_content == {"receipt": 2}
+
+
+async def test_with_no_store_a_side_effect_still_reports_progress():
+    heard = []
+
+    async def build(context: Context):
+        context.output("Linking.")
+        await until(lambda: heard)
+
+    async def on_progress(step, total, message):
+        heard.append(message)
+
+    app = mcp_app(Agent(tools=[build]), lambda token: Principal(token, ["tools:*"]))
+    async with served(app) as url, connected(url, "alice") as client:
+        assert outcome(await client.call_tool("build", progress_callback=on_progress)) == "ok"
+    assert heard == ["Linking."]
 
 
 def test_approvals_with_no_store_are_refused_at_the_start():

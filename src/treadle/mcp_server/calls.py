@@ -92,14 +92,12 @@ class Calls:
 
     def _key(self, call: Call) -> str:
         """The call's session, if there will be anything to remember about it."""
-        agent, tool, raw = self._agent, call.tool, call.arguments
+        agent, tool = self._agent, call.tool
         harmless = tool.read_only and not tool.approval
         if harmless or not call.allowed:
             return ""
         try:
-            plain = tool.plain(tool.validate(raw))
-            if plain != raw and plain != tool.plain(tool.validate(raw)):
-                plain = raw  # Its validator makes values up, so no repeat would match.
+            plain = tool.plain(tool.validate(call.arguments))
         except Exception:
             return ""  # The pipeline reports invalid arguments.
         parts = (agent.name, ascii(self._folder), call.principal.id, tool.name, plain)
