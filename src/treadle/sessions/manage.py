@@ -1,13 +1,14 @@
 """Whole sessions: fork, export, import, delete, and the requests that wait in them."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec.structs import replace
 
-from treadle.errors import SessionBusy, StoreError
+from treadle.errors import ConfigError, SessionBusy, StoreError
 from treadle.sessions.doubts import doubts
 from treadle.sessions.fold import fold
 from treadle.sessions.log import Log
@@ -15,8 +16,6 @@ from treadle.sessions.store import SessionInfo, Store
 from treadle.types import events as log
 from treadle.types.ids import SessionId, new_id
 from treadle.types.messages import Text
-
-_Family = dict[SessionId | None, list[SessionId]]
 
 _requests: WeakKeyDictionary[Store, dict[SessionInfo, list[log.Pending]]] = WeakKeyDictionary()
 """What each waiting session held as of a row of the index, so that only changed logs are read."""
@@ -65,11 +64,9 @@ async def export_session(store: Store, session: str) -> bytes:
     """One JSON document with the whole log, and those of its sub-agents."""
     from treadle.sessions.stores.codec import FORMAT, encode
 
-    family = await _family(store, [SessionId(session)])
-
     async def export(id: SessionId) -> _Export:
         lines = b",\n".join(map(encode, await _existing(store, id)))
-        children = [await export(child) for child in family.get(id, ())]
+        children = [await export(child) for child in await store.children(id)]
         return _Export(FORMAT, id, msgspec.Raw(b"[\n%b\n]" % lines), children)
 
     return msgspec.json.encode(await export(SessionId(session))) + b"\n"
@@ -111,37 +108,43 @@ def _logs_in(
 
 async def delete_session(store: Store, session: str) -> None:
     """Remove a session and those of its sub-agents. One that is running is refused."""
-    await _delete(store, SessionId(session), None)
-
-
-async def _delete(store: Store, session: SessionId, family: _Family | None) -> None:
-    claim = await store.claim(session)
-    if not claim:
-        raise SessionBusy(f"Session {session!r} is running. Cancel it before you delete it.")
-    try:
-        family = await _family(store, [session]) if family is None else family
-        for child in family.get(session, ()):
-            await _delete(store, child, family)
-        await store.delete(session)
-    finally:
-        await store.release(claim)
+    async with _claimed(store, SessionId(session)):
+        await _delete(store, SessionId(session))
 
 
 async def delete_idle_sessions(store: Store, seconds: float) -> list[SessionId]:
     """Remove sessions with no event for this long, except those that run or await a decision."""
-    deleted, idle = [], await store.sessions(before=time.time() - seconds)
-    family = await _family(store, [info.id for info in idle])
-    for info in idle:
-        if await store.read(info.id, info.seq):  # It has woken since it was listed.
+    if not seconds >= 0:
+        raise ConfigError(f"`seconds` is an age of zero or more, not {seconds}.")
+    deleted, cutoff = [], time.time() - seconds
+    for info in await store.sessions(before=cutoff):
+        if info.created_at >= cutoff:  # A new fork, whose copied events keep their times.
             continue
         if info.waiting and (await Log(store, info.id).refresh()).pending:
             continue
-        try:
-            await _delete(store, info.id, family)
-        except SessionBusy:
-            continue
-        deleted.append(info.id)
+        with suppress(SessionBusy):
+            async with _claimed(store, info.id):
+                last = await store.read(info.id, info.seq - 1)
+                as_listed = [event.at for event in last] == [info.updated_at]
+                if as_listed and await _delete(store, info.id, info.seq):
+                    deleted.append(info.id)
     return deleted
+
+
+@asynccontextmanager
+async def _claimed(store: Store, session: SessionId) -> AsyncIterator[None]:
+    if not (claim := await store.claim(session)):
+        raise SessionBusy(f"Session {session!r} is running. Cancel it before you delete it.")
+    try:
+        yield
+    finally:
+        await store.release(claim)
+
+
+async def _delete(store: Store, session: SessionId, head: int | None = None) -> bool:
+    for child in await store.children(session):
+        await delete_session(store, child)
+    return await store.delete(session, head)
 
 
 async def pending_requests(
@@ -158,17 +161,6 @@ async def pending_requests(
             now = time.time()
             found += [it for it in known[info] if it.expires_at > now]
     return sorted(found, key=lambda request: request.asked_at)
-
-
-async def _family(store: Store, parents: list[SessionId]) -> _Family:
-    """The children of these sessions, and theirs, with one look-up for each generation."""
-    family: _Family = {}
-    while parents:
-        children = await store.children(parents)
-        for child in children:
-            family.setdefault(child.parent, []).append(child.id)
-        parents = [child.id for child in children if child.id not in family]
-    return family
 
 
 async def _existing(store: Store, session: str) -> list[log.Event]:

@@ -128,13 +128,16 @@ class Store(ABC):
         only an `owner`'s, only the `waiting`, or only those last updated `before` a time.
         """
 
-    async def children(self, parents: Sequence[SessionId]) -> list[SessionInfo]:
-        """Those of several sessions. A store with no index of them can do it in one pass."""
-        return [child for parent in parents for child in await self.sessions(parent=parent)]
+    async def children(self, parent: SessionId) -> list[SessionId]:
+        """The sessions of its sub-agents. A store whose listing is slow can do better."""
+        return [child.id for child in await self.sessions(parent=parent)]
 
     @abstractmethod
-    async def delete(self, session: SessionId) -> None:
-        """Remove a log for good. The caller holds its claim."""
+    async def delete(self, session: SessionId, head: int | None = None) -> bool:
+        """Remove a log for good, unless it has grown past `head`, and say whether it is gone.
+
+        The caller holds its claim, which does not keep senders out.
+        """
 
     @abstractmethod
     async def take(self, key: str, limit: int, seconds: float) -> float:
@@ -151,7 +154,7 @@ def numbered(
     events: Sequence[Event], unseen: Sequence[Event], after: int, exclusive: bool
 ) -> list[Event]:
     """What an append writes, given the events past `after` that it read under its lock."""
-    if unseen and (exclusive or any(event.id == events[0].id for event in unseen)):
+    if not events or (unseen and (exclusive or any(event.id == events[0].id for event in unseen))):
         return []  # The precondition failed, or this is a retry of an append that landed.
     return [replace(event, seq=seq) for seq, event in enumerate(events, after + len(unseen) + 1)]
 

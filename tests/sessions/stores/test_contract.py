@@ -51,6 +51,7 @@ async def test_events_are_numbered_and_come_back_as_they_went_in(store):
     assert await store.append("s", events, after=0) == expected
     for after in range(7):
         assert await store.read("s", after) == expected[after:]
+    assert await store.read("s", -1) == expected
 
 
 async def test_a_long_log_is_read_whole(store):
@@ -70,13 +71,36 @@ async def test_a_retried_append_lands_once(store):
     events = notes("a", "b")
     first = await store.append("s", events, after=0)
     assert await store.append("s", events, after=0, durable=True) == first == await store.read("s")
+    claim, more = await store.claim("s"), notes("c")
+    for _ in range(2):
+        assert values(await store.append("s", more, after=2, claim=claim)) == ["c"]
+    await store.release(claim)
 
 
 async def test_of_exclusive_appends_at_once_one_lands(store):
-    tries = (store.append("s", notes(n), after=0, exclusive=True) for n in range(10))
-    results = await asyncio.gather(*tries)
-    assert len(events := await store.read("s")) == 1
-    assert results == [events] * 10
+    for after in range(5):
+        tries = (store.append("s", notes(n), after=after, exclusive=True) for n in range(10))
+        results = await asyncio.gather(*tries)
+        assert len(events := await store.read("s", after)) == 1
+        assert results == [events] * 10
+
+
+async def test_a_holder_misses_nothing_that_is_sent_between_its_appends(store):
+    claim, seen = await store.claim("s"), []
+
+    async def hold():
+        for _ in range(40):
+            seen.extend(await store.append("s", notes("own"), after=len(seen), claim=claim))
+
+    async def send():
+        after = 0
+        for _ in range(20):
+            after += len(await store.append("s", notes("sent"), after=after))
+
+    await asyncio.gather(hold(), send())
+    events = await store.read("s")
+    assert (len(events), events[: len(seen)]) == (60, seen)
+    await store.release(claim)
 
 
 async def test_appends_at_once_are_all_kept_and_never_interleaved(store):
@@ -105,6 +129,8 @@ async def test_a_claim_has_one_holder_and_fences_those_before_it(store):
     assert await store.claim("s") is None
     with pytest.raises(SessionBusy):
         await store.append("s", notes("stale"), after=2, claim=first)
+    with pytest.raises(SessionBusy):
+        await store.append("s", notes("stale"), after=0, claim=first)
     with pytest.raises(SessionBusy):
         await store.append("another", notes("stray"), after=0, claim=second)
     await store.append("s", notes("second"), after=2, claim=second)
@@ -173,6 +199,38 @@ async def test_the_index_is_filtered_and_newest_first(store):
     assert (await store.sessions())[0].title == "Where is my order?"
 
 
+async def test_the_index_keeps_up_with_appends_of_one_event(store):
+    def said(text, at):
+        return log.InputQueued(Message("user", text), at=at)
+
+    events = [log.SessionStarted("desk", at=1), said(" ", 2), said("Hi", 3), said("More", 4)]
+    events += [asked(5), log.CancelAsked(at=6), log.TurnEnded("cancelled", at=7)]
+    events += [log.CancelAsked(at=8), log.CancelAsked(at=500)]
+    await store.append("other", [log.SessionStarted("desk", at=100)], after=0)
+    for after, event in enumerate(events):
+        await store.append("s", [event], after=after)
+        assert SessionInfo(id="s").after(await store.read("s")) in await store.sessions()
+    assert await listed(store) == ["s", "other"]
+
+
+async def test_children_are_the_sessions_that_its_own_calls_began(store):
+    calls = [log.CallStarted(id, "clerk", {}) for id in ("c1", "c2", "c1")]
+    for id in ("s", "fork"):
+        await store.append(id, [log.SessionStarted("desk"), *calls], after=0)
+    await store.append("sub-c1", [log.SessionStarted("clerk", parent="s")], after=0)
+    assert [await store.children(id) for id in ("s", "fork", "none")] == [["sub-c1"], [], []]
+    await store.delete("sub-c1")
+    assert await store.children("s") == []
+
+
+async def test_a_log_that_has_grown_past_a_given_head_is_not_deleted(store):
+    await store.append("s", notes("a", "b"), after=0)
+    assert not await store.delete("s", 1)
+    assert values(await store.append("s", [], after=0)) == ["a", "b"]
+    assert await store.delete("s", 2)
+    assert await store.read("s") == []
+
+
 async def test_odd_ids_stay_inside_the_store_and_distinct(store, tmp_path):
     ids = ["../x", "..", ".", "/x", "a/b", "a\\b", "CON", "con", "nul.txt", "Ann", "ann", "ann "]
     ids += ["ann\n", "é", "e\u0301", "'; --", "%s ?", ".locks", "x" * 511 + "a", "🧵" * 512]
@@ -182,7 +240,7 @@ async def test_odd_ids_stay_inside_the_store_and_distinct(store, tmp_path):
         await store.release(claim)
     assert [values(await store.read(id)) for id in ids] == [[id] for id in ids]
     assert sorted(await listed(store)) == sorted(ids)
-    made = [path for path in tmp_path.rglob("*") if path.is_file()]
+    made = [path for path in tmp_path.rglob("*") if path.is_file() and path.name != "commit"]
     assert {path.parent for path in made} <= {tmp_path / "new" / "store"}
     assert len({path.name.casefold() for path in made}) == len(made)
     assert not {path.name.split(".")[0].upper() for path in made} & {"CON", "NUL"}

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import json
 import os
 import shutil
@@ -10,9 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.stores import kinds, notes, values
+from treadle import delete_session
 from treadle.errors import StoreError
-from treadle.sessions.stores import files, logfile, open_store
-from treadle.types.events import InputQueued, SessionStarted, TurnEnded
+from treadle.sessions.stores import files, listing, logfile, open_store
+from treadle.types.events import CallStarted, InputQueued, SessionStarted, TurnEnded
 from treadle.types.messages import Message
 
 pytestmark = kinds("jsonl")
@@ -79,6 +81,8 @@ async def test_a_file_that_an_editor_saved_again_still_opens(store, path, resave
         (4, b"", 4),
         (6, b'{"type":"Plugin\n', 6),
         (6, b'{"type":"Unheard of"}', 6),
+        (6, b'"a note that someone typed', 6),
+        (6, b"1042", 6),
         (6, b'{"type":"CancelAsked"}\n', 6),
         (6, b'{"type":"CancelAsked","seq":5,}', 6),
         (6, b'{"type":"CancelAsked","seq":5}{"type":"CancelAsked","seq":6}', 6),
@@ -172,3 +176,69 @@ async def test_a_file_that_stays_locked_is_a_bounded_wait(store, path, monkeypat
         with pytest.raises(StoreError, match=r"s\.jsonl: another process has kept it locked"):
             await store.append("s", notes("next"), after=5)
         assert await store.append("free", notes(1), after=0)
+
+
+async def family(store):
+    await store.append("p", [SessionStarted("desk"), CallStarted("c", "clerk", {})], after=0)
+    await store.append("sub-c", [SessionStarted("clerk", parent="p")], after=0)
+
+
+async def test_deleting_a_session_looks_at_no_other(store, path, monkeypatch):
+    await family(store)
+    with monkeypatch.context() as patch:
+        patch.delattr(os, "scandir")
+        await delete_session(store, "p")
+    assert [file.name for file in path.parent.glob("*.jsonl")] == ["s.jsonl"]
+
+
+async def test_a_damaged_session_is_deleted_with_its_children(store, where):
+    await family(store)
+    Path(where, "p.jsonl").write_text("damaged\n")
+    await delete_session(store, "p")
+    assert not list(Path(where).glob("*.jsonl"))
+
+
+async def test_the_call_that_leads_to_a_child_is_flushed_before_it(store, where, monkeypatch):
+    flushed = []
+    monkeypatch.setattr(files, "sync", lambda fd: flushed.append(os.fstat(fd).st_ino))
+    await family(store)
+    assert flushed[-1] == Path(where, "p.jsonl").stat().st_ino
+
+
+async def test_a_listing_remembers_a_bounded_number_of_rows(store, where, monkeypatch):
+    monkeypatch.setattr(listing, "MAX_REMEMBERED", 3)
+    for n in range(5):
+        await store.append(f"s{n}", notes(n), after=0)
+    Path(where, "folder.jsonl").mkdir()
+    first, opened = await store.sessions(), []
+    monkeypatch.setattr(listing, "reading", lambda p: opened.append(p) or logfile.reading(p))
+    assert (len(first), await store.sessions(), len(opened)) == (5, first, 2)
+
+
+async def test_a_holder_replaces_what_a_sender_s_crash_left(store, path):
+    claim = await store.claim("s")
+    await store.append("s", notes("x"), after=5, claim=claim)
+    with path.open("ab") as file:
+        file.write(b'{"type":"Inp')
+    await store.append("s", notes("y"), after=6, claim=claim)
+    assert values(await store.read("s")) == [*EVERYTHING, "x", "y"]
+
+
+async def test_the_passing_denials_of_windows_are_waited_out(store, path, monkeypatch):
+    def denied_at_first(call):
+        tries = itertools.count()
+
+        def flaky(*arguments, **options):
+            if next(tries) % 2 == 0:
+                raise PermissionError(13, "Access is denied")
+            return call(*arguments, **options)
+
+        return flaky
+
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "WINDOWS", True)
+        patch.setattr(os, "open", denied_at_first(os.open))
+        patch.setattr(os, "unlink", denied_at_first(os.unlink))
+        await delete_session(store, "s")
+        assert await store.claim("s")
+    assert not path.exists()

@@ -64,7 +64,7 @@ async def test_a_frozen_writer_is_taken_over_and_can_then_append_nothing(store, 
         else:
             freeze()
         try:
-            await writer.append("s", notes("stale"), after=1, claim=claim)
+            await writer.append("s", notes("stale"), after=0, claim=claim)
         except SessionBusy:
             print("superseded")
         await writer.release(claim)
@@ -82,7 +82,8 @@ async def test_a_frozen_writer_is_taken_over_and_can_then_append_nothing(store, 
 
 
 async def test_an_answer_that_is_lost_after_the_commit_does_no_harm(store, monkeypatch):
-    query, lose = database.Database.query, {"COMMIT; NOTIFY", "INSERT INTO treadle_claims"}
+    query = database.Database.query
+    lose = {"COMMIT; NOTIFY", "INSERT INTO treadle_claims", "WITH held"}
 
     def lossy(self, statement, values=()):
         rows = query(self, statement, values)
@@ -94,8 +95,9 @@ async def test_an_answer_that_is_lost_after_the_commit_does_no_harm(store, monke
     monkeypatch.setattr(database.Database, "query", lossy)
     claim = await store.claim("s")
     news = await store.append("s", notes("once"), after=0, claim=claim, exclusive=True)
+    news += await store.append("s", notes("more"), after=1, claim=claim, exclusive=True)
     assert not lose
-    assert values(news) == values(await store.read("s")) == ["once"]
+    assert values(news) == values(await store.read("s")) == ["once", "more"]
     await store.release(claim)
 
 

@@ -3,6 +3,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from filelock import lock_descriptor
 
 from tests.support.stores import kinds, notes, values
 from treadle.errors import StoreError
@@ -51,10 +52,13 @@ async def test_a_file_that_is_no_database_is_refused_untouched(kind, tmp_path):
     assert contents(tmp_path) == {path: b"My notes\n" * 100}
 
 
-async def test_it_can_live_in_an_app_s_own_database(kind, tmp_path):
+@pytest.mark.parametrize("encoding", ["UTF-8", "UTF-16"])
+async def test_it_can_live_in_an_app_s_own_database(kind, tmp_path, encoding):
     with connect(path := tmp_path / "app.db") as db:
+        db.execute(f"PRAGMA encoding = '{encoding}'")
         db.executescript("CREATE TABLE sessions (x); PRAGMA user_version = 40")
         await open_store(path).append("s", notes("a"), after=0)
+        assert values(await open_store(path).read("s")) == ["a"]
         assert db.execute("PRAGMA user_version").fetchall() == [(40,)]
         sql = "SELECT json_extract(event, '$.data') FROM treadle_events"
         assert db.execute(sql).fetchall() == [("a",)]
@@ -117,3 +121,27 @@ async def test_uses_that_no_longer_count_are_removed(store, where):
     await store.take("last", 1, 60)
     with connect(where) as db:
         assert db.execute("SELECT count(*) FROM treadle_uses").fetchall() == [(1,)]
+
+
+async def test_a_log_larger_than_sqlite_s_largest_value_is_read(store, monkeypatch):
+    real = sqlite3.connect
+
+    def limited(*args, **options):
+        db = real(*args, **options)
+        db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 1_000_000)  # In place of 1 GB.
+        return db
+
+    monkeypatch.setattr(sqlite3, "connect", limited)
+    data = ["x" * 400_000, "small"] * 5
+    await store.append("s", notes(*data), after=0)
+    assert values(await store.read("s")) == data
+
+
+async def test_a_commit_never_meets_another_s_checkpoint(store, where, monkeypatch):
+    monkeypatch.setattr(files, "LOCK_SECONDS", 0.05)
+    await store.append("s", notes("a"), after=0)
+    with open(f"{where}-locks/commit") as turnstile:
+        assert lock_descriptor(turnstile.fileno(), blocking=False)
+        with pytest.raises(StoreError, match="kept it locked"):
+            await store.append("s", notes("b"), after=1)
+    assert values(await store.append("s", notes("c"), after=0)) == ["a", "c"]

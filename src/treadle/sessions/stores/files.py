@@ -5,8 +5,10 @@ import itertools
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 from filelock import lock_descriptor, unlock_descriptor
 
@@ -18,14 +20,34 @@ from treadle.types.ids import SessionId
 LOCK_SECONDS = 30.0
 """How long to wait for another process to finish one write."""
 
+WINDOWS = os.name == "nt"
+DENIAL_SECONDS = 1.0
+
+T = TypeVar("T")
+Stamp = tuple[int, int, int]
+MISSING = (0, 0, 0)
+
+_BINARY = getattr(os, "O_BINARY", 0)
 _epochs = itertools.count(1)
+
+
+def _past_denials(call: Callable[..., T], *arguments: Any) -> T:
+    """Windows denies access to a file that is being removed, and removes none that is open."""
+    deadline = time.monotonic() + DENIAL_SECONDS
+    while True:
+        try:
+            return call(*arguments)
+        except PermissionError:
+            if not WINDOWS or time.monotonic() > deadline:
+                raise
+        time.sleep(0.005)
 
 
 def open_private(path: str, flags: int) -> int:
     """Open a file. What `O_CREAT` makes, folders too, is for this user alone."""
-    flags |= getattr(os, "O_BINARY", 0)
+    flags |= _BINARY
     try:
-        return os.open(path, flags, 0o600)
+        return _past_denials(os.open, path, flags, 0o600)
     except FileNotFoundError:
         if not flags & os.O_CREAT:
             raise
@@ -36,17 +58,21 @@ def open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def open_locked(path: str, flags: int, seconds: float) -> tuple[int, os.stat_result]:
-    """Open a file and lock it, or raise `TimeoutError` after `seconds`."""
+def lock(fd: int, path: str, seconds: float) -> None:
+    """Raises `TimeoutError` after `seconds`."""
     deadline, pause = time.monotonic() + seconds, 0.0002
+    while not lock_descriptor(fd, blocking=False):
+        if time.monotonic() >= deadline:
+            cause = f"another process has kept it locked for {seconds:g} s"
+            raise TimeoutError(errno.ETIMEDOUT, cause, path)
+        time.sleep(pause := min(pause * 2, 0.01))
+
+
+def open_locked(path: str, flags: int, seconds: float) -> tuple[int, os.stat_result]:
     while True:
         fd = open_private(path, flags)
         try:
-            while not lock_descriptor(fd, blocking=False):
-                if time.monotonic() >= deadline:
-                    cause = f"another process has kept it locked for {seconds:g} s"
-                    raise TimeoutError(errno.ETIMEDOUT, cause, path)
-                time.sleep(pause := min(pause * 2, 0.01))
+            lock(fd, path, seconds)
             stat = os.fstat(fd)
         except BaseException:
             os.close(fd)
@@ -64,23 +90,35 @@ def close_locked(fd: int) -> None:
 
 
 def remove_locked(fd: int, path: str) -> None:
-    if os.name == "nt":  # Windows removes no file that is open.
+    if WINDOWS:
         close_locked(fd)
-        os.unlink(path)
-        return
+        return _past_denials(os.unlink, path)
     try:
         os.unlink(path)
     finally:
         close_locked(fd)
 
 
+def stamp(path: str) -> Stamp:
+    """Differs once the file has changed."""
+    try:
+        stat = os.stat(path)
+    except FileNotFoundError:
+        return MISSING
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+
 def sync(fd: int) -> None:
     if sys.platform == "darwin":  # There, fsync stops at the drive's cache.
         import fcntl
 
-        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
-    else:
-        os.fsync(fd)
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:  # Not every file system can do more.
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
+                raise
+    os.fsync(fd)
 
 
 def sync_folder(folder: str | Path) -> None:
@@ -124,12 +162,17 @@ class FileClaims:
             raise superseded(session)
 
     def release(self, claim: Claim) -> None:
-        if held := self._held.pop(claim, None):
-            with suppress(OSError):
-                if os.fstat(held[0]).st_nlink:
-                    remove_locked(*held)
-                else:  # A file of that name would be another holder's.
-                    close_locked(held[0])
+        if not (held := self._held.pop(claim, None)):
+            return
+        fd, path = held
+        with suppress(OSError):
+            if WINDOWS:  # If it is still open, that is by its next holder, who will remove it.
+                close_locked(fd)
+                os.unlink(path)
+            elif os.fstat(fd).st_nlink:
+                remove_locked(fd, path)
+            else:  # A file of that name would be another holder's.
+                close_locked(fd)
 
     def forget(self) -> None:
         """Close the files without unlocking them, which in a child leaves the parent's locks."""

@@ -1,11 +1,9 @@
 """Logs as a folder of readable files, one a session."""
 
-import logging
 import os
-import re
 import weakref
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, suppress
 from functools import cached_property
 
 from filelock import unlock_descriptor
@@ -13,31 +11,18 @@ from filelock import unlock_descriptor
 from treadle.errors import StoreError
 from treadle.sessions.store import Claim, SessionInfo, Store, deleted, numbered
 from treadle.sessions.stores import files
-from treadle.sessions.stores.codec import digest
-from treadle.sessions.stores.logfile import LogFile
+from treadle.sessions.stores.codec import check_id
+from treadle.sessions.stores.listing import Listing
+from treadle.sessions.stores.logfile import LogFile, Mark, file_name, reading
 from treadle.sessions.stores.memory import selected
 from treadle.sessions.stores.threaded import POLL_SECONDS, Backend, Poller, ThreadedStore, Watched
 from treadle.sessions.stores.threads import Job, Pool, Ticker
-from treadle.types.events import Event
+from treadle.types.events import Event, SessionStarted
 from treadle.types.ids import SessionId
 
 THREADS = 8
 """Flushes that wait at the same time share a commit of the file system's journal."""
 MAX_UNFLUSHED = 1024
-
-# Lower case only, since some file systems ignore case; and none of the names of Windows's devices.
-_PLAIN = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][a-z0-9_-]{0,99}")
-
-logger = logging.getLogger("treadle")
-
-Stamp = tuple[int, int, int]
-
-
-def file_name(session: str) -> str:
-    if _PLAIN.fullmatch(session):
-        return f"{session}.jsonl"
-    hint = "-".join(re.findall("[a-z0-9]+", session.lower()))[:40] or "session"
-    return f"{hint}~{digest(session)}.jsonl"
 
 
 class JsonlStore(ThreadedStore["_Folder"]):
@@ -62,9 +47,9 @@ class JsonlStore(ThreadedStore["_Folder"]):
 
         return SqliteStore(os.path.join(self.path, ".rates.db"))
 
-    async def children(self, parents: Sequence[SessionId]) -> list[SessionInfo]:
-        wanted, rows = set(parents), await self._run(_Folder.rows)
-        return [info for info in rows if info.parent in wanted]
+    async def children(self, parent: SessionId) -> list[SessionId]:
+        check_id(parent)
+        return await self._run(lambda folder: folder.listing.children(parent))
 
     async def take(self, key: str, limit: int, seconds: float) -> float:
         return await self._rates.take(key, limit, seconds)
@@ -80,14 +65,17 @@ class JsonlStore(ThreadedStore["_Folder"]):
 
 
 class _Folder(Backend):
-    """Shared by all threads. No file stays open, and nothing is assumed of one between calls."""
+    """Shared by all threads. No log stays open between calls."""
 
     def __init__(self, path: str) -> None:
         self._path = path
+        self._locks = os.path.join(path, ".locks")
         self.claims = files.FileClaims()
+        self.listing = Listing(path)
         self._unflushed: set[str] = set()
-        self._index: dict[str, tuple[Stamp, SessionInfo | None]] = {}
-        self._heads: dict[SessionId, tuple[Stamp, int]] = {}
+        self._heads: dict[SessionId, tuple[files.Stamp, int]] = {}
+        self._left: dict[Claim, Mark] = {}
+        """How the holder of each claim left its file."""
 
     def run(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
@@ -99,17 +87,8 @@ class _Folder(Backend):
     def _file(self, session: SessionId) -> str:
         return f"{self._path}{os.sep}{file_name(session)}"
 
-    @contextmanager
-    def _reading(self, path: str, seconds: float | None = None) -> Iterator[LogFile]:
-        seconds = files.LOCK_SECONDS if seconds is None else seconds
-        fd, stat = files.open_locked(path, os.O_RDONLY, seconds)
-        try:
-            yield LogFile(path, fd, stat.st_size)
-        finally:
-            files.close_locked(fd)
-
     def read(self, session: SessionId, after: int) -> list[Event]:
-        with suppress(FileNotFoundError), self._reading(self._file(session)) as log:
+        with suppress(FileNotFoundError), reading(self._file(session)) as log:
             return log.read(after)[1]
         return []
 
@@ -123,7 +102,7 @@ class _Folder(Backend):
         durable: bool,
     ) -> list[Event]:
         path = self._file(session)
-        flags = os.O_RDWR | (os.O_CREAT if events and not after else 0)
+        flags = os.O_RDWR | os.O_APPEND | (os.O_CREAT if events and not after else 0)
         try:
             fd, stat = files.open_locked(path, flags, files.LOCK_SECONDS)
         except FileNotFoundError:
@@ -136,14 +115,16 @@ class _Folder(Backend):
             try:
                 if claim:
                     self.claims.check(session, claim, closely=durable)
-                log = LogFile(path, fd, stat.st_size)
+                log = LogFile(path, fd, stat, self._left.get(claim) if claim else None)
                 head, unseen = log.read(after)
                 if head < after:
                     raise deleted(session)
-                if new := numbered(events, unseen, after, exclusive) if events else []:
-                    if log.session is None:  # So that any log's name is already on the disk.
-                        files.sync_folder(self._path)
-                    log.write(session, new)
+                if new := numbered(events, unseen, after, exclusive):
+                    if not head:
+                        self._make_findable(new[0])
+                    left = log.write(session, new)
+                    if claim:
+                        self._left[claim] = left
             finally:
                 unlock_descriptor(fd)  # Others need not wait for the flush.
             if durable:
@@ -157,26 +138,34 @@ class _Folder(Backend):
             self._flush_one()
         return unseen + new
 
+    def _make_findable(self, first: Event) -> None:
+        """Flush a new log's name and, for a sub-agent's, the call that leads to it."""
+        files.sync_folder(self._path)
+        if type(first) is SessionStarted and first.parent:
+            parent = self._file(first.parent)
+            if parent in self._unflushed:
+                _flush(parent)
+
     def claim(self, session: SessionId) -> Claim | None:
-        return self.claims.claim(os.path.join(self._path, ".locks"), session)
+        return self.claims.claim(self._locks, session)
 
     def release(self, claim: Claim) -> None:
+        self._left.pop(claim, None)
         self.claims.release(claim)
 
     def heads(self, sessions: Collection[SessionId]) -> dict[SessionId, int]:
-        found: dict[SessionId, tuple[Stamp, int]] = {}
+        found: dict[SessionId, tuple[files.Stamp, int]] = {}
         for session in sessions:
             path = self._file(session)
             try:
-                stamp = _stamp(path)
+                stamp = files.stamp(path)
                 if (known := self._heads.get(session)) and known[0] == stamp:
                     found[session] = known
                     continue
-                with self._reading(path, 0.005) as log:
-                    last = next(log.newest_first(), None)
-                found[session] = (stamp, last.seq if last else 0)
+                with reading(path, 0.005) as log:
+                    found[session] = (stamp, log.head())
             except FileNotFoundError:
-                found[session] = ((0, 0, 0), 0)
+                found[session] = (files.MISSING, 0)
             except (OSError, StoreError):  # Locked just now, or a fault that its reader reports.
                 continue
         self._heads = found
@@ -190,50 +179,30 @@ class _Folder(Backend):
         before: float | None,
         limit: int | None,
     ) -> list[SessionInfo]:
-        return selected(self.rows(), owner, parent, waiting, before)[:limit]
+        return selected(self.listing.rows(), owner, parent, waiting, before, limit)
 
-    def rows(self) -> list[SessionInfo]:
-        index = {}
-        try:
-            names = [name for name in os.listdir(self._path) if name.endswith(".jsonl")]
-        except FileNotFoundError:
-            return []
-        for name in names:
-            with suppress(FileNotFoundError):
-                stamp, known = _stamp(os.path.join(self._path, name)), self._index.get(name)
-                index[name] = known if known and known[0] == stamp else (stamp, self._info(name))
-        self._index = index
-        return [info for _, info in index.values() if info and info.seq]
-
-    def _info(self, name: str) -> SessionInfo | None:
-        try:
-            with self._reading(os.path.join(self._path, name)) as log:
-                if log.session is None:
-                    return None
-                for session in (log.session, SessionId(name.removesuffix(".jsonl"))):
-                    if file_name(session) == name:  # The second is a copy under a plain name.
-                        return log.info(session)
-            raise StoreError(f"Name {name} with lower-case letters, digits, '-' and '_' only.")
-        except (StoreError, IsADirectoryError) as error:  # One bad file must not hide the rest.
-            logger.warning("A file is left out of the sessions in %s. %s", self._path, error)
-            return None
-
-    def delete(self, session: SessionId) -> None:
+    def delete(self, session: SessionId, head: int | None) -> bool:
         path = self._file(session)
         with suppress(FileNotFoundError):
-            fd, _ = files.open_locked(path, os.O_RDONLY, files.LOCK_SECONDS)
+            fd, stat = files.open_locked(path, os.O_RDONLY, files.LOCK_SECONDS)
+            with ExitStack() as spared:
+                spared.callback(files.close_locked, fd)
+                if head is not None and LogFile(path, fd, stat).head() > head:
+                    return False
+                spared.pop_all()
             files.remove_locked(fd, path)
             files.sync_folder(self._path)
+        return True
 
     def close(self) -> None:
         while self._unflushed:
             self._flush_one()
 
     def _flush_one(self) -> None:
-        with suppress(KeyError, OSError), open(self._unflushed.pop(), "r+b", buffering=0) as file:
-            files.sync(file.fileno())
+        with suppress(KeyError):
+            _flush(self._unflushed.pop())
 
 
-def _stamp(path: str) -> Stamp:
-    stat = os.stat(path)
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+def _flush(path: str) -> None:
+    with suppress(OSError), open(path, "r+b", buffering=0) as file:
+        files.sync(file.fileno())

@@ -5,16 +5,19 @@ recognised and dropped whole. The file is read from its end, since that is where
 """
 
 import os
+import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
+from typing import NamedTuple
 
 import msgspec
 
 from treadle.errors import StoreError
 from treadle.sessions.store import SessionInfo
-from treadle.sessions.stores.codec import FORMAT, check_format, decode, encode
+from treadle.sessions.stores import files
+from treadle.sessions.stores.codec import FORMAT, check_format, decode, digest, encode
 from treadle.types.events import ApprovalAsked, Event, InputQueued, SessionStarted, TurnEnded
 from treadle.types.ids import SessionId
 
@@ -22,6 +25,8 @@ _MORE = b',"more":true}'
 _BLANK = b" \t\r\0"
 """After a power cut, a file can end in zeros."""
 _FIRST_READ, _LARGEST_READ = 2048, 1 << 24
+# Lower case only, since some file systems ignore case; and none of the names of Windows's devices.
+_PLAIN = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][a-z0-9_-]{0,99}")
 
 
 class _Header(msgspec.Struct):
@@ -33,20 +38,52 @@ class _Header(msgspec.Struct):
 _decode_header = msgspec.json.Decoder(_Header).decode
 
 
-class LogFile:
-    """A file that the caller has open and locked."""
+def file_name(session: str) -> str:
+    if _PLAIN.fullmatch(session):
+        return f"{session}.jsonl"
+    hint = "-".join(re.findall("[a-z0-9]+", session.lower()))[:40] or "session"
+    return f"{hint}~{digest(session)}.jsonl"
 
-    def __init__(self, path: str, fd: int, size: int) -> None:
+
+@contextmanager
+def reading(path: str, seconds: float | None = None) -> Iterator["LogFile"]:
+    fd, stat = files.open_locked(path, os.O_RDONLY, seconds or files.LOCK_SECONDS)
+    try:
+        yield LogFile(path, fd, stat)
+    finally:
+        files.close_locked(fd)
+
+
+class Mark(NamedTuple):
+    """How a write left a file. If it is still so, nothing has to be read before the next."""
+
+    inode: int
+    size: int
+    session: SessionId
+    start: int
+    head: int
+
+
+class LogFile:
+    """A file that the caller has open and locked and, to write to it, in append mode."""
+
+    def __init__(self, path: str, fd: int, stat: os.stat_result, left: Mark | None = None) -> None:
         self._path = path
         self._fd = fd
-        self._size = size
+        self._inode, self._size = stat.st_ino, stat.st_size
         self.session: SessionId | None = None
         """What the header says. A file whose first write never finished has none."""
         self._start = 0
         """Where the header's line ends."""
-        self._read_header()
-        self._end = self._start
-        """Where the last whole append ends, once `newest_first` has come to it."""
+        self._end = 0
+        """Where the last whole append ends, once `_newest_first` has come to it."""
+        self._head: int | None = None
+        """The last number, where a mark tells it."""
+        if left and (left.inode, left.size) == (self._inode, self._size):
+            self.session, self._start, self._head = left.session, left.start, left.head
+            self._end = self._size - 1
+        else:
+            self._read_header()
 
     def _read_header(self) -> None:
         for end, line in self._forwards(0):
@@ -55,15 +92,14 @@ class LogFile:
             try:
                 header = _decode_header(text)
             except (ValueError, RecursionError):
-                opening = b'{"treadle":'
-                if self._torn(end, text) and opening.startswith(text[: len(opening)]):
+                if self._torn(end, text, b'{"treadle":'):
                     return
                 raise self._damage(end, "not the header of a Treadle session") from None
             check_format(header.treadle, self._path)
-            self.session, self._start = SessionId(header.session), end
+            self.session, self._start, self._end = SessionId(header.session), end, end
             return
 
-    def newest_first(self) -> Iterator[Event]:
+    def _newest_first(self) -> Iterator[Event]:
         if self.session is None:
             return
         expected: int | None = None
@@ -74,7 +110,7 @@ class LogFile:
             try:
                 event = decode(text)
             except StoreError as error:
-                if self._torn(end, text):
+                if self._torn(end, text, b'{"type":"'):
                     continue
                 raise self._damage(end, error) from error
             if expected is None:
@@ -88,10 +124,15 @@ class LogFile:
         if expected:
             raise self._damage(later, f"the log starts at event {expected + 1}")
 
+    def head(self) -> int:
+        return next((event.seq for event in self._newest_first()), 0)
+
     def read(self, after: int) -> tuple[int, list[Event]]:
         """The last number, and the events past `after`."""
+        if self._head == after:
+            return after, []
         head, events = 0, []
-        for event in self.newest_first():
+        for event in self._newest_first():
             head = head or event.seq
             if after and event.seq <= after:
                 break
@@ -102,7 +143,7 @@ class LogFile:
     def info(self, session: SessionId) -> SessionInfo:
         """The index row, from the few events that bear on it."""
         info = SessionInfo(id=session)
-        if not (last := next(self.newest_first(), None)):
+        if not (last := next(self._newest_first(), None)):
             return info
         for event in self._search(self._forwards(self._start), SessionStarted, InputQueued):
             if (info := info.after([event])).title:
@@ -124,21 +165,21 @@ class LogFile:
                 if type(event) in (one, other):
                     yield event
 
-    def write(self, session: SessionId, events: Sequence[Event]) -> None:
+    def write(self, session: SessionId, events: Sequence[Event]) -> Mark:
         """Add events after those that `read` found, in place of any torn tail."""
         *others, last = map(encode, events)
         lines = [*(line[:-1] + _MORE for line in others), last, b""]
         end = self._end
         if self.session is None:
             lines.insert(0, msgspec.json.encode(_Header(FORMAT, session)))
+            self._start = len(lines[0])
         elif end == self._size:  # The last line has lost its newline.
             lines.insert(0, b"")
         else:
             end += 1
         if end < self._size:
             os.ftruncate(self._fd, end)
-        os.lseek(self._fd, end, os.SEEK_SET)
-        rest = memoryview(b"\n".join(lines))
+        rest = memoryview(data := b"\n".join(lines))
         try:
             while rest:
                 rest = rest[os.write(self._fd, rest) :]
@@ -146,10 +187,11 @@ class LogFile:
             with suppress(OSError):
                 os.ftruncate(self._fd, end)
             raise
+        return Mark(self._inode, end + len(data), session, self._start, events[-1].seq)
 
-    def _torn(self, end: int, text: bytes) -> bool:
+    def _torn(self, end: int, text: bytes, opening: bytes) -> bool:
         """Whether a line is what a write leaves when it stops part of the way."""
-        if end < self._size:
+        if end < self._size or not opening.startswith(text[: len(opening)]):
             return False
         try:  # Half a number is malformed, not truncated, so it is left out.
             msgspec.json.decode(text.rstrip(b"0123456789.eE+-"), type=msgspec.Raw)

@@ -1,13 +1,15 @@
 """Logs that last as long as the process."""
 
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
+from heapq import nlargest
+from operator import attrgetter
 from threading import Lock
 
 from treadle.sessions.store import Claim, SessionInfo, Store, deleted, numbered, superseded
 from treadle.sessions.stores.codec import check_id
-from treadle.types.events import Event
+from treadle.types.events import Event, SessionStarted
 from treadle.types.ids import SessionId
 
 
@@ -17,13 +19,14 @@ class MemoryStore(Store):
         self._lock = Lock()
         self._logs: dict[SessionId, list[Event]] = {}
         self._index: dict[SessionId, SessionInfo] = {}
+        self._children: dict[SessionId, set[SessionId]] = {}
         self._claims: dict[SessionId, Claim] = {}
         self._epoch = 0
-        self._uses: dict[str, deque[float]] = {}
+        self._uses: OrderedDict[str, deque[float]] = OrderedDict()
         """When each use stops counting. The key that was used longest ago comes first."""
 
     async def read(self, session: SessionId, after: int = 0) -> list[Event]:
-        return self._logs.get(session, [])[after:]
+        return self._logs.get(session, [])[max(after, 0) :]
 
     async def append(
         self,
@@ -38,13 +41,15 @@ class MemoryStore(Store):
         with self._lock:
             if claim and self._claims.get(session) != claim:
                 raise superseded(session)
-            if not (log := self._logs.get(session, [])):
-                check_id(session)
+            log = self._logs.get(session, [])
             if len(log) < after:
                 raise deleted(session)
-            if events:
-                log += numbered(events, log[after:], after, exclusive)
+            if events and not log:
+                check_id(session)
                 self._logs[session] = log
+                if parent := _parent(events):
+                    self._children.setdefault(parent, set()).add(session)
+            log += numbered(events, log[after:], after, exclusive)
             return log[after:]
 
     async def claim(self, session: SessionId) -> Claim | None:
@@ -69,23 +74,26 @@ class MemoryStore(Store):
         before: float | None = None,
         limit: int | None = None,
     ) -> list[SessionInfo]:
-        return selected(self._rows(), owner, parent, waiting, before)[:limit]
-
-    async def children(self, parents: Sequence[SessionId]) -> list[SessionInfo]:
-        wanted = set(parents)
-        return [info for info in self._rows() if info.parent in wanted]
-
-    def _rows(self) -> list[SessionInfo]:
         with self._lock:
             for session, log in self._logs.items():  # Brought up to date here, off a run's path.
                 info = self._index.get(session) or SessionInfo(id=session)
                 self._index[session] = info.after(log[info.seq :])
-            return list(self._index.values())
+            return selected(self._index.values(), owner, parent, waiting, before, limit)
 
-    async def delete(self, session: SessionId) -> None:
+    async def children(self, parent: SessionId) -> list[SessionId]:
         with self._lock:
-            self._logs.pop(session, None)
+            return sorted(self._children.get(parent, ()))
+
+    async def delete(self, session: SessionId, head: int | None = None) -> bool:
+        with self._lock:
+            if head is not None and len(self._logs.get(session, ())) > head:
+                return False
             self._index.pop(session, None)
+            if parent := _parent(self._logs.pop(session, ())):
+                self._children[parent].remove(session)
+                if not self._children[parent]:
+                    del self._children[parent]
+            return True
 
     async def take(self, key: str, limit: int, seconds: float) -> float:
         if limit < 1:
@@ -104,12 +112,17 @@ class MemoryStore(Store):
             return 0.0
 
 
+def _parent(log: Sequence[Event]) -> SessionId | None:
+    return log[0].parent if log and type(log[0]) is SessionStarted else None
+
+
 def selected(
     index: Iterable[SessionInfo],
     owner: str | None,
     parent: SessionId | None,
     waiting: bool,
     before: float | None,
+    limit: int | None,
 ) -> list[SessionInfo]:
     """The rows that `Store.sessions` asks for, in its order."""
     rows = (
@@ -120,4 +133,5 @@ def selected(
         and (info.waiting or not waiting)
         and (before is None or info.updated_at < before)
     )
-    return sorted(rows, key=lambda info: info.updated_at, reverse=True)
+    key = attrgetter("updated_at")
+    return sorted(rows, key=key, reverse=True) if limit is None else nlargest(limit, rows, key)

@@ -4,13 +4,11 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from msgspec.structs import replace
-
 from treadle.errors import StoreError
 from treadle.sessions.store import Claim, SessionInfo, deleted, numbered
 from treadle.sessions.stores.codec import FORMAT, check_format, decode, digest, encode
 from treadle.sessions.stores.threaded import Backend, ThreadedStore
-from treadle.types.events import Event
+from treadle.types.events import ApprovalAsked, Event, InputQueued, SessionStarted
 from treadle.types.ids import SessionId
 
 MIGRATIONS: dict[int, tuple[str, ...]] = {
@@ -44,7 +42,11 @@ _SAVE_INFO = (
     "ON CONFLICT (id) DO UPDATE SET "
     + ", ".join(f"{column} = excluded.{column}" for column in (*_COLUMNS[1:], "minute"))
 )
+ONLY_GROWS = "id = ? AND seq = ? AND NOT waiting AND (title <> '' OR ?)"
+"""Finds a session whose row the next events will change in nothing but its number and time."""
 _PAGE = 500
+_LARGE = 100_000
+"""An event of this many bytes is fetched alone, since a value cannot hold more than 1 GB."""
 _AT_ONCE = 300
 """Rows a statement, which keeps within any SQLite's limit on parameters."""
 
@@ -57,12 +59,22 @@ class SqlBackend(Backend):
     name: str
     """Says which database it is, and holds no secret."""
     joined: str
-    """Joins the `event` column into bytes, with U+001E between, which JSON text never holds."""
+    """Joins the `event` column, with U+001E between, which JSON text never holds."""
+    size: str
+    """The bytes in an `event`."""
     migrations: dict[int, tuple[str, ...]] = MIGRATIONS
     sweep = "DELETE FROM treadle_uses WHERE expires <= ?"
 
     @abstractmethod
     def query(self, sql: str, values: Sequence[Any] = ()) -> list[Row]: ...
+
+    @abstractmethod
+    def _bytes(self, sql: str, values: Sequence[Any]) -> bytes | None:
+        """The one value that a query gives, in UTF-8."""
+
+    @abstractmethod
+    def _grow(self, where: Row, new: list[Event], claim: Claim | None, durable: bool) -> bool:
+        """Check the claim and write these events, if `ONLY_GROWS` finds a row with `where`."""
 
     @abstractmethod
     def _has_tables(self) -> bool: ...
@@ -77,15 +89,17 @@ class SqlBackend(Backend):
 
     def _lines(self, session: SessionId, after: int) -> Iterator[bytes]:
         # A page is one value: each row would give up the GIL, which a busy loop is slow to return.
-        sql = (
-            f"SELECT {self.joined} FROM (SELECT seq, event FROM treadle_events "
-            f"WHERE session = ? AND seq > ? ORDER BY seq LIMIT {_PAGE}) page"
-        )
-        while page := self.query(sql, (session, after))[0][0]:
-            yield from (lines := page.split(b"\x1e"))
+        joined, rows = f"SELECT {self.joined} FROM", "treadle_events WHERE session = ? AND seq"
+        small = f"CASE WHEN {self.size} < {_LARGE} THEN event ELSE '-' END AS event"
+        sql = f"{joined} (SELECT seq, {small} FROM {rows} > ? ORDER BY seq LIMIT {_PAGE}) page"
+        while page := self._bytes(sql, (session, after)):
+            for line in (lines := page.split(b"\x1e")):
+                after += 1
+                if line == b"-":
+                    line = self._bytes(f"{joined} {rows} = ?", (session, after)) or line
+                yield line
             if len(lines) < _PAGE:
                 return
-            after += _PAGE
 
     def version(self) -> int:
         """The format that the database is in, or 0 if it is new. A newer one is refused."""
@@ -126,32 +140,41 @@ class SqlBackend(Backend):
         exclusive: bool,
         durable: bool,
     ) -> list[Event]:
+        kinds = set(map(type, events))
+        if after and 0 < len(events) <= _AT_ONCE and not kinds & {SessionStarted, ApprovalAsked}:
+            new = numbered(events, (), after, exclusive)
+            if self._grow((session, after, InputQueued not in kinds), new, claim, durable):
+                return new
+        return self._append_locked(session, events, after, claim, exclusive, durable)
+
+    def _append_locked(
+        self,
+        session: SessionId,
+        events: Sequence[Event],
+        after: int,
+        claim: Claim | None,
+        exclusive: bool,
+        durable: bool,
+    ) -> list[Event]:
         row = self._lock_session(session, claim, durable)
         old = _info(row) if row else SessionInfo(id=session)
         if old.seq < after:
             raise deleted(session)
         unseen = self.read(session, after) if old.seq > after else []
-        new = numbered(events, unseen, after, exclusive) if events else []
-        # All are encoded before the first write, so a bad one spoils no shared transaction.
-        values = [value for e in new for value in (session, e.seq, encode(e).decode())]
+        if new := numbered(events, unseen, after, exclusive):
+            self._insert(event_values(session, new))
+            self._index(old.after(new))
+        return unseen + new
+
+    def _insert(self, values: list[Any]) -> None:
         for start in range(0, len(values), 3 * _AT_ONCE):
             some = values[start : start + 3 * _AT_ONCE]
             marks = ", ".join(["(?, ?, ?)"] * (len(some) // 3))
             self.query(f"INSERT INTO treadle_events VALUES {marks}", some)
-        if new:
-            self._index(old, old.after(new))
-        return unseen + new
 
-    def _index(self, old: SessionInfo, new: SessionInfo) -> None:
-        minute = int(new.updated_at // 60)
-        same = replace(new, seq=old.seq, updated_at=old.updated_at) == old
-        if old.seq and same and minute == old.updated_at // 60:
-            self.query(
-                "UPDATE treadle_sessions SET seq = ?, updated_at = ? WHERE id = ?",
-                (new.seq, new.updated_at, new.id),
-            )
-        else:
-            self.query(_SAVE_INFO, [*(getattr(new, column) for column in _COLUMNS), minute])
+    def _index(self, info: SessionInfo) -> None:
+        row = [getattr(info, column) for column in _COLUMNS]
+        self.query(_SAVE_INFO, [*row, minute(info.updated_at)])
 
     def heads(self, sessions: Collection[SessionId]) -> dict[SessionId, int]:
         heads, ids = dict.fromkeys(sessions, 0), list(sessions)
@@ -171,19 +194,23 @@ class SqlBackend(Backend):
         limit: int | None,
     ) -> list[SessionInfo]:
         tests = {"parent = ?": parent, "owner = ?": owner, "updated_at < ?": before}
-        tests["minute <= ?"] = None if before is None else int(min(max(before, 0), 1e15) // 60)
+        tests["minute <= ?"] = None if before is None else minute(min(max(before, 0), 1e15))
         given = {test: value for test, value in tests.items() if value is not None}
         where = [*given, *["parent IS NULL"] * (parent is None), *["waiting"] * waiting]
         rows = self.query(
             f"SELECT {INFO} FROM treadle_sessions WHERE seq > 0 AND {' AND '.join(where)} "
             "ORDER BY minute DESC, updated_at DESC LIMIT ?",
-            [*given.values(), 2**62 if limit is None else limit],
+            [*given.values(), 2**62 if limit is None else max(limit, 0)],
         )
         return [_info(row) for row in rows]
 
-    def delete(self, session: SessionId) -> None:
+    def delete(self, session: SessionId, head: int | None) -> bool:
+        row = self._lock_session(session, None, durable=True)
+        if row and head is not None and _info(row).seq > head:
+            return False
         self.query("DELETE FROM treadle_sessions WHERE id = ?", (session,))
         self.query("DELETE FROM treadle_events WHERE session = ?", (session,))
+        return True
 
     def take(self, key: str, limit: int, seconds: float) -> float:
         """Uses are numbered, so the one that decides is found without counting."""
@@ -195,6 +222,15 @@ class SqlBackend(Backend):
             return float(deciding[0][0] - now)
         self.query("INSERT INTO treadle_uses VALUES (?, ?, ?)", (key, last + 1, now + seconds))
         return 0.0
+
+
+def event_values(session: SessionId, events: Sequence[Event]) -> list[Any]:
+    """Encode them all before the first write, so that a bad one spoils no shared transaction."""
+    return [value for event in events for value in (session, event.seq, encode(event).decode())]
+
+
+def minute(at: float) -> int:
+    return int(at // 60)
 
 
 def _info(row: Row) -> SessionInfo:

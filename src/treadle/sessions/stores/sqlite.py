@@ -10,13 +10,24 @@ from functools import cached_property
 from threading import Lock
 from typing import Any
 
+from filelock import unlock_descriptor
+
 from treadle.errors import StoreError
 from treadle.sessions.store import Claim
 from treadle.sessions.stores import files
 from treadle.sessions.stores.codec import FORMAT
-from treadle.sessions.stores.sql import INFO, Row, SqlBackend, SqlStore
+from treadle.sessions.stores.sql import (
+    INFO,
+    ONLY_GROWS,
+    Row,
+    SqlBackend,
+    SqlStore,
+    event_values,
+    minute,
+)
 from treadle.sessions.stores.threaded import POLL_SECONDS, Poller, Watched
 from treadle.sessions.stores.threads import Job, Pool, Ticker
+from treadle.types.events import Event
 from treadle.types.ids import SessionId
 
 _SETTINGS = """
@@ -25,6 +36,7 @@ _SETTINGS = """
     PRAGMA secure_delete = ON;            -- What is deleted does not linger in free pages.
     PRAGMA journal_size_limit = 16777216; -- One huge append does not leave a huge journal.
 """
+_GROW = f"UPDATE treadle_sessions SET seq = ?, updated_at = ? WHERE minute = ? AND {ONLY_GROWS}"
 _creating = Lock()
 """Closing a file drops all of this process's SQLite locks on it, so none opens it meanwhile."""
 
@@ -54,7 +66,8 @@ class SqliteStore(SqlStore):
 class _Database(SqlBackend):
     """The writes of a batch share one transaction, and so one flush to the disk."""
 
-    joined = "CAST(group_concat(event, char(30)) AS BLOB)"
+    joined = "group_concat(event, char(30))"
+    size = "length(CAST(event AS BLOB))"
 
     _job: Job
     _changes: int
@@ -64,6 +77,7 @@ class _Database(SqlBackend):
         self.name = path
         self._claims = claims
         self._db: sqlite3.Connection | None = None
+        self._turnstile: int | None = None
         self._flushes = False
         """Whether the connection is set to flush at each commit."""
         self._durable = False
@@ -85,15 +99,15 @@ class _Database(SqlBackend):
         if self._sharing:
             try:
                 self._commit()
-            except sqlite3.Error as error:
+            except (sqlite3.Error, OSError) as error:
                 self._fail(self._sharing, error)
 
-    def _begin(self) -> None:
+    def _begin(self) -> sqlite3.Connection:
         """Start the batch's transaction, or join it."""
         if self._locked_out:
             raise self._locked_out
+        db = self._db or self._open()
         if not self._sharing:
-            db = self._db or self._open()
             if self._flushes != self._durable:
                 db.execute(f"PRAGMA synchronous = {'FULL' if self._durable else 'NORMAL'}")
                 self._flushes = self._durable
@@ -104,13 +118,22 @@ class _Database(SqlBackend):
                 raise
             self._changes = db.total_changes
         self._sharing.append(self._job)
+        return db
 
     def _commit(self) -> None:
         assert self._db
         if self._durable and self._db.total_changes == self._changes:
             # SQLite flushes only a commit that wrote, and earlier writes may need the flush.
             self._db.execute("REPLACE INTO treadle_format VALUES (?)", (FORMAT,))
-        self._db.execute("COMMIT")
+        # Before SQLite 3.51.3, a commit can be lost if it meets the checkpoint that ends another.
+        path = f"{self._locks}{os.sep}commit"
+        if self._turnstile is None:
+            self._turnstile = files.open_private(path, os.O_RDWR | os.O_CREAT)
+        files.lock(self._turnstile, path, files.LOCK_SECONDS)
+        try:
+            self._db.execute("COMMIT")
+        finally:
+            unlock_descriptor(self._turnstile)
         self._sharing = []
 
     def _fail(self, jobs: list[Job], error: Exception) -> None:
@@ -156,12 +179,33 @@ class _Database(SqlBackend):
                 time.sleep(0.005)
 
     def close(self) -> None:
+        if self._turnstile is not None:
+            fd, self._turnstile = self._turnstile, None
+            os.close(fd)
         if db := self._db:
             self._db = None
             db.close()
 
     def query(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
         return (self._db or self._open()).execute(sql, values).fetchall()
+
+    def _bytes(self, sql: str, values: Sequence[Any]) -> bytes | None:
+        db = self._db or self._open()
+        db.text_factory = bytes  # A cast would give UTF-16, in an app's database that has it.
+        try:
+            value: bytes | None = self.query(sql, values)[0][0]
+        finally:
+            db.text_factory = str
+        return value
+
+    def _grow(self, where: Row, new: list[Event], claim: Claim | None, durable: bool) -> bool:
+        values, last = event_values(where[0], new), new[-1]
+        db = self._begin()
+        if claim:
+            self._claims.check(where[0], claim, closely=durable)
+        if grows := db.execute(_GROW, (last.seq, last.at, minute(last.at), *where)).rowcount:
+            self._insert(values)
+        return bool(grows)
 
     def _has_tables(self) -> bool:
         return bool(self.query("SELECT 1 FROM sqlite_master WHERE name = 'treadle_format'"))
@@ -176,10 +220,6 @@ class _Database(SqlBackend):
     def _lock_key(self, key: str) -> float:
         self._begin()
         return time.time()
-
-    def delete(self, session: SessionId) -> None:
-        self._begin()
-        super().delete(session)
 
     @cached_property
     def _locks(self) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import os
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -60,7 +60,7 @@ class Backend(ABC):
     ) -> list[SessionInfo]: ...
 
     @abstractmethod
-    def delete(self, session: SessionId) -> None: ...
+    def delete(self, session: SessionId, head: int | None) -> bool: ...
 
     @abstractmethod
     def close(self) -> None: ...
@@ -154,7 +154,7 @@ class ThreadedStore(Store, Generic[B]):
 
     async def read(self, session: SessionId, after: int = 0) -> list[Event]:
         check_id(session)
-        return await self._run(lambda backend: backend.read(session, after))
+        return await self._run(lambda backend: backend.read(session, max(after, 0)))
 
     async def append(
         self,
@@ -200,9 +200,9 @@ class ThreadedStore(Store, Generic[B]):
     ) -> list[SessionInfo]:
         return await self._run(lambda b: b.sessions(owner, parent, waiting, before, limit))
 
-    async def delete(self, session: SessionId) -> None:
+    async def delete(self, session: SessionId, head: int | None = None) -> bool:
         check_id(session)
-        await self._run(lambda backend: backend.delete(session), writes=True, durable=True)
+        return await self._run(lambda b: b.delete(session, head), writes=True, durable=True)
 
     async def aclose(self) -> None:
         """Claims and watchers are kept, since others may share the store."""
@@ -214,11 +214,10 @@ class ThreadedStore(Store, Generic[B]):
         if leaving:
             await uninterrupted(asyncio.to_thread(join, leaving, 60))
 
-    async def _run(
+    def _run(
         self, work: Callable[[B], T], *, writes: bool = False, durable: bool = False
-    ) -> T:
-        result: T = await self._pool.run(Job(work, writes=writes, durable=durable))
-        return result
+    ) -> Awaitable[T]:
+        return self._pool.run(Job(work, writes, durable))
 
     def _forked(self) -> None:
         """In a forked child, let go of what belongs to the parent."""

@@ -25,9 +25,7 @@ logger = logging.getLogger("treadle")
 class Job:
     __slots__ = ("done", "durable", "error", "queued_at", "result", "work", "writes")
 
-    def __init__(
-        self, work: Callable[[Any], Any], *, writes: bool = False, durable: bool = False
-    ) -> None:
+    def __init__(self, work: Callable[[Any], Any], writes: bool, durable: bool = False) -> None:
         self.work = work
         self.writes = writes
         self.durable = durable

@@ -12,10 +12,18 @@ from treadle.sessions.stores.codec import FORMAT
 from treadle.sessions.stores.postgres.messages import Appended, payloads
 from treadle.sessions.stores.postgres.relay import Relay
 from treadle.sessions.stores.postgres.server import Server
-from treadle.sessions.stores.sql import INFO, MIGRATIONS, Row, SqlBackend
+from treadle.sessions.stores.sql import (
+    INFO,
+    MIGRATIONS,
+    ONLY_GROWS,
+    Row,
+    SqlBackend,
+    event_values,
+    minute,
+)
 from treadle.sessions.stores.threads import Job
 from treadle.types.events import Event
-from treadle.types.ids import SessionId, new_id
+from treadle.types.ids import SessionId, next_id
 
 LEASE_SECONDS = 10.0
 
@@ -30,11 +38,23 @@ _OWN_MIGRATIONS = {
 }
 _MIGRATION_LOCK = 0x74726561646C65
 _EXPIRY = "clock_timestamp() + make_interval(secs => ?)"
+# Renewing locks the claim's row, so a takeover comes wholly before an append or after.
+_RENEW = (
+    f"UPDATE treadle_claims SET expires = {_EXPIRY} WHERE session = ? AND epoch = ? RETURNING 1"
+)
+# It commits by itself, so it waits for no other writer: it must not land after its caller gave up.
+_GROW = f"""WITH held AS ({{held}}), grown AS (
+    UPDATE treadle_sessions SET seq = ?, updated_at = ?, minute = ? WHERE id = (
+        SELECT id FROM treadle_sessions WHERE {ONLY_GROWS} AND EXISTS (SELECT FROM held)
+        FOR NO KEY UPDATE SKIP LOCKED)
+    RETURNING 1)
+    INSERT INTO treadle_events SELECT new.* FROM grown, (VALUES {{marks}}) new"""
 
 
 class Database(SqlBackend):
     migrations = {n: (*shared, *_OWN_MIGRATIONS.get(n, ())) for n, shared in MIGRATIONS.items()}  # noqa: RUF012
     joined = "convert_to(string_agg(event, chr(30) ORDER BY seq), 'UTF8')"
+    size = "octet_length(event)"
     sweep = """DELETE FROM treadle_uses WHERE (key, n) IN (
         SELECT key, n FROM treadle_uses WHERE expires <= ? LIMIT 100 FOR UPDATE SKIP LOCKED)"""
 
@@ -53,7 +73,7 @@ class Database(SqlBackend):
 
     def run(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
-            self._token = new_id()
+            self._token = next_id()
             try:
                 job.result = self._persist(job)
             except StoreError as error:
@@ -79,9 +99,12 @@ class Database(SqlBackend):
             time.sleep(pause)
             pause = min(pause * 2 + 0.02, 0.5)
 
+    def _in_transaction(self) -> bool:
+        return bool(self._cursor and self.connection.pgconn.transaction_status)
+
     def _roll_back(self) -> None:
         try:
-            if self._cursor and self.connection.info.transaction_status:
+            if self._in_transaction():
                 self.query("ROLLBACK")
         except psycopg.Error:
             self.close()
@@ -113,6 +136,18 @@ class Database(SqlBackend):
             cursor.execute(sql, prepare=False)
         return [] if cursor.rownumber is None else cursor.fetchall()
 
+    def _bytes(self, sql: str, values: Sequence[Any]) -> bytes | None:
+        value: bytes | None = self.query(sql, values)[0][0]
+        return value
+
+    def _grow(self, where: Row, new: list[Event], claim: Claim | None, durable: bool) -> bool:
+        session, last = where[0], new[-1]
+        marks = ", ".join(["(?, ?, ?)"] * len(new))
+        values = [self._lease, session, claim.epoch] if claim else []
+        values += [last.seq, last.at, minute(last.at), *where, *event_values(session, new)]
+        self.query(_GROW.format(held=_RENEW if claim else "SELECT", marks=marks), values)
+        return bool(self._cursor and self._cursor.rowcount)
+
     def _has_tables(self) -> bool:
         # Unlike to_regclass, whose cache may predate the lock, this sees what has just been made.
         sql = "SELECT 1 FROM pg_tables WHERE tablename = ? AND schemaname = ANY(current_schemas(?))"
@@ -120,19 +155,10 @@ class Database(SqlBackend):
 
     def _lock_session(self, session: SessionId, claim: Claim | None, durable: bool) -> Row | None:
         self.query("BEGIN")
-        # Renewing locks the claim's row, so a takeover comes wholly before this append or after.
-        if claim and not self.query(
-            f"UPDATE treadle_claims SET expires = {_EXPIRY} WHERE session = ? AND epoch = ? "
-            "RETURNING 1",
-            (self._lease, session, claim.epoch),
-        ):
+        if claim and not self.query(_RENEW, (self._lease, session, claim.epoch)):
             raise superseded(session)
-        sql = f"SELECT {INFO} FROM treadle_sessions WHERE id = ? FOR UPDATE"
-        while not (rows := self.query(sql, (session,))):
-            self.query(
-                "INSERT INTO treadle_sessions (id) VALUES (?) ON CONFLICT DO NOTHING", (session,)
-            )
-        return rows[0]
+        sql = "INSERT INTO treadle_sessions (id) VALUES (?) ON CONFLICT (id) DO UPDATE"
+        return self.query(f"{sql} SET id = excluded.id RETURNING {INFO}", (session,))[0]
 
     def append(
         self,
@@ -151,13 +177,14 @@ class Database(SqlBackend):
             return news
         # Inside the transaction, NOTIFY would make all commits take turns at the disk.
         (payload,) = payloads(Appended(news[-1].seq, claim is not None))
-        self.query(f"COMMIT; NOTIFY {self._relay.topic(session)}, '{payload}'")
+        commit = "COMMIT; " if self._in_transaction() else ""
+        self.query(f"{commit}NOTIFY {self._relay.topic(session)}, '{payload}'")
         return news
 
-    def delete(self, session: SessionId) -> None:
-        self.query("BEGIN")
-        super().delete(session)
+    def delete(self, session: SessionId, head: int | None) -> bool:
+        gone = super().delete(session, head)
         self.query("COMMIT")
+        return gone
 
     def _lock_key(self, key: str) -> float:
         self.query("BEGIN")
@@ -171,18 +198,17 @@ class Database(SqlBackend):
         return wait
 
     def claim(self, session: SessionId) -> Claim | None:
-        self.query(
-            "DELETE FROM treadle_claims WHERE session = ? "
-            "AND (expires < clock_timestamp() OR token = ?)",
-            (session, self._token),
-        )
-        rows = self.query(
+        take = (
             f"INSERT INTO treadle_claims (session, token, expires) VALUES (?, ?, {_EXPIRY}) "
-            "ON CONFLICT DO NOTHING RETURNING epoch",
-            (session, self._token, self._lease),
+            "ON CONFLICT DO NOTHING RETURNING epoch"
         )
-        if not rows:
-            return None
+        free = (
+            "DELETE FROM treadle_claims WHERE session = ? "
+            "AND (expires < clock_timestamp() OR token = ?) RETURNING 1"
+        )
+        while not (rows := self.query(take, (session, self._token, self._lease))):
+            if not self.query(free, (session, self._token)):
+                return None
         claim = Claim(session, rows[0][0])
         self._relay.hold(claim)
         return claim

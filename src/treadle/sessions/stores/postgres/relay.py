@@ -146,7 +146,9 @@ class Relay:
             elif epoch is not None and isinstance(message, Following):
                 self._hear_follower(session, epoch, channel, message)
         if isinstance(message, Appended) and message.head > channel.head:
-            channel.grew(message.head)
+            own = message.by_holder and epoch is not None  # Its writer may not have heard yet.
+            if not own:
+                channel.grew(message.head)
 
     def _hear_holder(self, channel: Channel, message: Message) -> None:
         copy = self._copies[channel]

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import psycopg
+from psycopg import OperationalError
 from psycopg.conninfo import conninfo_to_dict
 
 from treadle.errors import ConfigError, StoreError
@@ -23,8 +24,8 @@ _SETTINGS = """
     SELECT set_config('synchronous_commit', 'on', false)
     WHERE current_setting('synchronous_commit') = 'off'
 """
-# A deadlock, a lock or statement time-out, a shutdown, or a primary that has become a standby.
-_PASSING = ("40", "55P03", "57", "25006")
+# A lost connection, a deadlock, a shutdown, a primary that has become a standby, or a time-out.
+_PASSING = ("08", "40", "57", "25006", "25P03", "25P04", "55P03")
 
 
 class Connection(psycopg.Connection[tuple[Any, ...]]):
@@ -64,8 +65,7 @@ class Server:
         """Note a try that began at this time. Raises, unless the fault is one that passes."""
         self._cause = cause = " ".join(str(error.diag.message_primary or error).split())
         state = error.sqlstate
-        lost = isinstance(error, psycopg.OperationalError) if state is None else state == "25P03"
-        if not lost and not (state or "").startswith(("08", *_PASSING)):
+        if not (state.startswith(_PASSING) if state else isinstance(error, OperationalError)):
             raise StoreError(f"{self.name} refused the request: {cause}") from error
         if self._down_since is None or began - self._failed_at > self._patience:
             self._down_since = began
