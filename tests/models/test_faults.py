@@ -134,6 +134,7 @@ async def test_geminis_wait_is_read_from_the_body():
         ('[{"error": {"message": "No way"}}]', 400),
         (sse({"error": {"message": "No way"}}), 200),
         ('event: error\ndata: {"message": "No way"}\n\n', 200),
+        ('event: error \ndata: {"message": "No way"}\n\n', 200),
         ('error: {"message": "No way"}\n\n', 200),
         ("<html><style>p {}</style><h1>No\n way</h1></html>", 200),
         ("<html><h1>No way</h1></html>", 502),

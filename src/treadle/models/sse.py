@@ -41,7 +41,7 @@ class EventSplitter:
 
     def _data(self, event: bytes) -> bytes:
         first, _, rest = event.partition(b"\n")
-        is_named = first[:7] == b"event: " and first != b"event: error"
+        is_named = first[:7] == b"event: " and b"error" not in first
         if is_named and rest[:6] == b"data: " and 10 not in rest:
             return rest[6:]
         lines = []
