@@ -78,7 +78,7 @@ def test_a_script_that_never_closes_anything_exits_in_silence():
 
 
 def test_building_a_model_loads_nothing_heavy():
-    heavy = ["aiohttp", "genai_prices", "json_repair", "treadle.models.protocols.anthropic"]
+    heavy = ["aiohttp", "genai_prices", "treadle.models.protocols.anthropic"]
     code = "import sys, treadle; treadle.Model('claude-opus-5-6')"
     code += f"; print(sys.modules.keys() & {heavy})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

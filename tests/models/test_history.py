@@ -114,7 +114,7 @@ def test_ids_and_turns_follow_each_providers_rules():
     ]
     assert (len(mistral[2]["tool_call_id"]), mistral[2]["tool_call_id"].isalnum()) == (9, True)
     kimi = Model("kimi-k3").prepare(history).body["messages"]
-    assert (kimi[3]["tool_call_id"], kimi[2]["reasoning_content"]) == ("functions.add:0", "")
+    assert (kimi[3]["tool_call_id"], kimi[2]["reasoning_content"]) == ("functions.add:0", " ")
 
 
 texts = st.sampled_from(["", " ", "words"])

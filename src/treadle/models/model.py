@@ -190,7 +190,12 @@ class Model:
     def backend(self) -> Backend:
         if self._backend is None:
             assert self._target
-            self._backend = Endpoint(self._target, self._options)
+            kind = Endpoint
+            if self._target.provider.name == "ollama":
+                from treadle.models.ollama import OllamaEndpoint
+
+                kind = OllamaEndpoint
+            self._backend = kind(self._target, self._options)
         return self._backend
 
     @cached_property

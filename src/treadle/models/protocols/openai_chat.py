@@ -148,7 +148,7 @@ def _assistant(parts: tuple[Part, ...], target: Target) -> Json:
             if "extra_content" not in item:
                 calls[0].setdefault("extra_content", unsigned)
     if target.quirks.needs_reasoning:
-        item.setdefault("reasoning_content", "")
+        item.setdefault("reasoning_content", " ")  # DeepSeek V4 Pro has refused an empty one.
     return item
 
 

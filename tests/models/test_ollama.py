@@ -1,0 +1,47 @@
+"""Ollama cuts a long request without a word, so its window is asked for."""
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from tests.models.conversations import ask, chat_stream
+from treadle import Message, Model
+from treadle.errors import ContextOverflow
+
+
+def ollama(paths, pulled):
+    """Answers as Ollama 0.24 does. A model is listed only once it has been loaded."""
+
+    async def handle(request):
+        paths.append(request.path)
+        if request.path == "/api/generate":
+            return web.json_response({}, status=200 if pulled else 404)
+        if request.path == "/api/ps":
+            windows = {"small:8b": 9000, "small:latest": 2048}
+            loaded = [{"name": name, "context_length": size} for name, size in windows.items()]
+            return web.json_response({"models": loaded if "/api/generate" in paths else []})
+        return web.Response(text=chat_stream({"content": "Hi"}))
+
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", handle)
+    return TestServer(app)
+
+
+async def test_the_window_is_asked_for_once_and_a_request_far_past_it_is_not_sent():
+    paths = []
+    async with ollama(paths, pulled=True) as server:
+        model = Model("ollama:Small", base_url=str(server.make_url("/v1")))
+        with pytest.raises(ContextOverflow, match="OLLAMA_CONTEXT_LENGTH"):
+            await model.complete(ask(Message("user", "word " * 3000)))
+        assert (await model.complete(ask())).text == "Hi"
+    assert model.context_window == 2048
+    assert paths == ["/api/generate", "/api/ps", "/v1/chat/completions"]
+
+
+async def test_the_window_is_asked_for_again_while_the_model_is_missing():
+    paths = []
+    async with ollama(paths, pulled=False) as server:
+        model = Model("ollama:small", base_url=str(server.make_url("/v1")))
+        await model.complete(ask())
+        await model.complete(ask())
+    assert paths == ["/api/generate", "/v1/chat/completions"] * 2
