@@ -1,3 +1,4 @@
+import gc
 import logging
 import sys
 from collections import namedtuple
@@ -73,6 +74,7 @@ def treadle(monkeypatch, capfd, tmp_path):
             patch.setattr(sys, "argv", ["treadle", *map(str, words)])
             with pytest.raises(SystemExit) as ended:
                 main()
+        gc.unfreeze()
         return Ran(ended.value.code, *capfd.readouterr())
 
     return run

@@ -1,8 +1,10 @@
 """The table of commands, and how any of them fails."""
 
+import gc
 import os
 import re
 import sys
+from importlib import import_module
 from io import TextIOWrapper
 from typing import NoReturn
 
@@ -52,8 +54,10 @@ def main() -> NoReturn:
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
         words = _with_dashes_as_text(_with_command(sys.argv[1:]))
+        command = words[0] if words and words[0] in _COMMANDS else None
+        _import_for_good(command)
         # cyclopts takes --version anywhere, but after a command it may be a tool's parameter.
-        code = build_app(with_version=not words or words[0] not in _COMMANDS)(words)
+        code = build_app(with_version=not command)(words)
         sys.stdout.flush()
     except CycloptsError:  # It has been printed.
         code = USAGE
@@ -68,6 +72,17 @@ def main() -> NoReturn:
         report(error)
         code = FAILED
     sys.exit(code)
+
+
+def _import_for_good(command: str | None) -> None:
+    """Libraries last as long as the process, so the collector need not walk them, or at exit."""
+    gc.disable()
+    try:
+        if command:
+            import_module(f"treadle.cli.{command}")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _with_command(words: list[str]) -> list[str]:

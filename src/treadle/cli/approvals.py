@@ -6,7 +6,6 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from treadle.cli import exits
-from treadle.cli.display import Display, terminal
 from treadle.cli.options import user
 from treadle.cli.problems import note
 from treadle.cli.stored import AS_BEFORE, HERE, GoingOn, Where
@@ -37,6 +36,8 @@ async def list_requests(*, json: AsJson = False, where: Where = HERE) -> None:
     elif not requests:
         note("Nothing waits for approval.")
     elif sys.stdout.isatty():
+        from treadle.cli.display import Display, terminal
+
         display = Display(terminal())
         for it in requests:
             facts = (it.agent, it.principal, f"session {it.session}", when(it.asked_at))

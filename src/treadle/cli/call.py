@@ -32,8 +32,7 @@ async def call(
 
     Args:
         tool: Leave it out to list the tools.
-        arguments: Its parameters, in order or as --name value, or one JSON object. Put -- before
-            any that has the name of an option of this command.
+        arguments: Its parameters, in order or as --name value, or one JSON object.
         session: Log the call in this session.
     """
     options = AgentOptions(store=store)

@@ -9,6 +9,6 @@ def completion(shell: Literal["bash", "zsh", "fish", "powershell"], /) -> None:
     """Print a script that completes commands in your shell.
 
     Args:
-        shell: For bash, put eval "$(treadle completion bash)" in ~/.bashrc.
+        shell: Save its script to a file, and source that from the shell's start-up file.
     """
     print(build_app().generate_completion(shell=shell))

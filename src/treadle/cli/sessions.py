@@ -10,7 +10,6 @@ import msgspec
 from cyclopts import App, Parameter, validators
 
 from treadle import sessions as saved
-from treadle.cli.display import Display, terminal
 from treadle.cli.launches import store_flag
 from treadle.cli.options import user
 from treadle.cli.problems import note
@@ -82,6 +81,8 @@ async def show(
         for event in events:
             print_json(event)
         return
+    from treadle.cli.display import Display, terminal
+
     display, state, steps = Display(terminal(), whole=True, inputs=True), saved.fold(events), 0
     for event in events:
         if isinstance(event, Replied):

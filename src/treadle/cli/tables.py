@@ -7,9 +7,6 @@ from typing import Annotated, BinaryIO
 
 import msgspec
 from cyclopts import Parameter
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from treadle.cli.text import inert, inert_json
 
@@ -22,6 +19,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     if not sys.stdout.isatty():
         sys.stdout.writelines("\t".join(row) + "\n" for row in cells)
         return
+    from rich.console import Console  # Slow to import, and a pipe has no use for it.
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=None, pad_edge=False, header_style="dim")
     for place, heading in enumerate(headings):
         table.add_column(heading, no_wrap=not place, overflow="fold")

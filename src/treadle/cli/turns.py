@@ -3,10 +3,10 @@
 import asyncio
 import sys
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from treadle.cli import exits
-from treadle.cli.display import Display, terminal
 from treadle.cli.launches import store_flag
 from treadle.cli.options import user
 from treadle.cli.problems import note, prints_to_stderr
@@ -16,6 +16,9 @@ from treadle.cli.text import content_text, inert
 from treadle.errors import ApprovalClosed, TreadleError
 from treadle.runtime import RunStream, Session
 from treadle.types import CallFinished, Pending, Result, TurnEnded
+
+if TYPE_CHECKING:
+    from treadle.cli.display import Display
 
 _QUESTION = "Allow it? y, n, or what to do instead: "
 _CANCELLED = "The turn was cancelled."
@@ -40,7 +43,12 @@ class Output:
         self._store = store
         self._saved = store not in (None, "memory")
         self._piped = not sys.stdout.isatty()
-        self.display = Display(terminal(stderr=self._piped or json), answers=not self._piped)
+
+    @cached_property
+    def display(self) -> "Display":
+        from treadle.cli.display import Display, terminal  # rich is slow to import.
+
+        return Display(terminal(stderr=self._piped or self._json), answers=not self._piped)
 
     async def finish(self, session: Session[Any], run: RunStream[Any]) -> int:
         """Show a run, and those that decisions lead to. Returns the exit code."""
@@ -59,8 +67,10 @@ class Output:
 
     async def decide(self, session: Session[Any], result: Result[Any]) -> bool:
         """Ask about each open request, if someone is there. Returns whether the turn can go on."""
+        if result.status != "waiting":
+            return False
         present = sys.stdin.isatty() and self.display.console.is_terminal and not self._json
-        if result.status != "waiting" or (self._saved and not present):
+        if self._saved and not present:
             return False
         for request in result.pending:
             if request.kind == "approval" and present:
