@@ -1,4 +1,5 @@
 import asyncio
+import json
 import uuid
 from contextlib import suppress
 from datetime import datetime
@@ -74,6 +75,7 @@ async def test_an_export_replays_from_sync_code_as_people_save_it(shop, saved, t
     data = await export_session(saved.store, saved.id)
     (file := tmp_path / "alice.json").write_bytes(b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n"))
     assert replay_sync(shop.agent(), file) and replay_sync(shop.agent(), data)
+    assert replay_sync(shop.agent(), json.dumps(json.loads(data), sort_keys=True).encode())
 
 
 async def test_a_changed_prompt_is_shown_once(shop, saved):

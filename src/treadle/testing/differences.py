@@ -153,7 +153,7 @@ def _call(call: CallState) -> Iterator[str]:
     if done := call.finished:
         text = done.full_text or _content(done.content)
         with suppress(ValueError, RecursionError):  # JSON is easier to compare a field a line.
-            text = _pretty(json.loads(text)) if text.startswith(("{", "[")) else text
+            text = _pretty(json.loads(text), sort=False) if text.startswith(("{", "[")) else text
         yield from _labelled(done.outcome, text)
 
 
@@ -166,8 +166,10 @@ def _content(parts: Sequence[Part]) -> str:
     return "\n".join(map(shown, parts))
 
 
-def _pretty(value: Any) -> str:
-    return json.dumps(msgspec.to_builtins(value), indent=2, ensure_ascii=False)
+def _pretty(value: Any, *, sort: bool = True) -> str:
+    """A formatter may have sorted the keys of a saved file, though not those within its texts."""
+    plain = msgspec.to_builtins(value, str_keys=True)
+    return json.dumps(plain, indent=2, ensure_ascii=False, sort_keys=sort)
 
 
 def _labelled(label: str, text: str) -> list[str]:
