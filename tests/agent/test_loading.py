@@ -307,6 +307,7 @@ BOMB = "deps:\n  a0: &a0 [x, x]\n" + "".join(
         ("name: a\n\nname: b", ["line 3", "'name'"]),
         ("name: a\ndescription: Use when: x", ["line 2"]),
         ("name: !!python/object/apply:os.getcwd []", ["is not YAML"]),
+        ("name:\xa0a\nmax_steps: 3", ["Line 1 has a no-break space"]),
         ("- todos", ["keys and their values"]),
         ("deps: &a [*a]", ["holds itself"]),
         pytest.param("deps: " + "[" * 2000, ["nests too deeply"], id="deep"),

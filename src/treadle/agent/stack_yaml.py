@@ -61,10 +61,11 @@ def read_yaml(text: str) -> Any:
         mark = getattr(error, "problem_mark", None)
         place = f"line {mark.line + 1}, column {mark.column + 1}" if mark else "it"
         problem = getattr(error, "problem", None) or getattr(error, "reason", error)
-        raise ConfigError(
-            f"{place} is not YAML: {problem}. Indent with spaces, and put quotes around text "
-            "that has ': ' or braces in it."
-        ) from None
+        remedy = "Indent with spaces, and put quotes around text that has ': ' or braces in it."
+        if unseen := re.search("(^ *|:)\xa0", text, re.M):  # As copied from a web page.
+            line = text.count("\n", 0, unseen.end()) + 1
+            remedy = f"Line {line} has a no-break space. Type a plain one in its place."
+        raise ConfigError(f"{place} is not YAML: {problem}. {remedy}") from None
 
 
 def _variable(match: re.Match[str], key: str) -> str:
