@@ -10,14 +10,12 @@ from typing import Self
 class Deadline:
     """Like `asyncio.timeout`, but one that is left in time has set no timer of its own."""
 
-    __slots__ = ("_alarm", "_timer", "at", "cancels", "expired", "task")
+    __slots__ = ("_alarm", "_cancels", "_task", "_timer", "at", "expired")
 
     def __init__(self, loop: asyncio.AbstractEventLoop, seconds: float) -> None:
         task = asyncio.current_task(loop)
         assert task
-        self.task = task
-        self.cancels = task.cancelling()
-        """How often the task had been cancelled before."""
+        self._task, self._cancels = task, task.cancelling()
         alarm = _this_thread.alarm
         if alarm is None or alarm.loop is not loop:
             alarm = _this_thread.alarm = _Alarm(loop)
@@ -38,7 +36,8 @@ class Deadline:
         self._alarm.waiting.discard(self)
         if self._timer:
             self._timer.cancel()
-        if self.expired and self.task.uncancel() <= self.cancels and kind is asyncio.CancelledError:
+        is_own_cancel = self.expired and self._task.uncancel() <= self._cancels
+        if is_own_cancel and kind is asyncio.CancelledError:
             raise TimeoutError from error
 
     def bring_forward(self, at: float) -> None:
@@ -52,7 +51,7 @@ class Deadline:
         loop = self._alarm.loop
         if loop.time() >= self.at:
             self.expired = True
-            self.task.cancel()
+            self._task.cancel()
         elif self.at < math.inf:
             self._timer = loop.call_at(self.at, self.check)
 

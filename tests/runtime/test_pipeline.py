@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+from contextlib import nullcontext, suppress
 from itertools import count
 
 import pytest
@@ -82,10 +83,26 @@ async def test_polling_whose_result_changes_is_left_alone(make_agent, server):
     assert server.requests[-1].user_texts == ["Go"]
 
 
+@pytest.mark.parametrize("caught", [True, False])
+async def test_a_task_group_that_fails_in_a_tool_does_not_cancel_the_run(make_agent, caught):
+    async def fail():
+        raise KeyError
+
+    async def fan_out() -> None:
+        with suppress(ExceptionGroup) if caught else nullcontext():
+            async with asyncio.TaskGroup() as group:
+                group.create_task(fail())
+
+    result = await make_agent(Call("fan_out"), tools=[fan_out]).run("Go")
+    assert (result.text, outcomes(result)) == ("Done.", ["ok" if caught else "error"])
+    assert asyncio.current_task().cancelling() == 0
+
+
 @pytest.mark.parametrize(
     "error", [KeyError("hunter2"), TimeoutError("hunter2"), asyncio.CancelledError("hunter2")]
 )
 async def test_the_model_hears_only_the_type_of_an_exception(make_agent, caplog, error):
+    @tool(read_only=True)
     async def broken() -> None:
         raise error
 

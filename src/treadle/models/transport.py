@@ -51,7 +51,7 @@ class Route:
 
 
 class Exchange:
-    __slots__ = ("_deadline", "_half_pair", "parser", "route")
+    __slots__ = ("_deadline", "_half_pair", "_now", "parser", "route")
 
     def __init__(self, route: Route, parser: Parser) -> None:
         self.route = route
@@ -60,6 +60,7 @@ class Exchange:
 
     async def run(self, body: list[Piece]) -> None:
         route, pool = self.route, current_pool()
+        self._now = pool.loop.time
         pool.users.add(route)
         pool.requests += 1
         try:
@@ -134,8 +135,7 @@ class Exchange:
     async def _read_stream(self, content: aiohttp.StreamReader, chunk: bytes) -> None:
         parser, splitter = self.parser, EventSplitter()
         take, deadline = parser.event, self._deadline
-        now, patience = deadline.task.get_loop().time, self.route.stall_timeout
-        room = self.route.max_bytes
+        now, patience, room = self._now, self.route.stall_timeout, self.route.max_bytes
         while True:
             if (room := room - len(chunk)) < 0:
                 raise self._too_large()

@@ -35,7 +35,8 @@ async def run_turn(turn: Turn, *, refresh: bool) -> None:
     except asyncio.CancelledError:
         # Nobody asked a background turn to stop, so it fails, and `resume` can carry it on.
         shutdown = turn.caller.background and not turn.progress.stop
-        await uninterrupted(abandon(turn, TreadleError(_SHUTDOWN) if shutdown else None))
+        if turn.progress.stop or not turn.progress.paused:
+            await uninterrupted(abandon(turn, TreadleError(_SHUTDOWN) if shutdown else None))
         raise
     except Exception as error:
         await uninterrupted(abandon(turn, error))
@@ -104,11 +105,11 @@ async def _interruptible(turn: Turn) -> None:
         async with scope:
             with turn.log.channel.watch(interrupter), closing(interrupter):
                 interrupter()
-                await _loop(turn, budget)
+                await turn.apart(_loop(turn, budget))
     except TimeoutError:
         if not scope.expired():
             raise
-        if not progress.stop and not progress.ended:
+        if not (progress.stop or progress.ended or progress.paused):
             raise budget.out_of_time() from None
     if progress.stop:
         await uninterrupted(abandon(turn))

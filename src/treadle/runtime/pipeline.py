@@ -18,11 +18,12 @@ from treadle.runtime import approvals, checks
 from treadle.runtime.checks import Job, Refusal
 from treadle.runtime.core import Delegate
 from treadle.runtime.host import Call, logger
+from treadle.runtime.lost_answers import is_lost_answer
 from treadle.runtime.outcomes import finish
 from treadle.runtime.recovery import cut_short, recover
 from treadle.runtime.turn import Turn
 from treadle.sessions.state import CallState
-from treadle.tools.base import Parked
+from treadle.tools.base import Parked, Tool
 from treadle.types import ApprovalAsked, CallStarted
 from treadle.types.events import Outcome
 
@@ -89,7 +90,6 @@ async def _run(turn: Turn, job: Job) -> None:
         body = partial(hook, Call(tool, job.arguments, context), body)
     seconds = turn.config.tool_timeout if tool.timeout is None else tool.timeout
     deadline = Deadline(turn.loop, math.inf if seconds is None else seconds)
-    task, cancels = deadline.task, deadline.cancels
     outcome: Outcome = "ok"
     began = time.perf_counter()
     turn.unentered.discard(call.id)
@@ -101,24 +101,31 @@ async def _run(turn: Turn, job: Job) -> None:
         return await approvals.park(turn, job, parked.requests)
     except (Exception, asyncio.CancelledError) as error:
         # Its clean-up may turn a cancel into another error, and it may leak one of its own.
-        if task.cancelling() > (0 if isinstance(error, asyncio.CancelledError) else cancels):
+        if turn.is_cancelled:
             raise asyncio.CancelledError from error
         if isinstance(error, StoreError) and isinstance(tool, Delegate):
             raise  # A sub-agent that cannot write its log is in an unknown state.
-        if deadline.expired or isinstance(error, OutcomeUnknown):
-            why = f"it timed out after {seconds} s" if deadline.expired else str(error).rstrip(".")
-            return await cut_short(turn, call, why, duration=time.perf_counter() - began)
-        outcome, value = _failure(error, job)
+        if deadline.expired:
+            outcome, value = "unknown", f"it timed out after {seconds} s"
+        else:
+            outcome, value = _failure(error, tool)
+        if outcome == "unknown":
+            return await cut_short(turn, call, value, duration=time.perf_counter() - began)
     await finish(turn, call, outcome, value, duration=time.perf_counter() - began)
-    if task.cancelling() > cancels:  # It swallowed a cancel, and finished.
+    if turn.is_cancelled:  # It swallowed a cancel, and finished.
         raise asyncio.CancelledError
 
 
-def _failure(error: BaseException, job: Job) -> tuple[Outcome, str]:
+def _failure(error: BaseException, tool: Tool) -> tuple[Outcome, str]:
+    if isinstance(error, OutcomeUnknown):
+        return "unknown", str(error).rstrip(".")
     if isinstance(error, ToolError):
         return error.outcome, str(error)
-    logger.error("The tool %s failed", job.tool.name, exc_info=error)
-    return "error", f"The tool failed with {type(error).__name__}."  # Its text may hold secrets.
+    logger.error("The tool %s failed", tool.name, exc_info=error)
+    kind = type(error).__name__  # Its text may hold secrets.
+    if not (tool.read_only or tool.idempotent) and is_lost_answer(error):
+        return "unknown", f"it failed with {kind}"
+    return "error", f"The tool failed with {kind}."
 
 
 def _side_by_side(turn: Turn, calls: list[CallState]) -> list[CallState]:

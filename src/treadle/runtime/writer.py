@@ -146,7 +146,8 @@ class Writer:
         except BaseException:
             session.lock.release()
             raise
-        self._claim, session.holder = claim, asyncio.current_task()
+        self._claim = claim
+        session.holders.append(asyncio.current_task())
 
     async def _keeps_waiting(self, late: bool) -> bool:
         if self._caller.background:  # The holder may die, so a sender stays until it is heard.
@@ -157,7 +158,8 @@ class Writer:
     async def _release(self, look_again: bool) -> None:
         assert self._claim
         session, runtime, state = self._session, self._runtime, self.log.state
-        session.holder = self.log.listener = self.log.channel.current = None
+        session.holders.clear()
+        self.log.listener = self.log.channel.current = None
         if not self.log.channel.followers:
             self.log.channel.segments.clear()
         for input_id in [id for id in session.senders if id in state.turn_of]:
@@ -228,7 +230,7 @@ def check_agent(runtime: Runtime, queued: InputQueued) -> None:
 
 
 def refuse_own_turn(session: OpenSession) -> None:
-    if session.holder and session.holder is asyncio.current_task():
+    if session.holders and asyncio.current_task() in session.holders:
         raise ConfigError(
             f"This code runs inside a turn of session {session.log.id!r}, and would wait for that "
             "turn to end. Use send, steer or decide, which do not wait."

@@ -1,0 +1,96 @@
+"""A tool's own request that may have arrived is not made again unasked."""
+
+import asyncio
+import socket
+import urllib.request
+
+import aiohttp
+import httpx
+import pytest
+
+from tests.support.server import Call
+from treadle import ToolError, tool
+
+PAY = Call("pay", {})
+
+
+async def with_aiohttp(url):
+    async with aiohttp.request("POST", url, timeout=aiohttp.ClientTimeout(sock_read=0.3)) as answer:
+        await answer.read()
+
+
+async def with_httpx(url):
+    async with httpx.AsyncClient(timeout=httpx.Timeout(30, read=0.3), trust_env=False) as client:
+        await client.post(url)
+
+
+async def with_urllib(url):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def post():
+        with opener.open(url, b"", timeout=0.3) as answer:
+            answer.read()
+
+    await asyncio.to_thread(post)
+
+
+async def in_a_wrapped_task_group(url):
+    try:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(with_aiohttp(url))
+    except Exception as error:
+        raise RuntimeError("The bank's library has errors of its own.") from error
+
+
+every_client = pytest.mark.parametrize(
+    "post", [with_aiohttp, with_httpx, with_urllib, in_a_wrapped_task_group]
+)
+
+
+async def outcomes(make_agent, body, **facts):
+    async def pay() -> None:
+        await body()
+
+    result = await make_agent(PAY, PAY, tools=[tool(pay, **facts)]).run("Go")
+    return [call.outcome for call in result.calls]
+
+
+@every_client
+@pytest.mark.parametrize("fault", ["silence", "hang up", "half an answer"])
+async def test_a_payment_whose_answer_is_lost_is_made_once(make_agent, post, fault):
+    payments = []
+
+    async def bank(reader, writer):
+        payments.append(await reader.readuntil(b"\r\n\r\n"))
+        if fault == "silence":
+            await reader.read()
+        elif fault == "half an answer":
+            writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nPa")
+        writer.close()
+
+    async with await asyncio.start_server(bank, "127.0.0.1", 0) as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/pay"
+        assert await outcomes(make_agent, lambda: post(url)) == ["unknown", "denied"]
+    assert len(payments) == 1
+
+
+@every_client
+async def test_a_request_that_was_never_sent_may_be_made_again(make_agent, post):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/pay"
+        assert await outcomes(make_agent, lambda: post(url)) == ["error", "error"]
+
+
+async def test_a_tool_that_is_safe_to_repeat_has_just_failed(make_agent):
+    async def slow():
+        raise TimeoutError
+
+    assert await outcomes(make_agent, slow, idempotent=True) == ["error", "error"]
+
+
+async def test_a_tool_that_explains_its_time_out_is_believed(make_agent):
+    async def busy():
+        raise ToolError("The till is locked, so nothing was paid.") from TimeoutError()
+
+    assert await outcomes(make_agent, busy) == ["error", "error"]
