@@ -106,6 +106,15 @@ def circular():
         (lambda: {"content": "Hi"}, "lacks 'role'"),
         (lambda: {"role": "tool", "tool_call_id": "x", "content": "1"}, "an earlier call"),
         (lambda: {"role": "user", "content": [{"type": "video"}]}, "type 'video'"),
+        (lambda: {"role": "assistant", "tool_calls": [{"id": "1", "function": None}]}, "Each of"),
+        (lambda: {"role": "assistant", "tool_calls": [{"id": [], "function": {}}]}, "needs an id"),
+        (
+            lambda: {
+                "role": "user",
+                "content": {"type": "image_url", "image_url": "data:;base64,-_-_"},
+            },
+            "not base64",
+        ),
         (lambda: System(Image(b"png")), "Put it in a Message"),
         (lambda: Image("cat.png"), "bytes of a file"),
         (lambda: [find_order, InlineTool("find_order", "Another.")], "two tools named"),
@@ -121,6 +130,14 @@ def circular():
 def test_a_mistake_in_a_prompt_is_explained(build, words):
     with pytest.raises(ConfigError, match=words):
         render(build())
+
+
+def test_half_a_character_in_a_call_or_a_file_name_is_replaced():
+    file = {"type": "file", "file": {"file_data": "data:a/b;base64,aGk=", "filename": "\ud800"}}
+    call = {"id": "1", "function": {"name": "f", "arguments": {"a": "\ud800"}}}
+    written = [{"role": "user", "content": [file]}, {"role": "assistant", "tool_calls": [call]}]
+    asked, answered = render(written).messages
+    assert (asked.parts[0].name, answered.parts[0].arguments) == ("\ufffd", {"a": "\ufffd"})
 
 
 def test_a_run_takes_text_blocks_or_a_user_message():

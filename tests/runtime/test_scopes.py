@@ -1,9 +1,10 @@
 import asyncio
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle import Agent, ConfigError, Principal, tool
+from treadle import Agent, ConfigError, Principal, RateLimit, tool
 
 NAMES = ["a", "ab", "a.b", "a.b.c", "read", "A"]
 AGENT = Agent("m", tools=[tool(lambda: 1, name=name, read_only=name == "ab") for name in NAMES])
@@ -25,3 +26,9 @@ def test_any_text_is_refused_or_grants_exactly_what_it_spells(scope):
         assert scope not in GRANTS
     else:
         assert [each.name for each in granted] == GRANTS.get(scope, [])
+
+
+@pytest.mark.parametrize("limit", [(2.5, 60), (1, float("nan")), (1, float("inf"))])
+def test_a_rate_limit_that_cannot_be_counted_is_refused(limit):
+    with pytest.raises(ConfigError, match="whole number of calls"):
+        RateLimit(*limit)

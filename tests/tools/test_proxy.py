@@ -92,6 +92,31 @@ def test_an_older_draft_need_not_say_so():
         old.validate({"n": 0})
 
 
+def test_one_old_keyword_does_not_switch_off_the_new_ones():
+    pair = {"$id": "#/properties/pair", "items": [{"type": "integer"}], "additionalItems": False}
+    old = {"minimum": 0, "exclusiveMinimum": True}
+    mixed = proxy({"properties": {"n": old, "pair": pair, "mode": {"const": "test"}}})
+    assert mixed.validate({"pair": ["1"]}) == {"pair": [1]}
+    for wrong in ({"mode": "live"}, {"pair": [1, 2]}):
+        with pytest.raises(ToolError):
+            mixed.validate(wrong)
+
+
+def test_defaults_are_found_through_escaped_and_circular_references():
+    link = {"$ref": "#/$defs/a~1b"}
+    looped = {"allOf": [link, link], "properties": {"n": {"default": 1}}}
+    assert proxy({"properties": {"x": link}, "$defs": {"a/b": looped}}).validate({"x": {}}) == {
+        "x": {"n": 1}
+    }
+
+
+async def test_a_callback_that_is_a_generator_is_run():
+    async def pages(arguments):
+        yield arguments["query"]
+
+    assert await ToolRegistry([proxy(SEARCH, pages)]).execute("search", {"query": "a"}) == ["a"]
+
+
 def test_a_remote_reference_is_never_fetched():
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}/schema.json"
@@ -111,6 +136,7 @@ def test_a_remote_reference_is_never_fetched():
         ("{}", "as a dict"),
         ({"properties": {"a": {"type": "float"}}}, "at properties/a/type"),
         ({"properties": {"a": {"$ref": "#/$defs/gone"}}}, "gone"),
+        ({"propertyNames": {"$ref": "#/$defs/gone"}}, "gone"),
     ],
 )
 def test_an_invalid_schema_names_its_tool(schema, message):

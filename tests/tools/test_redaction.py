@@ -1,7 +1,10 @@
 """Approvers and the audit trail see the call, and none of its secrets."""
 
+from typing import TypedDict
+
 import pytest
 
+from treadle import ConfigError, tool
 from treadle.tools.redaction import redacted
 
 SECRET = """password PASSWORD dbPassword new-password password2 password_confirm passwd pwd token
@@ -29,12 +32,22 @@ def test_a_declared_field_is_hidden_in_any_spelling():
     assert shown == {"patient": {"dateOfBirth": "[redacted]", "name": "Ada"}}
 
 
+def test_a_mistyped_field_is_refused_before_it_leaks():
+    def pay(iban: str, extra: dict) -> TypedDict("Receipt", {"address": str}): ...
+
+    for facts in ({"redact": ["ibna"]}, {"redact_result": "adress"}):
+        with pytest.raises(ConfigError, match="Did you mean"):
+            _ = tool(pay, **facts).spec
+    assert tool(pay, redact=["IBAN", "birthday", "extra.ibans"], redact_result=["address"]).spec
+
+
 @pytest.mark.parametrize(
     ("value", "expected"),
     [
         ("postgres://app:p@ss@db:5432/shop", "postgres://app:[redacted]@db:5432/shop"),
         ("https://a.example/?q=1&api_key=abc&n=2", "https://a.example/?q=1&api_key=[redacted]&n=2"),
         ("-H 'Authorization: Bearer a.b' -v", "-H 'Authorization: Bearer [redacted]' -v"),
+        ("Authorization: Basic YTpi", "Authorization: Basic [redacted]"),
         ("API_KEY='a.b' deploy --max_tokens=5", "API_KEY='[redacted]' deploy --max_tokens=5"),
         ('{"user": "ada", "password": "a\\"b"}', '{"user": "ada", "password": "[redacted]"}'),
         ('{"password": "two words"}', '{"password": "[redacted]"}'),
@@ -46,6 +59,7 @@ def test_a_declared_field_is_hidden_in_any_spelling():
 )
 def test_a_secret_inside_a_value_is_hidden_and_the_rest_is_kept(value, expected):
     assert redacted({"value": value}) == {"value": expected}
+    assert redacted({"rows": [[1, value]]}) == {"rows": [[1, expected]]}
 
 
 @pytest.mark.parametrize(

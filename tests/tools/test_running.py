@@ -120,7 +120,7 @@ async def over_limit(cents, where: Context):
     [
         lambda cents: cents > 50,
         lambda cents, /, limit=50: cents > limit,
-        lambda call: call["cents"] > 50,
+        lambda arguments: arguments["cents"] > 50,
         lambda ctx, args: args["cents"] > ctx.deps,
         lambda currency, **rest: currency == "EUR" and rest["cents"] > 50,
         over_limit,
@@ -135,7 +135,9 @@ async def test_a_predicate_gets_what_it_names(predicate):
         assert await refund.needs_approval(arguments, Context(deps=50)) is asks
 
 
-@pytest.mark.parametrize("predicate", [lambda curency: curency == "EUR", lambda one, two: True])
+@pytest.mark.parametrize(
+    "predicate", [lambda curency: curency == "EUR", lambda money: money == "EUR"]
+)
 def test_a_mistyped_predicate_is_refused_before_it_lets_a_call_through(predicate):
     @tool(approval=predicate)
     def refund(currency: str): ...

@@ -48,7 +48,11 @@ def test_the_schema_holds_only_what_the_model_needs():
     [
         "Args:\n        city: Where it\n            rains.",
         "Args:\n        city (str): Where it rains.",
+        "Keyword Args:\n        city: Where it rains.",
         ":param city: Where it rains.",
+        ":keyword city: Where it rains.",
+        "@param city: Where it rains.",
+        "Parameters\n    ----------\n    town, city : str\n        Where it rains.",
         "Parameters\n    ----------\n    city : str\n        Where it rains.",
     ],
 )
@@ -77,6 +81,21 @@ def test_prose_under_a_heading_of_its_own_is_kept():
     assert "Never pay twice." in description
     assert "It cannot be undone." in description
     assert fields == {"cents": "How much."}
+
+
+def test_prose_after_numpy_parameters_is_kept():
+    def pay(cents: int):
+        """Pay a bill.
+
+        Parameters
+        ----------
+        cents : int
+            How much.
+
+        Never pay twice.
+        """
+
+    assert described(pay) == ("Pay a bill.\n\nNever pay twice.", {"cents": "How much."})
 
 
 def test_comments_describe_a_function_and_its_parameters():

@@ -125,6 +125,8 @@ EXACT = [
     (UUID, ONE, UUID(ONE)),
     (Path, "a/b", Path("a/b")),
     (bytes, "aGk=", b"hi"),
+    (Annotated[bytes, msgspec.Meta(max_length=2)], "aGk=", b"hi"),
+    (Annotated[Decimal, pydantic.Field(ge=0.1, multiple_of=0.01)], "0.1", Decimal("0.1")),
     (NewType("Id", int), 4, 4),
     (Literal[1, True], True, True),
     (Colour, "red", Colour.RED),
@@ -186,6 +188,23 @@ def test_the_schema_is_valid_and_takes_the_value(annotation, value, _):
         (int, 2.5, "The value should be an integer, not a number."),
         (int, True, "The value should be an integer, not a boolean."),
         (int, "1,000", "The value should be an integer, not a string."),
+        (
+            int,
+            "9007199254740993.0",
+            "The value should be written in digits alone, with no point or exponent.",
+        ),
+        (timedelta, 5, "The value should be a duration, written like PT1H30M."),
+        (dict[int, str], {"0": "a", "-0": "b"}, "The value has one key in two spellings."),
+        (
+            Annotated[set[int], msgspec.Meta(min_length=2)],
+            [1, 1],
+            "The value should have a length of at least 2.",
+        ),
+        (
+            Annotated[datetime, msgspec.Meta(tz=True)],
+            "2030-01-31T10:00:00",
+            "The value should end in a time zone, like Z or +01:00.",
+        ),
         (bool, 1, "The value should be a boolean, not an integer."),
         (str, 10.5, "The value should be a string, not a number."),
         (float, float("nan"), "The value should be a number, not a string."),
@@ -344,6 +363,62 @@ def test_a_made_up_default_does_not_make_a_repeated_call_look_new():
 
     for function in (refund, charge):
         assert plain(function, {"order": {"cents": "5"}}) == '{"order": {"cents": 5}}'
+
+
+def test_a_validator_may_tidy_a_call_but_not_disguise_its_repeat():
+    @dataclass
+    class Mail:
+        to: str
+
+        def __post_init__(self):
+            self.to = self.to.lower() or uuid4().hex
+
+    def send(mail: Mail): ...
+
+    assert plain(send, {"mail": {"to": "ADA"}}) == '{"mail": {"to": "ada"}}'
+    assert plain(send, {"mail": {"to": ""}}) == '{"mail": {"to": ""}}'
+
+
+def test_an_approver_sees_every_field_under_the_name_that_the_model_gave_it():
+    class Renamed(pydantic.BaseModel):
+        account: str = pydantic.Field(validation_alias="iban")
+
+    class Excluded(pydantic.BaseModel):
+        iban: str = pydantic.Field("", exclude=True)
+
+    for kind in (Renamed, Excluded):
+
+        def pay(to: kind): ...
+
+        assert plain(pay, {"to": {"iban": "NO93"}}) == '{"to": {"iban": "NO93"}}'
+
+
+def test_a_secret_default_reaches_neither_the_model_nor_the_log():
+    class Login(pydantic.BaseModel):
+        password: str = "hunter2"
+
+    def direct(api_key: str = "hunter2", dsn: str = "postgres://app:hunter2@db"): ...
+    def nested(login: Login): ...
+
+    assert plain(direct, {}) == plain(direct, {"api_key": "hunter2"}) == "{}"
+    assert plain(nested, {"login": {}}) == '{"login": {}}'
+    assert "hunter2" not in repr([tool(direct).spec, tool(nested).spec])
+    assert tool(direct).validate({})["api_key"] == "hunter2"
+
+
+@given(JSON)
+def test_plain_json_reads_the_same_beside_a_value_that_is_not(value):
+    def keep(items: list): ...
+
+    alone = tool(keep).plain({"items": [value]})["items"]
+    mixed = tool(keep).plain({"items": [value, Colour.RED]})["items"]
+    assert repr([*alone, "red"]) == repr(mixed)
+
+
+@pytest.mark.parametrize("rule", [msgspec.Meta(pattern=r"a\Z"), pydantic.Field(pattern="(")])
+def test_an_unusable_pattern_is_refused_before_any_call(rule):
+    with pytest.raises(ConfigError, match="regex"):
+        Shape(Annotated[str, rule])
 
 
 def test_a_protocol_is_refused_by_name():

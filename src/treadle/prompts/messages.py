@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from treadle.errors import ConfigError, unknown_name
 from treadle.prompts.components import flatten
+from treadle.tools.plain import jsonable
 from treadle.tools.results import truly_typed
 from treadle.types.data import encodable
 from treadle.types.messages import File, Image, Message, Part, Role, Text, ToolCall, ToolResult
@@ -52,7 +53,7 @@ def _paragraphs(items: Iterable[Any]) -> Iterable[Any]:
 
 def _part(item: object, role: str) -> Part:
     if isinstance(item, Mapping) and "type" in item:
-        item = _block(item)
+        item = _block(jsonable(item))
     if isinstance(item, str):
         item = Text(item)
     allowed: Any = {"system": Text, "user": Text | Image | File, "tool": ToolResult}.get(role, Part)
@@ -79,7 +80,7 @@ def from_dict(fields: Mapping[str, Any], call_names: Mapping[str, str]) -> Messa
             blocks = tuple(_part(item, "user") for item in flatten((content,)))
             content = ToolResult(call_id, call_names[call_id], blocks)  # type: ignore[arg-type]
         elif calls := fields.get("tool_calls"):
-            content = [content, *map(_call, calls)]
+            content = [content, *map(_call, jsonable(calls))]
         elif "content" not in fields:
             raise KeyError("content")
     except (KeyError, TypeError) as error:
@@ -90,15 +91,18 @@ def from_dict(fields: Mapping[str, Any], call_names: Mapping[str, str]) -> Messa
     return Message("system" if role == "developer" else role, content)
 
 
-def _call(fields: Mapping[str, Any]) -> ToolCall:
+def _call(fields: Any) -> ToolCall:
     from treadle.models.arguments import read_arguments
 
-    function = fields["function"]
-    written = function.get("arguments") or {}
-    if not isinstance(written, str):
-        return ToolCall(fields["id"], function["name"], dict(written))
-    arguments = read_arguments(written)
-    return ToolCall(fields["id"], function["name"], arguments, written if arguments is None else "")
+    match fields:
+        case {"id": str(id), "function": {"name": str(name)} as function}:
+            written = function.get("arguments") or {}
+            if isinstance(written, dict):
+                return ToolCall(id, name, written)
+            if isinstance(written, str):
+                arguments = read_arguments(written)
+                return ToolCall(id, name, arguments, written if arguments is None else "")
+    raise ConfigError("Each of tool_calls needs an id, and a function with a name and arguments.")
 
 
 def _block(fields: Mapping[str, Any]) -> Part:
@@ -108,7 +112,7 @@ def _block(fields: Mapping[str, Any]) -> Part:
         case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
             return Image(*_data_url(url)) if url.startswith("data:") else Image(url=url)
         case {"type": "file", "file": {"file_data": str(url)} as file}:
-            return File(*_data_url(url), name=file.get("filename"))
+            return File(*_data_url(url), name=str(file.get("filename") or "") or None)
     raise ConfigError(
         f"Cannot read a content block of type {fields['type']!r}. Use Text, Image or File."
     )
@@ -117,6 +121,6 @@ def _block(fields: Mapping[str, Any]) -> Part:
 def _data_url(url: str) -> tuple[bytes, str]:
     media_type, _, data = url.removeprefix("data:").partition(";base64,")
     try:
-        return base64.b64decode(data), media_type
+        return base64.b64decode("".join(data.split()), validate=True), media_type
     except ValueError as error:
         raise ConfigError(f"A data: URL in the prompt is not base64: {error}.") from None

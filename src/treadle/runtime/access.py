@@ -1,5 +1,6 @@
 """Scopes and rate limits."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,33 +12,31 @@ from treadle.tools import Tool
 _SCOPE = re.compile(r"tool:[^\s*]+|tools:(?:read|\*|[^\s*]+\.\*)")
 
 
-class Scope:
-    """`tool:NAME`, `tools:PREFIX.*`, `tools:read` or `tools:*`."""
+def grants(scopes: tuple[str, ...], tool: Tool) -> bool:
+    return tool.granted or _cover(scopes, tool)
 
-    def __init__(self, text: str) -> None:
-        if not isinstance(text, str) or not _SCOPE.fullmatch(text):
-            raise ConfigError(
-                f"The scope {text!r} is malformed. "
-                "Write tool:NAME, tools:PREFIX.*, tools:read or tools:*."
-            )
-        self.text = text
-        self.names_tools = text not in ("tools:read", "tools:*")
 
-    def covers(self, tool: Tool) -> bool:
-        if self.text == "tools:read":
-            return tool.read_only
-        if self.text.endswith("*"):
-            return tool.name.startswith(self.text[len("tools:") : -1])
-        return tool.name == self.text[len("tool:") :]
+def _cover(scopes: tuple[str, ...], tool: Tool) -> bool:
+    names, prefixes, reads = _parse(scopes)
+    return tool.name in names or tool.name.startswith(prefixes) or (reads and tool.read_only)
 
 
 @lru_cache(1024)
-def parse_scopes(scopes: tuple[str, ...]) -> tuple[Scope, ...]:
-    return tuple(map(Scope, scopes))
+def _parse(scopes: tuple[str, ...]) -> tuple[frozenset[str], tuple[str, ...], bool]:
+    """The names and the prefixes that they grant, and whether they grant reading."""
+    if problems := _malformed(scopes):
+        raise ConfigError("\n".join(problems))
+    names = [scope.removeprefix("tool:") for scope in scopes if scope.startswith("tool:")]
+    prefixes = [scope[len("tools:") : -1] for scope in scopes if scope.endswith("*")]
+    return frozenset(names), tuple(prefixes), "tools:read" in scopes
 
 
-def grants(scopes: tuple[str, ...], tool: Tool) -> bool:
-    return tool.granted or any(scope.covers(tool) for scope in parse_scopes(scopes))
+def _malformed(scopes: Iterable[object]) -> list[str]:
+    return [
+        f"The scope {scope!r} is malformed. Write tool:NAME, tools:PREFIX.*, tools:read or tools:*."
+        for scope in scopes
+        if not (isinstance(scope, str) and _SCOPE.fullmatch(scope))
+    ]
 
 
 def scope_problems(
@@ -45,32 +44,27 @@ def scope_problems(
     held: Iterable[str],
     own: Sequence[Tool],
     reachable: Sequence[Tool] | None,
+    limits: Iterable["RateLimit"] = (),
 ) -> list[str]:
     """All that is wrong with an agent's `declared` scopes, and with those `held` by a principal.
 
     `reachable` adds sub-agents' tools to its `own`, or is `None` if more may yet appear.
     """
-    problems, valid = [], []
-    for place, text in enumerate([*(declared or ()), *held]):
-        try:
-            scope = Scope(text)
-        except ConfigError as error:
-            problems.append(str(error))
-            continue
-        if place < len(declared or ()):
-            valid.append(text)
-            if (
-                reachable is not None
-                and scope.names_tools
-                and not any(map(scope.covers, reachable))
-            ):
-                known = ", ".join(tool.name for tool in reachable) or "none"
-                problems.append(f"The scope {text!r} matches no tool. The tools are: {known}.")
+    problems = _malformed([*(declared or ()), *held])
+    valid = tuple(scope for scope in declared or () if not _malformed([scope]))
+    if reachable is not None:
+        known = ", ".join(tool.name for tool in reachable) or "none"
+        problems += [
+            f"The scope {scope!r} matches no tool. The tools are: {known}."
+            for scope in (*valid, *(limit.scope for limit in limits))
+            if scope not in ("tools:read", "tools:*")
+            and not any(_cover((scope,), tool) for tool in reachable)
+        ]
     if declared is not None:
         problems += [
             f"The agent's scopes do not grant its tool {tool.name!r}. Add 'tool:{tool.name}'."
             for tool in own
-            if not grants(tuple(valid), tool)
+            if not grants(valid, tool)
         ]
     return problems
 
@@ -84,9 +78,12 @@ class RateLimit:
     scope: str = "tools:*"
 
     def __post_init__(self) -> None:
-        Scope(self.scope)
+        if problems := _malformed([self.scope]):
+            raise ConfigError(problems[0])
         if self.calls < 1 or self.seconds <= 0:
             raise ConfigError(f"{self} allows nothing. Use a scope or a policy to forbid a tool.")
+        if not isinstance(self.calls, int) or not math.isfinite(self.seconds):
+            raise ConfigError(f"{self} needs a whole number of calls, and finite seconds.")
 
     def covers(self, tool: Tool) -> bool:
-        return parse_scopes((self.scope,))[0].covers(tool)
+        return _cover((self.scope,), tool)

@@ -14,6 +14,7 @@ from treadle.tools.checking import Checker
 from treadle.tools.context import Context
 from treadle.tools.descriptions import describe
 from treadle.tools.plain import canonical
+from treadle.tools.redaction import check_declared
 from treadle.tools.shapes import Given, Shape
 from treadle.tools.signature import Signature, keep_local_types, parameters_of, signature_of
 from treadle.types.events import Pending
@@ -122,6 +123,10 @@ class Tool:
         """Derived on first use, and then the same object."""
         self._check_facts()
         _ = self._approval, self._reconcile  # A mistake in either shows before the first request.
+        check_declared(self.redact, self._input.schema, f"Tool {self.name!r}, redact")
+        if self.redact_result and hasattr(self, "run"):
+            returned = self._signature.output_schema or {}
+            check_declared(self.redact_result, returned, f"Tool {self.name!r}, redact_result")
         return ToolSpec(self.name, self.description, self._input.schema)
 
     @cached_property

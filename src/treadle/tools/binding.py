@@ -10,7 +10,6 @@ from treadle.tools.context import Context
 from treadle.tools.signature import is_context, parameters_of
 
 Getter = Callable[[dict[str, Any], Context], Any]
-_SCALARS = (str, int, float, bool, "str", "int", "float", "bool")
 
 
 class Binding:
@@ -23,19 +22,17 @@ class Binding:
         self._positional: list[Getter] = []
         self._named: dict[str, Getter] = {}
         self._takes_the_rest = False
-        whole_is_free = True
         for name, parameter in parameters_of(function).items():
             if parameter.kind in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL):
                 self._takes_the_rest |= parameter.kind is Parameter.VAR_KEYWORD
                 continue
             getter = _getter(parameter, names, instance)
             if getter is None:
-                if not whole_is_free or _looks_mistyped(parameter, names):
-                    raise ConfigError(
-                        f"{owner}: {unknown_name('parameter', name, names)} "
-                        "It may also take `context`, and `arguments` for all of them as a dict."
-                    )
-                getter, whole_is_free = (lambda arguments, _: dict(arguments)), False
+                # Were it handed all of them, `lambda curency: curency == "EUR"` would never ask.
+                raise ConfigError(
+                    f"{owner}: {unknown_name('parameter', name, names)} "
+                    "It may also take `context`, and `arguments` for all of them as a dict."
+                )
             if parameter.kind is Parameter.POSITIONAL_ONLY:
                 self._positional.append(getter)
             else:
@@ -56,17 +53,8 @@ def _getter(parameter: Parameter, names: Collection[str], instance: object) -> G
         return lambda _, context: context
     if name in names:
         return lambda arguments, _: arguments.get(name, default)
+    if name in ("arguments", "args"):
+        return lambda arguments, _: dict(arguments)
     if name == "self":
         return lambda *_: instance
     return None if parameter.default is Parameter.empty else lambda *_: default
-
-
-def _looks_mistyped(parameter: Parameter, names: Collection[str]) -> bool:
-    """Handed the whole dict, `lambda curency: curency == "EUR"` would never ask for approval."""
-    if parameter.name in ("arguments", "args"):
-        return False
-    from difflib import get_close_matches
-
-    return parameter.annotation in _SCALARS or bool(
-        get_close_matches(parameter.name, names, 1, 0.7)
-    )

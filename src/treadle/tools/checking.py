@@ -11,7 +11,7 @@ import msgspec
 from treadle.errors import ConfigError, ToolError
 from treadle.tools.corrections import JSON_TYPES, UNMENDED, Problem, correction, problems_in
 from treadle.tools.plain import if_plain, jsonable
-from treadle.tools.schemas import Schema, referent, with_guarded_unions, without_remote_links
+from treadle.tools.schemas import Schema, modernised, parts_of, with_guarded_unions
 from treadle.types.data import encodable
 
 MAX_NESTING = 64
@@ -35,8 +35,12 @@ class Checker:
             )
         checker = cls({"type": "object", **jsonable(schema or {"properties": {}})}, owner)
         if checker._flat is None:
-            _ = checker._validator
+            checker.compile()
         return checker
+
+    def compile(self) -> None:
+        """Find any mistake in the schema now, rather than at the first call."""
+        _ = self._compiled
 
     def convert(self, value: Any) -> Any:
         """Like `check`, with the schema's defaults filled in."""
@@ -51,7 +55,7 @@ class Checker:
             return dict(value)
         for _ in range(_MENDING_ROUNDS):
             value = _copied(value)
-            if self._validator.is_valid(value):
+            if self.accepts(value):
                 return value
             explainer, schema = self._explainer
             problems = problems_in(explainer.iter_errors(value), schema)
@@ -62,10 +66,10 @@ class Checker:
         raise correction(problems)
 
     def accepts(self, value: Any) -> bool:
-        return self._fits_flat(value) or bool(self._validator.is_valid(value))
+        return self._fits_flat(value) or bool(self._compiled[0].is_valid(value))
 
     def with_defaults(self, value: Any) -> Any:
-        return self._filled(value, self.schema, 0) if self._has_defaults else value
+        return self._filled(value, [self.schema]) if self._has_defaults else value
 
     @cached_property
     def _has_defaults(self) -> bool:
@@ -86,61 +90,52 @@ class Checker:
         return value.keys() >= self._required
 
     @cached_property
-    def _validator(self) -> Any:
-        return self._compile(self.schema)
-
-    @cached_property
-    def _explainer(self) -> tuple[Any, Schema]:
-        """The validator that lists errors, and the schema that their paths are in."""
-        if "$ref" in repr(self.schema):
-            with suppress(ConfigError):  # A reference that points into a member of a union.
-                return self._compile(guarded := with_guarded_unions(self.schema)), guarded
-        return self._validator, self.schema
-
-    def _compile(self, schema: Schema) -> Any:
-        import jsonschema_rs as library
-
-        options: dict[str, Any] = {"offline": True, "validate_formats": False, "mask": "it"}
+    def _compiled(self) -> tuple[Any, Schema]:
         try:
-            return library.validator_for(schema, **options)
+            return _validator_for(self.schema), self.schema
         except ValueError as error:
             # Many schemas are in an older draft without saying so, or refer to other documents.
-            local = without_remote_links(schema)
-            for draft in ("Draft202012", "Draft201909", "Draft4"):
-                with suppress(ValueError):
-                    return getattr(library, f"{draft}Validator")(local, **options)
+            # An older draft's validator would take them, and ignore every newer keyword.
+            with suppress(ValueError):
+                return _validator_for(modern := modernised(self.schema)), modern
             place = "/".join(map(str, getattr(error, "instance_path", ()))) or "its root"
             cause = str(error).partition("\n")[0]
             raise ConfigError(
                 f"{self._owner or 'A type'} has an invalid JSON Schema, at {place}: {cause}"
             ) from None
 
-    def _filled(self, value: Any, schema: Any, hops: int) -> Any:
-        if type(value) not in (dict, list) or type(schema) is not dict or hops > MAX_NESTING:
+    @cached_property
+    def _explainer(self) -> tuple[Any, Schema]:
+        """The validator that lists errors, and the schema that their paths are in."""
+        if "$ref" in repr(schema := self._compiled[1]):
+            with suppress(ValueError):  # A reference that points into a member of a union.
+                return _validator_for(guarded := with_guarded_unions(schema)), guarded
+        return self._compiled
+
+    def _filled(self, value: Any, schemas: list[Any]) -> Any:
+        if type(value) not in (dict, list) or not (parts := parts_of(schemas, self.schema)):
             return value
-        for part in self._parts(schema):
-            value = self._filled(value, part, hops + 1)
         if type(value) is list:
-            return [self._filled(item, schema.get("items"), 0) for item in value]
-        fields = schema.get("properties", {})
-        filled = {
-            name: self._filled(item, fields.get(name), 0) if type(item) in (dict, list) else item
-            for name, item in value.items()
-        }
-        for name, field in fields.items():
-            if name in filled or type(field) is not dict or "default" not in field:
-                continue
-            if field["default"] is not None or type(field.get("type")) is not str:
-                filled[name] = _copied(field["default"])
+            items = [part.get("items") for part in parts]
+            return [self._filled(item, items) for item in value]
+        layouts = [part["properties"] for part in parts if type(part.get("properties")) is dict]
+        filled = dict(value)
+        for name, item in value.items():
+            if type(item) in (dict, list):
+                filled[name] = self._filled(item, [fields.get(name) for fields in layouts])
+        for fields in layouts:
+            for name, field in fields.items():
+                if name in filled or type(field) is not dict or "default" not in field:
+                    continue
+                if field["default"] is not None or type(field.get("type")) is not str:
+                    filled[name] = jsonable(field["default"])
         return filled
 
-    def _parts(self, schema: Schema) -> list[Any]:
-        """Other schemas that certainly describe the same object or array."""
-        parts = list(schema.get("allOf", ()))
-        members = [member for member in schema.get("anyOf", ()) if member != {"type": "null"}]
-        if len(members) == 1:
-            parts += members
-        return [*parts, referent(schema, self.schema)]
+
+def _validator_for(schema: Schema) -> Any:
+    from jsonschema_rs import validator_for
+
+    return validator_for(schema, offline=True, validate_formats=False, mask="it")
 
 
 def _mend(holder: list[Any], problem: Problem) -> bool:

@@ -71,7 +71,10 @@ def mapping(key: Node, key_checker: LateChecker, item: Node) -> Node:
 
     def build(value: dict[str, Any]) -> Any:
         keys = value if keys_are_text else _each(repeat(build_key), ((n, n) for n in value))
-        return dict(zip(keys, _each(repeat(item.build), value.items()), strict=True))
+        built = dict(zip(keys, _each(repeat(item.build), value.items()), strict=True))
+        if len(built) < len(value):
+            raise Invalid("has one key in two spellings")
+        return built
 
     return Node(schema, build)
 

@@ -8,12 +8,13 @@ from itertools import islice, takewhile
 from types import CodeType
 from typing import Any
 
-_HEADING = r"(?:Args|Arguments|Parameters|Params|Attributes)"
+_HEADING = r"(?:(?:Keyword )?Arg(?:ument)?s|Parameters|Params|Attributes)"
+_NUMPY_LINE = r"(?:\**\w+(?:, *\w+)*(?: *:.*)?|[ \t].*)?\n(?!-{3})"
 # Where each style lists parameters, under the name that docstring-parser has for it.
 _PARAMETERS = (
     rf"(?m)(?P<GOOGLE>^{_HEADING}:[ \t]*\n(?:(?:[ \t].*)?\n)+)"
-    rf"|(?P<NUMPYDOC>^{_HEADING}[ \t]*\n-+[ \t]*\n(?:(?!.+\n-{{3}}).*\n)+)"
-    r"|(?P<REST>(?:^:(?:param|parameter|arg|argument|type) .*\n(?:[ \t].*\n)*)+)"
+    rf"|(?P<NUMPYDOC>^{_HEADING}[ \t]*\n-+[ \t]*\n(?:{_NUMPY_LINE})+)"
+    r"|(?P<REST>(?:^:(?:param|parameter|arg|argument|key|keyword|type) .*\n(?:[ \t].*\n)*)+)"
     r"|(?P<EPYDOC>(?:^@(?:param|type) .*\n(?:[ \t].*\n)*)+)"
 )
 _DIRECTIVE = r"#\s*(?:!|-\*-|noqa\b|(?:type|pragma|pylint|pyright|ruff|fmt|mypy):|[-=#*%]{2})"
@@ -49,9 +50,10 @@ def _parse(docstring: str) -> tuple[str, dict[str, str]]:
     def take_out(section: re.Match[str]) -> str:
         from docstring_parser import DocstringStyle, ParseError, parse
 
+        # The parser strips the indentation of every line but the first.
+        listed = "\n" + section[0].removeprefix("Keyword ")
         try:
-            # The parser strips the indentation of every line but the first.
-            entries = parse(f"\n{section[0]}", DocstringStyle[section.lastgroup or ""]).params
+            entries = parse(listed, DocstringStyle[section.lastgroup or ""]).params
         except ParseError:
             entries = []
         for entry in entries:

@@ -2,7 +2,7 @@
 
 import json
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from datetime import date, datetime, time, timedelta
 from enum import Enum
 from typing import Any, NamedTuple
@@ -35,6 +35,12 @@ def _parsed(schema: Schema, parse: Callable[[Any], Any], wanted: str) -> Node:
     return Node(schema, build)
 
 
+def _integer(number: int | float) -> int:
+    if type(number) is float and abs(number) >= 2**53:  # Its last digits have been lost.
+        raise Invalid("should be written in digits alone, with no point or exponent")
+    return int(number)
+
+
 def _formatted(format: str, parse: Callable[[Any], Any], wanted: str) -> Node:
     return _parsed({"type": "string", "format": format}, parse, wanted)
 
@@ -45,7 +51,7 @@ BUILT_IN: dict[type, Node] = {
     type(None): NULL,
     str: Node({"type": "string"}),
     bool: Node({"type": "boolean"}),
-    int: Node({"type": "integer"}, int),
+    int: Node({"type": "integer"}, _integer),
     float: _parsed({"type": "number"}, float, "a smaller number"),
     date: _formatted("date", date.fromisoformat, "a real date, written like 2030-01-31"),
     time: _formatted("time", time.fromisoformat, "a time, written like 14:30:00"),
@@ -54,7 +60,7 @@ BUILT_IN: dict[type, Node] = {
     ),
     timedelta: _formatted(
         "duration",
-        lambda text: msgspec.convert(text, timedelta, strict=False),
+        lambda text: msgspec.convert(text, timedelta),
         "a duration, written like PT1H30M",
     ),
     bytes: _parsed(
@@ -63,15 +69,18 @@ BUILT_IN: dict[type, Node] = {
         "base64",
     ),
 }
-# The schema's keyword for each attribute of `msgspec.Meta` and of annotated-types.
+# For each attribute of `msgspec.Meta` and of annotated-types: the schema's keyword, and the test.
 _BOUNDS = {
     "ge": ("minimum", operator.ge),
     "le": ("maximum", operator.le),
     "gt": ("exclusiveMinimum", operator.gt),
     "lt": ("exclusiveMaximum", operator.lt),
     "multiple_of": ("multipleOf", lambda value, step: not value % step),
+    "min_length": ("minLength", lambda value, n: not isinstance(value, Sized) or len(value) >= n),
+    "max_length": ("maxLength", lambda value, n: not isinstance(value, Sized) or len(value) <= n),
 }
-CONSTRAINTS = (*_BOUNDS, "min_length", "max_length", "pattern", "description", "examples")
+_UNITS = {"string": "Length", "array": "Items", "object": "Properties"}
+CONSTRAINTS = (*_BOUNDS, "tz", "pattern", "description", "examples")
 
 
 def leaf(cls: Any) -> Node | None:
@@ -86,7 +95,7 @@ def leaf(cls: Any) -> Node | None:
             return _formatted("uuid", cls, "a UUID")
         case "pathlib", _:
             return _parsed({"type": "string"}, cls, "a path")
-        case "ipaddress" | "fractions", name:
+        case "ipaddress", name:
             return _parsed({"type": "string"}, cls, f"a valid {name}")
     for base in (str, int, float):
         if issubclass(cls, base):
@@ -116,34 +125,40 @@ def choice(members: Iterable[Any]) -> Node:
 def constrained(node: Node, facts: dict[str, Any]) -> Node:
     """Add what is in `CONSTRAINTS` to a node."""
     members = [node.schema, *node.schema.get("anyOf", ())]
-    types = {member.get("type") for member in members} - {None, "null"}
-    units = {"string": "Length", "array": "Items", "object": "Properties"}
+    # The length of base64 is not that of its bytes.
+    types = {each.get("contentEncoding") or each.get("type") for each in members} - {None, "null"}
     schema = dict(node.schema)
-    bounds = []
+    # What a schema cannot bound: a date, a Decimal sent as text, a set less its repeats.
+    tests: list[tuple[Callable[[Any, Any], Any], Any, str]] = []
     for fact, limit in facts.items():
         if fact in _BOUNDS:
             keyword, holds = _BOUNDS[fact]
-            if isinstance(limit, int | float):
+            if fact.endswith("_length"):
+                schema |= {fact[:3] + unit: limit for name, unit in _UNITS.items() if name in types}
+            elif isinstance(limit, int | float):
                 schema[keyword] = limit
-            # A schema puts no bound on a date, or on a Decimal that comes as a string.
-            if keyword not in schema or not types <= {"integer", "number"}:
-                bounds.append((holds, limit, "should " + RULES[keyword].format(limit)))
-        elif fact.endswith("_length"):
-            schema |= {fact[:3] + unit: limit for name, unit in units.items() if name in types}
+            if keyword not in schema or not types or not types <= {"integer", "number"}:
+                tests.append((holds, limit, RULES[keyword].format(limit)))
+        elif fact == "tz":
+            wanted = "end in a time zone, like Z or +01:00" if limit else "have no time zone"
+            tests.append((lambda value, aware: bool(value.tzinfo) is aware, bool(limit), wanted))
         else:
             schema[fact] = jsonable(getattr(limit, "pattern", limit))
 
     def build(value: Any) -> Any:
         built = node.build(value)
-        for holds, limit, complaint in bounds if built is not None else ():
+        for holds, limit, wanted in tests if built is not None else ():
+            if type(limit) is float and type(built).__name__ == "Decimal":
+                limit = type(built)(str(limit))  # The float 0.1 is a little more than a tenth.
             try:
-                if not holds(built, limit):
-                    raise Invalid(complaint)
-            except (TypeError, ArithmeticError):  # Such as a time with no zone against one with.
-                raise Invalid(complaint) from None
+                is_within = holds(built, limit)
+            except (TypeError, ArithmeticError, AttributeError):  # They cannot be compared.
+                is_within = False
+            if not is_within:
+                raise Invalid(f"should {wanted}")
         return built
 
-    return Node(schema, build if bounds else node.build)
+    return Node(schema, build if tests else node.build)
 
 
 def _finite(number: Any) -> Any:

@@ -18,7 +18,7 @@ _HOLDS_NAMED = ("properties", "patternProperties")
 _HOLDS_LISTED = ("anyOf", "oneOf", "allOf", "prefixItems")
 _HOLDS_ONE = ("items", "additionalProperties", "propertyNames", "not")
 # Keys and types of pydantic-core's schemas.
-_RUNS_CODE = r"'function-|'post_init': (?!False)|'custom_init': True"
+_RUNS_CODE = r"'function-|'post_init': (?!False)|'custom_init': True|'\w+_alias'"
 _DIFFERS_FROM_JSON = r"'default_factory': (?!<class '(list|dict|set)'>)|'serialization_exclude"
 
 
@@ -41,8 +41,9 @@ def pydantic_node(annotation: Any, define: Define, habits: Habits) -> Node:
     try:
         adapter = pydantic.TypeAdapter(annotation)
         written = adapter.json_schema()
-    except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
-        raise ConfigError(f"pydantic has no JSON Schema for it: {error.message}") from None
+    except Exception as error:  # Its own errors, its core's, and that of a missing extra.
+        cause = getattr(error, "message", error)
+        raise ConfigError(f"pydantic has no JSON Schema for it: {cause}") from None
     definitions = written.pop("$defs", {})
     core = repr(adapter.core_schema)
     habits.runs_code |= bool(re.search(_RUNS_CODE, core))

@@ -41,11 +41,11 @@ class Habits(msgspec.Struct):
     """What a signature's types do, such that its typed arguments may not identify a call."""
 
     runs_code: bool = False
-    """A user's validator or `__post_init__` has a hand in the values."""
+    """A user's validator, alias or `__post_init__` has a hand in the values."""
     differs_from_json: bool = False
     """A record gains a made-up or secret default, or hides a field when it is dumped."""
-    private_defaults: set[str] = msgspec.field(default_factory=set)
-    """The parameters whose own default is made up or secret."""
+    private_defaults: dict[str, Any] = msgspec.field(default_factory=dict)
+    """The parameters' own defaults that are made up or secret."""
 
 
 def resolve(annotation: Any, module: dict[str, Any], local_types: Mapping[str, Any]) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from treadle.errors import ConfigError, unknown_name
 from treadle.tools.plain import MAX_DEPTH, if_plain
 
 HIDDEN = "[redacted]"
@@ -46,9 +47,25 @@ def without_fields(value: Any, declared: Sequence[str]) -> Any:
     return _Hider(declared, secrets=False).visit(value, 0)
 
 
+def check_declared(declared: Sequence[str], schema: dict[str, Any], owner: str) -> None:
+    """A mistyped name would hide nothing. Any other may be in a free dictionary, or in text."""
+    for name in _names(declared):
+        from difflib import get_close_matches
+
+        fields = schema.get("properties", {})
+        quoted = map(_letters, re.findall(r"'([^']*)': ", repr(schema)))
+        is_absent = "." not in name and _letters(name) not in quoted
+        if is_absent and get_close_matches(name, fields, 1, 0.75):
+            raise ConfigError(f"{owner}: {unknown_name('field', name, fields)}")
+
+
 def holds_secret(name: str, default: Any) -> bool:
     """Whether a default, as in `api_key: str = os.environ[...]`, is to be kept private."""
     return bool(default) and redacted({name: default}) != {name: default}
+
+
+def _names(declared: Sequence[str]) -> Sequence[str]:
+    return [declared] if isinstance(declared, str) else declared
 
 
 @lru_cache(maxsize=4096)
@@ -67,8 +84,8 @@ def _letters(name: str) -> str:
 
 class _Hider:
     def __init__(self, declared: Sequence[str], secrets: bool) -> None:
-        names = [declared] if isinstance(declared, str) else declared
         # A path such as `card.number` hides `number` everywhere, which errs on the safe side.
+        names = _names(declared)
         self._declared = {_letters(part) for name in names for part in (name, name.split(".")[-1])}
         self._secrets = secrets
 

@@ -2,34 +2,55 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import reduce
-from operator import getitem
 from typing import Any
+from urllib.parse import unquote
 
 Schema = dict[str, Any]
 _ORIGINAL = "as-written"
 
 
-def referent(schema: Schema, root: Schema) -> Schema | None:
+def parts_of(schemas: list[Any], root: Schema) -> list[Schema]:
+    """These schemas, and the others that certainly describe the same object or array."""
+    parts: dict[int, Schema] = {}
+    for schema in (waiting := list(schemas)):
+        if type(schema) is dict and id(schema) not in parts:
+            parts[id(schema)] = schema
+            members = [member for member in schema.get("anyOf", ()) if member != {"type": "null"}]
+            waiting += [*schema.get("allOf", ()), *(members if len(members) == 1 else ())]
+            waiting.append(_referent(schema, root))
+    return list(parts.values())
+
+
+def _referent(schema: Schema, root: Schema) -> Schema | None:
     """What a schema's `$ref` points at, if that is within the same document."""
     pointer = schema.get("$ref")
-    if isinstance(pointer, str) and pointer.startswith("#"):
-        with suppress(LookupError, TypeError):
-            found: Any = reduce(getitem, pointer.split("/")[1:], root)
-            return found if isinstance(found, dict) else None
+    if not isinstance(pointer, str) or pointer.partition("/")[0] != "#":
+        return None
+    found: Any = root
+    with suppress(LookupError, TypeError, ValueError):
+        for step in unquote(pointer).split("/")[1:]:
+            name = step.replace("~1", "/").replace("~0", "~")
+            found = found[int(name) if type(found) is list else name]
+        return found if type(found) is dict else None
     return None
 
 
-def without_remote_links(schema: Any) -> Any:
-    """What other documents describe goes unchecked, since they are never fetched."""
-    return _rewritten(
-        schema,
-        lambda part: {
-            key: item
-            for key, item in part.items()
-            if key not in ("$ref", "$schema") or not isinstance(item, str) or item.startswith("#")
-        },
-    )
+def modernised(schema: Any) -> Any:
+    """In today's draft, without links to other documents, which are never fetched."""
+
+    def change(part: Schema) -> Schema:
+        for key in ("$ref", "$schema", "$id"):
+            # An `$id` is the other way round: older drafts let it be a bare fragment.
+            if isinstance(link := part.get(key), str) and link.startswith("#") == (key == "$id"):
+                del part[key]
+        for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+            if type(part.get(flag)) is bool and part.pop(flag) and bound in part:
+                part[flag] = part.pop(bound)
+        if isinstance(part.get("items"), list):
+            part |= {"prefixItems": part["items"], "items": part.pop("additionalItems", True)}
+        return part
+
+    return _rewritten(schema, change)
 
 
 def opened(schema: Any) -> Any:
@@ -46,7 +67,7 @@ def with_guarded_unions(root: Schema) -> Any:
     """
 
     def whole(member: Any) -> Schema:
-        return (referent(member, root) or member) if isinstance(member, dict) else {}
+        return (_referent(member, root) or member) if isinstance(member, dict) else {}
 
     def guarded(member: Any) -> Any:
         outline = _outline(whole(member))

@@ -47,6 +47,8 @@ class Shape:
         self._build = root.build
         self._habits = compiler.habits if is_signature and compiler.habits != Habits() else None
         self._checker = Checker(self.schema, annotation.owner if is_signature else repr(annotation))
+        if "'pattern'" in repr(self.schema):
+            self._checker.compile()  # Not every pattern of Python's is one of JSON Schema's.
 
     def convert(self, value: Any) -> Any:
         """The typed value for some JSON. A `ToolError` says what to correct."""
@@ -65,15 +67,19 @@ class Shape:
         as_sent = canonical(self._checker.with_defaults(sent))
         if habits.differs_from_json:
             return as_sent
-        unsent = habits.private_defaults - sent.keys()
+        defaults = habits.private_defaults.items()
+        private = [name for name, it in defaults if name not in sent or built[name] == it]
 
         def read_off(typed: dict[str, Any]) -> dict[str, Any]:
-            return canonical({name: it for name, it in typed.items() if name not in unsent})
+            return canonical({name: it for name, it in typed.items() if name not in private})
 
         plain = read_off(built)
-        # Only a second run shows whether a user's validator tidies values or invents them.
-        invented = habits.runs_code and plain != as_sent and plain != read_off(self._build(sent))
-        return as_sent if invented else plain
+        if not habits.runs_code or plain == as_sent:
+            return plain
+        # Under other names, a field would escape `redact`. And only a second run shows whether a
+        # validator tidies values or invents them.
+        is_faithful = self._checker.accepts(plain) and plain == read_off(self._build(sent))
+        return plain if is_faithful else as_sent
 
 
 class _Compiler:
@@ -182,17 +188,18 @@ class _Compiler:
             is_private = factory not in _EMPTY_FACTORIES
         elif default is MISSING:
             return schema, build, None
-        elif isinstance(default, str | int | float | Enum | list | tuple | dict):
-            shown = jsonable(default)
+        else:
+            shown = None if isinstance(default, abc.Iterator) else jsonable(default)
             is_private = holds_secret(field.name, shown)
-            if not is_private and shown not in ([], {}):
+            if not isinstance(default, str | int | float | Enum | list | tuple | dict):
+                # A time or a UUID that was made at import differs from process to process.
+                is_private |= hasattr(default, "isoformat") or hasattr(default, "urn")
+            elif not is_private and shown not in ([], {}):
                 schema = schema | {"default": shown}
-        else:  # A time or a UUID that was made at import differs from process to process.
-            is_private = hasattr(default, "isoformat") or hasattr(default, "urn")
         if is_private and self._open:
             self.habits.differs_from_json = True
         elif is_private:
-            self.habits.private_defaults.add(field.name)
+            self.habits.private_defaults[field.name] = default
         return schema, build, factory or (lambda: default)
 
     def _class(self, annotation: Any, cls: type, args: tuple[Any, ...]) -> Node | None:
