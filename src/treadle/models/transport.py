@@ -229,7 +229,8 @@ class _Large(aiohttp.Payload):
         return b"".join(self._value).decode(encoding, errors)
 
     async def write(self, writer: AbstractStreamWriter) -> None:
-        for view in map(memoryview, self._value):
+        for piece in self._value:
+            view = memoryview(piece)
             for at in range(0, len(view), _SLICE):
                 await writer.write(view[at : at + _SLICE])
 
