@@ -194,6 +194,11 @@ def test_the_schema_is_valid_and_takes_the_value(annotation, value, _):
             "The value should be written in digits alone, with no point or exponent.",
         ),
         (timedelta, 5, "The value should be a duration, written like PT1H30M."),
+        (
+            dict[Colour, int],
+            dict.fromkeys(map(str, range(20_000)), 1),
+            'The value has a key that does not fit {"enum": ["red", "blue"], "type": "string"}.',
+        ),
         (dict[int, str], {"0": "a", "-0": "b"}, "The value has one key in two spellings."),
         (
             Annotated[set[int], msgspec.Meta(min_length=2)],

@@ -11,7 +11,7 @@ import msgspec
 from treadle.errors import ConfigError, ToolError
 from treadle.tools.corrections import JSON_TYPES, UNMENDED, Problem, correction, problems_in
 from treadle.tools.plain import if_plain, jsonable
-from treadle.tools.schemas import Schema, modernised, parts_of, with_guarded_unions
+from treadle.tools.schemas import Schema, for_explaining, modernised, parts_of
 from treadle.types.data import encodable
 
 MAX_NESTING = 64
@@ -107,9 +107,8 @@ class Checker:
     @cached_property
     def _explainer(self) -> tuple[Any, Schema]:
         """The validator that lists errors, and the schema that their paths are in."""
-        if "$ref" in repr(schema := self._compiled[1]):
-            with suppress(ValueError):  # A reference that points into a member of a union.
-                return _validator_for(guarded := with_guarded_unions(schema)), guarded
+        with suppress(ValueError):  # A reference that points into a member of a union.
+            return _validator_for(schema := for_explaining(self._compiled[1])), schema
         return self._compiled
 
     def _filled(self, value: Any, schemas: list[Any]) -> Any:

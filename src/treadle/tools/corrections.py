@@ -128,6 +128,8 @@ def _read(error: Any, root: dict[str, Any]) -> Iterator[Problem]:
         advice = f"The fields are: {known}" if known else "Leave it out"
         for name in facts["unexpected"]:
             yield Problem((*path, name), f"is not a known field. {advice}")
+    elif kind == "not" and (keys := _rule_for_keys(facts["schema"])) is not None:
+        yield Problem(path, f"has a key that does not fit {json.dumps(keys):.300}")
     elif kind in RULES:
         yield Problem(path, "should " + RULES[kind].format(*facts.values()))
     elif error.schema_path[-1:] == ["additionalProperties"] and isinstance(error.instance, dict):
@@ -162,6 +164,14 @@ def _either(problems: list[Problem]) -> Problem:
     first.types = list(dict.fromkeys(name for problem in problems for name in problem.types))
     first.options = [option for problem in problems for option in problem.options]
     return first
+
+
+def _rule_for_keys(negated: Any) -> Any:
+    """Undo what `for_explaining` does to `propertyNames`."""
+    match negated:
+        case {"not": {"propertyNames": rule}}:
+            return rule
+    return None
 
 
 def _fields_at(root: dict[str, Any], error: Any) -> dict[str, Any]:

@@ -56,7 +56,10 @@ def check_declared(declared: Sequence[str], schema: dict[str, Any], owner: str) 
         quoted = map(_letters, re.findall(r"'([^']*)': ", repr(schema)))
         is_absent = "." not in name and _letters(name) not in quoted
         if is_absent and get_close_matches(name, fields, 1, 0.75):
-            raise ConfigError(f"{owner}: {unknown_name('field', name, fields)}")
+            raise ConfigError(
+                f"{owner}: {unknown_name('field', name, fields)} "
+                f"If it is meant, write it as a path, such as 'data.{name}'."
+            )
 
 
 def holds_secret(name: str, default: Any) -> bool:

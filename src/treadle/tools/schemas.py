@@ -59,8 +59,21 @@ def opened(schema: Any) -> Any:
     return _rewritten(schema, lambda part: dict(pair for pair in part.items() if pair != closed))
 
 
-def with_guarded_unions(root: Schema) -> Any:
-    """The same meaning, but the errors of a recursive union take no exponential time to list.
+def for_explaining(schema: Schema) -> Any:
+    """The same meaning, in a form whose errors the validator lists quickly."""
+
+    def judge_keys_together(part: Schema) -> Schema:
+        if "propertyNames" in part:  # The error of each bad key would hold a copy of the object.
+            together = {"not": {"not": {"propertyNames": part.pop("propertyNames")}}}
+            part["allOf"] = [*part.get("allOf", ()), together]
+        return part
+
+    schema = _rewritten(schema, judge_keys_together)
+    return _with_guarded_unions(schema) if "$ref" in repr(schema) else schema
+
+
+def _with_guarded_unions(root: Schema) -> Any:
+    """Otherwise the errors of a recursive union take exponential time to list.
 
     A member is entered only if its outline fits. If no member of an `anyOf` takes a value and
     several outlines fit, only the first that may lead deeper is entered.
