@@ -43,7 +43,7 @@ async def follow(
         while unread and unread[0].seq <= until:
             event = unread.popleft()
             after, last_id = event.seq, event.id
-            if isinstance(event, Replied | Interrupted | TurnEnded):
+            if isinstance(event, (Replied, Interrupted, TurnEnded)):
                 closed = after
             yield event
 

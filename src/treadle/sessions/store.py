@@ -154,9 +154,15 @@ def numbered(
     events: Sequence[Event], unseen: Sequence[Event], after: int, exclusive: bool
 ) -> list[Event]:
     """What an append writes, given the events past `after` that it read under its lock."""
-    if not events or (unseen and (exclusive or any(event.id == events[0].id for event in unseen))):
-        return []  # The precondition failed, or this is a retry of an append that landed.
-    return [replace(event, seq=seq) for seq, event in enumerate(events, after + len(unseen) + 1)]
+    seq, new = after, []
+    if unseen:
+        if exclusive or (events and any(event.id == events[0].id for event in unseen)):
+            return []  # The precondition failed, or this is a retry of an append that landed.
+        seq += len(unseen)
+    for event in events:  # Cheaper than a comprehension, for the usual one or two.
+        seq += 1
+        new.append(replace(event, seq=seq))
+    return new
 
 
 def superseded(session: SessionId) -> SessionBusy:

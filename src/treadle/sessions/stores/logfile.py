@@ -35,7 +35,23 @@ class _Header(msgspec.Struct):
     session: str = ""
 
 
+class _Stamped(msgspec.Struct):
+    id: str
+    at: float
+
+
 _decode_header = msgspec.json.Decoder(_Header).decode
+
+
+def _event(text: bytes) -> Event:
+    """A line that has lost its id or time is damaged: each read would make another up."""
+    event = decode(text)
+    if text.rfind(event.id.encode()) < 0 or text.rfind(b'"at"') < 0:
+        try:
+            msgspec.json.decode(text, type=_Stamped)
+        except ValueError as error:
+            raise StoreError(f"not an event ({error})") from error
+    return event
 
 
 def file_name(session: str) -> str:
@@ -108,7 +124,7 @@ class LogFile:
             if not (text := line.strip(_BLANK)):
                 continue
             try:
-                event = decode(text)
+                event = _event(text)
             except StoreError as error:
                 if self._torn(end, text, b'{"type":"'):
                     continue
@@ -159,7 +175,7 @@ class LogFile:
         for end, line in lines:
             if end <= self._end and (first in line or second in line):
                 try:
-                    event = decode(line.strip(_BLANK))
+                    event = _event(line.strip(_BLANK))
                 except StoreError as error:
                     raise self._damage(end, error) from error
                 if type(event) in (one, other):

@@ -41,16 +41,19 @@ class MemoryStore(Store):
         with self._lock:
             if claim and self._claims.get(session) != claim:
                 raise superseded(session)
-            log = self._logs.get(session, [])
+            log = self._logs.get(session) or self._begin(session, events, after)
             if len(log) < after:
                 raise deleted(session)
-            if events and not log:
-                check_id(session)
-                self._logs[session] = log
-                if parent := _parent(events):
-                    self._children.setdefault(parent, set()).add(session)
             log += numbered(events, log[after:], after, exclusive)
             return log[after:]
+
+    def _begin(self, session: SessionId, events: Sequence[Event], after: int) -> list[Event]:
+        if after or not events:
+            return []
+        check_id(session)
+        if parent := _parent(events):
+            self._children.setdefault(parent, set()).add(session)
+        return self._logs.setdefault(session, [])
 
     async def claim(self, session: SessionId) -> Claim | None:
         with self._lock:

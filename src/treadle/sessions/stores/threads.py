@@ -91,14 +91,19 @@ class _Threads(ABC, Generic[R]):
 
     def _next(self, inbox: Inbox) -> Job | Literal["wake", "stop"]:
         while True:
-            with suppress(Empty):
+            try:
                 return inbox.get(timeout=IDLE_SECONDS)
-            if self.lock.acquire(blocking=False):  # Whoever holds it has work for us, or a stop.
-                if idle := inbox.empty():
-                    self._threads.discard(current_thread())
-                self.lock.release()
-                if idle:
+            except Empty:
+                if self._may_leave(inbox):
                     return "stop"
+
+    def _may_leave(self, inbox: Inbox) -> bool:
+        if not self.lock.acquire(blocking=False):  # Whoever holds it has work for us, or a stop.
+            return False
+        if idle := inbox.empty():
+            self._threads.discard(current_thread())
+        self.lock.release()
+        return idle
 
     @abstractmethod
     def _serve(self, inbox: Inbox, resource: R) -> None: ...
@@ -131,27 +136,32 @@ class Pool(_Threads[Runner]):
             inbox.put("stop")  # For the next thread.
 
     def _serve_batch(self, inbox: Inbox, runner: Runner) -> bool:
-        taken = [self._next(inbox)]
-        while len(taken) < self._batch and taken[-1] != "stop" and not inbox.empty():
-            taken.append(inbox.get())
-        jobs = [job for job in taken if isinstance(job, Job)]
+        jobs: list[Job] = []
+        taken = self._next(inbox)
+        while isinstance(taken, Job):
+            jobs.append(taken)
+            if len(jobs) == self._batch or inbox.empty():
+                break
+            taken = inbox.get()
         try:
-            if jobs:
-                runner.run(jobs)
+            runner.run(jobs)
         except Exception as error:
             for job in jobs:
                 job.error = error
         self._unfinished.difference_update(jobs)
-        for loop in {job.done.get_loop() for job in jobs}:
+        by_loop: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
+        for job in jobs:
+            by_loop.setdefault(job.done.get_loop(), []).append(job.done)
+        for loop, futures in by_loop.items():
             with suppress(RuntimeError):  # The loop has closed, so nobody waits.
-                loop.call_soon_threadsafe(_finish, loop, jobs)
-        return taken[-1] != "stop"
+                loop.call_soon_threadsafe(_finish, futures)
+        return taken != "stop"
 
 
-def _finish(loop: asyncio.AbstractEventLoop, jobs: list[Job]) -> None:
-    for job in jobs:
-        if job.done.get_loop() is loop and not job.done.done():
-            job.done.set_result(None)
+def _finish(futures: list[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)
 
 
 class Ticker(_Threads[Chore]):
