@@ -116,7 +116,7 @@ def test_two_skills_cannot_share_a_name(tmp_path):
 def skill(tmp_path):
     folder = write(tmp_path / "refunds" / "SKILL.md").parent
     write(folder / "forms" / "a.txt", "\ufeffForm A")
-    write(folder / "logo.png", b"\x89PNG")
+    write(folder / "logo.png", b"\x89PNG\r\n\x1a\n")
     write(folder / ".env", "secret")
     (folder / "link").symlink_to(write(tmp_path / "outside.txt", "secret"))
     (folder / "up").symlink_to(tmp_path)
@@ -126,7 +126,7 @@ def skill(tmp_path):
 def test_resources_are_listed_and_read(skill):
     assert skill.instructions.endswith("Resources of this skill:\n- logo.png\n- forms/a.txt")
     assert skill.read("./forms/a.txt") == skill.read("forms\\a.txt") == "Form A"
-    assert skill.read("logo.png") == Image(b"\x89PNG", "image/png", name="logo.png")
+    assert skill.read("logo.png") == Image(b"\x89PNG\r\n\x1a\n", "image/png", name="logo.png")
 
 
 @pytest.mark.parametrize(

@@ -5,23 +5,18 @@ from collections.abc import Container, Iterable, Iterator
 from itertools import islice
 from pathlib import Path, PureWindowsPath
 
+from msgspec.structs import replace
+
 from treadle.errors import ConfigError, ToolError, unknown_name
 from treadle.tools.base import Tool
 from treadle.tools.context import Context
 from treadle.tools.function import tool
+from treadle.tools.results import media_in
 from treadle.types.messages import File, Image
 
 MAX_SKILL_BYTES = 1_000_000
 MAX_RESOURCE_BYTES = 5_000_000
 MAX_LISTED_RESOURCES = 100
-
-_IMAGE_TYPES = {
-    ".gif": "image/gif",
-    ".jpeg": "image/jpeg",
-    ".jpg": "image/jpeg",
-    ".png": "image/png",
-    ".webp": "image/webp",
-}
 
 
 class Skill:
@@ -81,10 +76,8 @@ class Skill:
             known = islice(self.resources(), MAX_LISTED_RESOURCES)
             raise ToolError(unknown_name("resource", resource, known))
         try:
-            data, suffix = _read(file, MAX_RESOURCE_BYTES), file.suffix.lower()
-            if suffix in _IMAGE_TYPES:
-                return Image(data, _IMAGE_TYPES[suffix], name=file.name)
-            return File(data, name=file.name) if suffix == ".pdf" else data.decode("utf-8-sig")
+            media = media_in(data := _read(file, MAX_RESOURCE_BYTES))
+            return replace(media, name=file.name) if media else data.decode("utf-8-sig")
         except UnicodeError:
             raise ToolError(f"{resource} is not UTF-8 text, an image or a PDF.") from None
         except (OSError, ValueError) as error:

@@ -7,7 +7,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, 
 
 from treadle.errors import ConfigError
 from treadle.tools.base import Facts, Tool, snake_case
-from treadle.tools.signature import keep_local_types, qualified_name, refuse_variadic
+from treadle.tools.signature import keep_local_types, layers, qualified_name, refuse_variadic
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
@@ -65,12 +65,8 @@ class FunctionTool(Tool, Generic[P, R]):
         is_method = scope and not scope.endswith("<locals>") and type(self.run) is not MethodType
         if instance is None or not is_method:
             return self
-        return self._on(MethodType(self.run, instance))
-
-    def _on(self, function: Callable[..., Any]) -> "FunctionTool[..., Any]":
-        """A tool with the same facts, and another body."""
         name, description, facts = self._options
-        return FunctionTool(function, name, description, **facts)
+        return FunctionTool(MethodType(self.run, instance), name, description, **facts)
 
 
 class _Decorator:
@@ -79,7 +75,7 @@ class _Decorator:
 
     def __call__(self, function: Callable[P, R], /) -> FunctionTool[P, R]:
         name, description, facts = self._name, self._description, self._facts
-        if declared := _declared_within(function):
+        if declared := next((it for it in layers(function) if isinstance(it, FunctionTool)), None):
             # Renaming or wrapping a tool must not shed its need for approval.
             old_name, old_description, old_facts = declared._options
             name, description = name or old_name, description or old_description
@@ -126,21 +122,8 @@ def as_tool(source: object) -> Tool:
     return _Decorator(None, None, {})(source)  # type: ignore[arg-type]
 
 
-def _declared_within(function: object) -> FunctionTool[..., Any] | None:
-    """The tool beneath any partials, bindings and decorators."""
-    while function is not None and not isinstance(function, FunctionTool):
-        if isinstance(function, partial):
-            function = function.func
-        elif isinstance(function, MethodType):
-            function = function.__func__
-        else:
-            function = getattr(function, "__dict__", {}).get("__wrapped__")
-    return function
-
-
 def _name_of(function: Callable[..., Any]) -> str:
-    while isinstance(function, partial):
-        function = function.func
+    function = next(it for it in layers(function) if not isinstance(it, partial))
     name = getattr(function, "__name__", None) or snake_case(type(function).__name__)
     if name == "<lambda>":
         raise ConfigError(

@@ -118,7 +118,7 @@ class _Walk:
             return dict(sorted(pairs.items())) if self._normal else pairs
         if type(value) in (list, tuple):
             return list(map(visit, value))
-        if isinstance(value, set | frozenset):
+        if isinstance(value, (set, frozenset)):
             return _in_order(list(map(visit, value)))
         return visit(value if read_fields else self._simpler(value))
 

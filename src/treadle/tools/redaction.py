@@ -95,7 +95,7 @@ class _Hider:
     def visit(self, value: Any, depth: int) -> Any:
         if isinstance(value, str):
             return self._text(value, depth)
-        if not isinstance(value, dict | list | tuple):
+        if not isinstance(value, (dict, list, tuple)):
             return value
         if depth > MAX_DEPTH:
             return HIDDEN

@@ -62,7 +62,7 @@ def _blocks(value: Any, redact: Sequence[str]) -> Iterator[Content]:
         yield from _blocks(value.value, redact)
     elif isinstance(value, Image | File):
         yield _sendable(value)
-    elif isinstance(value, bytes | bytearray) and (media := _media_in(value)):
+    elif isinstance(value, bytes | bytearray) and (media := media_in(value)):
         yield media
     elif isinstance(value, list | tuple) and not {Text, Image, File}.isdisjoint(map(type, value)):
         for item in value:
@@ -84,7 +84,8 @@ def _source(plain: Any) -> Source:
     return Source(**{name: storable(str(fields[name] or "")) for name in names})
 
 
-def _media_in(data: bytes | bytearray) -> Content | None:
+def media_in(data: bytes | bytearray) -> Image | File | None:
+    """The image or the PDF that these bytes are, if they are one."""
     if data[:4] == b"RIFF" and data[8:12] == b"WEBP":
         return Image(bytes(data), "image/webp")
     for magic, kind, media_type in _MEDIA:
@@ -95,7 +96,7 @@ def _media_in(data: bytes | bytearray) -> Content | None:
 
 def truly_typed(media: Image | File) -> Image | File:
     """An image gets the type that its bytes show, since a provider may refuse any other."""
-    if type(media) is Image and type(found := _media_in(media.data[:12])) is Image:
+    if type(media) is Image and type(found := media_in(media.data[:12])) is Image:
         return msgspec.structs.replace(media, media_type=found.media_type)
     return media
 

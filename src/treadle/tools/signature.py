@@ -26,7 +26,9 @@ class Signature:
         self._owner = qualified_name(function)
         self._module = getattr(source, "__globals__", {})
         self._locals = getattr(source, "_treadle_local_types", {})
-        written, fixed = _inspect(function), _fixed_keywords(function)
+        # What a partial has set, such as a tenant or a key, is not the model's to see or change.
+        fixed = {name for it in layers(function) if isinstance(it, partial) for name in it.keywords}
+        written = _inspect(function)
         self._returns = written.return_annotation
         free = [p for p in written.parameters.values() if p.name not in fixed]
         self._contexts = [p.name for p in free if self._is_context(p)]
@@ -118,19 +120,23 @@ def is_context(annotation: Any) -> bool:
     return (origin or annotation) is Context
 
 
+def layers(function: Any) -> list[Any]:
+    """A callable and all that it wraps, through partials, bindings and decorators."""
+    inner: Any
+    if isinstance(function, partial):
+        inner = function.func
+    elif isinstance(function, MethodType):
+        inner = function.__func__
+    else:
+        inner = getattr(function, "__dict__", {}).get("__wrapped__")
+        if inner is None and _is_instance(function):
+            inner = type(function).__call__
+    return [function] if inner is None else [function, *layers(inner)]
+
+
 def innermost(function: Any) -> Any:
-    """What was written in the source, beneath partials, bindings and decorators."""
-    while True:
-        if isinstance(function, partial):
-            function = function.func
-        elif isinstance(function, MethodType):
-            function = function.__func__
-        elif "__wrapped__" in getattr(function, "__dict__", ()):
-            function = function.__wrapped__
-        elif _is_instance(function):
-            function = type(function).__call__
-        else:
-            return function
+    """What was written in the source."""
+    return layers(function)[-1]
 
 
 def qualified_name(function: Any) -> str:
@@ -195,15 +201,3 @@ def _is_instance(function: Any) -> bool:
     """An object whose class has a `__call__` written in Python."""
     is_object = callable(function) and not isinstance(function, type)
     return is_object and type(type(function).__call__) is FunctionType
-
-
-def _fixed_keywords(function: Any) -> set[str]:
-    """What a partial has set, such as a tenant or a key, is not the model's to see or change."""
-    fixed: set[str] = set()
-    while function is not None:
-        if isinstance(function, partial):
-            fixed.update(function.keywords)
-            function = function.func
-        else:
-            function = getattr(function, "__dict__", {}).get("__wrapped__")
-    return fixed
