@@ -2,6 +2,7 @@ import asyncio
 import signal
 import sys
 import threading
+from contextvars import ContextVar
 
 import pytest
 
@@ -29,3 +30,15 @@ def test_a_hook_that_exits_leaves_later_runs_working():
     with pytest.raises(SystemExit):
         leaving.run_sync("Go")
     assert Agent(ScriptedModel("Hi.")).run_sync("Go").text == "Hi."
+
+
+def test_the_callers_context_reaches_a_run_within_a_run():
+    tenant, seen = ContextVar("tenant"), []
+    inner = Agent(ScriptedModel("Hi."), instructions=lambda _: seen.append(tenant.get()) or "Go.")
+
+    async def ask() -> str:
+        return inner.run_sync("Go").text
+
+    tenant.set("acme")
+    Agent(ScriptedModel(tool_call(ask), "Done."), tools=[ask]).run_sync("Go")
+    assert seen == ["acme"]

@@ -170,7 +170,7 @@ async def test_an_agent_in_python_can_be_given_another_model_and_store(write, tm
         ("plain/ap.py", "Did you mean 'app.py'?"),
         ("plain/app.py:numbr", "Did you mean 'number'?"),
         ("plain/app.py:number", "Name an Agent"),
-        ("no_such_module:agent", "Cannot import no_such_module"),
+        ("no_such_module:agent", "no_such_module is neither installed nor in"),
         ("latin", "not UTF-8"),
     ],
 )

@@ -296,3 +296,18 @@ def test_a_piped_chat_reads_text_as_run_does(treadle, desk, server):
     code, _, err = treadle("chat", "desk", stdin=b"one\rtwo\r\ncaf\xe9\n")
     assert (code, "not UTF-8" in err) == (1, True)
     assert server.requests[-1].user_texts == ["one", "two"]
+
+
+def test_options_may_come_before_the_agent(treadle, desk, server):
+    server.default = "Fine."
+    assert treadle("-s", "s", "desk", "Hi").out == "Fine.\n"
+    assert treadle("--store", "s.db", "sessions", "list").code == 2
+
+
+def test_a_name_that_a_folder_here_has_too_is_pointed_out(treadle, desk):
+    assert treadle("call", "desk").err == ""
+    treadle("create", "./desk")
+    _, out, err = treadle("call", "desk")
+    assert ("pay(" in out, "write ./desk" in err) == (True, True)
+    os.chdir(desk.parent)
+    assert treadle("call", "desk").err == ""

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from functools import cache
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
     """Run `work` on a private loop, which lasts so that its connections do."""
     if threading.current_thread().name == _THREAD:  # It cannot wait for itself.
         with ThreadPoolExecutor(1) as spare:
-            return spare.submit(asyncio.run, work).result()
+            return spare.submit(copy_context().run, asyncio.run, work).result()
     with _starting:
         loop = _loop()
     tasks: list[asyncio.Task[T]] = []

@@ -1,54 +1,25 @@
-"""Importing a user's code, finding the tools in it, and showing their own line when it fails."""
+"""Importing a user's code, and finding the tools in it."""
 
-import ast
 import importlib
 import os
 import re
 import symtable
 import sys
-import sysconfig
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from hashlib import sha256
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import module_from_spec, spec_from_loader
+from importlib.util import find_spec, module_from_spec, spec_from_loader
+from inspect import isfunction
 from pathlib import Path
-from pkgutil import iter_modules
 from types import ModuleType
 from typing import Any
 
-from treadle.errors import ConfigError, TreadleError, unknown_name
+from treadle.agent.failures import users_code
+from treadle.agent.neighbours import check_import, check_neighbours
+from treadle.agent.places import BUILT_IN
+from treadle.errors import ConfigError, unknown_name
 from treadle.tools import Tool
 from treadle.tools.function import as_tool
 from treadle.tools.signature import innermost
-
-_LIBRARIES = (
-    f"{Path(__file__).parents[1]}{os.sep}",
-    *(f"{sysconfig.get_path(name)}{os.sep}" for name in ("stdlib", "purelib", "platlib")),
-    "<",
-)
-
-
-def own_lines(error: BaseException) -> str:
-    """A traceback with only the user's frames in it."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
-    last = (
-        [str(error)] if isinstance(error, TreadleError) else traceback.format_exception_only(error)
-    )
-    return "".join([*traceback.format_list(own[-8:]), *last]).rstrip()
-
-
-@contextmanager
-def users_code(failure: str) -> Iterator[None]:
-    """Turn whatever goes wrong within into a `ConfigError` that opens with `failure`."""
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        lines = own_lines(error)
-        gap = "\n" if lines.startswith(" ") else " "
-        raise ConfigError(f"{failure}:{gap}{lines}") from error
 
 
 def import_object(reference: str, folder: Path) -> Any:
@@ -63,7 +34,9 @@ def import_object(reference: str, folder: Path) -> Any:
         with users_code(f"Cannot import {source}"):
             if PathFinder.find_spec(top := source.partition(".")[0], [str(folder)]):
                 sys.path[:] = [str(folder), *(it for it in sys.path if it != str(folder))]
-                _check_import(top, folder)
+                check_import(top, folder)
+            elif top not in sys.modules and not find_spec(top):
+                raise ConfigError(f"{top} is neither installed nor in {folder}.")
             found = importlib.import_module(source)
     for step in filter(None, name.split(".")):
         if not hasattr(found, step):
@@ -71,6 +44,13 @@ def import_object(reference: str, folder: Path) -> Any:
             raise ConfigError(f"{source}: {unknown_name('name', step, public)}")
         found = getattr(found, step)
     return found
+
+
+def import_or_make(reference: str, what: str) -> Any:
+    """An object that is named from the current folder, or what the function so named returns."""
+    found = import_object(reference, Path.cwd())
+    with users_code(f"{reference} did not make {what}"):
+        return found() if isfunction(found) else found
 
 
 def import_file(path: Path) -> ModuleType:
@@ -84,7 +64,8 @@ def import_file(path: Path) -> ModuleType:
     if package not in sys.modules:
         sys.modules[package] = module_from_spec(ModuleSpec(package, None, is_package=True))
         sys.modules[package].__path__ = [str(path.parent)]
-        sys.path.append(str(path.parent))  # For `import neighbour`. Last, so it shadows nothing.
+        if not path.is_relative_to(BUILT_IN):  # Their file names could pass for a user's modules.
+            sys.path.append(str(path.parent))  # For `import neighbour`. Last, so it hides nothing.
     name = f"{package}.{path.stem.replace('.', '_')}"
     if name not in sys.modules:
         loader = SourceFileLoader(name, str(path))
@@ -93,46 +74,12 @@ def import_file(path: Path) -> ModuleType:
         module = sys.modules[name] = module_from_spec(spec)
         try:
             with users_code(f"Cannot load {path}"):
-                folder = path.parent
-                if any(_in_place_of(it.name, folder) for it in iter_modules([str(folder)])):
-                    _check_neighbours(path, set())
+                check_neighbours(path)
                 loader.exec_module(module)
         except BaseException:
             del sys.modules[name]
             raise
     return sys.modules[name]
-
-
-def _check_neighbours(path: Path, seen: set[str]) -> None:
-    """Check a file's plain imports of its neighbours, and theirs."""
-    for node in ast.walk(ast.parse(path.read_bytes(), path)):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            module = getattr(node, "module", None)
-            for name in [module] if module else [alias.name for alias in node.names]:
-                top = name.partition(".")[0]
-                if not getattr(node, "level", 0):
-                    _check_import(top, path.parent)
-                if top not in seen and (file := path.with_name(f"{top}.py")).is_file():
-                    seen.add(top)
-                    _check_neighbours(file, seen)
-
-
-def _check_import(name: str, folder: Path) -> None:
-    if other := _in_place_of(name, folder):
-        raise ConfigError(
-            f"`{name}` would be {other}, not the one in {folder}. Write `from . import {name}` "
-            f"in code and {name}.py in a stack file, or rename one of the two."
-        )
-
-
-def _in_place_of(name: str, folder: Path) -> str | None:
-    """The user's file that `import name` gives, such as another agent's, if not this folder's."""
-    own = PathFinder.find_spec(name, [str(folder)])
-    used = getattr(sys.modules.get(name), "__spec__", None) or PathFinder.find_spec(name)
-    if own and own.origin and used and used.has_location and (other := used.origin):
-        is_own = os.path.realpath(other) == os.path.realpath(own.origin)
-        return None if is_own or other.startswith(_LIBRARIES) else other
-    return None
 
 
 def defined_in(module: ModuleType) -> dict[str, Any]:

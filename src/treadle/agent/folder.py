@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from treadle.agent.agent import Agent, serials
-from treadle.agent.code import import_file, tools_in, users_code
+from treadle.agent.code import import_file, tools_in
+from treadle.agent.failures import users_code
 from treadle.agent.owning import owner_of
 from treadle.agent.places import STACK_FILES, part_of
 from treadle.errors import ConfigError

@@ -1,7 +1,6 @@
 """From the name of an agent, in any of its forms, to the agent."""
 
 import os
-from inspect import isfunction
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +38,9 @@ def load_agent(
 
 
 def _imported(reference: str) -> Agent[Any]:
-    from treadle.agent.code import import_object, users_code
+    from treadle.agent.code import import_or_make
 
-    found = import_object(reference, Path.cwd())
-    if isfunction(found):
-        with users_code(f"{reference} did not make an agent"):
-            found = found()
+    found = import_or_make(reference, "an agent")
     if not isinstance(found, Agent):
         raise ConfigError(
             f"{reference} is a {type(found).__name__}. Name an Agent, or a function that "

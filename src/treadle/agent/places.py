@@ -24,7 +24,7 @@ def tools_root() -> Path:
 def named_agents() -> dict[str, Path]:
     """The agents that a bare name can mean."""
     folders = (*sorted(tools_root().glob("*")), *sorted(BUILT_IN.glob("*")))
-    return {folder.name: folder for folder in folders if _is_agent(folder)}
+    return {folder.name: folder for folder in folders if is_agent(folder)}
 
 
 def locate(reference: str | os.PathLike[str]) -> Path | str:
@@ -36,7 +36,7 @@ def locate(reference: str | os.PathLike[str]) -> Path | str:
         raise ConfigError(unknown_name("agent", name, named))
     path = Path(os.path.abspath(os.path.expanduser(name)))
     if os.path.isdir(path):
-        if not _is_agent(path):
+        if not is_agent(path):
             raise ConfigError(f"{path} is not an agent: it has none of {', '.join(_MARKS)}.")
         return path
     if name.endswith(".py"):
@@ -63,7 +63,7 @@ def part_of(folder: Path, *names: str) -> Path | None:
     return found[0] if found else None
 
 
-def _is_agent(folder: Path) -> bool:
+def is_agent(folder: Path) -> bool:
     try:
         return any(name.lower() in _MARKS for name in os.listdir(folder))
     except OSError:

@@ -8,7 +8,8 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from treadle.agent.code import import_object, users_code
+from treadle.agent.code import import_object
+from treadle.agent.failures import users_code
 from treadle.errors import ConfigError, ToolError, unknown_name
 from treadle.tools.records import Field, Record, resolve
 from treadle.tools.shapes import Shape

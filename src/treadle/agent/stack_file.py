@@ -10,7 +10,8 @@ from typing import Any, get_type_hints
 
 from treadle import plugins as built_in
 from treadle.agent.agent import Agent
-from treadle.agent.code import defined_in, import_object, tools_in, users_code
+from treadle.agent.code import defined_in, import_object, tools_in
+from treadle.agent.failures import users_code
 from treadle.agent.stack_config import arguments_for, checked
 from treadle.agent.stack_yaml import read_yaml
 from treadle.errors import ConfigError, unknown_name

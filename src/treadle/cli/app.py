@@ -87,8 +87,10 @@ def _import_for_good(command: str | None) -> None:
 
 def _with_command(words: list[str]) -> list[str]:
     """`treadle AGENT ...` means `treadle run AGENT ...`, unless it looks like a slip."""
-    if not words or words[0] in _COMMANDS or words[0].startswith(("-", "__")):
+    if not words or words[0] in (*_COMMANDS, "-h", "--help", "--version", "__complete"):
         return words
+    if words[0].startswith("-"):  # Options may come before the agent.
+        return ["run", *words] if _COMMANDS.keys().isdisjoint(words) else words
     if words[0] == "help":
         return [*words[1:], "--help"]
     from difflib import get_close_matches

@@ -7,7 +7,6 @@ from cyclopts import App, Parameter
 
 from treadle.cli import exits
 from treadle.cli.options import user
-from treadle.cli.problems import note
 from treadle.cli.stored import AS_BEFORE, HERE, GoingOn, Where
 from treadle.cli.tables import AsJson, print_json, print_table, when
 from treadle.cli.text import call_line, visible
@@ -34,7 +33,7 @@ async def list_requests(*, json: AsJson = False, where: Where = HERE) -> None:
         for request in requests:
             print_json(request)
     elif not requests:
-        note("Nothing waits for approval.")
+        where.nothing("Nothing waits for approval")
     elif sys.stdout.isatty():
         from treadle.cli.display import Display, terminal
 

@@ -1,12 +1,11 @@
 """`treadle codegen`."""
 
-from inspect import isfunction
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from treadle.agent.code import import_object, users_code
+from treadle.agent.code import import_or_make
 from treadle.cli.exits import COMPLETED, FAILED
 from treadle.cli.problems import note
 from treadle.errors import ConfigError
@@ -29,10 +28,7 @@ def codegen(
     from treadle.routes import route_tools
     from treadle.routes.codegen import HEADER, generate
 
-    found = import_object(app, Path.cwd())
-    if isfunction(found):
-        with users_code(f"{app} did not make an app"):
-            found = found()
+    found = import_or_make(app, "an app")
     # Which headers are sent is no part of the types.
     wanted = generate(route_tools(found, headers=lambda _: {}))
     present = output.read_text(encoding="utf-8-sig", errors="replace") if output.exists() else ""

@@ -1,6 +1,7 @@
 """What `run` and `chat` share: which session, who it acts for, and how its model is asked."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -11,7 +12,7 @@ from treadle.agent import Agent
 from treadle.cli.launches import Launch, Launches
 from treadle.cli.options import Filled, check_model_choice
 from treadle.cli.problems import note
-from treadle.errors import ConfigError
+from treadle.errors import ConfigError, StoreError
 from treadle.runtime import Session
 from treadle.runtime.options import Options
 from treadle.tools import Tool
@@ -20,7 +21,7 @@ from treadle.types.ids import new_id
 from treadle.types.messages import text_of
 from treadle.types.settings import Effort
 
-_RECALLED_SESSIONS = 20
+_RECALLED_SESSIONS = 10
 _RECALLED_CHARACTERS = 4000
 """A longer message was piped or pasted."""
 
@@ -128,11 +129,12 @@ class Conversation:
     async def typed_before(self) -> list[str]:
         """The messages of the last few sessions. They come from the logs, and go with them."""
         launches, typed = Launches(self.agent.store), list[str]()
-        for info in reversed(await self.agent.sessions(limit=_RECALLED_SESSIONS)):
-            if launches.get(info.id):  # Or else it is no session of this user's.
-                for event in await self.agent.session(info.id).events():
-                    if type(event) is InputQueued and event.message:
-                        typed.append(text_of(event.message.parts[-1:]))
+        with suppress(StoreError):  # Damage to another session must not keep this one shut.
+            for info in reversed(await self.agent.sessions(limit=_RECALLED_SESSIONS)):
+                if launches.get(info.id):  # Or else it is no session of this user's.
+                    events = await self.agent.session(info.id).events()
+                    said = (it.message for it in events if type(it) is InputQueued)
+                    typed += [text_of(message.parts[-1:]) for message in said if message]
         return [text for text in typed if 0 < len(text) <= _RECALLED_CHARACTERS]
 
     def remember(self) -> None:

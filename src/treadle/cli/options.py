@@ -5,13 +5,14 @@ import logging
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from treadle.agent import Agent, load_agent
-from treadle.agent.places import data_folder, named_agents
-from treadle.cli.problems import Warnings, prints_to_stderr
+from treadle.agent.places import data_folder, is_agent, named_agents
+from treadle.cli.problems import Warnings, note, prints_to_stderr
 from treadle.errors import ConfigError
 from treadle.runtime.config import UNSHARED
 
@@ -69,6 +70,9 @@ class AgentOptions:
     def load(self, reference: str) -> Agent[Any]:
         """The agent, which always has a store. Close it with `async with`."""
         logging.lastResort = Warnings()
+        named = named_agents().get(reference)
+        if named and is_agent(Path(reference)) and not named.samefile(reference):
+            note(f"{reference} means {named}. For the one in this folder, write ./{reference}.")
         with prints_to_stderr():
             agent = load_agent(
                 reference, model=self.model, base_url=self.base_url, store=self.store

@@ -44,7 +44,7 @@ class Warnings(logging.Handler):
         self.show = show
 
     def emit(self, record: logging.LogRecord) -> None:
-        from treadle.agent.code import own_lines
+        from treadle.agent.failures import own_lines
 
         lines = [record.getMessage()]
         if error := record.exc_info and record.exc_info[1]:

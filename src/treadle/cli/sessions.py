@@ -55,7 +55,7 @@ async def list_sessions(
         rows = [(it.id, it.agent, when(it.updated_at), status, it.title) for it, status in listed]
         print_table(("session", "agent", "updated", "status", "first message"), rows)
     else:
-        note("There are no sessions.")
+        where.nothing("There are no sessions")
     if len(found) > limit:
         note("There are more. Raise --limit to see them.")
 

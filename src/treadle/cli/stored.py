@@ -23,6 +23,7 @@ from treadle.cli.options import (
     check_model_choice,
     default_store,
 )
+from treadle.cli.problems import note
 from treadle.errors import ConfigError, StoreError
 from treadle.runtime import Session
 from treadle.sessions import Store
@@ -69,6 +70,11 @@ class Where:
             agent = Agent(store=path if self.store else default_store())
         async with agent:
             yield Stored(agent)
+
+    def nothing(self, what: str) -> None:
+        """An agent may have a store of its own, so an empty list says where it looked."""
+        hint = " in the default store. For another, give --store or --agent"
+        note(f"{what}{'' if self.store or self.agent else hint}.")
 
     def _options(self) -> AgentOptions:
         return AgentOptions(store=self.store)

@@ -13,7 +13,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from treadle import types as t
-from treadle.agent.code import own_lines
+from treadle.agent.failures import own_lines
 from treadle.cli.conversation import Conversation
 from treadle.cli.display import Display
 from treadle.cli.launches import store_flag
