@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle import Agent, ConfigError, Principal, RateLimit, tool
+from treadle import Agent, ConfigError, Principal, RateLimit, ScriptedModel, tool
 
 NAMES = ["a", "ab", "a.b", "a.b.c", "read", "A"]
 AGENT = Agent("m", tools=[tool(lambda: 1, name=name, read_only=name == "ab") for name in NAMES])
@@ -32,3 +32,10 @@ def test_any_text_is_refused_or_grants_exactly_what_it_spells(scope):
 def test_a_rate_limit_that_cannot_be_counted_is_refused(limit):
     with pytest.raises(ConfigError, match="whole number of calls"):
         RateLimit(*limit)
+
+
+async def test_a_rate_limit_on_a_mistyped_tool_is_reported():
+    limit = RateLimit(1, 9, "tool:refnud")
+    agent = Agent(ScriptedModel(), tools=[tool(lambda: 1, name="refund")], rate_limits=[limit])
+    with pytest.raises(ConfigError, match="'tool:refnud' matches no tool"):
+        await agent.available_tools()

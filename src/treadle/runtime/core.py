@@ -104,10 +104,11 @@ class Runtime:
         declared, held = self.config.scopes, principal.scopes if principal else ()
         complete = self.instructions is not None and not self.hooks.on_start
         key = (held, self.tools.version, complete)
-        if (declared is None and not held) or key in self._checked:
+        limits = self.config.rate_limits
+        if (declared is None and not held and not limits) or key in self._checked:
             return
         reachable = list(self.reachable_tools()) if complete else None
-        if problems := scope_problems(declared, held, self.first_tools, reachable):
+        if problems := scope_problems(declared, held, self.first_tools, reachable, limits):
             raise ConfigError("\n".join([f"Agent {self.config.name!r} cannot run:", *problems]))
         if len(self._checked) < 1024:
             self._checked.add(key)
