@@ -15,6 +15,7 @@ from filelock import lock_descriptor, unlock_descriptor
 from treadle.errors import StoreError
 from treadle.sessions.store import Claim, superseded
 from treadle.sessions.stores.codec import digest
+from treadle.sessions.stores.threaded import Append
 from treadle.types.ids import SessionId
 
 LOCK_SECONDS = 30.0
@@ -155,11 +156,12 @@ class FileClaims:
         self._held[claim] = (fd, path)
         return claim
 
-    def check(self, session: SessionId, claim: Claim, *, closely: bool) -> None:
-        """Looking `closely` also notices a lock whose file someone has removed."""
-        held = self._held.get(claim)
-        if not held or claim.session != session or (closely and not os.fstat(held[0]).st_nlink):
-            raise superseded(session)
+    def check(self, asked: Append) -> None:
+        """A durable append also notices a lock whose file someone has removed."""
+        if claim := asked.claim:
+            held = self._held.get(claim) if claim.session == asked.session else None
+            if not held or (asked.durable and not os.fstat(held[0]).st_nlink):
+                raise superseded(asked.session)
 
     def release(self, claim: Claim) -> None:
         if not (held := self._held.pop(claim, None)):

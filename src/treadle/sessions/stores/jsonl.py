@@ -9,13 +9,20 @@ from functools import cached_property
 from filelock import unlock_descriptor
 
 from treadle.errors import StoreError
-from treadle.sessions.store import Claim, SessionInfo, Store, deleted, numbered
+from treadle.sessions.store import Claim, SessionInfo, Store
 from treadle.sessions.stores import files
 from treadle.sessions.stores.codec import check_id
 from treadle.sessions.stores.listing import Listing
 from treadle.sessions.stores.logfile import LogFile, Mark, file_name, reading
 from treadle.sessions.stores.memory import selected
-from treadle.sessions.stores.threaded import POLL_SECONDS, Backend, Poller, ThreadedStore, Watched
+from treadle.sessions.stores.threaded import (
+    POLL_SECONDS,
+    Append,
+    Backend,
+    Poller,
+    ThreadedStore,
+    Watched,
+)
 from treadle.sessions.stores.threads import Job, Pool, Ticker
 from treadle.types.events import Event, SessionStarted
 from treadle.types.ids import SessionId
@@ -92,42 +99,23 @@ class _Folder(Backend):
             return log.read(after)[1]
         return []
 
-    def append(
-        self,
-        session: SessionId,
-        events: Sequence[Event],
-        after: int,
-        claim: Claim | None,
-        exclusive: bool,
-        durable: bool,
-    ) -> list[Event]:
-        path = self._file(session)
-        flags = os.O_RDWR | os.O_APPEND | (os.O_CREAT if events and not after else 0)
+    def append(self, asked: Append) -> list[Event]:
+        path, claim = self._file(asked.session), asked.claim
+        begins = asked.events and not asked.after
+        flags = os.O_RDWR | os.O_APPEND | (os.O_CREAT if begins else 0)
         try:
             fd, stat = files.open_locked(path, flags, files.LOCK_SECONDS)
         except FileNotFoundError:
-            if after:
-                raise deleted(session) from None
-            if events:
+            if begins:
                 raise
-            return []
+            return asked.numbered(0, ())
         try:
             try:
-                if claim:
-                    self.claims.check(session, claim, closely=durable)
-                log = LogFile(path, fd, stat, self._left.get(claim) if claim else None)
-                head, unseen = log.read(after)
-                if head < after:
-                    raise deleted(session)
-                if new := numbered(events, unseen, after, exclusive):
-                    if not head:
-                        self._make_findable(new[0])
-                    left = log.write(session, new)
-                    if claim:
-                        self._left[claim] = left
+                left = self._left.get(claim) if claim else None
+                news = self._add(LogFile(path, fd, stat, left), asked)
             finally:
                 unlock_descriptor(fd)  # Others need not wait for the flush.
-            if durable:
+            if asked.durable:
                 self._unflushed.discard(path)
                 files.sync(fd)
             else:
@@ -136,6 +124,17 @@ class _Folder(Backend):
             os.close(fd)
         if len(self._unflushed) > MAX_UNFLUSHED:
             self._flush_one()
+        return news
+
+    def _add(self, log: LogFile, asked: Append) -> list[Event]:
+        self.claims.check(asked)
+        head, unseen = log.read(asked.after)
+        if new := asked.numbered(head, unseen):
+            if not head:
+                self._make_findable(new[0])
+            left = log.write(asked.session, new)
+            if asked.claim:
+                self._left[asked.claim] = left
         return unseen + new
 
     def _make_findable(self, first: Event) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from treadle.errors import StoreError
-from treadle.sessions.store import Claim, SessionInfo, deleted, numbered
+from treadle.sessions.store import SessionInfo
 from treadle.sessions.stores.codec import FORMAT, check_format, decode, digest, encode
-from treadle.sessions.stores.threaded import Backend, ThreadedStore
+from treadle.sessions.stores.threaded import Append, Backend, ThreadedStore
 from treadle.types.events import ApprovalAsked, Event, InputQueued, SessionStarted
 from treadle.types.ids import SessionId
 
@@ -54,7 +54,7 @@ Row = tuple[Any, ...]
 
 
 class SqlBackend(Backend):
-    """Statements take `?` parameters. Writes run inside a transaction of the subclass's."""
+    """Statements take `?` parameters. The subclass commits what `_begin` starts."""
 
     name: str
     """Says which database it is, and holds no secret."""
@@ -73,15 +73,23 @@ class SqlBackend(Backend):
         """The one value that a query gives, in UTF-8."""
 
     @abstractmethod
-    def _grow(self, where: Row, new: list[Event], claim: Claim | None, durable: bool) -> bool:
+    def _grow(self, asked: Append, new: list[Event], where: Row) -> bool:
         """Check the claim and write these events, if `ONLY_GROWS` finds a row with `where`."""
 
     @abstractmethod
     def _has_tables(self) -> bool: ...
 
     @abstractmethod
-    def _lock_session(self, session: SessionId, claim: Claim | None, durable: bool) -> Row | None:
-        """Check the claim, keep other writers out, and return the session's `INFO`."""
+    def _begin(self) -> object:
+        """Start a transaction."""
+
+    @abstractmethod
+    def _check_claim(self, asked: Append) -> None:
+        """Raise `superseded`, or else keep the claim from changing hands until the commit."""
+
+    @abstractmethod
+    def _lock_session(self, session: SessionId) -> SessionInfo:
+        """Keep other writers out, and return the session's row."""
 
     @abstractmethod
     def _lock_key(self, key: str) -> float:
@@ -131,38 +139,19 @@ class SqlBackend(Backend):
             events.append(event)
         return events
 
-    def append(
-        self,
-        session: SessionId,
-        events: Sequence[Event],
-        after: int,
-        claim: Claim | None,
-        exclusive: bool,
-        durable: bool,
-    ) -> list[Event]:
-        kinds = set(map(type, events))
-        if after and 0 < len(events) <= _AT_ONCE and not kinds & {SessionStarted, ApprovalAsked}:
-            new = numbered(events, (), after, exclusive)
-            if self._grow((session, after, InputQueued not in kinds), new, claim, durable):
+    def append(self, asked: Append) -> list[Event]:
+        kinds = set(map(type, asked.events))
+        usual = 0 < len(asked.events) <= _AT_ONCE and not kinds & {SessionStarted, ApprovalAsked}
+        if usual and asked.after:
+            new = asked.numbered(asked.after, ())
+            if self._grow(asked, new, (asked.session, asked.after, InputQueued not in kinds)):
                 return new
-        return self._append_locked(session, events, after, claim, exclusive, durable)
-
-    def _append_locked(
-        self,
-        session: SessionId,
-        events: Sequence[Event],
-        after: int,
-        claim: Claim | None,
-        exclusive: bool,
-        durable: bool,
-    ) -> list[Event]:
-        row = self._lock_session(session, claim, durable)
-        old = _info(row) if row else SessionInfo(id=session)
-        if old.seq < after:
-            raise deleted(session)
-        unseen = self.read(session, after) if old.seq > after else []
-        if new := numbered(events, unseen, after, exclusive):
-            self._insert(event_values(session, new))
+        self._begin()
+        self._check_claim(asked)
+        old = self._lock_session(asked.session)
+        unseen = self.read(asked.session, asked.after) if old.seq > asked.after else []
+        if new := asked.numbered(old.seq, unseen):
+            self._insert(event_values(asked.session, new))
             self._index(old.after(new))
         return unseen + new
 
@@ -202,11 +191,12 @@ class SqlBackend(Backend):
             "ORDER BY minute DESC, updated_at DESC LIMIT ?",
             [*given.values(), 2**62 if limit is None else max(limit, 0)],
         )
-        return [_info(row) for row in rows]
+        return [as_info(row) for row in rows]
 
     def delete(self, session: SessionId, head: int | None) -> bool:
-        row = self._lock_session(session, None, durable=True)
-        if row and head is not None and _info(row).seq > head:
+        self._begin()
+        seq = self._lock_session(session).seq
+        if head is not None and seq > head:
             return False
         self.query("DELETE FROM treadle_sessions WHERE id = ?", (session,))
         self.query("DELETE FROM treadle_events WHERE session = ?", (session,))
@@ -214,6 +204,7 @@ class SqlBackend(Backend):
 
     def take(self, key: str, limit: int, seconds: float) -> float:
         """Uses are numbered, so the one that decides is found without counting."""
+        self._begin()
         now = self._lock_key(key)
         self.query(self.sweep, (now,))
         ((last,),) = self.query("SELECT coalesce(max(n), 0) FROM treadle_uses WHERE key = ?", [key])
@@ -233,7 +224,7 @@ def minute(at: float) -> int:
     return int(at // 60)
 
 
-def _info(row: Row) -> SessionInfo:
+def as_info(row: Row) -> SessionInfo:
     id, agent, owner, parent, title, created_at, updated_at, seq, waiting = row
     return SessionInfo(
         id=id,

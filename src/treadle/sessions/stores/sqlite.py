@@ -13,7 +13,7 @@ from typing import Any
 from filelock import unlock_descriptor
 
 from treadle.errors import StoreError
-from treadle.sessions.store import Claim
+from treadle.sessions.store import Claim, SessionInfo
 from treadle.sessions.stores import files
 from treadle.sessions.stores.codec import FORMAT
 from treadle.sessions.stores.sql import (
@@ -22,10 +22,11 @@ from treadle.sessions.stores.sql import (
     Row,
     SqlBackend,
     SqlStore,
+    as_info,
     event_values,
     minute,
 )
-from treadle.sessions.stores.threaded import POLL_SECONDS, Poller, Watched
+from treadle.sessions.stores.threaded import POLL_SECONDS, Append, Poller, Watched
 from treadle.sessions.stores.threads import Job, Pool, Ticker
 from treadle.types.events import Event
 from treadle.types.ids import SessionId
@@ -198,11 +199,10 @@ class _Database(SqlBackend):
             db.text_factory = str
         return value
 
-    def _grow(self, where: Row, new: list[Event], claim: Claim | None, durable: bool) -> bool:
-        values, last = event_values(where[0], new), new[-1]
+    def _grow(self, asked: Append, new: list[Event], where: Row) -> bool:
+        values, last = event_values(asked.session, new), new[-1]
         db = self._begin()
-        if claim:
-            self._claims.check(where[0], claim, closely=durable)
+        self._check_claim(asked)
         if grows := db.execute(_GROW, (last.seq, last.at, minute(last.at), *where)).rowcount:
             self._insert(values)
         return bool(grows)
@@ -210,15 +210,14 @@ class _Database(SqlBackend):
     def _has_tables(self) -> bool:
         return bool(self.query("SELECT 1 FROM sqlite_master WHERE name = 'treadle_format'"))
 
-    def _lock_session(self, session: SessionId, claim: Claim | None, durable: bool) -> Row | None:
-        self._begin()
-        if claim:
-            self._claims.check(session, claim, closely=durable)
+    def _check_claim(self, asked: Append) -> None:
+        self._claims.check(asked)
+
+    def _lock_session(self, session: SessionId) -> SessionInfo:
         rows = self.query(f"SELECT {INFO} FROM treadle_sessions WHERE id = ?", (session,))
-        return rows[0] if rows else None
+        return as_info(rows[0]) if rows else SessionInfo(id=session)
 
     def _lock_key(self, key: str) -> float:
-        self._begin()
         return time.time()
 
     @cached_property

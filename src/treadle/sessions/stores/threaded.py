@@ -10,16 +10,34 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from treadle.errors import StoreError
 from treadle.sessions.channel import Channel
-from treadle.sessions.store import Claim, SessionInfo, Store
+from treadle.sessions.store import Claim, SessionInfo, Store, deleted, numbered
 from treadle.sessions.stores.codec import check_id
 from treadle.sessions.stores.threads import Job, Pool, Ticker, join
 from treadle.sessions.waiting import uninterrupted
+from treadle.types.data import Data
 from treadle.types.events import Event
 from treadle.types.ids import SessionId
 
 POLL_SECONDS = 0.05
 
 T = TypeVar("T")
+
+
+class Append(Data, frozen=True):
+    """The arguments of `Store.append`."""
+
+    session: SessionId
+    events: Sequence[Event]
+    after: int
+    claim: Claim | None
+    exclusive: bool
+    durable: bool
+
+    def numbered(self, head: int, unseen: Sequence[Event]) -> list[Event]:
+        """What to write to a log that ends at `head`."""
+        if head < self.after:
+            raise deleted(self.session)
+        return numbered(self.events, unseen, self.after, self.exclusive)
 
 
 class Backend(ABC):
@@ -33,15 +51,7 @@ class Backend(ABC):
     def read(self, session: SessionId, after: int) -> list[Event]: ...
 
     @abstractmethod
-    def append(
-        self,
-        session: SessionId,
-        events: Sequence[Event],
-        after: int,
-        claim: Claim | None,
-        exclusive: bool,
-        durable: bool,
-    ) -> list[Event]: ...
+    def append(self, asked: Append) -> list[Event]: ...
 
     @abstractmethod
     def claim(self, session: SessionId) -> Claim | None: ...
@@ -167,11 +177,8 @@ class ThreadedStore(Store, Generic[B]):
         durable: bool = False,
     ) -> list[Event]:
         check_id(session)
-        return await self._run(
-            lambda backend: backend.append(session, events, after, claim, exclusive, durable),
-            writes=True,
-            durable=durable,
-        )
+        asked = Append(session, events, after, claim, exclusive, durable)
+        return await self._run(lambda backend: backend.append(asked), writes=True, durable=durable)
 
     async def claim(self, session: SessionId) -> Claim | None:
         check_id(session)

@@ -7,7 +7,7 @@ from typing import Any
 import psycopg
 
 from treadle.errors import StoreError
-from treadle.sessions.store import Claim, superseded
+from treadle.sessions.store import Claim, SessionInfo, superseded
 from treadle.sessions.stores.codec import FORMAT
 from treadle.sessions.stores.postgres.messages import Appended, payloads
 from treadle.sessions.stores.postgres.relay import Relay
@@ -18,9 +18,11 @@ from treadle.sessions.stores.sql import (
     ONLY_GROWS,
     Row,
     SqlBackend,
+    as_info,
     event_values,
     minute,
 )
+from treadle.sessions.stores.threaded import Append
 from treadle.sessions.stores.threads import Job
 from treadle.types.events import Event
 from treadle.types.ids import SessionId, next_id
@@ -140,8 +142,8 @@ class Database(SqlBackend):
         value: bytes | None = self.query(sql, values)[0][0]
         return value
 
-    def _grow(self, where: Row, new: list[Event], claim: Claim | None, durable: bool) -> bool:
-        session, last = where[0], new[-1]
+    def _grow(self, asked: Append, new: list[Event], where: Row) -> bool:
+        session, claim, last = asked.session, asked.claim, new[-1]
         marks = ", ".join(["(?, ?, ?)"] * len(new))
         values = [self._lease, session, claim.epoch] if claim else []
         values += [last.seq, last.at, minute(last.at), *where, *event_values(session, new)]
@@ -153,32 +155,28 @@ class Database(SqlBackend):
         sql = "SELECT 1 FROM pg_tables WHERE tablename = ? AND schemaname = ANY(current_schemas(?))"
         return bool(self.query(sql, ("treadle_format", False)))
 
-    def _lock_session(self, session: SessionId, claim: Claim | None, durable: bool) -> Row | None:
+    def _begin(self) -> None:
         self.query("BEGIN")
-        if claim and not self.query(_RENEW, (self._lease, session, claim.epoch)):
-            raise superseded(session)
-        sql = "INSERT INTO treadle_sessions (id) VALUES (?) ON CONFLICT (id) DO UPDATE"
-        return self.query(f"{sql} SET id = excluded.id RETURNING {INFO}", (session,))[0]
 
-    def append(
-        self,
-        session: SessionId,
-        events: Sequence[Event],
-        after: int,
-        claim: Claim | None,
-        exclusive: bool,
-        durable: bool,
-    ) -> list[Event]:
-        if claim:  # Followers get the last of a reply's deltas before the reply.
-            self._relay.ship(self, [session])
-        news = super().append(session, events, after, claim, exclusive, durable)
+    def _check_claim(self, asked: Append) -> None:
+        if asked.claim and not self.query(_RENEW, (self._lease, asked.session, asked.claim.epoch)):
+            raise superseded(asked.session)
+
+    def _lock_session(self, session: SessionId) -> SessionInfo:
+        sql = "INSERT INTO treadle_sessions (id) VALUES (?) ON CONFLICT (id) DO UPDATE"
+        return as_info(self.query(f"{sql} SET id = excluded.id RETURNING {INFO}", (session,))[0])
+
+    def append(self, asked: Append) -> list[Event]:
+        if asked.claim:  # Followers get the last of a reply's deltas before the reply.
+            self._relay.ship(self, [asked.session])
+        news = super().append(asked)
         if not news:
             self.query("ROLLBACK")
             return news
         # Inside the transaction, NOTIFY would make all commits take turns at the disk.
-        (payload,) = payloads(Appended(news[-1].seq, claim is not None))
+        (payload,) = payloads(Appended(news[-1].seq, asked.claim is not None))
         commit = "COMMIT; " if self._in_transaction() else ""
-        self.query(f"{commit}NOTIFY {self._relay.topic(session)}, '{payload}'")
+        self.query(f"{commit}NOTIFY {self._relay.topic(asked.session)}, '{payload}'")
         return news
 
     def delete(self, session: SessionId, head: int | None) -> bool:
@@ -187,7 +185,6 @@ class Database(SqlBackend):
         return gone
 
     def _lock_key(self, key: str) -> float:
-        self.query("BEGIN")
         sql = "SELECT pg_advisory_xact_lock(?), extract(epoch FROM clock_timestamp())::float8"
         now: float = self.query(sql, (int(key[:15], 16),))[0][1]
         return now
