@@ -1,9 +1,11 @@
 """Workers in this process, on the real Temporal server."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 from temporalio.client import WorkflowExecutionStatus
+from temporalio.service import RPCError
 
 from tests.support.server import Call
 from tests.support.temporal import free_port, temporal  # noqa: F401
@@ -218,6 +220,37 @@ def test_one_dispatcher_serves_several_event_loops(dispatcher, name):
         return (await handle.describe()).status
 
     assert {asyncio.run(status(id)) for id in "ab"} == {WorkflowExecutionStatus.RUNNING}
+
+
+def test_what_an_outage_held_up_outlasts_its_event_loop(temporal, dispatcher, name):  # noqa: F811
+    hasty = Temporal(temporal.address, patience=3)
+
+    async def refused():
+        with pytest.raises(StoreError, match="out of reach"):
+            await hasty.dispatch(name, "held up")
+        await asyncio.sleep(0)
+
+    async def later():
+        client = await dispatcher.connect()
+        await hasty.dispatch(name, "next")
+
+        async def is_handed_over():
+            with suppress(RPCError):
+                return await client.get_workflow_handle(workflow_id(name, "held up")).describe()
+
+        await until(is_handed_over)
+
+    temporal.stop()
+    try:
+        asyncio.run(refused())
+    finally:
+        temporal.start()
+    asyncio.run(later())
+
+
+def test_a_misspelt_option_is_refused_at_once():
+    with pytest.raises(ConfigError, match=r"namepsace.*namespace"):
+        Temporal("localhost:7233", namepsace="production")
 
 
 @pytest.mark.parametrize(

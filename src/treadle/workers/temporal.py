@@ -1,6 +1,7 @@
 """Reaching Temporal, and asking it for a worker."""
 
 import asyncio
+import inspect
 import re
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
@@ -14,7 +15,7 @@ from temporalio.client import Client
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RetryConfig, RPCError, RPCStatusCode
 
-from treadle.errors import ConfigError, StoreError
+from treadle.errors import ConfigError, StoreError, unknown_name
 from treadle.runtime.host import logger
 from treadle.types import AgentId, SessionId
 from treadle.workers.workflow import HEARTBEAT_TIMEOUT, SessionWorkflow
@@ -52,6 +53,9 @@ class Temporal:
             )
         if not patience > 0:
             raise ConfigError(f"`patience` is a number of seconds above zero, not {patience}.")
+        known = list(inspect.signature(Client.connect).parameters)
+        for option in options.keys() - known:  # Or it would fail only once a message is saved.
+            raise ConfigError(unknown_name("Temporal option", option, known))
         self.address = found[0]
         self._patience = patience
         try:
@@ -72,12 +76,14 @@ class Temporal:
         except StoreError as error:
             later = ""
             if isinstance(error, _Outage):
-                self._owe(agent, session)
-                later = "when Temporal returns, if this process lasts, or else "
+                self._owed.add((agent, session))
+                self._start_catching_up()
+                later = "when Temporal returns, if this event loop lasts, or else "
             raise StoreError(
                 f"{error} What you sent to session {session!r} is saved. It runs {later}with the "
                 "next message, a resend with the same id, or resume()."
             ) from error.__cause__
+        self._start_catching_up()
 
     async def connect(self) -> Client:
         """A client of its own, for a namespace that is known to exist."""
@@ -106,10 +112,9 @@ class Temporal:
             rpc_timeout=timedelta(seconds=self._patience),
         )
 
-    def _owe(self, agent: AgentId, session: SessionId) -> None:
+    def _start_catching_up(self) -> None:
         """A decision cannot be made twice, so its session would otherwise wait for a `resume`."""
-        self._owed.add((agent, session))
-        if not self._catching_up or self._catching_up.done():
+        if self._owed and (not self._catching_up or self._catching_up.done()):
             self._catching_up = asyncio.create_task(self._catch_up())
 
     async def _catch_up(self) -> None:
@@ -119,6 +124,9 @@ class Temporal:
                 await self._persist(partial(self._start_or_signal, *owed))
             except _Outage:
                 self._owed.add(owed)
+            except asyncio.CancelledError:  # Its loop is ending. The next dispatch goes on.
+                self._owed.add(owed)
+                raise
             except StoreError as error:
                 logger.error("Session %r could not be handed to a worker: %s", owed[1], error)
 
