@@ -91,8 +91,11 @@ def close_locked(fd: int) -> None:
 
 
 def remove_locked(fd: int, path: str) -> None:
-    if WINDOWS:
-        close_locked(fd)
+    if WINDOWS:  # It must be closed first, so it is emptied for whoever waits for the lock.
+        try:
+            os.ftruncate(fd, 0)
+        finally:
+            close_locked(fd)
         return _past_denials(os.unlink, path)
     try:
         os.unlink(path)

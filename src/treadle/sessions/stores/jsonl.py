@@ -183,7 +183,8 @@ class _Folder(Backend):
     def delete(self, session: SessionId, head: int | None) -> bool:
         path = self._file(session)
         with suppress(FileNotFoundError):
-            fd, stat = files.open_locked(path, os.O_RDONLY, files.LOCK_SECONDS)
+            flags = os.O_RDWR if files.WINDOWS else os.O_RDONLY
+            fd, stat = files.open_locked(path, flags, files.LOCK_SECONDS)
             with ExitStack() as spared:
                 spared.callback(files.close_locked, fd)
                 if head is not None and LogFile(path, fd, stat).head() > head:
