@@ -14,19 +14,20 @@ from treadle.tools.schemas import Schema
 LateChecker = Callable[[], Checker]
 
 
-def union(members: list[tuple[Node, LateChecker]], exact: set[type]) -> Node:
+def union(members: list[Node], checker_of: Callable[[Node], LateChecker], exact: set[type]) -> Node:
     """The first member that takes the value builds it, unless its own type is in `exact`."""
     if len(members) == 1:
-        return members[0][0]
-    others = [(node, checker) for node, checker in members if node is not NULL]
+        return members[0]
+    others = [node for node in members if node is not NULL]
+    checkers = list(map(checker_of, others)) if len(others) > 1 else []
 
     def build(value: Any) -> Any:
         if type(value) in exact:
             return value
         if len(others) == 1:
-            return others[0][0].build(value)
+            return others[0].build(value)
         failures = []
-        for node, checker in others:
+        for node, checker in zip(others, checkers, strict=True):
             if checker().accepts(value):
                 try:
                     return node.build(value)
@@ -34,7 +35,7 @@ def union(members: list[tuple[Node, LateChecker]], exact: set[type]) -> Node:
                     failures.append(invalid)
         raise failures[0]
 
-    return Node({"anyOf": [each for node, _ in members for each in _choices(node.schema)]}, build)
+    return Node({"anyOf": [each for node in members for each in _choices(node.schema)]}, build)
 
 
 def array(make: Callable[[Any], Any], item: Node) -> Node:

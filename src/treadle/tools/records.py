@@ -50,7 +50,7 @@ class Habits(msgspec.Struct):
 
 def resolve(annotation: Any, module: dict[str, Any], local_types: Mapping[str, Any]) -> Any:
     """Evaluate an annotation that is, or that holds, text."""
-    if not isinstance(annotation, str | ForwardRef) and not get_args(annotation):
+    if not _holds_text(annotation):
         return annotation
     holder = SimpleNamespace(__annotations__={"it": annotation})
     try:
@@ -60,6 +60,10 @@ def resolve(annotation: Any, module: dict[str, Any], local_types: Mapping[str, A
             f"its annotation {annotation!r} cannot be evaluated ({error}). Define or import the "
             "type at the top of the module, outside `if TYPE_CHECKING`."
         ) from None
+
+
+def _holds_text(annotation: Any) -> bool:
+    return isinstance(annotation, (str, ForwardRef)) or any(map(_holds_text, get_args(annotation)))
 
 
 def record_of(cls: type, local_types: Mapping[str, Any]) -> Record | None:

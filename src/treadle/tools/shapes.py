@@ -116,7 +116,7 @@ class _Compiler:
         if origin in (Union, UnionType):
             nodes = [self.node(arg) for arg in args if arg is not msgspec.UnsetType]
             exact = {kind for kind in (NoneType, bool, int, float) if kind in args}
-            return union([(node, self._checker(node)) for node in nodes], exact)
+            return union(nodes, self._checker, exact)
         if isinstance(annotation, TypeVar):
             return self._variables.get(annotation) or self.node(annotation.__bound__ or Any)
         if hasattr(annotation, "__supertype__"):  # NewType
