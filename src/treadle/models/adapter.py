@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from treadle.errors import ConfigError
 from treadle.models.backend import Attempt, Backend, PreparedRequest, asking_for_output
 from treadle.models.builder import Block, ReplyBuilder
-from treadle.models.history import to_json
+from treadle.models.encoding import to_json
 from treadle.models.registry import Registry, Undo
 from treadle.models.request import Request
 from treadle.types import live

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from treadle.errors import ConfigError, MediaRefused, ModelError
 from treadle.models.backend import Attempt, Backend, PreparedRequest, asking_for_output
 from treadle.models.builder import ReplyBuilder
+from treadle.models.encoding import Piece, in_pieces, to_json
 from treadle.models.failures import unreadable
-from treadle.models.history import ONE_OFF, History, Piece, in_pieces, to_json
+from treadle.models.history import ONE_OFF, History
 from treadle.models.options import Options
 from treadle.models.protocols import get_protocol
 from treadle.models.protocols.base import Json, WireProtocol

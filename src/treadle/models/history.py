@@ -1,18 +1,16 @@
 """Makes any history valid for its target, and encodes each message once."""
 
 import re
-from itertools import chain
 from typing import Any
 
-import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
+from treadle.models.encoding import LARGE, to_json
 from treadle.models.protocols.base import WireProtocol
 from treadle.models.request import Request
 from treadle.models.schemas import wire_name
 from treadle.models.target import Target
-from treadle.types.data import encodable
 from treadle.types.messages import (
     File,
     Image,
@@ -32,43 +30,9 @@ NO_RESULT = "No result was recorded for this call, so whether it ran is unknown.
 OPENING = Text("(The conversation begins.)")
 BLANK = Text("(empty message)")
 
-LARGE = 1 << 16
-Piece = bytes | Raw
-_GAP = Raw(b"\0")  # JSON has this byte nowhere else.
 _Entry = tuple[Role, list[Part]]
 _MISSING = ToolResult("", "", (Text(NO_RESULT),), is_error=True)
 _TEXT_TYPE = re.compile(r"text/|application/(.*\+)?(x-)?((nd)?json|xml|yaml|toml)\b", re.IGNORECASE)
-_encode = msgspec.json.Encoder().encode
-
-
-def to_json(value: Any) -> bytes:
-    try:
-        return _encode(value)
-    except UnicodeEncodeError:
-        return _encode(_encodable(value))
-
-
-def in_pieces(body: dict[str, Any]) -> list[Piece]:
-    """The body's JSON, in which each large message is a piece of its own, and is not copied."""
-    large: list[Raw] = []
-
-    def or_gap(item: object) -> object:
-        if type(item) is not Raw or len(item) < LARGE:
-            return item
-        large.append(item)
-        return _GAP
-
-    frame = {k: list(map(or_gap, v)) if type(v) is list else v for k, v in body.items()}
-    first, *between = to_json(frame).split(bytes(_GAP))
-    return [first, *chain.from_iterable(zip(large, between, strict=True))]
-
-
-def _encodable(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_encodable(key): _encodable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_encodable(item) for item in value]
-    return encodable(value) if isinstance(value, str) else value
 
 
 class History:

@@ -6,8 +6,8 @@ import aiohttp
 
 from treadle.errors import ContextOverflow
 from treadle.models.backend import Attempt
+from treadle.models.encoding import to_json
 from treadle.models.endpoint import Endpoint
-from treadle.models.history import to_json
 from treadle.models.pool import current_pool
 from treadle.models.request import Request
 from treadle.models.target import host_of

@@ -10,8 +10,8 @@ from yarl import URL
 
 from treadle.deadlines import Deadline
 from treadle.errors import ModelError
+from treadle.models.encoding import Piece
 from treadle.models.failures import failure, unreadable
-from treadle.models.history import Piece
 from treadle.models.pool import current_pool, proxy_url, tls_context
 from treadle.models.protocols.base import Parser
 from treadle.models.sse import EventSplitter

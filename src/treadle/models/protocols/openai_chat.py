@@ -3,7 +3,7 @@
 from msgspec import Raw, json
 
 from treadle.errors import ConfigError
-from treadle.models.history import to_json
+from treadle.models.encoding import to_json
 from treadle.models.protocols.base import (
     NO_OUTPUT,
     UNSIGNED,

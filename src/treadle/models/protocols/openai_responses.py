@@ -5,8 +5,8 @@ from typing import Any
 from msgspec import Raw, Struct, json
 
 from treadle.models.builder import Block, Kind, ReplyBuilder
+from treadle.models.encoding import to_json
 from treadle.models.failures import failure
-from treadle.models.history import to_json
 from treadle.models.protocols.base import (
     NO_OUTPUT,
     Json,
