@@ -1,10 +1,11 @@
 """What a process holds over 100,000 runs of every kind: `python -m benchmarks.soak`.
 
-It prints a Markdown table and then JSON, and needs Linux's /proc. See docs/paths.md.
+It prints a Markdown table and then JSON, and needs Linux with glibc. See docs/paths.md.
 """
 
 import argparse
 import asyncio
+import ctypes
 import gc
 import json
 import logging
@@ -168,6 +169,18 @@ class Traffic:
         plan.check((await self.agent().run(plan.prompt)).output)
 
 
+class MallocInfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def c_heap():
+    """The bytes that malloc has handed out. Unlike resident memory, it leaves out the gaps."""
+    ask = ctypes.CDLL(None).mallinfo2
+    ask.restype = MallocInfo
+    counts = ask().counts
+    return counts[4] + counts[7]  # hblkhd and uordblks.
+
+
 def holdings():
     gc.collect()
     kinds = Counter()
@@ -177,6 +190,7 @@ def holdings():
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return {
         "resident MB": round(pages * os.sysconf("SC_PAGE_SIZE") / 1e6, 1),
+        "C heap MB": round(c_heap() / 1e6, 1),
         "Python blocks": sys.getallocatedblocks(),
         "sockets": kinds["sockets"],
         "files": kinds["files"],
