@@ -411,6 +411,15 @@ def test_a_secret_default_reaches_neither_the_model_nor_the_log():
     assert tool(direct).validate({})["api_key"] == "hunter2"
 
 
+def test_a_day_that_was_sent_counts_whatever_day_the_process_started():
+    for started in (date(2030, 1, 1), date(2030, 1, 2)):
+
+        def pay(day: date = started): ...
+
+        assert plain(pay, {"day": "2030-01-01"}) == '{"day": "2030-01-01"}'
+        assert plain(pay, {}) == "{}"
+
+
 @given(JSON)
 def test_plain_json_reads_the_same_beside_a_value_that_is_not(value):
     def keep(items: list): ...

@@ -45,7 +45,7 @@ class Habits(msgspec.Struct):
     differs_from_json: bool = False
     """A record gains a made-up or secret default, or hides a field when it is dumped."""
     private_defaults: dict[str, Any] = msgspec.field(default_factory=dict)
-    """The parameters' own defaults that are made up or secret."""
+    """The parameters' own defaults that are secret, and `MISSING` for those that are made up."""
 
 
 def resolve(annotation: Any, module: dict[str, Any], local_types: Mapping[str, Any]) -> Any:

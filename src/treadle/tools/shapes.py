@@ -1,5 +1,6 @@
 """A Python type as a JSON Schema, and the way back from JSON to a value of that type."""
 
+import re
 import sys
 from collections import abc
 from collections.abc import Callable, Iterable, Mapping
@@ -47,7 +48,7 @@ class Shape:
         self._build = root.build
         self._habits = compiler.habits if is_signature and compiler.habits != Habits() else None
         self._checker = Checker(self.schema, annotation.owner if is_signature else repr(annotation))
-        if "'pattern'" in repr(self.schema):
+        if re.search("'pattern': ['\"]", repr(self.schema)):  # The keyword, not a field's name.
             self._checker.compile()  # Not every pattern of Python's is one of JSON Schema's.
 
     def convert(self, value: Any) -> Any:
@@ -184,13 +185,14 @@ class _Compiler:
         schema, build = self.node(annotation)
         if field.description and not _is_described(annotation):
             schema = schema | {"description": field.description}
+        is_secret = False
         if factory is not None:
             is_private = factory not in _EMPTY_FACTORIES
         elif default is MISSING:
             return schema, build, None
         else:
             shown = None if isinstance(default, abc.Iterator) else jsonable(default)
-            is_private = holds_secret(field.name, shown)
+            is_private = is_secret = holds_secret(field.name, shown)
             if not isinstance(default, str | int | float | Enum | list | tuple | dict):
                 # A time or a UUID that was made at import differs from process to process.
                 is_private |= hasattr(default, "isoformat") or hasattr(default, "urn")
@@ -199,7 +201,7 @@ class _Compiler:
         if is_private and self._open:
             self.habits.differs_from_json = True
         elif is_private:
-            self.habits.private_defaults[field.name] = default
+            self.habits.private_defaults[field.name] = default if is_secret else MISSING
         return schema, build, factory or (lambda: default)
 
     def _class(self, annotation: Any, cls: type, args: tuple[Any, ...]) -> Node | None:
