@@ -121,6 +121,7 @@ async def over_limit(cents, where: Context):
         lambda cents: cents > 50,
         lambda cents, /, limit=50: cents > limit,
         lambda arguments: arguments["cents"] > 50,
+        lambda cents, _: cents > 50,
         lambda ctx, args: args["cents"] > ctx.deps,
         lambda currency, **rest: currency == "EUR" and rest["cents"] > 50,
         over_limit,

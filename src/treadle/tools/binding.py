@@ -53,7 +53,7 @@ def _getter(parameter: Parameter, names: Collection[str], instance: object) -> G
         return lambda _, context: context
     if name in names:
         return lambda arguments, _: arguments.get(name, default)
-    if name in ("arguments", "args"):
+    if name in ("arguments", "args", "_"):
         return lambda arguments, _: dict(arguments)
     if name == "self":
         return lambda *_: instance
