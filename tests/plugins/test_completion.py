@@ -60,3 +60,12 @@ async def test_reminders_of_todos_use_up_none_of_a_checks():
     async with Server(*script) as server:
         result = await Agent(server.model(), plugins=[Todos(), cites]).run("Go")
     assert result.text == "Done, says Ann."
+
+
+async def test_each_check_counts_its_own_reminders():
+    def says(word):
+        return Completion(lambda turn: word in turn.progress.text, max_reminders=1)
+
+    async with Server("Done.", "Ann", "Ann and Bo") as server:
+        result = await Agent(server.model(), plugins=[says("Ann"), says("Bo")]).run("Go")
+    assert result.text == "Ann and Bo"

@@ -1,6 +1,7 @@
 """A user's check that must pass before a turn may end."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from inspect import signature
 
 from treadle.errors import ConfigError, LimitReached
@@ -41,15 +42,17 @@ class Completion:
         if not isinstance(max_reminders, int) or max_reminders < 0:
             raise ConfigError(f"Completion: max_reminders is 0 or more, not {max_reminders!r}.")
         self._check = check
-        self._source = f"completion:{getattr(check, '__name__', '')}"  # Each counts its own.
         self._takes_turn = bool(required)
         self._message = message
         self._max_reminders = max_reminders
 
     def setup(self, host: Host) -> None:
-        host.on_stop(self._objection)
+        # Each counts its own reminders, and lambdas share a name.
+        plugins = list(host.service("agent").plugins)
+        name = plugins.index(self) if self in plugins else getattr(self._check, "__name__", "")
+        host.on_stop(partial(self._objection, f"completion:{name}"))
 
-    async def _objection(self, turn: Turn) -> Reminded | None:
+    async def _objection(self, source: str, turn: Turn) -> Reminded | None:
         verdict = await call_maybe_async(self._check, *([turn] if self._takes_turn else []))
         if verdict is True:
             return None
@@ -60,10 +63,10 @@ class Completion:
             )
         given = verdict.strip() if isinstance(verdict, str) else ""
         reason = storable(given or self._message)
-        if turn.progress.reminders.get(self._source, 0) >= self._max_reminders:
+        if turn.progress.reminders.get(source, 0) >= self._max_reminders:
             raise LimitReached(
                 "The model stopped while the completion check still fails. Resume the session, "
                 f"or raise max_reminders. The check said: {clip(reason, 1000)}"
             )
         reminder = f"You are not done yet. {clip(reason, turn.config.max_result_chars)}"
-        return Reminded(reminder, self._source)
+        return Reminded(reminder, source)
