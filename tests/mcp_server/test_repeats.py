@@ -4,7 +4,7 @@ from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, SecretStr, model_validator
 
 from tests.support.mcp_serving import connected, served
 from tests.support.waiting import until
@@ -44,10 +44,14 @@ def bank(tmp_path):
     async def buy(order: Order):
         return await pay(1)
 
+    @tool(approval=True)
+    async def redeem(voucher: SecretStr):
+        bank.paid.append(voucher.get_secret_value())
+
     @asynccontextmanager
     async def serve(busy_timeout=60, stored=True, **options):
         tools = [tool(pay, name="tip"), slow, tool(stuck, timeout=0.05)]
-        tools += [tool(pay, approval=True), buy] if stored else []
+        tools += [tool(pay, approval=True), buy, redeem] if stored else []
         store = tmp_path / "db.db" if stored else None
         bank.agent = Agent(tools=tools, store=store, busy_timeout=busy_timeout)
         async with (
@@ -225,6 +229,15 @@ async def test_an_approval_is_found_again_when_a_validator_makes_values_up(bank)
         await client.call_tool("buy", {"order": {}})
         await bank.decide()
         assert outcome(await client.call_tool("buy", {"order": {}})) == "ok"
+
+
+async def test_calls_that_differ_only_in_a_masked_value_are_not_repeats(bank):
+    async with bank.serve() as client:
+        await client.call_tool("redeem", {"voucher": "one"})
+        await bank.decide()
+        assert outcome(await client.call_tool("redeem", {"voucher": "two"})) == "pending"
+        assert outcome(await client.call_tool("redeem", {"voucher": "one"})) == "ok"
+    assert bank.paid == ["one"]
 
 
 async def test_a_call_whose_outcome_is_unknown_is_repeated_only_with_approval(bank):
