@@ -9,7 +9,7 @@ import pytest
 from tests.support.node import FOLDER, node_env, node_modules
 from tests.support.waiting import until
 from tests.web.hosting import Puppet
-from treadle import Agent, ModelError, ReasoningDelta, ToolCall
+from treadle import Agent, ModelError, Principal, ReasoningDelta, ToolCall
 from treadle.web import Snapshot
 
 pytestmark = pytest.mark.needs("npm")
@@ -73,6 +73,22 @@ async def test_text_of_a_failed_attempt_is_taken_back(serve, protocol):
                 raise ModelError("Dropped.", retryable=True, retry_after=0)
 
     assert (await client(await serve({"model": Flaky()}), protocol))["said"] == ["Right."]
+
+
+@each_protocol
+async def test_the_manuals_stop_button_ends_the_turn_and_the_chat_goes_on(serve, protocol):
+    class Slow(Puppet):
+        async def stream(self, request):
+            self.requests.append(request)
+            yield f"Reply {len(self.requests)}"
+            if len(self.requests) == 1:
+                await asyncio.Event().wait()
+
+    site = await serve({"model": Slow()}, authenticate=lambda _: Principal("ann", ["tools:*"]))
+    assert await node("stop.mjs", site.url, protocol) == ["Reply 1", "Reply 2"]
+    [info] = await site.agent.sessions()
+    turns = (await site.agent.session(info.id).state()).turns
+    assert [turn.ended.status for turn in turns] == ["cancelled", "completed"]
 
 
 async def test_a_vercel_client_can_resend_and_reattach_but_not_edit_or_forge(serve, model, refunds):
