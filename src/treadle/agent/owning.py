@@ -1,4 +1,4 @@
-"""The sub-agents that loading an agent has built. Nobody else has them, so they close with it."""
+"""The sub-agents that loading an agent has built, which close with it."""
 
 from functools import partial
 from weakref import WeakKeyDictionary, WeakSet
