@@ -17,6 +17,7 @@ async def arguments_of(text):
         '{"cents": 1 000}',
         '{"cents": 1/**/000}',
         '{"cents": 5 + 3}',
+        '{"cents": 900 // 3\n}',
         '{"ids": [1, 2, ...]}',
         '{"text": "x" + "y"}',
         '{text: x"and more"}',
@@ -41,3 +42,9 @@ async def test_arguments_whose_meaning_would_be_a_guess_are_unreadable(text):
 )
 async def test_a_slip_with_one_meaning_is_mended(text, arguments):
     assert await arguments_of(text) == arguments
+
+
+@pytest.mark.parametrize("depth", [100, 900])
+async def test_arguments_too_deep_to_send_back_are_unreadable(depth):
+    arguments = await arguments_of('{"a": ' + "[" * depth + "]" * depth + "}")
+    assert (arguments is None) == (depth == 900)

@@ -11,7 +11,7 @@ from treadle.types.data import encodable
 _decode = msgspec.json.Decoder().decode
 _FENCE = re.compile(r"```[\w-]*+(.*)```", re.DOTALL)
 _STRING = r""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'"""
-_COMMENT = r"//[^\n]*+|/\*.*?(?:\*/|\Z)"
+_COMMENT = r"//(?! *+\d++ *+[\r\n])[^\n]*+|/\*.*?(?:\*/|\Z)"  # `900 // 3` may be a division.
 _TOKEN = re.compile(rf"""{_STRING}|{_COMMENT}|["'{{}}\[\]]""", re.DOTALL)
 _SLIP = re.compile(
     rf"(?P<string>{_STRING})|{_COMMENT}|,(?=(?:\s|{_COMMENT})*+[}}\]])"
@@ -51,6 +51,15 @@ def is_whole(text: str) -> bool:
         if not closers:
             return match.end() == len(text)
     return False
+
+
+def is_deeper(arguments: dict[str, Any], levels: int) -> bool:
+    level: list[Any] = [arguments]
+    for _ in range(levels):
+        groups = [each.values() if type(each) is dict else each for each in level]
+        if not (level := [x for group in groups for x in group if type(x) in (dict, list)]):
+            return False
+    return True
 
 
 def _repair(text: str) -> dict[str, Any] | None:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import convert
 from msgspec.structs import asdict, astuple
 
-from treadle.models.arguments import is_whole, read_arguments
+from treadle.models.arguments import is_deeper, is_whole, read_arguments
 from treadle.types.data import encodable
 from treadle.types.ids import new_id
 from treadle.types.live import (
@@ -31,6 +31,8 @@ _DELTAS: dict[Kind, Callable[[str, int], LiveEvent]] = {
 }
 _INT = frozenset([int])
 _NO_USAGE = Usage()
+_MAX_DEPTH = 200
+"""Arguments near the recursion limit could be logged, and then never sent or read again."""
 
 
 class Block:
@@ -181,4 +183,6 @@ def _call(block: Block, text: str, stopped_early: bool, is_last: bool) -> ToolCa
     if block.cut_off or unfinished:
         return ToolCall(id, name, None, text, cut_off=True, state=block.state)
     arguments = read_arguments(text) if text else {}
+    if len(text) > _MAX_DEPTH and arguments and is_deeper(arguments, _MAX_DEPTH):
+        arguments = None
     return ToolCall(id, name, arguments, text if arguments is None else "", state=block.state)
