@@ -94,3 +94,15 @@ async def test_a_tool_that_explains_its_time_out_is_believed(make_agent):
         raise ToolError("The till is locked, so nothing was paid.") from TimeoutError()
 
     assert await outcomes(make_agent, busy) == ["error", "error"]
+
+
+class ConnectionTimeout(Exception):
+    """As Elasticsearch's client names a time-out in reading."""
+
+
+@pytest.mark.parametrize("kind", [ConnectionTimeout, asyncio.CancelledError])
+async def test_a_wait_that_was_broken_off_leaves_the_outcome_unknown(make_agent, kind):
+    async def wait():
+        raise kind
+
+    assert await outcomes(make_agent, wait) == ["unknown", "denied"]

@@ -32,8 +32,7 @@ class OpenSession:
         self.memo: dict[Any, Any] = {}
         self.lock = asyncio.Lock()
         """Lines local writers up, in order, ahead of the store's claim."""
-        self.holders: list[asyncio.Task[Any] | None] = []
-        """The tasks that the holder of the claim runs in."""
+        self.holder: asyncio.Task[Any] | None = None
         self.waker: Caller | None = None
         """The background writer that is waiting for the claim, if any."""
         self.senders: dict[str, Caller] = {}

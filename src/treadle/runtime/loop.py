@@ -9,6 +9,7 @@ from treadle.errors import LimitReached, ModelError, StoreError, ToolError, Trea
 from treadle.runtime.host import resolved
 from treadle.runtime.interruption import Interrupter
 from treadle.runtime.limits import Budget, Watchdog
+from treadle.runtime.loop_task import LoopTask
 from treadle.runtime.pipeline import run_calls
 from treadle.runtime.recovery import abandon
 from treadle.runtime.step import steers, step
@@ -105,7 +106,9 @@ async def _interruptible(turn: Turn) -> None:
         async with scope:
             with turn.log.channel.watch(interrupter), closing(interrupter):
                 interrupter()
-                await turn.apart(_loop(turn, budget))
+                turn.task = LoopTask(partial(_loop, turn, budget))
+                if leaving := await turn.task:
+                    raise leaving
     except TimeoutError:
         if not scope.expired():
             raise

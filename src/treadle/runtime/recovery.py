@@ -63,8 +63,7 @@ async def cut_short(
 async def abandon(turn: Turn, error: Exception | None = None) -> None:
     """End the open turn where it stands. It runs none of its calls, and each gets a result."""
     shown = _shown_text(turn) if turn.streaming else ""
-    await turn.log.refresh()
-    progress = turn.state.turn
+    progress = (await turn.log.refresh()).turn  # A log that was removed has a new state.
     if not progress:
         return
     why = "the turn failed" if error else _WHY[progress.stop or "cancelled"]

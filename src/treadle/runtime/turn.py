@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from functools import partial
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from treadle.models import Model, Request
 from treadle.prompts.render import Rendered, render_instructions
 from treadle.runtime.access import grants
 from treadle.runtime.host import AroundRequest, resolved, tell
+from treadle.runtime.loop_task import LoopTask
 from treadle.runtime.requests import build_request
 from treadle.sessions import Claim, Store
 from treadle.sessions.state import CallState, TurnState
@@ -76,11 +77,10 @@ class Turn:
         self.unentered: set[CallId] = set()
         """Calls that are being logged as started, whose body has not begun."""
         self.streaming = False
+        self.task: LoopTask | None = None
         self.memo = session.memo
         """Scratch space that lasts while this process has the session open. Only a cache."""
         self._claim = claim
-        self._holders = session.holders
-        self._awaiter: tuple[asyncio.Task[Any], int] | None = None
         self._channel = session.log.channel
         self.instructions = runtime.instructions or Rendered()
         self._own_tools = ToolRegistry()
@@ -121,22 +121,11 @@ class Turn:
             self._model = parent.model if parent and not chosen else self.runtime.model(chosen)
         return self._model
 
-    def apart(self, work: Coroutine[Any, Any, None]) -> Awaitable[None]:
-        """Run the loop in a task of its own, so that what tools do to theirs is no cancel.
-
-        Before Python 3.13, a `TaskGroup` whose child fails leaves its task marked as cancelled.
-        """
-        awaiter = asyncio.current_task(self.loop)
-        assert awaiter
-        self._awaiter = awaiter, awaiter.cancelling()
-        self._holders[1:] = [task := self.loop.create_task(work)]
-        return task
-
     @property
     def is_cancelled(self) -> bool:
         """Whether the task that awaits the loop has been cancelled, even if a tool hid that."""
-        assert self._awaiter
-        return self._awaiter[0].cancelling() > self._awaiter[1]
+        assert self.task
+        return self.task.awaiter_is_cancelled
 
     def record(self, *events: log.Event, durable: bool = False) -> Awaitable[object]:
         return self.log.append(events, claim=self._claim, durable=durable)

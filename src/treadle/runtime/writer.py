@@ -11,6 +11,7 @@ from treadle.errors import ConfigError, SessionBusy, StoreError
 from treadle.runtime.core import OpenSession, Runtime
 from treadle.runtime.host import logger, notify
 from treadle.runtime.loop import run_turn
+from treadle.runtime.loop_task import runs_within
 from treadle.runtime.recovery import abandon
 from treadle.runtime.turn import Caller, Turn
 from treadle.sessions import Claim, SessionState
@@ -146,8 +147,7 @@ class Writer:
         except BaseException:
             session.lock.release()
             raise
-        self._claim = claim
-        session.holders.append(asyncio.current_task())
+        self._claim, session.holder = claim, asyncio.current_task()
 
     async def _keeps_waiting(self, late: bool) -> bool:
         if self._caller.background:  # The holder may die, so a sender stays until it is heard.
@@ -158,8 +158,7 @@ class Writer:
     async def _release(self, look_again: bool) -> None:
         assert self._claim
         session, runtime, state = self._session, self._runtime, self.log.state
-        session.holders.clear()
-        self.log.listener = self.log.channel.current = None
+        session.holder = self.log.listener = self.log.channel.current = None
         if not self.log.channel.followers:
             self.log.channel.segments.clear()
         for input_id in [id for id in session.senders if id in state.turn_of]:
@@ -230,7 +229,7 @@ def check_agent(runtime: Runtime, queued: InputQueued) -> None:
 
 
 def refuse_own_turn(session: OpenSession) -> None:
-    if session.holders and asyncio.current_task() in session.holders:
+    if session.holder and runs_within(session.holder):
         raise ConfigError(
             f"This code runs inside a turn of session {session.log.id!r}, and would wait for that "
             "turn to end. Use send, steer or decide, which do not wait."
