@@ -37,7 +37,7 @@ def describe(
 
 
 def _own_docstring(cls: type) -> str:
-    written = vars(cls).get("__doc__") or ""
+    written = cls.__doc__ or ""
     # Dataclasses, named tuples and enums make one up.
     made_up = written.startswith(f"{cls.__name__}(") or written == "An enumeration."
     return "" if made_up else written

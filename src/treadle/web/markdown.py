@@ -2,10 +2,10 @@
 
 import re
 import time
+from bisect import bisect
 from collections.abc import Sequence
 from functools import lru_cache
 from html import escape
-from os.path import commonprefix
 from typing import Any
 
 from markdown_it import MarkdownIt
@@ -137,7 +137,11 @@ class Draft:
             for part in (tokens[:last], tokens[last:])
         )
         self._settled.append(settled)
-        same = commonprefix([self._html, html])  # noqa: RUF071
+        same = _shared_start(self._html, html)
         self._source, self._html = "\n".join(lines[line:]), html
         keep = len(same.encode("utf-16-le")) // 2  # As JavaScript counts.
         return {"settled": settled, "keep": keep, "open": html[len(same) :], "rest": self._fresh}
+
+
+def _shared_start(old: str, new: str) -> str:
+    return new[: bisect(range(len(new)), False, key=lambda at: not old.startswith(new[: at + 1]))]
