@@ -6,12 +6,14 @@ import pytest
 from tests.support.server import PROTOCOLS, Answer, Call
 from tests.support.waiting import until
 from treadle import (
+    Agent,
     ConfigError,
     Context,
     Event,
     Interrupted,
     Principal,
     Replied,
+    ScriptedModel,
     SessionBusy,
     TextDelta,
     TurnEnded,
@@ -260,3 +262,17 @@ async def test_waiting_for_ones_own_turn_is_refused_at_once(make_agent, caplog):
     agent = make_agent(Call("again"), tools=[again])
     assert (await agent.run("Go", session="s")).calls[0].outcome == "error"
     assert "inside a turn" in caplog.text
+
+
+@pytest.mark.parametrize("ticks", range(30))
+def test_a_loop_that_ends_at_any_moment_leaves_the_session_free(ticks):
+    agent = Agent(ScriptedModel("One.", "Two."), store="memory", busy_timeout=1)
+
+    async def leave_early():
+        running = asyncio.create_task(agent.run("Go", session="s"))
+        for _ in range(ticks):
+            await asyncio.sleep(0)
+        return running
+
+    asyncio.run(leave_early())
+    assert asyncio.run(agent.run("Again", session="s")).status == "completed"

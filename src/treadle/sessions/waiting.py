@@ -3,15 +3,16 @@
 import asyncio
 from collections.abc import Awaitable
 from contextlib import suppress
+from inspect import CORO_CREATED, getcoroutinestate, iscoroutine
 from threading import get_ident
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:
     """Let `work` finish even if this task is cancelled, and only then pass the cancel on."""
-    future = asyncio.ensure_future(work)
+    future = _SureToStart(work) if iscoroutine(work) else asyncio.ensure_future(work)
     cancel: asyncio.CancelledError | None = None
     while not future.done():
         try:
@@ -23,6 +24,14 @@ async def uninterrupted(work: Awaitable[T]) -> T:
             future.exception()  # Marks it as seen: the cancel is what the caller must hear.
         raise cancel
     return future.result()
+
+
+class _SureToStart(asyncio.Task[T]):
+    """A loop that ends cancels every task, and one that has not begun would skip its clean-up."""
+
+    def cancel(self, msg: Any = None) -> bool:
+        work: Any = self.get_coro()
+        return getcoroutinestate(work) != CORO_CREATED and super().cancel(msg)
 
 
 class Bell:
