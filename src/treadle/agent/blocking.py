@@ -30,15 +30,20 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
         tasks.append(loop.create_task(work))
         tasks[0].add_done_callback(lambda _: running.release())
 
+    def stop() -> None:
+        if not tasks:  # The interruption came before `start` was handed over.
+            start()
+        tasks[0].cancel()
+
     def wait() -> None:
         while not (tasks and tasks[0].done()):
             running.acquire(timeout=0.2)  # On Windows, Ctrl-C is heard only between waits.
 
-    loop.call_soon_threadsafe(start)
     try:
+        loop.call_soon_threadsafe(start)
         wait()
     except BaseException:  # Ctrl-C, or what a signal handler raises, such as a job's time-out.
-        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        loop.call_soon_threadsafe(stop)
         wait()  # Let the turn log where it stands before the program unwinds.
         raise
     return tasks[0].result()
