@@ -228,3 +228,14 @@ async def test_a_bad_body_gets_a_4xx_that_names_the_cause(serve, model):
     assert (await site.alice.get(f"/sessions/{session}/events?after=-1")).status_code == 422
     with_bom = b'\xef\xbb\xbf{"text": "a"}\r\n'
     assert (await site.alice.post("/sessions", content=with_bom, headers=JSON)).is_success
+
+
+async def test_a_user_who_floods_is_refused_alone_and_can_still_read_and_stop(serve):
+    site = await serve(max_rate=2)
+    session = await site.alice.start()
+    await site.alice.start()
+    refused = await site.alice.post(f"/sessions/{session}/messages", json={"text": "More"})
+    assert refused.status_code == 429 and 0 < int(refused.headers["retry-after"]) <= 60
+    assert "More" not in (await site.alice.get(f"/sessions/{session}/messages")).text
+    assert (await site.alice.post(f"/sessions/{session}/stop", json={})).status_code == 204
+    assert await site.bob.start()

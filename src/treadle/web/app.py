@@ -75,6 +75,7 @@ def create_app(
     title: str | None = None,
     suggestions: Collection[str] = (),
     max_body: int = 25_000_000,
+    max_rate: int = 600,
 ) -> Starlette:
     """The chat page and its API. It needs no lifespan, and leaves closing the agent to its owner.
 
@@ -90,6 +91,7 @@ def create_app(
         title: What the page calls the agent.
         suggestions: First messages that an empty chat offers.
         max_body: The largest request, in bytes.
+        max_rate: The most POST requests of one user in a minute. Stopping is never refused.
     """
     if (authenticate is None) != anonymous:
         raise ConfigError(
@@ -114,6 +116,7 @@ def create_app(
         title=title or agent.name,
         suggestions=suggestions,
         max_body=max_body,
+        max_rate=max_rate,
     )
     cors = Middleware(
         CORSMiddleware,
@@ -145,7 +148,10 @@ def create_app(
 async def _handle(site: Site, handler: Handler, request: Request) -> Response:
     if site.agent.runtime.closed:
         return problem(503, "The agent has been closed, as at a shutdown. Try again shortly.")
-    result = await handler(await Visit.of(site, request))
+    visit = await Visit.of(site, request)
+    if request.method == "POST" and handler not in (api.stop, api.stop_thread):
+        await visit.count()
+    result = await handler(visit)
     if result is None:
         return Response(status_code=204)
     return result if isinstance(result, Response) else json_response(result)

@@ -1,6 +1,7 @@
 """An app's settings, and who may do what under them."""
 
 import asyncio
+import math
 import signal
 import threading
 from collections.abc import Awaitable, Callable, Collection, Mapping
@@ -15,6 +16,7 @@ from starlette.requests import Request
 from treadle.agent import Agent
 from treadle.errors import Forbidden
 from treadle.runtime.host import resolved
+from treadle.sessions.stores.memory import MemoryStore
 from treadle.types import Pending, Principal
 from treadle.types.ids import MCP_PREFIX
 from treadle.web.controller import Action, ChatController
@@ -40,6 +42,8 @@ class Site:
     title: str
     suggestions: Collection[str]
     max_body: int
+    max_rate: int
+    counters: MemoryStore = field(default_factory=MemoryStore)
     closing: threading.Event = field(default_factory=threading.Event)
     """Set it to end every event stream, which a server waits for when it shuts down."""
 
@@ -76,6 +80,13 @@ class Visit:
                 await asyncio.sleep(1)
             if await resolved(self.site.authenticate(self.request)) != self.user:
                 return
+
+    async def count(self) -> None:
+        """Refuse a user who sends too much, since each message may cost money."""
+        most = self.site.max_rate
+        if wait := math.ceil(await self.site.counters.take(self.user.id, most, 60)):
+            message = f"You have sent {most} requests within a minute. Try again in {wait} s."
+            raise HTTPException(429, message, {"retry-after": str(wait)})
 
     async def body(self, shape: type[T]) -> T:
         return await read_json(self.request, shape, self.site.max_body)
