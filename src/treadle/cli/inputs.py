@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from treadle.cli.problems import note
 from treadle.errors import ConfigError
 from treadle.tools.calling import call_maybe_async
-from treadle.tools.results import to_content
+from treadle.tools.results import media_in
 from treadle.types import Content, Text
 
 MAX_BYTES = 32 * 2**20
@@ -25,8 +25,8 @@ def attachment(path: Path) -> Content:
             data = _within_limit(file.read(MAX_BYTES + 1), str(path))
     except OSError as error:
         raise ConfigError(f"Cannot attach {path}: {error.strerror}.") from error
-    if not isinstance(media := to_content(data[:12])[0], Text):
-        return replace(media, data=data, name=path.name)
+    if media := media_in(data):
+        return replace(media, name=path.name)
     return Text(f"The file {path.name}:\n\n{_as_text(data, str(path))}")
 
 

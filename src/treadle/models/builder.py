@@ -159,7 +159,7 @@ class ReplyBuilder:
             reason = "tool_calls" if ToolCall in map(type, parts) else "stop"
             if self.refusal and reason == "stop":
                 reason = "refusal"
-        if self.emit and (usage.input_tokens or usage.output_tokens):
+        if self.emit and usage.total_tokens:
             self.emit(UsageReported(usage))
         return Reply(
             tuple(parts),

@@ -1,6 +1,7 @@
 """A model behind HTTP: its key, the exact request, and one attempt at a reply."""
 
 import logging
+from collections.abc import Sequence
 from functools import cached_property
 from traceback import walk_tb
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from treadle.models.builder import ReplyBuilder
 from treadle.models.encoding import Piece, in_pieces, to_json
 from treadle.models.failures import unreadable
 from treadle.models.history import ONE_OFF, History
+from treadle.models.offers import once_an_offer
 from treadle.models.options import Options
 from treadle.models.protocols import get_protocol
 from treadle.models.protocols.base import Json, WireProtocol
@@ -31,15 +33,11 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("treadle.models")
 
-MAX_TOOL_SETS = 256
-_tool_sets: dict[tuple[int, WireProtocol, bool], "_ToolSet"] = {}
-
 
 class _ToolSet:
-    """Tools as a protocol writes them. Agents keep one tuple, so its identity is the key."""
+    """Tools as a protocol writes them."""
 
-    def __init__(self, specs: tuple[ToolSpec, ...], protocol: WireProtocol, typed: bool) -> None:
-        self.specs = specs  # Held, so that no other tuple can take its id.
+    def __init__(self, specs: Sequence[ToolSpec], protocol: WireProtocol, typed: bool) -> None:
         self.real_names = {wire_name(spec.name): spec.name for spec in specs}
         self.encoded = []
         for spec in specs:
@@ -47,14 +45,8 @@ class _ToolSet:
             adapted = ToolSpec(wire_name(spec.name), spec.description, schema)
             self.encoded.append(Raw(to_json(protocol.tool(adapted))))
 
-    @classmethod
-    def of(cls, specs: tuple[ToolSpec, ...], protocol: WireProtocol, typed: bool) -> "_ToolSet":
-        key = (id(specs), protocol, typed)
-        if (found := _tool_sets.get(key)) is None:
-            if len(_tool_sets) >= MAX_TOOL_SETS:
-                _tool_sets.clear()
-            found = _tool_sets[key] = cls(specs, protocol, typed)
-        return found
+
+_tool_set = once_an_offer(_ToolSet)
 
 
 class Endpoint(Backend):
@@ -114,7 +106,7 @@ class Endpoint(Backend):
         thinks = quirks.thinks_by_default if level is None else level != "off"
         allowed = ("always",) if thinks else ("always", "without_thinking")
 
-        tools = _ToolSet.of(request.tools, protocol, quirks.strict_types)
+        tools = _tool_set(request.tools, protocol, quirks.strict_types)
         if request.forced_tool:
             name = wire_name(request.forced_tool)
             if quirks.forced_tool in allowed:

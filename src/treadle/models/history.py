@@ -187,7 +187,7 @@ class History:
             number += 1
         self._ids.add(id)
         # Many servers parse the arguments in history, so unreadable ones go back as none.
-        return ToolCall(id, name, call.arguments or {}, "", False, call.state)
+        return ToolCall(id, name, call.arguments or {}, state=call.state)
 
 
 def readable(part: Any) -> Any:

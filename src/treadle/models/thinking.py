@@ -29,12 +29,10 @@ RESPONSES = ThinkingFields(
     effort="reasoning.effort",
 )
 GPT = replace(RESPONSES, efforts=_efforts("low", "medium", "high", "xhigh", "max"))
-GROQ = ThinkingFields(
-    on={"reasoning_effort": "medium"},
-    off={"reasoning_effort": "none"},
-    effort="reasoning_effort",
-    efforts=_efforts("low", "medium", "high"),
+CHAT = ThinkingFields(
+    on={"reasoning_effort": "medium"}, off={"reasoning_effort": "none"}, effort="reasoning_effort"
 )
+GROQ = replace(CHAT, efforts=_efforts("low", "medium", "high"))
 MISTRAL = ThinkingFields(on={"reasoning_effort": "high"}, off={"reasoning_effort": "none"})
 
 SWITCH = ThinkingFields(

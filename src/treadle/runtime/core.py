@@ -98,6 +98,10 @@ class Runtime:
             self._demanding = self.tools.version, found
         return self._demanding[1]
 
+    def check_open(self) -> None:
+        if self.closed:
+            raise ConfigError("This agent has been closed. Open it again with `async with agent:`.")
+
     def check_scopes(self, principal: Principal | None) -> None:
         """Report every mistake in the agent's and the principal's scopes at once."""
         declared, held = self.config.scopes, principal.scopes if principal else ()

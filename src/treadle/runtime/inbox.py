@@ -167,8 +167,7 @@ class Inbox:
             raise ConfigError(
                 "Workers cannot see a run's `model` or `deps`. Set them on the agent."
             )
-        if self._runtime.closed:
-            raise ConfigError("This agent has been closed. Open it again with `async with agent:`.")
+        self._runtime.check_open()
         await self._runtime.stack.start()
         self._runtime.check_scopes(self.principal)
 

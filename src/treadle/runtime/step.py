@@ -10,7 +10,7 @@ from treadle.models import Request
 from treadle.runtime.host import resolved
 from treadle.runtime.turn import Turn
 from treadle.sessions.fold import SETTLED
-from treadle.types import CallId, File, Image, Part, Reply, Text, ToolCall, ToolResult
+from treadle.types import CallId, File, Image, Part, Reply, Text, ToolResult
 from treadle.types import events as log
 from treadle.types.ids import new_id
 from treadle.types.messages import text_of
@@ -20,15 +20,14 @@ _GO_ON = "Your reply was cut off. Go on from exactly where it stopped."
 
 
 async def step(turn: Turn) -> None:
-    state, progress = turn.state, turn.progress
-    if (progress.unfinished or state.settled or state.queue) and (news := _news(turn)):
+    if news := _news(turn):
         await turn.record(*news)
     for hook in turn.hooks.before_step:
         if (work := hook(turn)) is not None and isawaitable(work):
             await work
     began = time.perf_counter()
     request, reply = await _ask(turn)
-    call_ids = tuple([CallId(f"call_{new_id()}") for part in reply.parts if type(part) is ToolCall])
+    call_ids = tuple([CallId(f"call_{new_id()}") for _ in reply.tool_calls])
     replied = log.Replied(
         reply,
         call_ids,
@@ -41,7 +40,7 @@ async def step(turn: Turn) -> None:
         await parent.spend(reply.charge(replied.at), turn.config.name, step=True)
     if replied.unfinished:
         most = turn.config.max_continuations
-        latest = progress.replies[-most - 1 :]
+        latest = turn.progress.replies[-most - 1 :]
         if sum(earlier.unfinished for earlier in latest) > most:
             raise LimitReached(
                 f"The answer is still not whole after {most} continuations. "
@@ -71,7 +70,7 @@ def _news(turn: Turn) -> list[log.Event]:
     for started, outcome in state.settled:
         said = f"A person has checked the earlier call of {started.name} whose outcome was unknown"
         news.append(log.Reminded(f"{said}. Its result: {text_of(outcome.content)}", SETTLED))
-    return news + steers(turn)
+    return news + steers(turn) if state.queue else news
 
 
 def _goes_on(turn: Turn, reply: Reply) -> bool:

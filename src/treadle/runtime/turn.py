@@ -190,11 +190,7 @@ class Turn:
         return [tool for tool in self.tools() if not tool.deferred or tool.name in revealed]
 
     def may_use(self, tool: Tool) -> bool:
-        if not permits(self.runtime, self.principal, tool):
-            return False
-        return not self._above or all(
-            permits(turn.runtime, self.principal, tool) for turn in self._above
-        )
+        return all(permits(turn.runtime, self.principal, tool) for turn in self.lineage)
 
     async def refresh_principal(self) -> None:
         if self.principal and self.config.refresh_principal and not self.caller.parent:

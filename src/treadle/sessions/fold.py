@@ -10,7 +10,7 @@ from typing import Any
 from treadle.sessions.state import CallState, RequestState, SessionState, TurnState
 from treadle.types import events as log
 from treadle.types.ids import CallId
-from treadle.types.messages import Message, ToolResult, text_of
+from treadle.types.messages import Message, ToolResult
 from treadle.types.settings import Setup
 
 SETTLED = "settled"
@@ -133,7 +133,7 @@ def _input_taken(state: SessionState, turn: TurnState, event: log.InputTaken) ->
 
 def _replied(state: SessionState, turn: TurnState, event: log.Replied) -> None:
     reply = event.reply
-    said = text_of(reply.parts)
+    said = reply.text
     text = said or reply.refusal or ""
     turn.text, turn.unfinished = turn.text + text if turn.unfinished else text, event.unfinished
     turn.replies.append(event)
@@ -202,13 +202,15 @@ def _call_finished(state: SessionState, turn: TurnState, event: log.CallFinished
 
 def _add_results(state: SessionState, turn: TurnState) -> None:
     """Results enter history together, once the last call has finished."""
-    results, ends = [], []
     for call in reversed(turn.calls.values()):  # They mostly finish in order.
-        if not (end := call.finished):
+        if not call.finished:
             return
+    results, ends = [], []
+    for call in turn.calls.values():
+        assert call.finished
+        ends.append(end := call.finished)
         results.append(ToolResult(call.call.id, call.call.name, end.content, end.is_error))
-        ends.append(end)
-    _add(state, Message("tool", tuple(results[::-1])), tuple(ends[::-1]))
+    _add(state, Message("tool", tuple(results)), tuple(ends))
     turn.calls = {}
 
 

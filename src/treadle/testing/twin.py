@@ -5,7 +5,6 @@ from copy import copy
 from dataclasses import fields
 from typing import Any
 
-from treadle.errors import ConfigError
 from treadle.runtime.config import Config
 from treadle.runtime.core import Delegate, Runtime
 from treadle.runtime.host import Call
@@ -17,8 +16,7 @@ async def twin_of(original: Runtime, store: Store, adapt: Callable[[Runtime], No
 
     `adapt` may change a twin's config and hooks, which are its own copies.
     """
-    if original.closed:
-        raise ConfigError("This agent has been closed. Open it again with `async with agent:`.")
+    original.check_open()
     await original.stack.start()
     given = {field.name: getattr(original.config, field.name) for field in fields(Config)}
     given.update(store=store, dispatcher=None)

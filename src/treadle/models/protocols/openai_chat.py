@@ -17,20 +17,17 @@ from treadle.models.protocols.base import (
 )
 from treadle.models.protocols.openai_chat_parser import ChatParser
 from treadle.models.protocols.think_tags import CLOSE, OPEN
-from treadle.models.quirks import ThinkingFields, merged
+from treadle.models.quirks import merged
 from treadle.models.request import Request
 from treadle.models.target import Target
+from treadle.models.thinking import CHAT
 from treadle.types.messages import File, Image, Message, Part, Reasoning, Text, ToolCall
 from treadle.types.settings import ToolSpec
 
 
 class OpenAIChat(WireProtocol):
     parser = ChatParser
-    thinking = ThinkingFields(
-        on={"reasoning_effort": "medium"},
-        off={"reasoning_effort": "none"},
-        effort="reasoning_effort",
-    )
+    thinking = CHAT
 
     def path(self, model: str, stream: bool) -> str:
         return "/chat/completions"

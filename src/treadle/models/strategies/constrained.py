@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
+from treadle.models.offers import once_an_offer
 from treadle.models.request import Request
 from treadle.models.strategies.base import Reader, remembered
 from treadle.models.strategies.constrained_scanner import ReplyScanner, TypedReplyScanner
@@ -16,7 +17,7 @@ from treadle.models.strategies.history import TextStrategy
 from treadle.models.strategies.markup import MarkupReader
 from treadle.models.strategies.prose import as_json, describe_tools
 from treadle.models.strategies.quoting import Quoting
-from treadle.models.strategies.schemas import Schema, once_an_offer
+from treadle.models.strategies.schemas import Schema
 from treadle.types.live import Emit
 from treadle.types.messages import Message, Text, ToolCall, ToolResult
 from treadle.types.settings import ToolSpec

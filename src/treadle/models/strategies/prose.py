@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from treadle.models.offers import once_an_offer
 from treadle.models.schemas import choices
-from treadle.models.strategies.schemas import Schema, branches, once_an_offer, types_of
+from treadle.models.strategies.schemas import Schema, branches, types_of
 from treadle.types.settings import ToolSpec
 
 _NOTED = {

@@ -1,32 +1,11 @@
 """What a tool's JSON Schema says of its parameters, for strategies that spell them out."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import wraps
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 from treadle.models.schemas import JSON_TYPES, choices, resolve_ref
-from treadle.types.settings import ToolSpec
 
 Schema = dict[str, Any]
-T = TypeVar("T")
-
-MAX_OFFERS = 256
-
-
-def once_an_offer(make: Callable[[Sequence[ToolSpec]], T]) -> Callable[[Sequence[ToolSpec]], T]:
-    """An agent offers one tuple of tools to all its conversations, so its identity is the key."""
-    made: dict[int, tuple[object, T]] = {}
-
-    @wraps(make)
-    def cached(tools: Sequence[ToolSpec]) -> T:
-        tools = tuple(tools)  # Held below, so that no other tuple can take its id.
-        if (found := made.get(id(tools))) is None:
-            if len(made) >= MAX_OFFERS:
-                made.clear()
-            found = made[id(tools)] = tools, make(tools)
-        return found[1]
-
-    return cached
 
 
 def branches(schema: Any, root: Schema, seen: set[int] | None = None) -> Iterator[Schema]:

@@ -9,12 +9,13 @@ from html import escape, unescape
 from typing import Any
 
 from treadle.models.arguments import read_arguments
+from treadle.models.offers import once_an_offer
 from treadle.models.strategies.markup import MarkupStrategy
 from treadle.models.strategies.openings import MixedScanner, Openings
 from treadle.models.strategies.prose import Parameter, as_json, parameters_of
 from treadle.models.strategies.quoting import Quoting
 from treadle.models.strategies.scanner import Reading
-from treadle.models.strategies.schemas import Schema, once_an_offer, parameter_types
+from treadle.models.strategies.schemas import Schema, parameter_types
 from treadle.models.strategies.values import read_value, reads_as_itself
 from treadle.types.messages import ToolCall, ToolResult
 from treadle.types.settings import ToolSpec

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 async def http_request(method: str, url: str, **options: Any) -> AsyncIterator["ClientResponse"]:
     """An aiohttp request with the environment's proxy and certificates, and nothing to close.
 
-    It has no time-out, and follows no redirect, which would take its headers along.
+    Only connecting has a time-out. It follows no redirect, which would take its headers along.
     """
     from yarl import URL
 
