@@ -52,6 +52,8 @@ def _cancel_asked(state: SessionState, event: log.CancelAsked) -> None:
 def _approval_decided(state: SessionState, event: log.ApprovalDecided) -> None:
     if state.turn and (request := state.turn.requests.get(event.request_id)):
         request.decision = request.decision or event
+        if request.decision.approved and request.asked.request.kind == "approval":
+            state.approved.add(request.asked.call_id)
 
 
 def _call_resolved(state: SessionState, event: log.CallResolved) -> None:

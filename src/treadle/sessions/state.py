@@ -116,6 +116,8 @@ class SessionState:
     """Calls that may have had their effect, until a person settles them."""
     interrupted: dict[str, log.CallStarted] = field(default_factory=dict)
     """Repeatable calls that never finished, by their idempotency key."""
+    approved: set[CallId] = field(default_factory=set)
+    """The calls that a person approved."""
     inherited: set[CallId] = field(default_factory=set)
     settled: list[tuple[log.CallStarted, log.CallResolved]] = field(default_factory=list)
     """What the model has not heard yet of calls that a person has settled."""

@@ -47,6 +47,7 @@ class Facts(TypedDict, total=False):
     idempotent: bool
     approval: bool | Callable[..., Any]
     reconcile: Callable[..., Any] | None
+    once_per: Sequence[str] | Callable[..., Any] | None
     timeout: float | None
     redact: Sequence[str]
     redact_result: Sequence[str]
@@ -70,6 +71,11 @@ class Tool:
     """Always ask, or ask when this function of the arguments is true."""
     reconcile: Callable[..., Any] | None = None
     """Asks the outside system what came of a call. See `find_outcome`."""
+    once_per: Sequence[str] | Callable[..., Any] | None = None
+    """The arguments that name its effect, or a function of them that returns such a name.
+
+    A second call with that name needs approval, in any session of the store.
+    """
     timeout: float | None = None
     """Seconds. `None` is the agent's `tool_timeout`, and `math.inf` is no limit."""
     redact: Sequence[str] = ()
@@ -90,7 +96,7 @@ class Tool:
         super().__init_subclass__(**options)
         keep_local_types(vars(cls).get("run"))
         # Python would make a method of `approval = lambda cents: ...`.
-        for fact in ("approval", "reconcile", "remember"):
+        for fact in ("approval", "reconcile", "once_per", "remember"):
             value = vars(cls).get(fact)
             if isinstance(value, FunctionType) and "self" not in parameters_of(value):
                 setattr(cls, fact, staticmethod(value))
@@ -122,7 +128,8 @@ class Tool:
     def spec(self) -> ToolSpec:
         """Derived on first use, and then the same object."""
         self._check_facts()
-        _ = self._approval, self._reconcile  # A mistake in either shows before the first request.
+        # A mistake in one of these shows before the first request.
+        _ = self._approval, self._reconcile, self._once_per
         check_declared(self.redact, self._input.schema, f"Tool {self.name!r}, redact")
         if self.redact_result and hasattr(self, "run"):
             returned = self._signature.output_schema or {}
@@ -148,6 +155,12 @@ class Tool:
         if self._approval is None:
             return bool(self.approval)
         return bool(await self._approval(arguments, context))
+
+    async def effect_name(self, arguments: Arguments, context: Context) -> Any:
+        """What `once_per` makes of validated arguments, as plain JSON."""
+        if isinstance(once_per := self._once_per, Binding):
+            return canonical({"name": await once_per(arguments, context)})
+        return canonical({name: arguments.get(name) for name in once_per})
 
     async def execute(self, arguments: Arguments, context: Context) -> Any:
         """Run the body on validated arguments."""
@@ -184,6 +197,17 @@ class Tool:
     def _reconcile(self) -> Binding | None:
         return self._bind("reconcile")
 
+    @cached_property
+    def _once_per(self) -> Binding | Sequence[str]:
+        if callable(self.once_per):
+            return self._bind("once_per") or ()
+        known = self._input.schema.get("properties", ())
+        for name in self.once_per or ():
+            if name not in known:
+                problem = unknown_name("parameter", name, known)
+                raise ConfigError(f"Tool {self.name!r}, once_per: {problem}")
+        return self.once_per or ()
+
     def _bind(self, fact: str) -> Binding | None:
         if not callable(function := getattr(self, fact)):
             return None
@@ -216,6 +240,10 @@ class Tool:
         expect("approval", isinstance(asks, bool) or callable(asks), "True, False or a function")
         positive = isinstance(seconds, int | float) and seconds > 0
         expect("timeout", seconds is None or positive, "a positive number of seconds")
+        if (once := self.once_per) is not None:
+            names = isinstance(once, list | tuple) and bool(once)
+            expect("once_per", names or callable(once), "a list of its parameters, or a function")
+            expect("read_only", not self.read_only, "False with once_per")
         expect("target", self.target in get_args(Target), f"one of {get_args(Target)}")
 
 
