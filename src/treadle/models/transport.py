@@ -8,7 +8,7 @@ from aiohttp.abc import AbstractStreamWriter
 from msgspec import DecodeError
 from yarl import URL
 
-from treadle.deadlines import Deadline
+from treadle.concurrency.deadline import Deadline
 from treadle.errors import ModelError
 from treadle.models.encoding import Piece
 from treadle.models.failures import failure, unreadable

@@ -10,13 +10,13 @@ from typing import Literal
 
 import msgspec
 
+from treadle.concurrency.tasks import Bell
 from treadle.errors import ApprovalClosed
 from treadle.runtime.checks import Job, Refusal
 from treadle.runtime.config import Approver
 from treadle.runtime.host import logger, notify
 from treadle.runtime.turn import Turn
 from treadle.sessions import SessionState
-from treadle.sessions.waiting import Bell
 from treadle.tools.calling import call_maybe_async
 from treadle.tools.redaction import redacted
 from treadle.types import ApprovalAsked, ApprovalDecided, CallParked, Pending

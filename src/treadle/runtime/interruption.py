@@ -3,9 +3,9 @@
 import asyncio
 from contextlib import suppress
 
+from treadle.concurrency.tasks import Bell
 from treadle.errors import StoreError
 from treadle.runtime.turn import Turn
-from treadle.sessions.waiting import Bell
 
 
 class Interrupter:

@@ -5,16 +5,15 @@ from collections.abc import Awaitable, Callable
 from contextlib import closing
 from functools import partial
 
+from treadle.concurrency.tasks import LoopTask, uninterrupted
 from treadle.errors import LimitReached, ModelError, StoreError, ToolError, TreadleError
 from treadle.runtime.host import resolved
 from treadle.runtime.interruption import Interrupter
 from treadle.runtime.limits import Budget, Watchdog
-from treadle.runtime.loop_task import LoopTask
 from treadle.runtime.pipeline import run_calls
 from treadle.runtime.recovery import abandon
 from treadle.runtime.step import steers, step
 from treadle.runtime.turn import Turn
-from treadle.sessions.waiting import uninterrupted
 from treadle.types import Reminded, TurnEnded, TurnPaused
 
 _SHUTDOWN = "The process shut down during this turn. Resume the session to carry it on."

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from treadle.concurrency.tasks import uninterrupted
 from treadle.runtime.host import notify
 from treadle.runtime.turn import Turn
 from treadle.sessions.state import CallState
-from treadle.sessions.waiting import uninterrupted
 from treadle.tools import ToolReturn
 from treadle.tools.redaction import redacted
 from treadle.tools.results import clip, to_content

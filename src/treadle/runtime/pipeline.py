@@ -12,7 +12,7 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from treadle.deadlines import Deadline
+from treadle.concurrency.deadline import Deadline
 from treadle.errors import OutcomeUnknown, StoreError, ToolError
 from treadle.runtime import approvals, checks
 from treadle.runtime.checks import Job, Refusal

@@ -9,6 +9,7 @@ from typing import Any, Generic, Unpack
 
 from msgspec.structs import replace
 
+from treadle.concurrency.tasks import uninterrupted
 from treadle.errors import StoreError, TreadleError
 from treadle.prompts.messages import user_message
 from treadle.runtime.config import Output
@@ -20,7 +21,6 @@ from treadle.runtime.turn import Caller, Turn
 from treadle.runtime.watching import watch
 from treadle.runtime.writer import Writer, busy, check_agent, refuse_own_turn
 from treadle.sessions import SessionState, fork_session
-from treadle.sessions.waiting import uninterrupted
 from treadle.tools.plain import jsonable
 from treadle.types import Result, ToolCall
 from treadle.types import events as log

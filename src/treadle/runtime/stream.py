@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, Generic, Self
 
+from treadle.concurrency.tasks import uninterrupted
 from treadle.errors import ConfigError
 from treadle.runtime.config import Output
-from treadle.sessions.waiting import uninterrupted
 from treadle.types import Event, LiveEvent, Result
 from treadle.types.live import Listener
 

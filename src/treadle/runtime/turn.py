@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from treadle.concurrency.tasks import LoopTask
 from treadle.errors import ConfigError
 from treadle.models import Model, Request
 from treadle.prompts.render import Rendered, render_instructions
 from treadle.runtime.access import grants
 from treadle.runtime.host import AroundRequest, resolved, tell
-from treadle.runtime.loop_task import LoopTask
 from treadle.runtime.requests import build_request
 from treadle.sessions import Claim, Store
 from treadle.sessions.state import CallState, TurnState

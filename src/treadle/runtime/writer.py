@@ -7,15 +7,14 @@ from contextlib import asynccontextmanager, nullcontext, suppress
 
 from msgspec.structs import replace
 
+from treadle.concurrency.tasks import runs_within, uninterrupted
 from treadle.errors import ConfigError, SessionBusy, StoreError
 from treadle.runtime.core import OpenSession, Runtime
 from treadle.runtime.host import logger, notify
 from treadle.runtime.loop import run_turn
-from treadle.runtime.loop_task import runs_within
 from treadle.runtime.recovery import abandon
 from treadle.runtime.turn import Caller, Turn
 from treadle.sessions import Claim, SessionState
-from treadle.sessions.waiting import uninterrupted
 from treadle.types import InputQueued, InputTaken, TurnResumed, TurnStarted
 
 _RETRY_PAUSES = (0, 0.1, 0.5, 2, 10, 30)

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 from math import inf
 
+from treadle.concurrency.tasks import Bell
 from treadle.errors import StoreError
 from treadle.sessions.channel import Segment
 from treadle.sessions.store import Store
-from treadle.sessions.waiting import Bell
 from treadle.types.events import Event, Interrupted, Replied, TurnEnded
 from treadle.types.ids import SessionId
 from treadle.types.live import LiveEvent

@@ -9,7 +9,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from treadle.sessions.waiting import Bell
+from treadle.concurrency.tasks import Bell
 from treadle.web.snapshot import Snapshot
 from treadle.web.store import ChatStore
 

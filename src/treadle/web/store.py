@@ -9,10 +9,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from treadle.agent import Agent
+from treadle.concurrency.tasks import uninterrupted
 from treadle.errors import StoreError, TreadleError
 from treadle.runtime import Session
 from treadle.runtime.host import logger, tell, without
-from treadle.sessions.waiting import uninterrupted
 from treadle.types import Replied, Usage
 from treadle.types.usage import Charge
 from treadle.web.snapshot import Show, Snapshot

@@ -12,11 +12,11 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError
 
 from treadle.agent import Agent
+from treadle.concurrency.tasks import uninterrupted
 from treadle.errors import ConfigError, SessionBusy, StoreError
 from treadle.runtime.config import UNSHARED
 from treadle.runtime.host import logger
 from treadle.sessions.stores.memory import MemoryStore
-from treadle.sessions.waiting import uninterrupted
 from treadle.workers.retries import Hopeless, Retries
 from treadle.workers.temporal import Temporal, task_queue
 from treadle.workers.workflow import ACTIVITY, HEARTBEAT_TIMEOUT, SessionWorkflow

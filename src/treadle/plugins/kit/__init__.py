@@ -1,12 +1,12 @@
 """What plugins often need beside the names in `treadle`. The built-in ones use nothing else."""
 
+from treadle.concurrency.tasks import uninterrupted
 from treadle.errors import needs_extra, unknown_name
 from treadle.models.failures import failure as api_error
 from treadle.plugins.kit.http import http_request
 from treadle.plugins.kit.processes import supervised
 from treadle.plugins.kit.workspaces import PRIVATE, Private, importable_in
 from treadle.runtime.outcomes import RECALL
-from treadle.sessions.waiting import uninterrupted
 from treadle.tools.base import Parked
 from treadle.tools.calling import call_maybe_async
 from treadle.tools.redaction import redacted

@@ -8,12 +8,12 @@ from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Generic, Protocol, TypeVar
 
+from treadle.concurrency.tasks import uninterrupted
 from treadle.errors import StoreError
 from treadle.sessions.channel import Channel
 from treadle.sessions.store import Claim, SessionInfo, Store, deleted, numbered
 from treadle.sessions.stores.codec import check_id
 from treadle.sessions.stores.threads import Job, Pool, Ticker, join
-from treadle.sessions.waiting import uninterrupted
 from treadle.types.data import Data
 from treadle.types.events import Event
 from treadle.types.ids import SessionId
