@@ -14,7 +14,7 @@ from treadle.tools.checking import Checker
 from treadle.tools.context import Context
 from treadle.tools.descriptions import describe
 from treadle.tools.plain import canonical
-from treadle.tools.redaction import check_declared
+from treadle.tools.redaction import check_declared, secret_fields
 from treadle.tools.shapes import Given, Shape
 from treadle.tools.signature import Signature, keep_local_types, parameters_of, signature_of
 from treadle.types.events import Pending
@@ -78,8 +78,7 @@ class Tool:
     """
     timeout: float | None = None
     """Seconds. `None` is the agent's `tool_timeout`, and `math.inf` is no limit."""
-    redact: Sequence[str] = ()
-    """Fields of the arguments that are hidden from approvers and the audit trail."""
+    _redact: Sequence[str] = ()
     redact_result: Sequence[str] = ()
     """Fields of the result that are hidden from the model and the log."""
     target: Target = "tool"
@@ -95,6 +94,8 @@ class Tool:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         keep_local_types(vars(cls).get("run"))
+        if not isinstance(declared := cls.redact, property):
+            cls._redact, cls.redact = declared, Tool.redact  # type: ignore[assignment,method-assign]
         # Python would make a method of `approval = lambda cents: ...`.
         for fact in ("approval", "reconcile", "once_per", "remember"):
             value = vars(cls).get(fact)
@@ -120,6 +121,19 @@ class Tool:
         )
 
     @property
+    def redact(self) -> Sequence[str]:
+        """Fields of the arguments that are hidden from approvers and the audit trail.
+
+        Those whose type is a secret, such as `SecretStr`, are added to the ones that you set.
+        """
+        declared = [self._redact] if isinstance(self._redact, str) else self._redact
+        return [*declared, *self._secrets] if self._secrets else declared
+
+    @redact.setter
+    def redact(self, names: Sequence[str]) -> None:
+        self._redact = names
+
+    @property
     def origin(self) -> str:
         """Where it is defined, for error messages."""
         return f"{type(self).__module__}.{type(self).__qualname__}"
@@ -130,7 +144,7 @@ class Tool:
         self._check_facts()
         # A mistake in one of these shows before the first request.
         _ = self._approval, self._reconcile, self._once_per
-        check_declared(self.redact, self._input.schema, f"Tool {self.name!r}, redact")
+        check_declared(self._redact, self._input.schema, f"Tool {self.name!r}, redact")
         if self.redact_result and hasattr(self, "run"):
             returned = self._signature.output_schema or {}
             check_declared(self.redact_result, returned, f"Tool {self.name!r}, redact_result")
@@ -148,7 +162,10 @@ class Tool:
         return validated
 
     def plain(self, arguments: Arguments) -> Arguments:
-        """Validated arguments as plain JSON. Equal calls give equal results, in any process."""
+        """What was sent for validated arguments: equal for equal calls, in any process.
+
+        It holds secrets as they are. Show it only without the fields in `redact`.
+        """
         return arguments.plain if type(arguments) is Given else canonical(arguments)
 
     async def needs_approval(self, arguments: Arguments, context: Context) -> bool:
@@ -157,7 +174,7 @@ class Tool:
         return bool(await self._approval(arguments, context))
 
     async def effect_name(self, arguments: Arguments, context: Context) -> Any:
-        """What `once_per` makes of validated arguments, as plain JSON."""
+        """What `once_per` makes of validated arguments, as plain JSON, secrets included."""
         if isinstance(once_per := self._once_per, Binding):
             return canonical({"name": await once_per(arguments, context)})
         return canonical({name: arguments.get(name) for name in once_per})
@@ -188,6 +205,10 @@ class Tool:
         if self.parameters is None:
             return self._signature.shape
         return Checker.for_arguments(self.parameters, owner=f"Tool {self.name!r}")
+
+    @cached_property
+    def _secrets(self) -> list[str]:
+        return secret_fields(self._input.schema)
 
     @cached_property
     def _approval(self) -> Binding | None:
@@ -222,7 +243,8 @@ class Tool:
         for fact in facts.keys() - Facts.__optional_keys__:
             problem = unknown_name("option", fact, Facts.__optional_keys__)
             raise ConfigError(f"Tool {self.name!r}: {problem}")
-        vars(self).update(facts)
+        for fact, value in facts.items():
+            setattr(self, fact, value)
         if facts:
             self._check_facts()
 

@@ -108,6 +108,10 @@ class _Walk:
 
     def _contents(self, value: Any) -> Any:
         visit = self.visit
+        if self._normal and hasattr(type(value), "get_secret_value"):
+            return visit(value.get_secret_value())
+        if self._normal and hasattr(type(value), "model_dump"):  # A dump may mask a field.
+            return visit(dict(value))
         if read_fields := _field_reader(type(value)):  # type: ignore[arg-type]
             value = read_fields(value)
         if type(value) is dict:

@@ -1,6 +1,5 @@
 """Types that only pydantic understands. It is imported only if the user's code has done so."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,16 +9,13 @@ from treadle.errors import ConfigError
 from treadle.tools.corrections import Invalid, Problem
 from treadle.tools.leaves import Node
 from treadle.tools.records import Habits
-from treadle.tools.redaction import holds_secret
+from treadle.tools.redaction import holds_secret, is_write_only
 from treadle.tools.schemas import Schema
 
 Define = Callable[[object, str, Callable[[], Node]], Node]
 _HOLDS_NAMED = ("properties", "patternProperties")
 _HOLDS_LISTED = ("anyOf", "oneOf", "allOf", "prefixItems")
 _HOLDS_ONE = ("items", "additionalProperties", "propertyNames", "not")
-# Keys and types of pydantic-core's schemas.
-_RUNS_CODE = r"'function-|'post_init': (?!False)|'custom_init': True|'\w+_alias'"
-_DIFFERS_FROM_JSON = r"'default_factory': (?!<class '(list|dict|set)'>)|'serialization_exclude"
 
 
 def is_field_info(value: object) -> bool:
@@ -45,9 +41,7 @@ def pydantic_node(annotation: Any, define: Define, habits: Habits) -> Node:
         cause = getattr(error, "message", error)
         raise ConfigError(f"pydantic has no JSON Schema for it: {cause}") from None
     definitions = written.pop("$defs", {})
-    core = repr(adapter.core_schema)
-    habits.runs_code |= bool(re.search(_RUNS_CODE, core))
-    habits.differs_from_json |= bool(re.search(_DIFFERS_FROM_JSON, core))
+    habits.differs_from_json = True  # A serializer may mask a value, as that of a secret does.
 
     def tidy(schema: Any) -> Any:
         if not isinstance(schema, dict):
@@ -66,9 +60,8 @@ def pydantic_node(annotation: Any, define: Define, habits: Habits) -> Node:
         if "properties" in schema:
             tidied.setdefault("additionalProperties", False)
             for name, field in tidied["properties"].items():
-                if holds_secret(name, field.get("default")):
-                    del field["default"]
-                    habits.differs_from_json = True
+                if holds_secret(name, field.get("default")) or is_write_only(field):
+                    field.pop("default", None)
         return tidied
 
     def build(value: Any) -> Any:

@@ -10,6 +10,7 @@ import msgspec
 
 from treadle.errors import ConfigError, unknown_name
 from treadle.tools.plain import MAX_DEPTH, if_plain
+from treadle.tools.schemas import subschemas
 
 HIDDEN = "[redacted]"
 
@@ -65,6 +66,21 @@ def check_declared(declared: Sequence[str], schema: dict[str, Any], owner: str) 
 def holds_secret(name: str, default: Any) -> bool:
     """Whether a default, as in `api_key: str = os.environ[...]`, is to be kept private."""
     return bool(default) and redacted({name: default}) != {name: default}
+
+
+def is_write_only(schema: Any) -> bool:
+    """Whether a field is marked as pydantic marks a `SecretStr`, or is a container of such."""
+    if not isinstance(schema, dict):
+        return isinstance(schema, list) and any(map(is_write_only, schema))
+    inner = [schema.get(key) for key in ("anyOf", "items", "prefixItems", "additionalProperties")]
+    return schema.get("format") == "password" or is_write_only(inner)
+
+
+def secret_fields(schema: dict[str, Any]) -> list[str]:
+    """The names of the fields, at any depth, that the schema marks as secret."""
+    layouts = (part.get("properties") for part in subschemas(schema))
+    fields = (pair for layout in layouts if isinstance(layout, dict) for pair in layout.items())
+    return [name for name, field in fields if is_write_only(field)]
 
 
 def _names(declared: Sequence[str]) -> Sequence[str]:

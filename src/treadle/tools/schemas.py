@@ -21,6 +21,15 @@ def parts_of(schemas: list[Any], root: Schema) -> list[Schema]:
     return list(parts.values())
 
 
+def subschemas(schema: Any) -> Iterator[Schema]:
+    """A schema and all the objects in it."""
+    if isinstance(schema, dict):
+        yield schema
+    if isinstance(schema, dict | list):
+        for item in schema.values() if isinstance(schema, dict) else schema:
+            yield from subschemas(item)
+
+
 def _referent(schema: Schema, root: Schema) -> Schema | None:
     """What a schema's `$ref` points at, if that is within the same document."""
     pointer = schema.get("$ref")

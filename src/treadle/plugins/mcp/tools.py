@@ -17,6 +17,8 @@ _FOUND = 5
 
 
 class RemoteTool(ProxyTool):
+    fills_defaults = False
+
     def __init__(self, remote: Remote, listed: "mcp_types.Tool", **facts: Any) -> None:
         description = listed.description or listed.title or ""
         super().__init__(

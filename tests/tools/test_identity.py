@@ -1,0 +1,70 @@
+"""What makes two calls the same one, and that a secret in them stays hidden."""
+
+from decimal import Decimal
+from uuid import UUID
+
+import pydantic
+import pytest
+
+from treadle import Agent, Context, ScriptedModel, Tool, tool
+from treadle.testing import tool_call
+
+
+class Vault(pydantic.BaseModel):
+    words: list[pydantic.SecretStr] | None = None
+    label: str = ""
+
+    @pydantic.field_serializer("label")
+    def masked(self, label):
+        return "?"
+
+
+def rotate(phrase: pydantic.SecretStr, vault: Vault | None = None): ...
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"phrase": "b", "vault": {}},
+        {"phrase": "a", "vault": {"words": ["x"]}},
+        {"phrase": "a", "vault": {"label": "y"}},
+    ],
+)
+async def test_calls_that_differ_only_in_a_masked_value_are_different(other):
+    made = tool(rotate, once_per=["phrase", "vault"])
+    one, two = made.validate({"phrase": "a", "vault": {}}), made.validate(other)
+    assert made.plain(one) != made.plain(two)
+    assert await made.effect_name(one, Context()) != await made.effect_name(two, Context())
+
+
+async def test_two_spellings_of_one_value_name_one_effect():
+    @tool(once_per=["order", "amount"])
+    def refund(order: UUID, amount: Decimal): ...
+
+    order = "0a1b2c3d-0000-4000-8000-00000000abcd"
+    one = refund.validate({"order": order, "amount": "5.0"})
+    two = refund.validate({"order": order.upper(), "amount": "5.00"})
+    assert await refund.effect_name(one, Context()) == await refund.effect_name(two, Context())
+
+
+class Rotate(Tool):
+    approval, redact = True, ("label",)
+    run = staticmethod(rotate)
+
+
+@pytest.mark.parametrize("made", [Rotate(), tool(rotate, approval=True, redact=["label"])])
+async def test_a_secret_under_an_ordinary_name_is_shown_to_nobody(made):
+    shown = []
+
+    def audit(host):
+        host.on_audit(shown.append)
+
+    def approver(request):
+        shown.append(request)
+        return True
+
+    sent = {"phrase": "plum-1", "vault": {"words": ["plum-2"], "label": "plum-3"}}
+    model = ScriptedModel(tool_call(made, **sent, typo=1), tool_call(made, **sent), "Done.")
+    await Agent(model, tools=[made], approver=approver, plugins=[audit]).run("Go")
+    assert len(shown) >= 3
+    assert "plum" not in repr(shown)
