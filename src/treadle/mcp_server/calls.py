@@ -100,8 +100,6 @@ class Calls:
             plain = tool.plain(tool.validate(call.arguments))
         except Exception:
             return ""  # The pipeline reports invalid arguments.
-        if "*" * 10 in repr(plain):  # All of pydantic's secrets look like that.
-            plain = call.arguments
         parts = (agent.name, ascii(self._folder), call.principal.id, tool.name, plain)
         return MCP_PREFIX + sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:40]
 
