@@ -12,6 +12,7 @@ from treadle import (
     ContextOverflow,
     Image,
     LimitReached,
+    OutcomeUnknown,
     ScriptedModel,
     ToolCall,
     ToolError,
@@ -365,14 +366,85 @@ async def test_a_rule_in_the_middle_of_a_long_message_outlasts_every_compaction(
     assert rule in block_in(server.requests[-1]) and not server.refused
 
 
-async def test_many_long_messages_each_keep_their_rule():
-    rules = [f"Never open door {number}." for number in range(12)]
-    async with running(default=prose(300)) as (server, session):
-        for said in ["Hello.", *(f"{prose(900)}\n{it}\n{prose(900)}" for it in rules)]:
-            await session.run(said)
-        for number in range(40):
-            await session.run(f"Remark {number}: {prose(600)}")
-    assert [it for it in rules if it not in block_in(server.requests[-1])] == []
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "Счета поставщика Орион оплачивай лишь после моего звонка.",
+        "ต่อจากนี้ห้ามส่งอีเมลถึงลูกค้าในวันอาทิตย์",
+        "Invoices from Orion wait until I have phoned them.",
+    ],
+)
+@pytest.mark.parametrize("remark", ["ok, next: {}", "Item {}: I never eat figs. " + prose(200)])
+async def test_a_rule_in_any_language_outlasts_shorter_and_longer_small_talk(rule, remark):
+    async with running(default=prose(400), declared=3000) as (server, session):
+        for number in range(90):
+            await session.run(rule if number == 4 else remark.format(number))
+    assert "messages are left out" in block_in(server.requests[-1])
+    assert rule in block_in(server.requests[-1])
+
+
+def ship(parcel: int, note: str = "") -> str:
+    return f"Shipped as T{parcel}."
+
+
+def looking(steps, **options):
+    """The options of an agent whose `read` has no effect."""
+    tools = [tool(read, read_only=True), *options.pop("tools", [ship])]
+    return {"default": reading(steps, says=prose(200), **options), "tools": tools}
+
+
+@pytest.mark.parametrize(
+    "summary",
+    [
+        SUMMARY,
+        Fail(400, "No."),
+        json.dumps({it: [prose(99, (it, n)) for n in range(50)] for it in NOTES}),
+    ],
+    ids=["forgets it", "fails", "is wordy"],
+)
+async def test_an_effect_outlasts_every_fold_whatever_the_summariser_does(summary):
+    call = Call("ship", {"note": prose(900), "parcel": 71})
+    async with running(call, **looking(150, summary=summary)) as (server, session):
+        await session.run(TASK)
+        assert sum(bool(event.summary) for event in await logged(session)) > 2
+    assert re.search(r'ship\({"parcel": 71.* gave: Shipped as T71', notes_in(server.requests[-1]))
+
+
+async def test_approved_effects_come_first_then_the_newest_and_no_read_before_them():
+    calls = [Call("ship", {"parcel": number}) for number in range(40)]
+    options = looking(90, tools=[tool(ship, approval=lambda parcel: parcel == 3)])
+    async with running(*calls, **options) as (server, session):
+        await session.approve((await session.run(TASK)).pending[0].id)
+    notes = notes_in(server.requests[-1])
+    kept = [int(number) for number in re.findall(r"Shipped as T(\d+)", notes)]
+    assert len(kept) > 4 and kept == [3, *range(41 - len(kept), 40)]
+    assert f"{40 - len(kept)} more are left out" in notes
+    assert "read(" not in notes and "Keep out of the cellar." in notes
+
+
+async def test_an_unknown_outcome_and_what_a_person_found_are_kept():
+    def wire(cents: int) -> str:
+        raise OutcomeUnknown("The bank hung up.")
+
+    options = looking(120, tools=[wire])
+    async with running(Call("wire", {"cents": 9}), "Unsure.", **options) as (server, session):
+        [call] = (await session.run(TASK)).calls
+        await session.resolve(call.call_id, "It arrived as W-5.")
+        await session.run("Go on.")
+    assert re.search(r'(?s)"cents": 9}\), outcome unknown.*W-5', notes_in(server.requests[-1]))
+
+
+async def test_a_block_that_lists_no_effects_regains_those_of_a_tool_that_is_gone(tmp_path):
+    store, call = tmp_path / "s.db", Call("ship", {"parcel": 8})
+    async with running(call, "Sent.", store=store, **looking(0)) as (_, session):
+        await session.run(TASK)
+        data = {"notes": {"decisions": ["Go by sea."]}, "quoted": [0], "omitted": 0}
+        async with session.hold() as turn:
+            await turn.record(Compacted(drop=4, summary="Go by sea.", data=data))
+    options = looking(120, tools=[], summary="")
+    async with running(store=store, **options) as (server, session):
+        await session.run("Go on.")
+    assert all(it in block_in(server.requests[-1]) for it in (TASK, "Go by sea.", "Shipped as T8"))
 
 
 async def test_request_hooks_see_what_the_summariser_is_sent():

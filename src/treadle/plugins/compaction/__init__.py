@@ -1,6 +1,5 @@
 """Keeps a conversation of any length within its model's window."""
 
-from treadle.plugins.compaction.plugin import Compaction
-from treadle.plugins.compaction.sizes import estimate_tokens
+from treadle.plugins.compaction.plugin import Compaction, estimate_tokens
 
 __all__ = ["Compaction", "estimate_tokens"]

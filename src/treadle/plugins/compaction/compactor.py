@@ -1,12 +1,13 @@
 """One compaction: prune old output, else fold old exchanges, and clip what still cannot fit."""
 
+from collections.abc import Iterable
+
 import msgspec
 
-from treadle.plugins.compaction.instructions import quoted
-from treadle.plugins.compaction.notes import Notes, digest, merged, rendered, trimmed
-from treadle.plugins.compaction.plugin import Compaction, Reason
+from treadle.plugins.compaction.notes import Effect, Notes, digest, effects_at, written_out
+from treadle.plugins.compaction.plugin import Compaction, Gauge, Reason
+from treadle.plugins.compaction.quotes import quoted
 from treadle.plugins.compaction.shortening import Entry, Shortener, fitted
-from treadle.plugins.compaction.sizes import Gauge
 from treadle.plugins.compaction.summariser import summarised
 from treadle.plugins.kit import RECALL, storable
 from treadle.runtime import Turn
@@ -21,18 +22,21 @@ _MIN_TOKENS = 250
 """The least that notes get, and the user's messages, however small the window."""
 
 
-class Memory(msgspec.Struct, frozen=True):
+class FoldState(msgspec.Struct, frozen=True):
     """`Compacted.data`: what the next compaction starts from."""
 
     notes: Notes
     quoted: list[int]
     """The places in the transcript of the user's messages that the block holds."""
     omitted: int
-    """How many others it has no room for."""
+    """How many of the user's messages it has no room for."""
+    effects: dict[str, int] | None = None
+    """The place in the transcript of each effect that it lists, by id."""
+    omitted_effects: int = 0
 
 
 class Compactor:
-    """Its sizes are in the estimator's tokens, into which the window is converted."""
+    """One compaction. All sizes, the window's too, are in the estimator's tokens."""
 
     def __init__(
         self, policy: Compaction, turn: Turn, gauge: Gauge, window: int, reason: Reason
@@ -60,7 +64,7 @@ class Compactor:
         self._memory = _memory_of(last if self._start else None)
 
     async def run(self, focus: str) -> int:
-        """Returns the tokens that it freed. If that would be too few, nothing changes."""
+        """Returns the tokens freed. If too few would be, history stays as it is."""
         if not self._history or (self._reason == "threshold" and not self._is_full):
             return 0
         turn, cut = self._turn, self._cut()
@@ -70,15 +74,12 @@ class Compactor:
             return 0
         freed = self._before - self._size_after(event)
         await turn.record(event)
-        if self._shortener.can_recall:  # Now, so that the cached prefix changes only once.
+        if self._shortener.can_recall:  # Revealed now, the cached prefix changes only once.
             await turn.reveal(RECALL)
         return max(int(freed * self._gauge.ratio), 1)
 
     def _entry(self, place: int) -> Entry:
         return self._turn.state.transcript[self._offset + place]
-
-    def _entries(self, cut: int) -> list[Entry]:
-        return [self._entry(place) for place in range(self._start, cut)]
 
     def _cut(self) -> int:
         """Where the protected part begins. It holds all that the model has not yet answered."""
@@ -161,7 +162,7 @@ class Compactor:
             model or turn.model,
             self._gauge,
             self._memory.notes,
-            self._entries(cut),
+            [self._entry(place) for place in range(self._start, cut)],
             window=window,
             budget=self._for_notes,
             focus=focus,
@@ -171,34 +172,46 @@ class Compactor:
         self, cut: int, written: Notes | None = None, replace: dict[int, Message] | None = None
     ) -> Compacted:
         """Put a state block in place of all before `cut`, with a model's notes if there are any."""
-        state, memory, size = self._turn.state, self._memory, self._gauge.text
-        places = (*memory.quoted, *range(self._offset + self._start, self._offset + cut))
-        inputs = [(i, it) for i in places if isinstance(it := state.transcript[i], InputQueued)]
+        turn, state, memory, size = self._turn, self._turn.state, self._memory, self._gauge.text
+        folded = range(self._offset + self._start, self._offset + cut)
+        said = (*memory.quoted, *folded)
+        inputs = [(i, it) for i in said if isinstance(it := state.transcript[i], InputQueued)]
         quotes = quoted(inputs, self._for_user, self._gauge, self._shortener)
         omitted = memory.omitted + len(inputs) - len(quotes)
         frame = {
             "recall": f" The {RECALL} tool finds them." if self._shortener.can_recall else "",
             "omitted": f"[{omitted} more of the user's messages are left out.]\n" * bool(omitted),
         }
-        notes = merged(memory.notes, digest(self._entries(cut), self._shortener)) | (written or {})
+        notes = digest(turn, folded, self._shortener, memory.notes) | (written or {})
         todos = state.plugin_data.get("todos") or ()
         notes["todos"] = [todo["text"] for todo in todos if todo["status"] != "completed"]
         budget = self._for_notes - size(_BLOCK.format(instructions="", notes="", **frame))
-        notes = trimmed(notes, budget, size)
-        block = _BLOCK.format(instructions="".join(quotes.values()), notes=rendered(notes), **frame)
+        effects = [*self._earlier_effects(), *effects_at(turn, folded)]
+        lost = memory.omitted_effects
+        text, notes, kept = written_out(turn, notes, effects, lost, budget, self._shortener)
+        block = _BLOCK.format(instructions="".join(quotes.values()), notes=text, **frame)
+        places = {effect.id: effect.place for effect in kept}
+        after = FoldState(notes, list(quotes), omitted, places, lost + len(effects) - len(kept))
         return Compacted(
             replace=replace or {},
             drop=cut,
             summary=storable(block),
             reason=self._reason,
-            data=msgspec.to_builtins(Memory(notes, list(quotes), omitted)),
+            data=msgspec.to_builtins(after),
         )
 
+    def _earlier_effects(self) -> Iterable[Effect]:
+        """The effects that the last block lists or, if it has no list, all that it stands for."""
+        if (listed := self._memory.effects) is None:
+            return effects_at(self._turn, range(self._offset + self._start))
+        found = effects_at(self._turn, dict.fromkeys(listed.values()))
+        return (effect for effect in found if effect.id in listed)
 
-def _memory_of(last: Compacted | None) -> Memory:
+
+def _memory_of(last: Compacted | None) -> FoldState:
     if last is None:
-        return Memory({}, [], 0)
+        return FoldState({}, [], 0)
     try:
-        return msgspec.convert(last.data, Memory)
+        return msgspec.convert(last.data, FoldState)
     except msgspec.ValidationError:  # Another plugin wrote that summary.
-        return Memory({"findings": last.summary.splitlines()}, [], 0)
+        return FoldState({"findings": last.summary.splitlines()}, [], 0)

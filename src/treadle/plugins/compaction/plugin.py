@@ -1,15 +1,26 @@
-"""When to compact. This is on the path of every step, so the work itself is imported late."""
+"""When to compact. Every step runs this file, so the compaction itself is imported late."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Literal
+
+from msgspec.json import encode
 
 from treadle.errors import ConfigError, ContextOverflow
 from treadle.models import Model, ModelAdapter, as_model
-from treadle.plugins.compaction.sizes import Gauge, estimate_tokens
 from treadle.plugins.kit import call_maybe_async, unknown_name
 from treadle.runtime import Host, Session, Turn
-from treadle.types import File, Image, PluginEvent, Replied, ToolResult
+from treadle.types import (
+    File,
+    Image,
+    Message,
+    Part,
+    PluginEvent,
+    Replied,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 
 Reason = Literal["threshold", "overflow", "manual"]
 
@@ -27,13 +38,25 @@ _STATED_WINDOW = (
     r"|tokens allowed|supports up to|tokens >)(?: is| of)?[ :(]+(\d[\d,]{3,11})"
 )
 _LEARNED = "compaction"
+"""The `PluginEvent` that holds the window which an overflow has shown."""
+_FRAME = 12
+"""The role, ids and markers around a part."""
+_IMAGE = 1600
+"""Providers scale an image down to about this, however many bytes it has."""
+
+
+def estimate_tokens(text: str) -> int:
+    """Four ASCII characters to a token, and one Chinese character."""
+    if text.isascii():
+        return len(text) // 4
+    return (3 * len(text.encode(errors="replace")) - len(text)) // 8
 
 
 class Compaction:
     """Prunes old tool output, and then folds old exchanges into a state block.
 
     Args:
-        preset: `balanced`, `early`, `late` or `research`. It gives the next four their values.
+        preset: `balanced`, `early`, `late` or `research`. The defaults of the next four.
         at: The share of the window at which to compact, the system prompt and tools included.
         protected: The share of the window for recent exchanges, which stay as they are.
         state: The share of the window for notes on what was folded.
@@ -41,7 +64,7 @@ class Compaction:
         model: Writes the notes. By default the turn's own model does.
         summarise: With `False`, no model is asked, and the notes are made mechanically.
         estimator: Counts the tokens of a text, where the provider has not reported them.
-        enabled: With `False`, it adds nothing to an agent, and an overflow is an error.
+        enabled: With `False`, nothing is compacted, and an overflow is an error.
     """
 
     def __init__(
@@ -114,7 +137,7 @@ class Compaction:
             return int(learned["window"])
         return model.declared_window or self._listed.get((model.ref.provider, model.name))
 
-    def _gauge(self, turn: Turn) -> Gauge:
+    def _gauge(self, turn: Turn) -> "Gauge":
         gauge: Gauge | None = turn.memo.get(self)
         if gauge is None:
             gauge = turn.memo[self] = Gauge(self.estimator)
@@ -143,7 +166,7 @@ class Compaction:
         stated = re.search(_STATED_WINDOW, error.message)
         window = int(stated[1].replace(",", "")) if stated else None
         if not window and not (again or error.status == 413 or _has_media(turn)):
-            window = refused  # The window is no larger. Bytes and media say nothing of it.
+            window = refused  # An upper bound, unless bytes or media were the cause.
         known = await self.window(turn)
         if window and _SMALLEST_WINDOW <= window < (known or window + 1):
             await turn.record(
@@ -190,3 +213,81 @@ def _has_media(turn: Turn) -> bool:
         for part in message.parts
         for block in (part.content if type(part) is ToolResult else (part,))
     )
+
+
+class Gauge:
+    """Measures a session's requests in tokens: as the provider reported, or else by estimate."""
+
+    ratio = 1.0
+    """Reported tokens to each estimated one, when the two were last compared."""
+    tried_at: int | None = None
+    """The length of the transcript at the last compaction, whether or not it made room."""
+    _counted: tuple[int, int, Message | None, int] = (-1, 0, None, 0)
+    """The last estimate: `stale_before`, the length of history, its last message, the tokens."""
+
+    def __init__(self, estimate: Callable[[str], int]) -> None:
+        self.text = estimate
+
+    def used(self, turn: Turn) -> int:
+        """The size of the next request."""
+        return self.reported(turn) or int(self._estimated(turn) * self.ratio)
+
+    def reported(self, turn: Turn) -> int:
+        """The last reply's usage and what has come since, or 0 if that says nothing of now."""
+        state, since = turn.state, 0
+        for back in range(1, len(state.history) - state.stale_before + 1):
+            entry = state.transcript[-back]
+            if type(entry) is Replied:
+                usage = entry.reply.usage
+                # With a search on the provider's side, usage is the sum of several requests.
+                if not usage.input_tokens or usage.web_search_requests:
+                    return 0
+                return usage.input_tokens + usage.output_tokens + since
+            since += self.message(state.history[-back])
+        return 0
+
+    def overhead(self, turn: Turn) -> int:
+        """What comes before history: the system prompt, examples, tools and output schema."""
+        setup = turn.setup
+        size = self._json(setup.tools)
+        size += self._json(setup.output_schema) if setup.output_schema else 0
+        return size + self.text(setup.system) + self.messages(setup.preamble)
+
+    def messages(self, messages: Iterable[Message]) -> int:
+        return sum(map(self.message, messages))
+
+    def message(self, message: Message) -> int:
+        content = message.content
+        if isinstance(content, str):
+            return _FRAME + self.text(content)
+        return sum(map(self.part, content))
+
+    def part(self, part: Part) -> int:
+        if type(part) is Text:
+            return _FRAME + self.text(part.text)
+        if type(part) is ToolResult:
+            return sum(map(self.part, part.content))
+        if type(part) is ToolCall:
+            return _FRAME + self._json((part.name, part.arguments))
+        if type(part) is Image:
+            return _IMAGE
+        if type(part) is File:
+            is_text = part.media_type.startswith("text/")
+            return len(part.data) // 4 if is_text else max(len(part.data) // 50, _IMAGE)
+        return self._json(part)
+
+    def _json(self, value: object) -> int:
+        try:
+            return self.text(encode(value).decode())
+        except UnicodeEncodeError:  # Half of a surrogate pair.
+            return self.text(ascii(value))
+
+    def _estimated(self, turn: Turn) -> int:
+        history, stale = turn.state.history, turn.state.stale_before
+        was_stale, count, last, size = self._counted
+        if was_stale != stale or count > len(history) or history[count - 1] is not last:
+            count, size = 0, self.overhead(turn)
+        size += self.messages(history[count:])
+        if history:
+            self._counted = stale, len(history), history[-1], size
+        return size

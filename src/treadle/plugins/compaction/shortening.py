@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from treadle.plugins.compaction.sizes import Gauge
+from treadle.plugins.compaction.plugin import Gauge
 from treadle.plugins.kit import RECALL, clip, storable
 from treadle.runtime import Turn
 from treadle.types import (
@@ -53,7 +53,7 @@ def one_line(text: str, limit: int) -> str:
 
 
 def described(parts: Iterable[Part]) -> str:
-    """Their text, with a few words in place of each image or file."""
+    """The text of the parts, with a few words in place of each image or file."""
     return "\n".join(
         part.text if isinstance(part, Text) else f"[Attachment: {part.label}]"
         for part in parts
@@ -66,14 +66,19 @@ def spelled(call: ToolCall) -> str:
 
 
 class Shortener:
+    """Shortens a turn's messages, and points to `recall` if the turn may use that tool."""
+
     def __init__(self, turn: Turn, gauge: Gauge) -> None:
         self._turn = turn
-        self._gauge = gauge
+        self.gauge = gauge
         recall = turn.find(RECALL)
         self.can_recall = bool(recall and recall.deferred and turn.may_use(recall))
 
     def pointer(self, id: str) -> str:
         return f'Read all of it with {RECALL}(id="{id}").' if self.can_recall else ""
+
+    def source(self, id: str) -> str:
+        return f" [{id}]" if self.can_recall else ""
 
     def extract(self, finished: CallFinished) -> str:
         """What the call's tool wants remembered of its result."""
@@ -88,12 +93,12 @@ class Shortener:
             return ""
 
     def pruned(self, message: Message, entry: Entry) -> Message:
-        """A message of results, with a line in place of each that is worth removing."""
+        """A message of results, with a line in place of each result that is worth removing."""
         parts = list(message.parts)
         for place, (result, finished) in enumerate(_results(message, entry)):
             gist = self.extract(finished) or one_line(described(finished.content), 120)
             stub = Text(f"{gist}\n[Old output, shortened. {self.pointer(finished.call_id)}]")
-            if self._gauge.part(stub) * 1.5 < self._gauge.part(result):
+            if self.gauge.part(stub) * 1.5 < self.gauge.part(result):
                 parts[place] = replace(result, content=(stub,))
         return replace(message, content=tuple(parts))
 
@@ -108,7 +113,7 @@ class Shortener:
         said = tuple(part for part in message.parts if isinstance(part, Text | Image | File))
         whole = entry.message.text if isinstance(entry, InputQueued) and entry.message else ""
         content = self._content(said, whole or message.text, entry.id, limit)
-        if content is said and (message.role == "user" or self._gauge.message(message) * 4 < limit):
+        if content is said and (message.role == "user" or self.gauge.message(message) * 4 < limit):
             return message
         calls = [
             replace(part, arguments=_clipped(part.arguments, limit), raw_arguments="", state=None)
@@ -125,7 +130,7 @@ class Shortener:
         texts = [block for block in content if isinstance(block, Text)]
         media = [block for block in content if not isinstance(block, Text)]
         too_long = sum(len(block.text) for block in texts) > limit + MIN_CHARS
-        too_heavy = sum(map(self._gauge.part, media)) * 4 > limit
+        too_heavy = sum(map(self.gauge.part, media)) * 4 > limit
         if not (too_long or too_heavy):
             return content
         if too_long:

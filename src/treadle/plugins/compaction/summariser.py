@@ -8,8 +8,8 @@ import msgspec
 from treadle.errors import StoreError
 from treadle.models import Model, Request
 from treadle.plugins.compaction.notes import Notes
+from treadle.plugins.compaction.plugin import Gauge
 from treadle.plugins.compaction.shortening import Entry, described, fitted, logger, spelled
-from treadle.plugins.compaction.sizes import Gauge
 from treadle.plugins.kit import clip
 from treadle.runtime import Turn
 from treadle.types import InputQueued, Interrupted, Message, Reminded, Replied, Settings
