@@ -8,7 +8,17 @@ from playwright.async_api import expect
 from tests.support.waiting import until
 from tests.web.browsing import say
 from tests.web.hosting import Puppet
-from treadle import Agent, Context, ModelError, ReasoningDelta, Source, ToolCall, Usage, tool
+from treadle import (
+    Agent,
+    Context,
+    ModelError,
+    Principal,
+    ReasoningDelta,
+    Source,
+    ToolCall,
+    Usage,
+    tool,
+)
 from treadle.plugins import Todos
 
 pytestmark = pytest.mark.needs("chromium")
@@ -232,3 +242,97 @@ async def test_the_keyboard_keeps_its_place_around_the_drawer(visit, page):
     await expect(page.get_by_role("searchbox")).to_be_focused()
     await page.keyboard.press("Escape")
     await expect(button(page, "Chats")).to_be_focused()
+
+
+async def centre(control):
+    await control.hover()
+    box = await control.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+async def stop_time(page):
+    """However slow the machine is, the next presses then follow each other at once."""
+    await page.evaluate(
+        """() => {
+            window.setTimeout = () => 0;
+            Object.defineProperty(Event.prototype, "timeStamp", { get: () => 0 });
+        }"""
+    )
+
+
+@pytest.mark.parametrize("first", ["click", "click in the inbox", "someone else", "enter"])
+async def test_a_press_never_reaches_what_took_its_targets_place(
+    visit, page, model, refunds, first
+):
+    site = await visit()
+    model.reply(*(ToolCall(str(cents), "refund", {"cents": cents}) for cents in range(1, 9)))
+    await say(page, "Refund them")
+    await expect(page.locator("#inbox-count")).to_have_text("8")
+    await page.get_by_role("textbox", name="Message").fill("Unsent")
+    cards = page.locator("dialog .request" if "inbox" in first else "#requests .request")
+    if "inbox" in first:
+        await page.get_by_role("button", name="Approvals").click()
+    point = await centre(button(cards.first, "Approve"))
+    await expect(button(cards.first, "Approve")).to_be_enabled()
+    await stop_time(page)
+    if first == "someone else":
+        request = (await site.agent.pending())[0]
+        await site.agent.session(request.session).decide(request.id, True)
+    elif first == "enter":
+        await button(cards.first, "Approve").press("Enter")
+    else:
+        await page.mouse.click(*point)
+    await expect(cards).to_have_count(7)
+
+    await page.evaluate(
+        "() => { window.posts = 0; window.fetch = async (_, o) => { posts += !!o.body } }"
+    )
+    if first == "enter":
+        await expect(page.get_by_role("textbox", name="Message")).to_be_focused()
+        await page.keyboard.press("Enter")
+    else:
+        await button(cards.first, "Approve").click(force=True)
+    assert await page.evaluate("posts") == 0 and len(await site.agent.pending()) == 7
+    await expect(page.get_by_role("textbox", name="Message")).to_have_value("Unsent")
+
+
+async def test_a_double_click_on_send_does_not_stop_the_turn(visit, page, model):
+    site = await visit()
+    model.reply("Hello.")
+    await say(page, "Hi")
+    await expect(page.locator(".assistant")).to_be_visible()
+    await page.get_by_role("textbox", name="Message").fill("Count")
+    point = await centre(button(page, "Send"))
+    await expect(button(page, "Send")).to_be_enabled()
+    await stop_time(page)
+    await page.mouse.click(*point)
+    await expect(button(page, "Stop")).to_be_visible()
+    assert await centre(button(page, "Stop")) == point
+    await page.mouse.click(*point)
+    model.reply("One.")
+    await expect(page.locator(".assistant")).to_have_count(2)
+    [info] = await site.agent.sessions()
+    assert (await site.agent.session(info.id).wait()).status == "completed"
+
+
+@pytest.mark.parametrize("change", ["link", "link in another tab", "cookie"])
+async def test_a_draft_outlasts_a_reload_and_is_gone_for_the_next_user(serve, page, change):
+    def by_cookie(request):
+        return Principal(request.cookies.get("user", "alice"))
+
+    site = await serve(**({"authenticate": by_cookie} if change == "cookie" else {}))
+    await page.goto(f"{site.url}/#token=alice")
+    box = page.get_by_role("textbox", name="Message")
+    await expect(box).to_be_focused()
+    await box.fill("My salary is")
+    await page.reload()
+    await expect(box).to_have_value("My salary is")
+    if change == "cookie":
+        await page.context.add_cookies([{"name": "user", "value": "bob", "url": site.url}])
+        await page.evaluate("dispatchEvent(new Event('focus'))")
+    else:
+        tab = page if change == "link" else await page.context.new_page()
+        await tab.goto(f"{site.url}/#token=bob")
+    await expect(page.locator("#user")).to_have_text("bob")
+    await expect(box).to_have_value("")
+    assert "salary" not in await page.evaluate("JSON.stringify([sessionStorage, localStorage])")

@@ -16,15 +16,35 @@ function takeToken() {
 takeToken();
 addEventListener("hashchange", () => takeToken() && location.reload());
 
+// A page is one user's for as long as it lives. Another user's link, in any tab, starts it afresh.
+const token = localStorage.getItem(KEY);
+addEventListener("storage", () => localStorage.getItem(KEY) === token || location.reload());
+addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
+
+const DRAFTS = `treadle drafts ${location.pathname}`;
+
+/** The unsent texts that this tab keeps for `user`, by session. Anyone else's are erased. */
+export function draftsOf(user) {
+  const kept = JSON.parse(sessionStorage.getItem(DRAFTS));
+  const texts = new Map(kept?.user === user ? kept.texts : []);
+  const save = () => sessionStorage.setItem(DRAFTS, JSON.stringify({ user, texts: [...texts] }));
+  save();
+  return {
+    get: (session) => texts.get(session) ?? "",
+    set(session, text) {
+      if (text) texts.set(session, text.slice(0, 100_000));
+      else texts.delete(session);
+      save();
+    },
+  };
+}
+
 export const sessionInAddress = () => new URLSearchParams(location.search).get("session");
 
 export const chat = createChat({
   session: sessionInAddress(),
   last: 60,
-  headers() {
-    const token = localStorage.getItem(KEY);
-    return token ? { authorization: `Bearer ${token}` } : {};
-  },
+  headers: token ? { authorization: `Bearer ${token}` } : {},
 });
 
 export const isBusy = ({ phase }) => phase === "thinking" || phase === "tool-calling";

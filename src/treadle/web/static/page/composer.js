@@ -1,15 +1,14 @@
 // Writing a message: sending, steering, stopping and slash commands.
 
 import { newId } from "../client/http.js";
-import { chat, isBusy } from "./chat.js";
+import { chat, draftsOf, isBusy } from "./chat.js";
 import { reporting, showDialog, toast } from "./controls.js";
 import { byId, el, fill } from "./dom.js";
 import { fileTray } from "./files.js";
 import { literal } from "./format.js";
 
 const [form, input, send, stop] = ["composer", "input", "send", "stop"].map(byId);
-const draftKey = () => `treadle draft ${chat.getSnapshot().session}`;
-let about, files;
+let about, drafts, files;
 let unconfirmed = null;
 
 export function setInput(text) {
@@ -20,13 +19,13 @@ export function setInput(text) {
 
 export function showComposer(now, before) {
   if (now.session !== before.session) {
-    input.value = sessionStorage.getItem(draftKey()) ?? "";
+    input.value = drafts.get(now.session);
   } else if (now.phase === before.phase) return;
   draw();
 }
 
 function onInput() {
-  sessionStorage.setItem(draftKey(), input.value.slice(0, 100_000));
+  drafts.set(chat.getSnapshot().session, input.value);
   draw();
 }
 
@@ -80,12 +79,12 @@ async function deliver(text, attachments) {
   const again = unconfirmed?.failed && unconfirmed.content === content;
   const id = again ? unconfirmed.id : newId();
   const attempt = (unconfirmed = { content, id, failed: false });
-  const key = draftKey();
+  const { session } = chat.getSnapshot();
   try {
     await (isBusy(chat.getSnapshot()) ? chat.steer : chat.run)(text, { attachments, id });
     if (unconfirmed === attempt) unconfirmed = null;
-    if (sessionStorage.getItem(key) === input.value) {
-      sessionStorage.removeItem(key); // What was typed meanwhile goes with a new chat to its id.
+    if (drafts.get(session) === input.value) {
+      drafts.set(session, ""); // What was typed meanwhile goes with a new chat to its id.
       onInput();
     }
   } catch (error) {
@@ -101,6 +100,7 @@ async function runCommand(name, rest) {
 
 export function startComposer(info, onSent) {
   about = info;
+  drafts = draftsOf(about.user);
   files = fileTray(about.max_body * 0.74, draw); // Base64 adds a third.
   form.onsubmit = (event) => {
     event.preventDefault();

@@ -79,6 +79,10 @@ function start(about) {
   addEventListener("popstate", () => chat.open(sessionInAddress()));
   addEventListener("keydown", onKey);
   document.addEventListener("visibilitychange", onVisibility);
+  // A cookie can change with no word to the page, when someone else signs in from another tab.
+  const checkUser = () => chat.about().then(({ user }) => user === about.user || location.reload(), () => {});
+  addEventListener("focus", checkUser);
+  document.addEventListener("visibilitychange", () => document.hidden || checkUser());
   onVisibility();
   draw();
   document.body.classList.add("ready");

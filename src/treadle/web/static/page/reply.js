@@ -12,7 +12,7 @@ let thinking = false;
 reasoning.hidden = true;
 byId("draft").append(reasoning, markdown, working);
 
-export function showDraft(snapshot) {
+export function showReply(snapshot) {
   const { phase, text, retry } = snapshot;
   reasoning.hidden = !snapshot.reasoning;
   setText(reasoning.lastChild, snapshot.reasoning);

@@ -7,7 +7,7 @@ import { el } from "./dom.js";
 import { joined, moment } from "./format.js";
 import { icon } from "./icons.js";
 
-export function doubtCard({ id, tool, reason, arguments: values }) {
+export function unknownOutcomeCard({ id, tool, reason, arguments: values }) {
   const note = el("input", { placeholder: "Details, if any", ariaLabel: "Details, if any" });
   const choice = (label) => button(label, () => chat.resolve(id, `${label}. ${note.value}`.trim()).then(focusInput));
   return el(

@@ -4,6 +4,7 @@ import { chat } from "./chat.js";
 import { button, focusInput, iconButton, showDialog } from "./controls.js";
 import { byId, el, fill } from "./dom.js";
 import { age } from "./format.js";
+import { hold } from "./presses.js";
 import { requestCard } from "./requests.js";
 
 const MOST_SHOWN = 300;
@@ -93,9 +94,12 @@ function askToDelete(id, name) {
 }
 
 function showInbox() {
-  const onDecided = () => refreshSidebar().then(showInbox);
+  const onDecided = async () => {
+    await refreshSidebar();
+    showInbox().querySelectorAll(".request button").forEach(hold);
+  };
   const cards = approvals.map((request) => requestCard(request, onDecided));
-  showDialog("Approvals", cards, !cards.length && el("p.quiet", {}, "Nothing is waiting."));
+  return showDialog("Approvals", cards, !cards.length && el("p.quiet", {}, "Nothing is waiting."));
 }
 
 byId("new").onclick = () => goTo(null);

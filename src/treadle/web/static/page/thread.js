@@ -3,9 +3,10 @@
 import { chat } from "./chat.js";
 import { button, reporting } from "./controls.js";
 import { byId, el, fill, keyedList } from "./dom.js";
-import { showDraft } from "./draft.js";
+import { showReply } from "./reply.js";
 import { messageView } from "./messages.js";
-import { doubtCard, requestCard } from "./requests.js";
+import { hold } from "./presses.js";
+import { requestCard, unknownOutcomeCard } from "./requests.js";
 
 const [scroller, messages, earlier, latest] = ["scroller", "messages", "earlier", "latest"].map(byId);
 const session = () => chat.getSnapshot().session;
@@ -15,7 +16,7 @@ const cardOf = (id) => messages.querySelector(`.call[data-id="${CSS.escape(id)}"
 const showMessages = keyedList(messages, key, view);
 const showQueued = keyedList(byId("queued"), key, view);
 const showRequests = keyedList(byId("requests"), key, (request) => requestCard(request));
-const showDoubts = keyedList(byId("doubts"), key, doubtCard);
+const showUnknown = keyedList(byId("unknown"), key, unknownOutcomeCard);
 let following = true;
 let scrolledTo = 0;
 
@@ -24,10 +25,15 @@ export function showThread(now, before) {
   const offset = first && first.offsetTop - scroller.scrollTop;
   earlier.hidden = !now.earlier;
   showMessages(now.messages);
-  showDraft(now);
+  showReply(now);
   showQueued(now.queued);
-  showDoubts(now.unknown);
+  showUnknown(now.unknown);
   showRequests(now.pending);
+  // A finger gives no sign of where it is about to land, so all cards that may have moved are held.
+  const changed = ["pending", "unknown"].some((name) => now[name] !== before[name]);
+  if (changed && (before.pending?.length || before.unknown?.length)) {
+    scroller.querySelectorAll(".request button").forEach(hold);
+  }
   for (const [id, text] of Object.entries(now.output)) {
     if (text !== before.output[id]) cardOf(id)?.showOutput(text);
   }
