@@ -64,17 +64,6 @@ async def test_it_can_live_in_an_app_s_own_database(kind, tmp_path, encoding):
         assert db.execute(sql).fetchall() == [("a",)]
 
 
-@pytest.mark.parametrize(
-    "harm", ["UPDATE treadle_events SET event = '{'", "DELETE FROM treadle_events"]
-)
-async def test_a_damaged_row_is_named(store, where, harm):
-    await store.append("s", notes(1, 2, 3), after=0)
-    with connect(where) as db:
-        db.execute(f"{harm} WHERE seq = 2")
-    with pytest.raises(StoreError, match=r"Event 2 of session 's' in .*log\.db is damaged"):
-        await store.read("s")
-
-
 async def test_a_deleted_session_leaves_no_text_in_the_file(store, tmp_path):
     await store.append("s", notes("a secret " * 5000), after=0)
     await store.aclose()

@@ -31,7 +31,11 @@ class Listing:
                 if not (entry.name.endswith(".jsonl") and entry.is_file()):
                     continue
                 now, known = stamp(entry.path), self._remembered.get(entry.name)
-                row = known if known and known[0] == now else (now, self._info(entry.name))
+                try:
+                    row = known if known and known[0] == now else (now, self._info(entry.name))
+                except OSError as error:  # It may pass, so it is not remembered.
+                    logger.warning("%s is left out of the sessions: %s", entry.path, error)
+                    continue
                 if len(kept) < MAX_REMEMBERED:
                     kept[entry.name] = row
                 if row[1] and row[1].seq:

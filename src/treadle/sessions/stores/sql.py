@@ -59,7 +59,7 @@ class SqlBackend(Backend):
     name: str
     """Says which database it is, and holds no secret."""
     joined: str
-    """Joins the `event` column, with U+001E between, which JSON text never holds."""
+    """Joins the `event` column as UTF-8, with U+001E between, which JSON text never holds."""
     size: str
     """The bytes in an `event`."""
     migrations: dict[int, tuple[str, ...]] = MIGRATIONS
@@ -67,10 +67,6 @@ class SqlBackend(Backend):
 
     @abstractmethod
     def query(self, sql: str, values: Sequence[Any] = ()) -> list[Row]: ...
-
-    @abstractmethod
-    def _bytes(self, sql: str, values: Sequence[Any]) -> bytes | None:
-        """The one value that a query gives, in UTF-8."""
 
     @abstractmethod
     def _grow(self, asked: Append, new: list[Event], where: Row) -> bool:
@@ -95,19 +91,31 @@ class SqlBackend(Backend):
     def _lock_key(self, key: str) -> float:
         """Keep others from counting uses of a key, and return the time that all go by."""
 
+    def _raw_row(self, sql: str, values: Sequence[Any]) -> Row:
+        """The one row of a query, with `joined` as bytes."""
+        return self.query(sql, values)[0]
+
     def _lines(self, session: SessionId, after: int) -> Iterator[bytes]:
         # A page is one value: each row would give up the GIL, which a busy loop is slow to return.
-        joined, rows = f"SELECT {self.joined} FROM", "treadle_events WHERE session = ? AND seq"
+        rows = "FROM treadle_events WHERE session = ? AND seq"
         small = f"CASE WHEN {self.size} < {_LARGE} THEN event ELSE '-' END AS event"
-        sql = f"{joined} (SELECT seq, {small} FROM {rows} > ? ORDER BY seq LIMIT {_PAGE}) page"
-        while page := self._bytes(sql, (session, after)):
-            for line in (lines := page.split(b"\x1e")):
+        large = f"SELECT {self.joined} {rows} = ?"
+        sql = (
+            f"SELECT {self.joined}, coalesce((SELECT seq FROM treadle_sessions WHERE id = ?), 0) "
+            f"FROM (SELECT seq, {small} {rows} > ? ORDER BY seq LIMIT {_PAGE}) page"
+        )
+        while True:
+            page, head = self._raw_row(sql, (session, session, after))
+            for line in (lines := page.split(b"\x1e") if page else []):
                 after += 1
                 if line == b"-":
-                    line = self._bytes(f"{joined} {rows} = ?", (session, after)) or line
+                    line = self._raw_row(large, (session, after))[0] or line
                 yield line
             if len(lines) < _PAGE:
-                return
+                break
+        if after < head or (lines and after > head):
+            cause = f"treadle_sessions counts {head} events, and treadle_events does not"
+            raise self._damage(session, min(after, head) + 1, cause)
 
     def version(self) -> int:
         """The format that the database is in, or 0 if it is new. A newer one is refused."""
@@ -129,15 +137,18 @@ class SqlBackend(Backend):
         for seq, line in enumerate(self._lines(session, after), after + 1):
             try:
                 event = decode(line)
-                if event.seq != seq:
-                    raise StoreError(f"event {event.seq} stands in its place")
             except StoreError as error:
-                raise StoreError(
-                    f"Event {seq} of session {session!r} in {self.name} is damaged: {error}. "
-                    "Repair its row in treadle_events, or delete the session."
-                ) from error
+                raise self._damage(session, seq, error) from error
+            if event.seq != seq:
+                raise self._damage(session, seq, f"event {event.seq} stands in its place")
             events.append(event)
         return events
+
+    def _damage(self, session: SessionId, seq: int, cause: object) -> StoreError:
+        return StoreError(
+            f"Event {seq} of session {session!r} in {self.name} is damaged: {cause}. "
+            "Repair its row, or delete the session."
+        )
 
     def append(self, asked: Append) -> list[Event]:
         kinds = set(map(type, asked.events))

@@ -6,11 +6,9 @@ import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import partial
 from threading import Lock
 from typing import Any
-
-from filelock import unlock_descriptor
 
 from treadle.errors import StoreError
 from treadle.sessions.store import Claim, SessionInfo
@@ -26,6 +24,7 @@ from treadle.sessions.stores.sql import (
     event_values,
     minute,
 )
+from treadle.sessions.stores.sqlite_commits import Commits
 from treadle.sessions.stores.threaded import POLL_SECONDS, Append, Poller, Watched
 from treadle.sessions.stores.threads import Job, Pool, Ticker
 from treadle.types.events import Event
@@ -38,6 +37,8 @@ _SETTINGS = """
     PRAGMA journal_size_limit = 16777216; -- One huge append does not leave a huge journal.
 """
 _GROW = f"UPDATE treadle_sessions SET seq = ?, updated_at = ? WHERE minute = ? AND {ONLY_GROWS}"
+_text = partial(str, encoding="utf-8", errors="replace")
+"""A bad byte in one session's title must not fail a listing."""
 _creating = Lock()
 """Closing a file drops all of this process's SQLite locks on it, so none opens it meanwhile."""
 
@@ -71,14 +72,14 @@ class _Database(SqlBackend):
     size = "length(CAST(event AS BLOB))"
 
     _job: Job
-    _changes: int
     _locked_out: sqlite3.OperationalError | None = None
 
     def __init__(self, path: str, claims: files.FileClaims) -> None:
         self.name = path
         self._claims = claims
         self._db: sqlite3.Connection | None = None
-        self._turnstile: int | None = None
+        self._locks = os.path.realpath(path) + "-locks"
+        self._commits = Commits(path, os.path.join(self._locks, "commit"))
         self._flushes = False
         """Whether the connection is set to flush at each commit."""
         self._durable = False
@@ -89,14 +90,16 @@ class _Database(SqlBackend):
     def run(self, jobs: Sequence[Job]) -> None:
         self._durable = any(job.durable for job in jobs)
         self._locked_out = None
-        for job in sorted(jobs, key=lambda job: job.writes):  # Reads see only what is committed.
-            self._job = job
+        waiting = sorted(jobs, key=lambda job: job.writes)  # Reads see only what is committed.
+        while waiting:
+            self._job = job = waiting.pop(0)
             try:
-                job.result = job.work(self)
+                job.result, job.error = job.work(self), None
             except StoreError as error:  # These are raised before the job's first write.
                 job.error = error
-            except Exception as error:
-                self._fail([job, *self._sharing], error)
+            except Exception as error:  # It may be one session's damage, so the rest try again.
+                waiting[:0] = [undone for undone in self._sharing if undone is not job]
+                self._fail([job], error)
         if self._sharing:
             try:
                 self._commit()
@@ -117,29 +120,18 @@ class _Database(SqlBackend):
             except sqlite3.OperationalError as error:
                 self._locked_out = error  # One wait is enough for the whole batch.
                 raise
-            self._changes = db.total_changes
-        self._sharing.append(self._job)
+        if self._job not in self._sharing[-1:]:
+            self._sharing.append(self._job)
         return db
 
     def _commit(self) -> None:
         assert self._db
-        if self._durable and self._db.total_changes == self._changes:
-            # SQLite flushes only a commit that wrote, and earlier writes may need the flush.
-            self._db.execute("REPLACE INTO treadle_format VALUES (?)", (FORMAT,))
-        # Before SQLite 3.51.3, a commit can be lost if it meets the checkpoint that ends another.
-        path = f"{self._locks}{os.sep}commit"
-        if self._turnstile is None:
-            self._turnstile = files.open_private(path, os.O_RDWR | os.O_CREAT)
-        files.lock(self._turnstile, path, files.LOCK_SECONDS)
-        try:
-            self._db.execute("COMMIT")
-        finally:
-            unlock_descriptor(self._turnstile)
+        self._commits.commit(self._db, durable=self._durable)
         self._sharing = []
 
     def _fail(self, jobs: list[Job], error: Exception) -> None:
         for job in jobs:
-            job.error = files.file_error(self.name, error)
+            job.error = _worded(self.name, error)
             job.error.__cause__ = error
         if self._sharing:
             self._sharing = []
@@ -150,7 +142,9 @@ class _Database(SqlBackend):
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             os.close(files.open_private(os.path.realpath(self.name), flags))
             files.sync_folder(os.path.dirname(self.name))
+        self._commits.check()
         db = self._db = sqlite3.connect(self.name, timeout=files.LOCK_SECONDS, isolation_level=None)
+        db.text_factory = _text
         try:
             current = self.version() == FORMAT
             self._use_wal(db)
@@ -160,6 +154,7 @@ class _Database(SqlBackend):
                 db.execute("BEGIN IMMEDIATE")
                 self.migrate()
                 db.execute("COMMIT")
+            self._commits.prepare(db)
         except BaseException:
             self.close()
             raise
@@ -180,9 +175,7 @@ class _Database(SqlBackend):
                 time.sleep(0.005)
 
     def close(self) -> None:
-        if self._turnstile is not None:
-            fd, self._turnstile = self._turnstile, None
-            os.close(fd)
+        self._commits.close()
         if db := self._db:
             self._db = None
             db.close()
@@ -190,14 +183,13 @@ class _Database(SqlBackend):
     def query(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
         return (self._db or self._open()).execute(sql, values).fetchall()
 
-    def _bytes(self, sql: str, values: Sequence[Any]) -> bytes | None:
+    def _raw_row(self, sql: str, values: Sequence[Any]) -> Row:
         db = self._db or self._open()
         db.text_factory = bytes  # A cast would give UTF-16, in an app's database that has it.
         try:
-            value: bytes | None = self.query(sql, values)[0][0]
+            return self.query(sql, values)[0]
         finally:
-            db.text_factory = str
-        return value
+            db.text_factory = _text
 
     def _grow(self, asked: Append, new: list[Event], where: Row) -> bool:
         values, last = event_values(asked.session, new), new[-1]
@@ -220,10 +212,6 @@ class _Database(SqlBackend):
     def _lock_key(self, key: str) -> float:
         return time.time()
 
-    @cached_property
-    def _locks(self) -> str:
-        return os.path.realpath(self.name) + "-locks"
-
     def claim(self, session: SessionId) -> Claim | None:
         if not self._db:
             self._open()  # Nothing is made beside a file that is refused.
@@ -234,3 +222,12 @@ class _Database(SqlBackend):
 
     def release(self, claim: Claim) -> None:
         self._claims.release(claim)
+
+
+def _worded(path: str, error: Exception) -> StoreError:
+    if getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_CORRUPT:
+        return StoreError(
+            f"A part of {path} is damaged: {error}. Sessions in its other parts go on. "
+            "Restore a backup, or rebuild the file with the sqlite3 program's .recover command."
+        )
+    return files.file_error(path, error)

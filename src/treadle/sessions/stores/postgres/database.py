@@ -138,10 +138,6 @@ class Database(SqlBackend):
             cursor.execute(sql, prepare=False)
         return [] if cursor.rownumber is None else cursor.fetchall()
 
-    def _bytes(self, sql: str, values: Sequence[Any]) -> bytes | None:
-        value: bytes | None = self.query(sql, values)[0][0]
-        return value
-
     def _grow(self, asked: Append, new: list[Event], where: Row) -> bool:
         session, claim, last = asked.session, asked.claim, new[-1]
         marks = ", ".join(["(?, ?, ?)"] * len(new))
