@@ -92,6 +92,7 @@ class AdapterBackend(Backend):
             if aclose := getattr(pieces, "aclose", None):
                 await aclose()
         facts = collector.facts
+        collector.reply.finish_reason = facts.finish_reason
         return collector.reply.build(
             facts.model_id or self.name,
             facts.provider,
@@ -145,18 +146,22 @@ class _Collector:
     def _call(self, call: ToolCall) -> None:
         block = self.reply.start("call", call.name, call.id)
         block.state, block.cut_off = call.state, call.cut_off
-        if call.arguments is not None:
-            self.reply.arguments(block, to_json(call.arguments).decode())
-        else:
-            self.reply.arguments(block, call.raw_arguments or "?")
+        self.reply.arguments(block, _arguments_text(call))
         self.reply.end(block)
 
     def _whole(self, whole: Reply) -> None:
         reply, self.facts = self.reply, whole
+        for block, call in zip(reply.calls, whole.tool_calls, strict=False):
+            if block.name == call.name:
+                reply.whole_arguments(block, _arguments_text(call))
         for piece in (*(() if reply.blocks else whole.parts), *whole.sources):
             self.take(piece)
         if whole.usage != Usage():
             reply.usage = whole.usage
-        reply.finish_reason, reply.raw_finish_reason = whole.finish_reason, whole.raw_finish_reason
+        reply.raw_finish_reason = whole.raw_finish_reason
         reply.refusal, reply.metadata = whole.refusal or "", whole.provider_metadata
         reply.billed = whole.billed
+
+
+def _arguments_text(call: ToolCall) -> str:
+    return call.raw_arguments or "?" if call.arguments is None else to_json(call.arguments).decode()

@@ -2,13 +2,14 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
 from treadle.types.data import encodable
 
-_decode = msgspec.json.Decoder().decode
+_decode, _encode = msgspec.json.Decoder().decode, msgspec.json.Encoder().encode
 _FENCE = re.compile(r"```[\w-]*+(.*)```", re.DOTALL)
 _STRING = r""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'"""
 _COMMENT = r"//(?! *+\d++ *+[\r\n])[^\n]*+|/\*.*?(?:\*/|\Z)"  # `900 // 3` may be a division.
@@ -34,7 +35,32 @@ def read_arguments(text: str) -> dict[str, Any] | None:
         return read_arguments(value)
     if value is None or value == []:
         return {}
-    return value if isinstance(value, dict) else None
+    if not isinstance(value, dict):
+        return None
+    # msgspec keeps the last value of a repeated name. Each one that it drops takes a colon along.
+    is_plain = text.count(":") == _encode(value).count(b":") and "\\u003" not in text
+    return value if is_plain else _repair(text.strip())
+
+
+def agreed(versions: Iterable[str]) -> str:
+    """The text of arguments that a server gave several times, in the order of their arrival.
+
+    An empty version says nothing, and a broken one yields to a whole one after it. Versions that
+    contradict each other are joined, which makes them unreadable.
+    """
+    read = {text: each for text in versions if (each := read_arguments(text)) != {}}
+    if not read.get(last := next(reversed(read), "{}")):
+        return last
+    whole = {text: each for text, each in read.items() if each}
+    fullest = max(whole, key=lambda text: len(whole[text]))
+    return (
+        fullest if all(holds(whole[fullest], each) for each in whole.values()) else "".join(whole)
+    )
+
+
+def holds(arguments: dict[str, Any] | None, others: dict[str, Any] | None) -> bool:
+    """Whether both are readable, and each of `others` is among `arguments` with the same value."""
+    return arguments is not None and others is not None and others.items() <= arguments.items()
 
 
 def is_whole(text: str) -> bool:
@@ -71,11 +97,18 @@ def _repair(text: str) -> dict[str, Any] | None:
     if not is_whole(text):
         return None
     try:
-        lenient = json.loads(_SLIP.sub(_mended, text), strict=False)
+        lenient = json.loads(_SLIP.sub(_mended, text), strict=False, object_pairs_hook=_once_each)
         value: dict[str, Any] = _decode(encodable(json.dumps(lenient, ensure_ascii=False)))
     except (ValueError, RecursionError):
         return None
     return value
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs) and any(fields[name] != value for name, value in pairs):
+        raise ValueError("One name has two values.")
+    return fields
 
 
 def _mended(slip: re.Match[str]) -> str:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from msgspec import convert
-from msgspec.structs import asdict, astuple
+from msgspec.structs import asdict, astuple, replace
 
-from treadle.models.arguments import is_deeper, is_whole, read_arguments
+from treadle.models.arguments import agreed, is_deeper, is_whole, read_arguments
 from treadle.types.data import encodable
 from treadle.types.ids import new_id
 from treadle.types.live import (
@@ -38,7 +38,18 @@ _MAX_DEPTH = 200
 class Block:
     """A part in the making."""
 
-    __slots__ = ("cut_off", "id", "index", "kind", "name", "open", "pieces", "state")
+    __slots__ = (
+        "closings",
+        "cut_off",
+        "id",
+        "index",
+        "kind",
+        "name",
+        "open",
+        "opening",
+        "pieces",
+        "state",
+    )
 
     def __init__(self, kind: Kind, index: int, name: str = "", id: str = "") -> None:
         self.kind = kind
@@ -49,6 +60,22 @@ class Block:
         self.state: dict[str, Any] | None = None
         self.open = True
         self.cut_off = False
+        self.opening = ""
+        """A call's arguments as the event that began it gave them."""
+        self.closings: tuple[str, ...] = ()
+        """A call's arguments as each later event gave them, all at once."""
+
+    def written(self) -> str:
+        """All that has arrived. For a call, that is what the versions of its arguments agree on."""
+        text = "".join(self.pieces)
+        if not (self.opening or self.closings):
+            return text
+        versions = [each for each in (self.opening, text, *self.closings) if each]
+        return versions[0] if len(set(versions)) == 1 else agreed(versions)
+
+    def is_bare(self) -> bool:
+        """Whether no argument of this call has arrived."""
+        return read_arguments(self.written()) == {}
 
 
 class ReplyBuilder:
@@ -79,7 +106,7 @@ class ReplyBuilder:
         """Begin a block. Calls stay open side by side; any other block ends here."""
         if last := self._text or self._reasoning:
             self.end(last)
-        block = Block(kind, len(self.blocks), self.tool_names.get(name, name), id)
+        block = Block(kind, len(self.blocks), self.real_name(name), id)
         self.blocks.append(block)
         if kind == "text":
             self._text = block
@@ -89,12 +116,28 @@ class ReplyBuilder:
             self.emit(BlockStart(block.index, kind, block.name))
         return block
 
+    @property
+    def calls(self) -> list[Block]:
+        return [block for block in self.blocks if type(block) is Block and block.kind == "call"]
+
+    def call(self, name: str, id: str) -> Block:
+        """Begin a call, unless it was announced before and is still waiting for its arguments."""
+        last = self.blocks[-1] if id and self.blocks else None
+        if type(last) is Block and (last.id, last.name) == (id, self.real_name(name)):
+            return last if last.is_bare() else self.start("call", name, id)
+        return self.start("call", name, id)
+
+    def real_name(self, name: str) -> str:
+        return self.tool_names.get(name, name)
+
     def end(self, block: Block | None) -> None:
         if block and block.open:
             block.open = False
             if block.kind != "call":
                 self._text = self._reasoning = None
             if self.emit:
+                if not block.pieces and (unstreamed := block.written()):
+                    self.emit(ArgumentsDelta(unstreamed, block.index))
                 self.emit(BlockEnd(block.index))
 
     def text(self, piece: str) -> Block:
@@ -117,6 +160,11 @@ class ReplyBuilder:
         call.pieces.append(piece)
         if self.emit:
             self.emit(ArgumentsDelta(piece, call.index))
+
+    def whole_arguments(self, call: Block, text: str) -> None:
+        """Take arguments that come all at once, whether or not they were also streamed."""
+        if text:
+            call.closings += (text,)
 
     def write(self, block: Block, piece: str) -> None:
         """Add to any block, which need not be the latest."""
@@ -143,18 +191,22 @@ class ReplyBuilder:
         reason, usage = self.finish_reason or "stop", self.usage
         if not _INT.issuperset(map(type, astuple(usage))):
             usage = convert(asdict(usage), Usage, strict=False)
-        stopped_early = reason in ("length", "refusal")
         parts: list[Part] = []
+        bare: list[tuple[int, bool]] = []
         for block in self.blocks:
             if not isinstance(block, Block):
                 parts.append(block)
                 continue
-            self.end(block)
-            text = encodable("".join(block.pieces))
+            text = encodable(block.written())
             if block.kind == "call":
-                parts.append(_call(block, text, stopped_early, block is self.blocks[-1]))
+                parts.append(call := self._finished_call(block, text))
+                if call.arguments == {}:
+                    bare.append((len(parts) - 1, block.open))
             elif text or block.state:
                 parts.append((Text if block.kind == "text" else Reasoning)(text, block.state))
+            self.end(block)
+        if bare:
+            _refuse_if_misplaced(parts, bare)
         if reason in ("stop", "tool_calls"):  # Providers say either, whichever is so.
             reason = "tool_calls" if ToolCall in map(type, parts) else "stop"
             if self.refusal and reason == "stop":
@@ -176,13 +228,29 @@ class ReplyBuilder:
             self.billed,
         )
 
+    def _finished_call(self, block: Block, text: str) -> ToolCall:
+        id, name = encodable(block.id or f"call_{new_id()}"), encodable(block.name)
+        arguments = read_arguments(text) if text else {}
+        if self.finish_reason in ("length", "refusal"):
+            could_go_on = block.open or block is self.blocks[-1]
+            is_unfinished = could_go_on if arguments == {} else not is_whole(text.strip())
+        else:  # With no finish reason, a gateway may have ended the stream after the call's name.
+            is_unfinished = block.open and not text and self.finish_reason is None
+        if block.cut_off or is_unfinished:
+            return ToolCall(id, name, None, text, cut_off=True, state=block.state)
+        if len(text) > _MAX_DEPTH and arguments and is_deeper(arguments, _MAX_DEPTH):
+            arguments = None
+        return ToolCall(id, name, arguments, text if arguments is None else "", state=block.state)
 
-def _call(block: Block, text: str, stopped_early: bool, is_last: bool) -> ToolCall:
-    id, name = encodable(block.id or f"call_{new_id()}"), encodable(block.name)
-    unfinished = stopped_early and (is_last or bool(text)) and not is_whole(text.strip())
-    if block.cut_off or unfinished:
-        return ToolCall(id, name, None, text, cut_off=True, state=block.state)
-    arguments = read_arguments(text) if text else {}
-    if len(text) > _MAX_DEPTH and arguments and is_deeper(arguments, _MAX_DEPTH):
-        arguments = None
-    return ToolCall(id, name, arguments, text if arguments is None else "", state=block.state)
+
+def _refuse_if_misplaced(parts: list[Any], bare: list[tuple[int, bool]]) -> None:
+    """A call with no arguments must not run if they may have gone to another call, or to none.
+
+    `bare` has the place of each such call, and whether the server left it open.
+    """
+    calls = [part for part in parts if type(part) is ToolCall]
+    has_nameless = not all(call.name for call in calls)
+    has_garbled = any(call.arguments is None for call in calls)
+    for place, is_open in bare:
+        if has_nameless or (has_garbled and is_open):
+            parts[place] = replace(parts[place], arguments=None)

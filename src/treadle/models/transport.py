@@ -78,7 +78,9 @@ class Exchange:
                 finally:
                     response.release()
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError) as error:
-            if not self.parser.complete:
+            # Some servers give the finish reason before the arguments of a call.
+            is_waiting = any(call.open and call.is_bare() for call in self.parser.reply.calls)
+            if not self.parser.complete or (is_waiting and not self.parser.ended):
                 # Not chained: aiohttp's errors carry the request's headers, and so the key.
                 raise self._explain(error) from None
         finally:

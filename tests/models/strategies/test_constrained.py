@@ -102,8 +102,8 @@ def test_a_reply_that_is_cut_anywhere_gives_only_whole_calls_and_no_text():
         ('{"calls": [], "answer": "None fit."}', "None fit.", []),
         ('{"calls": null, "answer": "None fit."}', "None fit.", []),
         ('{"calls": [{"arguments": {"a": 1}, "name": "note"}]}', "", [{"a": 1}]),
-        ('{"answer": "Wait.", "calls": [{"name": "note"}]}', "Wait.", [{}]),
-        ('{"calls": [{"name": "note"}], "answer": "It worked."}', "", [{}]),
+        ('{"answer": "Wait.", "calls": [{"name": "note", "arguments": {}}]}', "Wait.", [{}]),
+        ('{"calls": [{"name": "note", "arguments": {}}], "answer": "It worked."}', "", [{}]),
     ],
 )
 def test_a_server_that_takes_the_schema_as_a_hint_is_understood(written, text, arguments):

@@ -14,6 +14,7 @@ from treadle.models.protocols.base import (
     Json,
     Parser,
     WireProtocol,
+    arguments_text,
     cache_mark,
     present,
     with_options,
@@ -69,7 +70,6 @@ class AnthropicParser(Parser):
     def __init__(self, reply: ReplyBuilder) -> None:
         super().__init__(reply)
         self._blocks: dict[int, Block] = {}
-        self._given_input: dict[int, Any] = {}
         self._server_blocks: dict[int, tuple[Json, list[str]]] = {}
         self._counts: Json = {}
         self._unstreamed: Block | None = None
@@ -80,10 +80,10 @@ class AnthropicParser(Parser):
             if delta.text:
                 self.reply.text(delta.text)
             elif delta.partial_json:
-                if block := self._blocks.get(event.index):
-                    self.reply.arguments(block, delta.partial_json)
-                elif event.index in self._server_blocks:
+                if event.index in self._server_blocks:
                     self._server_blocks[event.index][1].append(delta.partial_json)
+                else:
+                    self.reply.arguments(self._call_at(event.index), delta.partial_json)
             elif delta.thinking:
                 self.reply.reasoning(delta.thinking)
             elif event.index in self._server_blocks:  # A compaction comes whole, in one delta.
@@ -94,6 +94,8 @@ class AnthropicParser(Parser):
         elif kind == "content_block_start" and event.content_block:
             self._start(event.index, event.content_block)
         elif kind == "content_block_stop":
+            if given := (event.content_block or {}).get("input"):
+                self._restate(event.index, given)
             self._stop(event.index)
         elif kind == "message_start" and isinstance(event.message, dict):
             if not self.reply.blocks:
@@ -107,6 +109,7 @@ class AnthropicParser(Parser):
                 self._outcome({name: getattr(delta, name) for name in Delta.__struct_fields__})
         elif kind == "message_stop":
             self.ended = True
+            self.reply.finish_reason = self.reply.finish_reason or "stop"
         elif kind == "error" or event.error:
             raise failure({"error": event.error or event.message})
         else:
@@ -119,7 +122,7 @@ class AnthropicParser(Parser):
         self._message(body)
 
     def finish(self) -> None:
-        for index in [*self._given_input, *self._server_blocks]:
+        for index in [*self._server_blocks]:
             self._stop(index)
         super().finish()
 
@@ -146,8 +149,11 @@ class AnthropicParser(Parser):
         elif kind == "redacted_thinking":
             reply.add(Reasoning("", content))
         elif kind == "tool_use":
-            block = reply.start("call", content.get("name") or "", content.get("id") or "")
-            self._blocks[index], self._given_input[index] = block, content.get("input")
+            block = self._blocks[index] = reply.call(
+                content.get("name") or "", content.get("id") or ""
+            )
+            block.opening = arguments_text(content.get("input"))
+            self._server_blocks.pop(index, None)
             if (content.get("caller") or {}).get("type", "direct") != "direct":
                 block.state = {"caller": content["caller"]}
         else:
@@ -156,6 +162,17 @@ class AnthropicParser(Parser):
             if kind == "web_search_tool_result" and isinstance(content.get("content"), list):
                 for result in content["content"]:
                     reply.source(result.get("url"), result.get("title"))
+
+    def _call_at(self, index: int) -> Block:
+        """Arguments at an index where no call began are kept in a call with no name."""
+        block = self._blocks.get(index)
+        if block is None or block.kind != "call":
+            block = self._blocks[index] = self.reply.start("call")
+        return block
+
+    def _restate(self, index: int, arguments: object) -> None:
+        if index not in self._server_blocks:
+            self.reply.whole_arguments(self._call_at(index), arguments_text(arguments))
 
     def _annotate(self, block: Block | None, delta: Delta) -> None:
         if block and delta.signature:
@@ -167,11 +184,8 @@ class AnthropicParser(Parser):
 
     def _stop(self, index: int) -> None:
         if block := self._blocks.get(index):
-            given = self._given_input.pop(index, None)
             if not block.pieces:
                 self._unstreamed = block
-                if given:
-                    self.reply.arguments(block, json.encode(given).decode())
             self.reply.end(block)
         elif index in self._server_blocks:
             content, pieces = self._server_blocks.pop(index)

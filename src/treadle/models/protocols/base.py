@@ -114,7 +114,7 @@ def arguments_text(arguments: object) -> str:
     """Some servers give an object where the protocol has its JSON text."""
     if type(arguments) is str:
         return arguments
-    return json.encode(arguments).decode() if arguments else ""
+    return json.encode(arguments).decode() if arguments not in (None, {}) else ""
 
 
 def billed(usage: Json) -> float | None:

@@ -16,6 +16,7 @@ from treadle.models.protocols.base import (
     Json,
     Parser,
     WireProtocol,
+    arguments_text,
     media_shown_after,
     present,
     with_options,
@@ -78,6 +79,8 @@ class GeminiParser(Parser):
         self._token: str | None = None
         self._call: Block | None = None
         self._arguments: Json = {}
+        self._has_gap = False
+        """Some of the current call's arguments may be missing from `_arguments`."""
 
     def whole(self, body: Chunk | list[Chunk]) -> None:
         for chunk in body if isinstance(body, list) else (body,):
@@ -148,21 +151,30 @@ class GeminiParser(Parser):
 
     def _function_call(self, call: Json, state: Json | None) -> None:
         """A call comes whole, unless Vertex AI was asked to stream its arguments."""
-        reply = self.reply
-        if call.get("name"):
-            self._call = reply.start("call", call["name"], call.get("id") or "")
-            self._arguments = {}
-        if (block := self._call) is None:
-            return
+        reply, block = self.reply, self._call
+        name, id = call.get("name") or "", call.get("id") or ""
+        goes_on = block and block.cut_off and reply.real_name(name) == block.name
+        if block is None or (name and not (goes_on and id and id == block.id)):
+            if not any(call.values()):
+                return
+            # With no id, a name that is repeated in mid-call may or may not begin another call.
+            self._arguments, self._has_gap = {}, bool(goes_on and not id)
+            block = self._call = reply.call(name, id)
         block.state = state or block.state
-        self._arguments = call.get("args") or self._arguments
-        for partial in call.get("partialArgs") or ():
+        given, partials = call.get("args"), call.get("partialArgs") or ()
+        reply.whole_arguments(block, arguments_text(given))
+        if type(given) is dict:
+            self._arguments |= given
+        for partial in partials:
+            path = partial.get("jsonPath", "")
+            self._has_gap |= path == "$" or _PATH_STEP.sub("", path) != "$"
             _put(self._arguments, partial)
-        block.cut_off = bool(call.get("willContinue"))
+        block.cut_off = self._has_gap or any(
+            each.get("willContinue") for each in (call, *partials[-1:])
+        )
         if not block.cut_off:
-            reply.arguments(block, json.encode(self._arguments).decode())
+            reply.whole_arguments(block, json.encode(self._arguments).decode())
             reply.end(block)
-            self._call = None
 
     def _outcome(self, reason: str, message: str | None) -> None:
         if reason in _FAILURES:

@@ -93,6 +93,7 @@ class ChatParser(Parser):
         self._text = ThinkTags(reply.text, lambda piece: self._think(piece, OPEN))
         self._calls = Calls(reply)
         self._streams_messages = False
+        self._repeated_calls: list[Call] = []
         self._searches: set[object] = set()
         self._thought: Block | None = None
         self._details: list[Json] = []
@@ -103,11 +104,13 @@ class ChatParser(Parser):
         for choice in body.choices or ():
             if choice.message:
                 self.ended = True
-                choice.delta = choice.message  # Perplexity sends an empty delta beside it.
                 calls += choice.message.tool_calls or ()
+                choice.delta, choice.message = choice.message, None  # Perplexity's delta is empty.
         for place, call in enumerate(calls):
             call.index = place
         self.event(body)
+        if self.ended:
+            self.reply.finish_reason = self.reply.finish_reason or "stop"
 
     def event(self, event: Chunk) -> None:
         if event.error or type(event) is Head or event.base_resp or event.citations or event.x_groq:
@@ -152,6 +155,8 @@ class ChatParser(Parser):
                     or delta.reasoning_opaque
                 ):
                     self._extras(delta)
+            if choice.message and choice.message is not delta:
+                self._repeated_calls = choice.message.tool_calls or self._repeated_calls
             if choice.finish_reason or choice.error:
                 self._finish_reason(choice)
 
@@ -159,6 +164,8 @@ class ChatParser(Parser):
         reply = self.reply
         self._text.close()
         self._calls.finish()
+        if self._repeated_calls:
+            self._calls.restate(self._repeated_calls)
         if self._searches:
             reply.usage = replace(reply.usage, web_search_requests=len(self._searches))
         for detail in self._details:

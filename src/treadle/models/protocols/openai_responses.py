@@ -62,6 +62,7 @@ class Response(Struct, gc=False):
 class Event(Struct, gc=False):
     type: str = ""
     delta: Any = None
+    arguments: Any = None
     output_index: int | None = None
     item_id: str | None = None
     item: Json | None = None
@@ -90,14 +91,16 @@ class ResponsesParser(Parser):
         if kind == "response.output_text.delta":
             self._text.feed(event.delta or "")
         elif kind == "response.function_call_arguments.delta":
-            call = self._blocks.get(event.output_index) or self._blocks.get(event.item_id)
-            if call and call.kind == "call" and event.delta:
-                self.reply.arguments(call, event.delta)
+            if event.delta:
+                self.reply.arguments(self._call_of(event), event.delta)
+        elif kind == "response.function_call_arguments.done":
+            if text := arguments_text(event.arguments):
+                self.reply.whole_arguments(self._call_of(event), text)
         elif kind in _REASONING_DELTAS:
             self.reply.reasoning(event.delta)
         elif kind == "response.output_item.added" and event.item:
             if event.item.get("type") in _KINDS:
-                self._start(event.output_index, event.item)
+                self._added(event.output_index, event.item)
         elif kind == "response.output_item.done" and event.item:
             if event != self._latest_done:  # Sent twice, a call would run twice.
                 self._item(event.output_index, event.item)
@@ -122,6 +125,8 @@ class ResponsesParser(Parser):
         for index, item in enumerate(body.output or ()):
             if streamed.isdisjoint(_keys(index, item)):
                 self._item(index, item)
+            elif item.get("type") == "function_call":
+                self._repeated_call(index, item)
         reason = (body.incomplete_details or {}).get("reason")
         reply.raw_finish_reason = reason or body.status
         if reason == "content_filter":
@@ -145,10 +150,44 @@ class ResponsesParser(Parser):
         self._text.close()
 
     def _start(self, index: int | None, item: Json) -> Block:
-        name, id = item.get("name") or "", item.get("call_id") or ""
-        block = self.reply.start(_KINDS[item["type"]], name, id)
+        kind, name, id = _KINDS[item["type"]], item.get("name") or "", item.get("call_id") or ""
+        block = self.reply.call(name, id) if kind == "call" else self.reply.start(kind)
         self._blocks |= dict.fromkeys(_keys(index, item), block)
         return block
+
+    def _added(self, index: int | None, item: Json) -> None:
+        early = self._call_at(*_keys(index, item)) if item["type"] == "function_call" else None
+        block = early if early and not early.name else self._start(index, item)
+        if block.kind == "call":
+            self._name(block, index, item)
+            block.opening = arguments_text(item.get("arguments"))
+
+    def _name(self, call: Block, index: int | None, item: Json) -> None:
+        call.id = item.get("call_id") or call.id
+        call.name = self.reply.real_name(item.get("name") or call.name)
+        self._blocks |= dict.fromkeys(_keys(index, item), call)
+
+    def _call_at(self, *keys: Any) -> Block | None:
+        for key in keys:
+            if (block := self._blocks.get(key)) and block.kind == "call":
+                return block
+        return None
+
+    def _call_of(self, event: Event) -> Block:
+        """The call that arguments belong to. It has no name until its item has come."""
+        if call := self._call_at(event.item_id, event.output_index):
+            return call
+        return self._start(event.output_index, {"type": "function_call", "id": event.item_id})
+
+    def _repeated_call(self, index: int, item: Json) -> None:
+        """The closing response lists each call again, and may alone have its arguments."""
+        call = self._call_at(*_keys(index, item))
+        if call and call.name == self.reply.real_name(item.get("name") or call.name):
+            self.reply.whole_arguments(call, arguments_text(item.get("arguments")))
+        elif any(each.is_bare() for each in self.reply.calls):  # It could be any of those.
+            self.reply.whole_arguments(
+                self.reply.start("call"), arguments_text(item.get("arguments"))
+            )
 
     def _block_of(self, index: int | None, item: Json) -> Block:
         kind = _KINDS[item["type"]]
@@ -175,8 +214,8 @@ class ResponsesParser(Parser):
         contents = [*(item.get("summary") or ()), *(item.get("content") or ())]
         text = "".join([content.get("text") or "" for content in contents])
         if block.kind == "call":
-            text, name = arguments_text(item.get("arguments")), item.get("name") or block.name
-            block.id, block.name = item.get("call_id") or block.id, reply.tool_names.get(name, name)
+            self._name(block, index, item)
+            reply.whole_arguments(block, arguments_text(item.get("arguments")))
             block.cut_off = item.get("status") == "incomplete"
         if block.kind == "text" and text.lstrip().startswith(OPEN):
             self._part_thoughts(block, text)
@@ -210,7 +249,8 @@ class ResponsesParser(Parser):
 
 
 def _keys(index: int | None, item: Json) -> list[Any]:
-    keys = (index, item.get("id"), item.get("call_id"))
+    """What may identify an item, with the surest first: some servers give every item index 0."""
+    keys = (item.get("id"), item.get("call_id"), index)
     return [key for key in keys if key not in (None, "")]
 
 

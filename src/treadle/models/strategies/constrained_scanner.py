@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 
 from treadle.models.arguments import read_arguments
-from treadle.models.strategies.scanner import Opened, Reading, Scanner, TextEnded
+from treadle.models.strategies.scanner import LABELS, Opened, Reading, Scanner, TextEnded
 from treadle.types.data import encodable
 
 _HEX = "[0-9a-fA-F]"
@@ -69,7 +69,7 @@ class ReplyScanner(Scanner):
     def _listed_call(self) -> Reading[None]:
         name = ""
         written: list[str] = []
-        whole = False
+        whole = has_strays = False
         try:
             yield from self.accept("{")
             while (key := (yield from self._key())) is not None:
@@ -78,11 +78,16 @@ class ReplyScanner(Scanner):
                     self._pieces.append(Opened(name))
                 else:
                     yield from self._peek()
-                    yield from self._value(written.append if key == "arguments" else len)
+                    are_arguments = key in ("arguments", "parameters")
+                    has_strays |= not are_arguments and key not in LABELS
+                    yield from self._value(written.append if are_arguments else len)
             whole = yield from self.accept("}")
         finally:
             text = "".join(written)
-            arguments = read_arguments(text) if whole and name else None
+            # A call that lacks the field may have its arguments further on, outside it.
+            is_lacking = not text and self.schemas.get(name, {}).get("properties")
+            is_sure = whole and name and not (has_strays or is_lacking)
+            arguments = read_arguments(text) if is_sure else None
             self._add_call(name, arguments, text, cut_off=not whole)
 
     def _key(self) -> Reading[str | None]:

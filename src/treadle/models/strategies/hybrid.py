@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from treadle.models.arguments import holds
 from treadle.models.history import readable
 from treadle.models.request import Request
 from treadle.models.strategies.base import Reader
@@ -45,34 +46,47 @@ class Hybrid(XML):
 
 class _HybridReader(MarkupReader):
     def show(self, piece: Piece) -> None:
-        if isinstance(piece, str):  # A written call waits: a native twin may follow it.
+        if isinstance(piece, str):  # A written call waits: the same call may follow natively.
             super().show(piece)
 
     def finish(self, reply: Reply) -> Reply:
         reply = super().finish(reply)
-        native: dict[str, list[Any]] = {}
-        for call in reply.tool_calls:
-            if _is_native(call):
-                native.setdefault(call.name, []).append(self._meaning(call))
-        parts = []
-        for part in reply.parts:
-            if type(part) is ToolCall and not _is_native(part):
-                twins = native.get(part.name, ())
-                if twins and (part.arguments is None or self._meaning(part) in twins):
-                    continue
-                if self.emit:
-                    super().show(part)
-            parts.append(part)
-        return replace(reply, parts=tuple(parts))
+        parts = list(reply.parts)
+        native: dict[str, dict[int, ToolCall]] = {}
+        for place, part in enumerate(parts):
+            if type(part) is ToolCall and _is_native(part):
+                native.setdefault(part.name, {})[place] = part
+        repeats = set()
+        for place, part in enumerate(reply.parts):
+            if type(part) is not ToolCall or _is_native(part):
+                continue
+            others = native.get(part.name, {})
+            if any(self._has_all(other, part) for other in others.values()):
+                repeats.add(place)
+            elif lacking := [at for at, other in others.items() if self._has_all(part, other)]:
+                repeats.add(place)  # The server dropped arguments from the native call.
+                parts[lacking[0]] = others[lacking[0]] = replace(
+                    others[lacking[0]], arguments=part.arguments, raw_arguments=part.raw_arguments
+                )
+            elif self.emit:
+                super().show(part)
+        return replace(reply, parts=tuple(p for at, p in enumerate(parts) if at not in repeats))
 
-    def _meaning(self, call: ToolCall) -> dict[str, Any] | None:
+    def _has_all(self, call: ToolCall, other: ToolCall) -> bool:
+        """Whether `call` says all that `other` does. An unreadable call outweighs a bare one."""
+        if call.arguments is None or other.arguments is None:
+            return call.arguments != {} and not other.arguments
+        return holds(
+            self._meaning(call.name, call.arguments, True),
+            self._meaning(call.name, other.arguments, False),
+        )
+
+    def _meaning(self, tool: str, arguments: dict[str, Any], with_defaults: bool) -> dict[str, Any]:
         """The arguments, less the differences that two spellings of one call can have."""
-        if call.arguments is None:
-            return None
-        schema = self.schemas.get(call.name, {})
-        declared = schema.get("properties", {}).items()
+        schema = self.schemas.get(tool, {})
+        declared = schema.get("properties", {}).items() if with_defaults else ()
         values = {name: each.get("default") for name, each in declared if isinstance(each, dict)}
-        for name, value in call.arguments.items():
+        for name, value in arguments.items():
             types = parameter_types(schema, name)
             values[name] = read_value(value.strip(), types) if isinstance(value, str) else value
         return {name: value for name, value in values.items() if value is not None}

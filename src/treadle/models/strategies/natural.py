@@ -72,6 +72,10 @@ class ActionScanner(MixedScanner):
             arguments[name] = value
         return arguments if readable else None
 
+    def argument_starts(self, given: dict[str, Any]) -> list[str]:
+        declared = self.schemas.get(self.name, {}).get("properties", ())
+        return [f"{name.lower()}:" for name in declared if name not in given]
+
     def _next_line(self) -> Reading[str | None]:
         """The next line that is not blank, or `None` at the end of the block."""
         yield from self.skip_space()

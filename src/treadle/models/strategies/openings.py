@@ -1,6 +1,7 @@
 """Parting prose from the markup of calls, where the two are mixed."""
 
 import re
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from treadle.models.strategies.scanner import WINDOW, Opened, Reading, Scanner, TextEnded
@@ -40,6 +41,10 @@ class MixedScanner(Scanner):
 
     def arguments(self, opening: re.Match[str]) -> Reading[dict[str, Any] | None]:
         """Read to the end of the call. `None` means that it cannot be read with certainty."""
+        raise NotImplementedError
+
+    def argument_starts(self, given: dict[str, Any]) -> list[str]:
+        """How one more argument would begin, in lower case."""
         raise NotImplementedError
 
     def reply(self) -> Reading[None]:
@@ -96,4 +101,9 @@ class MixedScanner(Scanner):
         except TextEnded:
             self._add_call(self.name, None, "".join(self._read), cut_off=True)
             raise
-        self._add_call(self.name, arguments, "".join(self._read))
+        with suppress(TextEnded):  # The model may have closed the call before its last argument.
+            yield from self.skip_space()
+            for start in self.argument_starts(arguments or {}):
+                if (yield from self.accept(start)):
+                    arguments = None
+        self._add_call(self.name, arguments, "".join(self._read).rstrip())

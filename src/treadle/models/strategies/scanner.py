@@ -16,6 +16,8 @@ Reading = Generator[None, None, T]
 
 ID_PREFIX = "text_"
 """Marks the calls that were read from text."""
+LABELS = frozenset(("id", "type"))
+"""Fields that models add to a written call, and that hold none of its arguments."""
 WINDOW = 400
 """No pattern that a scanner looks for matches more characters than this."""
 

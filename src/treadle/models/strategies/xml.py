@@ -14,7 +14,7 @@ from treadle.models.strategies.markup import MarkupStrategy
 from treadle.models.strategies.openings import MixedScanner, Openings
 from treadle.models.strategies.prose import Parameter, as_json, parameters_of
 from treadle.models.strategies.quoting import Quoting
-from treadle.models.strategies.scanner import Reading
+from treadle.models.strategies.scanner import LABELS, Reading
 from treadle.models.strategies.schemas import Schema, parameter_types
 from treadle.models.strategies.values import read_value, reads_as_itself
 from treadle.types.messages import ToolCall, ToolResult
@@ -32,6 +32,7 @@ If no tool is needed, just answer."""
 
 _ATTRIBUTES = r"\s[^<>\\]{0,300}"
 _NAME = re.compile(r"""\bname\s*=\s*(?:"([^"]*)"|'([^']*)'|([\w.-]+))""", re.I)
+_ATTRIBUTE = re.compile(r"""([\w.-]++)\s*+=\s*+(?:"[^"]*+"|'[^']*+')?""")
 _TAG = re.compile(r"<(/?)([\w.-]{1,64})(\s[^<>]{0,300}?)??(/?)>")
 _CALL_END = re.compile(r"</tool_call\s{0,16}>", re.I)
 _CDATA_END = re.compile(r"\]\]>")
@@ -50,14 +51,14 @@ class XMLScanner(MixedScanner):
         return _name_in(opening["attributes"]) or ""
 
     def arguments(self, opening: re.Match[str]) -> Reading[dict[str, Any] | None]:
+        readable = _holds_no_value(opening["attributes"])
         if opening[0].endswith("/>"):
-            return {}
+            return {} if readable else None
         yield from self.skip_space()
         if (yield from self.accept("{")):
             rest, _ = yield from self.until(_CALL_END)
-            return self._from_json("{" + rest)
+            return self._from_json("{" + rest) if readable else None
         arguments: dict[str, Any] = {}
-        readable = True
         while True:
             stray, tag = yield from self.until(_TAG)
             closes, element, attributes, empty = tag.groups()
@@ -71,9 +72,12 @@ class XMLScanner(MixedScanner):
             name = _name_in(attributes)
             name = element if name is None else name
             text, verbatim = ("", False) if empty else (yield from self._content(element))
-            readable &= text is not None and name not in arguments
+            readable &= text is not None and name not in arguments and _holds_no_value(attributes)
             types = parameter_types(self.schemas.get(self.name, {}), name)
             arguments[name] = read_value(text or "", types, verbatim=verbatim)
+
+    def argument_starts(self, given: dict[str, Any]) -> list[str]:
+        return ["<parameter"]
 
     def _content(self, element: str) -> Reading[tuple[str | None, bool]]:
         """The text of an element, and whether it is CDATA."""
@@ -100,7 +104,9 @@ class XMLScanner(MixedScanner):
             return fields
         name = fields.pop("name", None)
         self.name = name if isinstance(name, str) else ""
-        arguments = fields.get("arguments", fields.get("parameters", fields))
+        arguments: Any = fields
+        if key := next((key for key in ("arguments", "parameters") if key in fields), None):
+            arguments = fields[key] if fields.keys() - LABELS == {key} else None
         if isinstance(arguments, str):
             arguments = read_arguments(arguments)
         return arguments if self.name and isinstance(arguments, dict) else None
@@ -109,6 +115,12 @@ class XMLScanner(MixedScanner):
 def _name_in(attributes: str | None) -> str | None:
     found = _NAME.search(attributes or "")
     return unescape(found[found.lastindex or 0]) if found else None
+
+
+def _holds_no_value(attributes: str | None) -> bool:
+    """Whether a tag only names and labels, unlike `<parameter name="city" value="Paris"/>`."""
+    names = {name.lower() for name in _ATTRIBUTE.findall(attributes or "")}
+    return names <= {"name", "string", *LABELS}  # DeepSeek marks text with string="true".
 
 
 class XML(MarkupStrategy):
