@@ -93,7 +93,7 @@ class ApprovalClosed(TreadleError):
 
 
 class ToolError(TreadleError):
-    """Raise it in a tool to tell the model what went wrong."""
+    """Raise it in a tool to tell the model what went wrong. The call may then be made again."""
 
     outcome: Literal["error", "invalid", "denied", "rate_limited"] = "error"
     """How the call is logged and audited."""
@@ -101,6 +101,9 @@ class ToolError(TreadleError):
 
 class OutcomeUnknown(ToolError):
     """Raise it in a tool that cannot tell whether it had its effect, as when a line drops."""
+
+    guards_rewording = True
+    """`False` in a subclass for what is mostly a mistake, so that other arguments run unasked."""
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:

@@ -75,7 +75,7 @@ async def test_a_refund_waits_for_the_manager_and_is_audited(desk):
         assert await desk.refunded() == 0
         assert await desk.approve("manager") == 204
     assert await desk.refunded() == 4900
-    [record] = (await desk.request("manager", "/audit")).json()
+    *_, record = (await desk.request("manager", "/audit")).json()
     assert (record["principal"], record["approver"], record["outcome"]) == (
         "alice",
         "manager",

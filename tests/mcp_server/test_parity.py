@@ -122,7 +122,8 @@ async def test_the_outcome_and_the_audit_record_are_the_same_everywhere(name):
         play(case, in_process), play(case, over_mcp, "legacy"), play(case, over_mcp, "2026-07-28")
     )
     (outcome, _), effects, records = direct
-    assert (outcome, effects, len(records)) == (case.outcome, case.effects, case.times)
+    ends = [it for it in records if it["outcome"] not in ("waiting", "started")]
+    assert (outcome, effects, len(ends)) == (case.outcome, case.effects, case.times)
     assert (surface, records[-1]["tool"], records[-1]["principal"]) == ("agent", case.tool, "alice")
     assert "DE1" not in repr(records)
     assert remote == [(direct, "mcp")] * 2

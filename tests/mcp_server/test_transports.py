@@ -130,7 +130,11 @@ async def test_names_that_would_collide_stay_apart_and_exceptions_stay_private()
         names = {it.title: it.name for it in (await client.list_tools()).tools}
         assert list(names) == ["math.add", "a.b", "a_b", "fail"]
         said = [(await client.call_tool(names[it])).content[0].text for it in list(names)[1:]]
-    assert said == ["dotted", "plain", "The tool failed with RuntimeError."]
+    assert [text.partition(" Whether")[0] for text in said] == [
+        "dotted",
+        "plain",
+        "The tool failed with RuntimeError.",
+    ]
 
 
 AGENT = """

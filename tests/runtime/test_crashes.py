@@ -1,6 +1,7 @@
 """Real processes that die, or are interrupted, at a chosen moment."""
 
 import asyncio
+import json
 import signal
 import sys
 import textwrap
@@ -9,7 +10,7 @@ import pytest
 
 from tests.support.server import Answer, Call
 from tests.support.waiting import until
-from treadle import NOT_DONE
+from treadle import NOT_DONE, open_store
 
 APP = """
 import asyncio, os, resource, signal, sys, time
@@ -164,3 +165,34 @@ async def test_a_script_that_closes_nothing_exits_in_silence(server, store):
     command = [sys.executable, "-W", "always", "-c", code, server.url, store]
     process = await asyncio.create_subprocess_exec(*command, stderr=-1)
     assert (await process.communicate())[1] == b""
+
+
+async def test_a_crashed_call_is_unsettled_and_runs_once_it_is_known_undone(
+    make_agent, bank, store, crashed_key
+):
+    agent = make_agent(tools=[bank.refund()], store=store)
+    [call] = await agent.unsettled()
+    assert (call.call_id, call.arguments["order"]) == (crashed_key, "fatal")
+    await agent.session("s").resolve(call.call_id, NOT_DONE)
+    assert await agent.unsettled() == []
+    await agent.session("s").resume()
+    assert bank.refunds == ["fatal", "last"]
+
+
+async def test_a_call_that_is_killed_is_in_the_audit_trail(start, tmp_path):
+    trail = tmp_path / "audit.jsonl"
+    code = f"from treadle.plugins import Audit\nagent.load(Audit({str(trail)!r}))\n{RUN}"
+    await (await start(refunds("fatal"), code=code)).wait()
+    [record] = map(json.loads, trail.read_text().splitlines())
+    assert (record["outcome"], record["arguments"]["order"]) == ("started", "fatal")
+
+
+async def test_not_done_is_not_believed_while_a_writer_with_a_lease_may_live(
+    make_agent, bank, store, crashed_key
+):
+    leased = open_store(store)
+    leased.claims_expire = True
+    agent = make_agent(tools=[bank.refund(reconcile=lambda: NOT_DONE)], store=leased)
+    assert (await agent.session("s").resume()).calls[1].outcome == "unknown"
+    assert bank.refunds == ["last"]
+    await leased.aclose()

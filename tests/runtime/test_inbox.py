@@ -243,7 +243,7 @@ async def test_a_run_that_gives_up_waiting_leaves_the_turn_ahead_alone(make_agen
 async def test_other_text_under_a_known_id_is_refused(make_agent):
     session = make_agent().session("s")
     await session.run("One", id="m")
-    with pytest.raises(ConfigError, match="another message"):
+    with pytest.raises(ConfigError, match="another input"):
         await session.run("Two", id="m")
 
 
@@ -260,7 +260,7 @@ async def test_waiting_for_ones_own_turn_is_refused_at_once(make_agent, caplog):
         await agent.run("Again", session="s")
 
     agent = make_agent(Call("again"), tools=[again])
-    assert (await agent.run("Go", session="s")).calls[0].outcome == "error"
+    assert (await agent.run("Go", session="s")).calls[0].is_error
     assert "inside a turn" in caplog.text
 
 

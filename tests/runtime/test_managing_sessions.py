@@ -118,3 +118,18 @@ async def test_deleting_by_age_spares_what_is_new_or_waiting(make_agent, bank):
 def test_an_unusable_id_is_refused(make_agent, id):
     with pytest.raises(ConfigError, match="session's id"):
         make_agent().session(id)
+
+
+async def test_a_damaged_log_costs_only_its_own_session(make_agent, bank, tmp_path, caplog):
+    options = {"tools": [bank.refund(approval=True)], "store": f"{tmp_path}/logs/"}
+    async with make_agent(**options) as agent:
+        for session in ("hurt", "sound", "idle"):
+            await agent.call("refund", {"order": session}, session=session)
+        await agent.run("Forget it", session="idle")
+    log = tmp_path / "logs/hurt.jsonl"
+    log.write_bytes(log.read_bytes().replace(b"TurnStarted", b"TurnStArted"))
+    agent = make_agent(**options)
+    assert [request.session for request in await agent.pending()] == ["sound"]
+    assert await agent.unsettled() == []
+    assert await delete_idle_sessions(agent.session("idle").store, 0) == ["idle"]
+    assert ("hurt" in caplog.text, log.exists()) == (True, True)

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.server import PROTOCOLS, Answer, Call
 from treadle import (
+    NOT_DONE,
     ConfigError,
     Context,
     Forbidden,
@@ -94,7 +95,7 @@ async def test_a_task_group_that_fails_in_a_tool_does_not_cancel_the_run(make_ag
                 group.create_task(fail())
 
     result = await make_agent(Call("fan_out"), tools=[fan_out]).run("Go")
-    assert (result.text, outcomes(result)) == ("Done.", ["ok" if caught else "error"])
+    assert (result.text, outcomes(result)) == ("Done.", ["ok" if caught else "unknown"])
     assert asyncio.current_task().cancelling() == 0
 
 
@@ -282,7 +283,8 @@ async def test_every_call_is_audited_with_secrets_hidden(make_agent, server, tmp
     agent = make_agent([Call("pay", arguments), Call("gone")], tools=[pay], plugins=[Audit(path)])
     waiting = await agent.run("Pay", session="s", principal=Principal("ann", ["tool:pay"]))
     await agent.session("s").approve(waiting.pending[0].id, by="manager")
-    paid, gone = map(json.loads, path.read_text().splitlines())
+    asked, started, paid, gone = map(json.loads, path.read_text().splitlines())
+    assert (asked["outcome"], started["outcome"]) == ("waiting", "started")
     expected = {"principal": "ann", "session": "s", "surface": "agent", "approver": "manager"}
     assert paid.items() >= (expected | {"tool": "pay", "outcome": "ok"}).items()
     assert (paid["arguments"]["to"], gone["outcome"]) == ("shop", "invalid")
@@ -315,7 +317,7 @@ async def test_a_tool_that_is_unloaded_while_it_runs_keeps_its_secrets(make_agen
         Call("pay", {"code": "open sesame"}), plugins=[payments, Audit(records.append)]
     )
     assert "NO93" not in (await agent.run("Go")).calls[0].text
-    assert "sesame" not in repr(records[0])
+    assert "sesame" not in repr(records)
 
 
 async def test_a_tool_that_appears_later_and_is_not_granted_is_hidden(make_agent, server, bank):
@@ -333,7 +335,7 @@ async def test_an_error_that_quotes_a_secret_is_audited_without_it(make_agent):
     records = []
     agent = make_agent(tools=[unlock], plugins=[Audit(records.append)])
     await agent.call("unlock", {"door": "vault", "code": "sesame"})
-    assert records[0].reason == "... does not open vault."
+    assert records[-1].reason == "... does not open vault."
 
 
 async def test_a_stranger_learns_nothing_from_a_session_that_begins_or_is_begun_anew(make_agent):
@@ -363,3 +365,27 @@ async def test_an_unusable_signature_is_a_config_error_on_every_surface(make_age
         with pytest.raises(ConfigError, match=r"send.*to"):
             await attempt
     assert server.requests == []
+
+
+async def test_the_trail_says_who_withdrew_or_resolved_a_call_and_what_expired(make_agent, bank):
+    records, ann = [], Principal("ann", ["tools:*"])
+    options = {
+        "tools": [bank.refund(approval=True, timeout=0.05)],
+        "plugins": [Audit(records.append)],
+    }
+    session = make_agent(**options).session("s", principal=ann)
+    await session.call("refund", {"order": "1"})
+    await session.run("Forget it")
+    await make_agent(approval_ttl=0.01, **options).call("refund", {"order": "2"}, session="s")
+    await asyncio.sleep(0.02)
+    [request] = (await session.call("refund", {"order": "3"})).pending
+    bank.open.clear()
+    await session.approve(request.id, by="boss")
+    await session.resolve(request.call_id, NOT_DONE, by="ops")
+    ends = [it for it in records if it.outcome not in ("waiting", "started")]
+    assert [(it.arguments["order"], it.outcome, it.settled_by) for it in ends] == [
+        ("1", "not_run", "ann"),
+        ("2", "expired", None),
+        ("3", "unknown", None),
+        ("3", "not_run", "ops"),
+    ]

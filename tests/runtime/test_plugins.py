@@ -158,7 +158,7 @@ async def test_hooks_run_in_the_order_of_a_turn():
     async with Agent(ScriptedModel(ADD, "3"), tools=[add], plugins=[noting]) as agent:
         await agent.run("Hi")
     assert " ".join(notes) == (
-        "start <turn prompt step <request request> policy <outer <inner inner> outer> audit "
+        "start <turn prompt step <request request> policy audit <outer <inner inner> outer> audit "
         "step <request request> stop turn> flush flush dispose"
     )
 

@@ -1,7 +1,23 @@
+import asyncio
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal
+
 import pytest
 
 from tests.support.server import Call
-from treadle import NOT_DONE, ConfigError, OutcomeUnknown
+from treadle import (
+    NOT_DONE,
+    ConfigError,
+    ModelError,
+    OutcomeUnknown,
+    Principal,
+    ProxyTool,
+    ScriptedModel,
+    SessionBusy,
+    ToolCall,
+    delete_idle_sessions,
+)
 
 REFUND = Call("refund", {"order": "1"})
 SAME_IN_OTHER_WORDS = Call("refund", {"cents": "100", "order": "1"})
@@ -90,3 +106,157 @@ async def test_undoing_the_turn_does_not_lift_the_guard(make_agent, bank):
     session = make_agent(REFUND, "Unsure.", REFUND, tools=[bank.refund(timeout=0.05)]).session("s")
     await session.run("Go")
     assert ((await (await session.fork(-1)).run("Go")).status, bank.refunds) == ("waiting", ["1"])
+
+
+class Speed(Enum):
+    SLOW = "slow"
+    FAST = "fast"
+
+
+@dataclass
+class Line:
+    sku: str
+    count: int
+    speed: Speed
+    gift: str = ""
+
+
+def order(
+    lines: list[Line], paid: bool, unit: Literal["kg", "lb"], tags: dict[str, str], note: str = ""
+) -> None:
+    raise OutcomeUnknown("The warehouse hung up.")
+
+
+def ordering(sku, count, tags=None):
+    line = {"sku": sku, "count": count, "speed": "fast", "gift": "a card"}
+    return {"lines": [line], "paid": True, "unit": "kg", "tags": tags or {}, "note": "urgent"}
+
+
+@pytest.mark.parametrize(
+    ("second", "outcome"),
+    [
+        (ordering("tea", 9), "denied"),
+        (ordering(" TEA ", 9), "denied"),
+        (ordering("rice", 4), "denied"),
+        (ordering("rice", 9, {"buyer": "kim"}), "denied"),
+        (ordering("rice", 9, {"site": "oslo"}), "unknown"),
+    ],
+)
+async def test_a_call_is_a_repeat_if_it_keeps_a_required_value(make_agent, second, outcome):
+    script = Call("order", ordering("tea", 4, {"for": "kim"})), Call("order", second)
+    assert (await make_agent(*script, tools=[order]).run("Go")).calls[1].outcome == outcome
+
+
+async def test_where_a_schema_requires_nothing_all_that_was_given_counts(make_agent):
+    def hang_up(arguments):
+        raise ConnectionResetError
+
+    schema = {"type": "object", "properties": {"to": {}, "text": {}, "tries": {"default": 3}}}
+    texts = [("ann", "Hi"), ("ann", "Hello"), ("bob", "Bye")]
+    script = [Call("mail", {"to": to, "text": text, "tries": 3}) for to, text in texts]
+    result = await make_agent(*script, tools=[ProxyTool("mail", "", schema, hang_up)]).run("Go")
+    assert [call.outcome for call in result.calls] == ["unknown", "denied", "unknown"]
+
+
+async def test_an_approved_rewording_is_a_new_call_with_a_key_of_its_own(make_agent, bank):
+    reworded = Call("refund", {"order": "1", "cents": 99})
+    session = make_agent(REFUND, reworded, tools=[bank.refund(timeout=0.05)]).session("s")
+    [request] = (await session.run("Go")).pending
+    bank.open.set()
+    await session.approve(request.id)
+    assert ("similar" in request.reason, len(set(bank.keys))) == (True, 2)
+
+
+async def test_unsettled_lists_each_session_redacted_and_pruning_spares_it(make_agent, bank):
+    agent = make_agent(tools=[bank.refund(timeout=0.05, redact=["cents"])])
+    users = [Principal(name, ["tools:*"]) for name in ("ann", "bob")]
+    for user in users:
+        await agent.call("refund", {"order": user.id}, session=user.id, principal=user)
+    ann, bob = await agent.unsettled()
+    assert (ann.session, ann.principal, ann.tool) == ("ann", "ann", "refund")
+    assert ann.arguments == {"order": "ann", "cents": "[redacted]"}
+    assert await agent.bind(users[1]).unsettled() == [bob]
+    await agent.session("ann").resolve(ann.call_id, NOT_DONE)
+    assert await delete_idle_sessions(agent.session("ann").store, 0) == ["ann"]
+    assert await agent.unsettled() == [bob]
+
+
+@pytest.mark.parametrize(("found", "outcome"), [("Receipt 5", "ok"), (NOT_DONE, "not_run")])
+async def test_a_resolved_call_answers_with_its_resolution(make_agent, bank, found, outcome):
+    session = make_agent(tools=[bank.refund(timeout=0.05)]).session("s")
+    [call] = (await session.call("refund", {"order": "1"}, id="a")).calls
+    await session.resolve(call.call_id, found)
+    again = await make_agent(tools=[bank.refund()]).call(
+        "refund", {"order": "1"}, session="s", id="a"
+    )
+    assert (again.calls[0].outcome, bank.refunds) == (outcome, ["1"])
+    assert again.text == (found if outcome == "ok" else "This call had no effect.")
+
+
+async def test_a_running_call_is_not_unsettled_and_cannot_be_called_undone(make_agent, bank):
+    agent = make_agent(REFUND, tools=[bank.refund()])
+    await agent.session("s").send("Go")
+    await bank.entered.wait()
+    assert await agent.unsettled() == []
+    with pytest.raises(SessionBusy):
+        await agent.session("s").resolve(bank.keys[0], NOT_DONE)
+
+
+@pytest.mark.parametrize("through_sub_agent", [False, True])
+async def test_a_fork_asks_before_it_repeats_what_it_left_out(make_agent, bank, through_sub_agent):
+    bank.open.set()
+    tools = [bank.refund(idempotent=True)]
+    first = [Call("clerk", {"task": "Refund"}), REFUND, "Did."] if through_sub_agent else [REFUND]
+    clerk = make_agent(name="clerk", tools=tools)
+    other = Call("refund", {"order": "1", "cents": 5})
+    session = make_agent(*first, "Done.", other, REFUND, REFUND, tools=[*tools, clerk]).session("s")
+    await session.run("Go")
+    fork = await session.fork(-1)
+    [request] = (await fork.run("Go")).pending
+    assert (request.arguments["cents"], len(bank.refunds)) == (100, 2)
+    assert (await fork.approve(request.id)).status == "completed"
+    assert len(set(bank.keys)) == 4
+
+
+async def test_a_sub_agent_that_fails_after_an_effect_is_not_set_to_it_again(make_agent, bank):
+    bank.open.set()
+
+    def break_down(host):
+        @host.before_step
+        def once_it_has_refunded(turn):
+            if turn.progress.results and turn.progress.results[0].outcome == "ok":
+                raise ModelError("The provider is down.")
+
+    clerk = make_agent(name="clerk", tools=[bank.refund()], plugins=[break_down])
+    task, reworded = (Call("clerk", {"task": text}) for text in ("Refund 1", "Pay 1 back"))
+    script = task, REFUND, task, reworded, REFUND, "Not allowed."
+    result = await make_agent(*script, tools=[clerk]).run("Go")
+    assert [call.outcome for call in result.calls] == ["unknown", "denied", "ok"]
+    assert bank.refunds == ["1"]
+
+
+async def test_sub_agents_side_by_side_see_each_others_open_outcomes(make_agent, bank):
+    failed, refused = asyncio.Event(), asyncio.Event()
+
+    def plugin(before, after):
+        async def wait(turn):
+            await (after() if turn.progress.results else before())
+
+        return lambda host: host.before_step(wait)
+
+    async def linger():
+        failed.set()
+        await refused.wait()
+
+    async def leave():
+        refused.set()
+
+    def clerk(name, *hooks):
+        model = ScriptedModel(ToolCall("c", "refund", {"order": "1"}), "Done.")
+        tools = [bank.refund(timeout=0.05)]
+        return make_agent(model=model, name=name, tools=tools, plugins=[plugin(*hooks)])
+
+    clerks = [clerk("a", lambda: asyncio.sleep(0), linger), clerk("b", failed.wait, leave)]
+    both = [Call(name, {"task": "Refund"}) for name in "ab"]
+    await make_agent(both, tools=clerks, parallel_tools=True).run("Go")
+    assert bank.refunds == ["1"]

@@ -83,3 +83,10 @@ async def test_the_conversation_goes_on(store):
     sent = repr(model.requests[0].messages)
     for kept in ("Alice wants 49 € back.", "Refunded 退款.", "It is on its w", "Thanks"):
         assert kept in sent
+
+
+async def test_a_log_of_format_2_opens(tmp_path):
+    shutil.copy(STORED.with_name("format_2") / "bob.jsonl", tmp_path)
+    async with Agent(ScriptedModel(), name="desk", store=tmp_path) as agent:
+        result = await agent.run("Refund 1042", session="bob", id="m1")
+    assert (result.text, result.calls[0].outcome) == ("It may have gone through.", "not_run")

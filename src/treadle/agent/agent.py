@@ -11,6 +11,7 @@ from treadle.errors import ConfigError, Forbidden
 from treadle.plugins.compaction import Compaction
 from treadle.plugins.recall import Recall
 from treadle.runtime import Host, Plugin, RunStream, Session
+from treadle.runtime.audit import shown_arguments
 from treadle.runtime.children import SubAgent
 from treadle.runtime.config import Approver, Config, Output
 from treadle.runtime.core import Runtime
@@ -18,10 +19,12 @@ from treadle.runtime.host import Command
 from treadle.runtime.options import RunArguments
 from treadle.runtime.turn import Caller, permits
 from treadle.sessions import SessionInfo, Store, open_store, pending_requests
+from treadle.sessions.effects import check_session_id
+from treadle.sessions.manage import unsettled_calls
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.tools import Tool
 from treadle.tools.base import Facts
-from treadle.types import Pending, Principal, Result, SessionId
+from treadle.types import Pending, Principal, Result, SessionId, Unsettled
 from treadle.types.ids import MCP_PREFIX, new_id
 
 _FIXED = {"instructions", "tools", "plugins", "output", "scopes", "policies", "on_approval"}
@@ -98,7 +101,7 @@ class Agent(Config[Output]):
         **options: Unpack[RunArguments],
     ) -> Result[Output]:
         """Answer a message: text, content blocks or both. With no `session`, nothing is kept."""
-        return await self._session(session, principal).run(prompt, **options)
+        return await self._session(session, principal, options).run(prompt, **options)
 
     def run_sync(
         self,
@@ -118,7 +121,7 @@ class Agent(Config[Output]):
         principal: Principal | None = None,
         **options: Unpack[RunArguments],
     ) -> RunStream[Output]:
-        return self._session(session, principal).stream(prompt, **options)
+        return self._session(session, principal, options).stream(prompt, **options)
 
     async def call(
         self,
@@ -130,7 +133,7 @@ class Agent(Config[Output]):
         **options: Unpack[RunArguments],
     ) -> Result[Any]:
         """Run one tool through the pipeline, with no model. Its outcome is in `result.calls`."""
-        return await self._session(session, principal).call(tool, arguments, **options)
+        return await self._session(session, principal, options).call(tool, arguments, **options)
 
     def session(
         self,
@@ -178,6 +181,23 @@ class Agent(Config[Output]):
         owner = self.principal.id if self.principal else None
         return await pending_requests(self._store(), owner=owner, agent=self.name)
 
+    async def unsettled(self) -> list[Unsettled]:
+        """The calls of all those sessions that may have had their effect, oldest first."""
+        owner = self.principal.id if self.principal else None
+        found = await unsettled_calls(self._store(), owner=owner, agent=self.name)
+        await self.runtime.stack.start()
+        return [
+            Unsettled(
+                session=info.id,
+                call_id=call.call_id,
+                tool=call.name,
+                arguments=shown_arguments(self.runtime.reachable_tool(call.name), call.arguments),
+                principal=info.owner,
+                started_at=call.at,
+            )
+            for info, call in found
+        ]
+
     def as_tool(
         self,
         name: str | None = None,
@@ -224,14 +244,18 @@ class Agent(Config[Output]):
         if self.on_approval:
             host.on_approval(self.on_approval)
 
-    def _session(self, id: str | None, principal: Principal | None) -> Session[Output]:
+    def _session(
+        self, id: str | None, principal: Principal | None, options: RunArguments
+    ) -> Session[Output]:
+        if id is None and options.get("id") is not None:
+            raise ConfigError("An `id` prevents a repeat only within a session. Pass session= too.")
         return self._handle(id, principal, Caller(approver=self.approver, can_wait=id is not None))
 
     def _handle(
         self, id: str | None, principal: Principal | None, caller: Caller
     ) -> Session[Output]:
-        if id is not None and not (isinstance(id, str) and 0 < len(id) <= 256 and id.isprintable()):
-            raise ConfigError(f"A session's id is 1 to 256 printable characters, not {id!r:.300}.")
+        if id is not None:
+            check_session_id(id)
         store = MemoryStore() if id is None else self._store()
         principal = self._acting_for(principal)
         return Session(self.runtime, store, SessionId(id or new_id()), principal, caller)

@@ -20,6 +20,7 @@ from treadle.cli.text import call_line, counted, inert
 from treadle.cli.turns import Output
 from treadle.errors import ConfigError, StoreError
 from treadle.runtime import past_request
+from treadle.tools import NOT_DONE
 from treadle.types import CallStarted, Replied, SessionId
 
 sessions = App(
@@ -186,18 +187,28 @@ async def resume(session: Id, /, *, where: GoingOn = AS_BEFORE) -> int:
 
 @sessions.command
 async def resolve(
-    session: Id, call: str, result: str, /, *, by: str | None = None, where: Where = HERE
+    session: Id,
+    call: str,
+    result: str = "",
+    /,
+    *,
+    not_done: bool = False,
+    by: str | None = None,
+    where: Where = HERE,
 ) -> None:
     """Say what came of a call whose outcome is unknown.
 
     Args:
         call: The call's id, as `treadle sessions show` lists it.
         result: What you found out. The model hears it at its next step.
+        not_done: It had no effect. Give this in place of a result.
         by: Who says so, for the log. By default your user name.
     """
+    if bool(result) == not_done:
+        raise ConfigError("Give either the call's result, or --not-done if it had no effect.")
     async with where.open() as stored:
         await stored.events(session)
-        await stored.agent.session(session).resolve(call, result, by=by or user())
+        await stored.agent.session(session).resolve(call, result or NOT_DONE, by=by or user())
 
 
 def _read(file: Path) -> bytes:

@@ -63,7 +63,8 @@ class Tracing:
         @host.on_audit
         def refused(record: AuditRecord) -> None:
             # A call with a duration has its span already, and sub-agents trace their own.
-            if not record.duration and record.agent == agent.name:
+            ended = record.outcome not in ("waiting", "started") and record.surface != "resolve"
+            if ended and not record.duration and record.agent == agent.name:
                 self._refused(record)
 
     async def _turn(self, turn: Turn, run: Callable[[], Awaitable[None]]) -> None:

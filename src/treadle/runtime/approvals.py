@@ -12,6 +12,7 @@ import msgspec
 
 from treadle.concurrency.tasks import Bell
 from treadle.errors import ApprovalClosed
+from treadle.runtime.audit import audit, is_audited
 from treadle.runtime.checks import Job, Refusal
 from treadle.runtime.config import Approver
 from treadle.runtime.host import logger, notify
@@ -19,20 +20,16 @@ from treadle.runtime.turn import Turn
 from treadle.sessions import SessionState
 from treadle.tools.calling import call_maybe_async
 from treadle.tools.redaction import redacted
-from treadle.types import ApprovalAsked, ApprovalDecided, CallParked, Pending
+from treadle.types import ApprovalAsked, ApprovalDecided, CallId, CallParked, Pending
 from treadle.types.data import encodable
 from treadle.types.ids import new_id
 
+EXPIRED = "The request for approval expired, so the call was not run."
 _CENTURY = 100 * 365 * 24 * 3600  # JSON cannot hold infinity.
-_REPEAT = "An identical call was interrupted earlier, and may already have had its effect."
 
 
-async def why_needed(turn: Turn, job: Job) -> str:
-    """Why the call needs approval, or nothing."""
-    for above in turn.lineage:
-        for earlier in above.state.unknown.values():
-            if earlier.is_identical(job.tool.name, job.plain):
-                return _REPEAT
+async def why_needed(job: Job) -> str:
+    """Why the call's tool wants it approved, or nothing."""
     try:
         needed = await job.tool.needs_approval(job.arguments, job.context)
     except Exception:
@@ -41,7 +38,7 @@ async def why_needed(turn: Turn, job: Job) -> str:
     return f"{job.tool.name} needs approval." if needed else ""
 
 
-def gate(turn: Turn, job: Job, reason: str) -> ApprovalAsked | None:
+def gate(turn: Turn, job: Job, reason: str, repeats: tuple[CallId, ...]) -> ApprovalAsked | None:
     """Let the call pass, refuse it, or give the request that it must wait for."""
     own = [request for request in job.call.requests if request.asked.binding]
     if not own and not reason:
@@ -54,21 +51,23 @@ def gate(turn: Turn, job: Job, reason: str) -> ApprovalAsked | None:
             why = f": {decision.reason}" if decision.reason else "."
             raise Refusal("rejected", f"This call was rejected, and was not run{why}")
         if request.expired and not job.call.started:
-            raise Refusal("expired", "The request for approval expired, so the call was not run.")
-        # Whoever approved it before a twin's outcome became unknown could not weigh that.
-        informed = reason != _REPEAT or request.asked.request.reason == _REPEAT
+            raise Refusal("expired", EXPIRED)
+        # An approval covers only the repeats that its approver was told of.
+        informed = set(repeats) <= set(request.asked.repeats)
         if decision and request.asked.binding == binding and informed:
             return None
     root = turn.lineage[-1]
     if not (root.caller.can_wait or root.caller.approver):
         raise Refusal("denied", f"{reason} Nobody can approve it in this run, so it was not run.")
     reason = reason or "Its arguments have changed since it was approved."
-    return ApprovalAsked(_request(turn, job, "approval", reason), job.call.id, binding)
+    return ApprovalAsked(_request(turn, job, "approval", reason), job.call.id, binding, repeats)
 
 
 async def ask(turn: Turn, asks: Sequence[ApprovalAsked]) -> None:
     """Log requests together, and put whatever is open to an approver who is at hand."""
     if asks:
+        for asked in asks if is_audited(turn) else ():
+            await audit(turn, turn.progress.calls[asked.call_id], "waiting", asked.request.reason)
         await _announce(turn, asks)
     if turn.caller.parent or not (approver := turn.caller.approver):
         return

@@ -8,6 +8,7 @@ from threading import get_ident
 from treadle.errors import ConfigError, Forbidden, ToolError, unknown_name
 from treadle.runtime.host import logger, resolved
 from treadle.runtime.turn import Turn
+from treadle.sessions.effects import EffectRecord
 from treadle.sessions.state import CallState
 from treadle.tools import Context, Tool
 from treadle.tools.base import Arguments
@@ -31,6 +32,8 @@ class Job:
     arguments: Arguments
     plain: Arguments
     context: Context
+    effect: str = ""
+    """The digest of what its tool's `once_per` names."""
     ask: ApprovalAsked | None = None
 
 
@@ -70,7 +73,7 @@ def validate(turn: Turn, call: CallState, tool: Tool, raw: Arguments) -> Job:
     except Exception as error:  # A user's own validator.
         logger.exception("Validating the arguments of %s failed", tool.name)
         raise Refusal("invalid", f"The arguments caused a {type(error).__name__}.") from None
-    return Job(call, tool, arguments, plain, call_context(turn, call, _key(turn, call, plain)))
+    return Job(call, tool, arguments, plain, call_context(turn, call))
 
 
 async def policy(turn: Turn, job: Job) -> None:
@@ -88,6 +91,15 @@ async def policy(turn: Turn, job: Job) -> None:
                 raise Refusal("denied", f"A policy denies this call{why}")
 
 
+async def effect(job: Job) -> str:
+    try:
+        name = await job.tool.effect_name(job.arguments, job.context)
+    except Exception:
+        logger.exception("The once_per function of %s failed, so its call is denied", job.tool.name)
+        raise Refusal("denied", "It cannot be told whether this call is a repeat.") from None
+    return EffectRecord.digest(job.tool.name, name)
+
+
 async def rate_limit(turn: Turn, job: Job) -> None:
     if job.call.requests or job.call.started:
         return  # It was counted on its first way through.
@@ -102,13 +114,13 @@ async def rate_limit(turn: Turn, job: Job) -> None:
                 raise Refusal("rate_limited", f"Rate limit reached. Wait {math.ceil(wait)} s.")
 
 
-def call_context(turn: Turn, call: CallState, key: str) -> Context:
+def call_context(turn: Turn, call: CallState) -> Context:
     return Context(
         principal=turn.principal,
         deps=turn.deps,
         session=turn.log.id,
         call_id=call.id,
-        idempotency_key=key,
+        idempotency_key=call.started.idempotency_key if call.started else call.id,
         on_output=partial(_show, turn, call),
         turn=turn,
     )
@@ -121,16 +133,3 @@ def _show(turn: Turn, call: CallState, text: str) -> None:
         turn.emit(OutputDelta(call.id, encodable(text)))
     else:
         turn.loop.call_soon_threadsafe(_show, turn, call, text)
-
-
-def _key(turn: Turn, call: CallState, plain: Arguments) -> str:
-    """The key of any earlier attempt at the same call that never finished, or else a new one."""
-    if call.started:
-        return call.started.idempotency_key
-    for above in turn.lineage:
-        state = above.log.state
-        if state.unknown or state.interrupted:
-            for earlier in (*state.unknown.values(), *state.interrupted.values()):
-                if earlier.is_identical(call.call.name, plain):
-                    return earlier.idempotency_key
-    return call.id

@@ -9,10 +9,10 @@ from treadle.runtime.core import Delegate, Runtime
 from treadle.runtime.host import logger
 from treadle.runtime.session import Session
 from treadle.runtime.turn import Caller, Turn
-from treadle.sessions.doubts import child_session, doubts
+from treadle.sessions.effects import child_session, guards_of, guards_to_inherit
 from treadle.tools import NOT_DONE, Context, ToolReturn
 from treadle.tools.base import Facts, Parked
-from treadle.types import ChildEvent, Result
+from treadle.types import ChildEvent, Result, UnknownInherited
 
 
 class SubAgent(Delegate):
@@ -41,6 +41,8 @@ class SubAgent(Delegate):
         if not task.strip():
             raise ToolError("The task is empty. Say what is to be done.")
         child = self._session(turn, context)
+        running = turn.lineage[-1].sub_agents
+        running.append(state := await child.state())
         try:
             await _pass_decisions_down(turn, child, context)
             result: Result[Any] = await child.run(task, id=context.call_id)
@@ -51,15 +53,21 @@ class SubAgent(Delegate):
         except Exception as error:
             if not (isinstance(error, TreadleError) and error.result):
                 logger.exception("The sub-agent %s failed", self.name)
-            await _pass_doubts_up(turn, child)
-            problem = f"{self.name} stopped early, with {type(error).__name__}."
-            raise ToolError(f"{problem} {await self._effects(child)}".strip()) from error
-        await _pass_doubts_up(turn, child)
+            why = f"{self.name} stopped early, with {type(error).__name__}."
+            raise await self._failure(turn, child, why) from error
+        finally:
+            running[:] = [other for other in running if other is not state]
+        if result.status not in ("waiting", "completed"):
+            raise await self._failure(turn, child, f"{self.name} was cancelled.")
+        await _pass_guards_up(turn, guards_of(state))
         if result.status == "waiting":
             raise Parked(result.pending)
-        if result.status != "completed":
-            raise ToolError(f"{self.name} was cancelled. {await self._effects(child)}".strip())
         return ToolReturn(result.output, result.sources)
+
+    async def _failure(self, turn: Turn, child: Session[Any], why: str) -> ToolError:
+        """A task that had begun to change things must not be given out again unasked."""
+        await _pass_guards_up(turn, await guards_to_inherit(child.store, await child.events()))
+        return OutcomeUnknown(why) if await self._effects(child) else ToolError(why)
 
     async def withdraw(self, context: Context) -> None:
         turn = Turn.of(context)
@@ -69,7 +77,7 @@ class SubAgent(Delegate):
             if (await child.state()).started:
                 await child.work()
         finally:
-            await _pass_doubts_up(turn, child)
+            await _pass_guards_up(turn, await guards_to_inherit(child.store, await child.events()))
 
     async def find_outcome(self, arguments: dict[str, Any], context: Context) -> Any:
         child = self._session(Turn.of(context), context)
@@ -123,7 +131,6 @@ async def _pass_decisions_down(turn: Turn, child: Session[Any], context: Context
                 )
 
 
-async def _pass_doubts_up(turn: Turn, child: Session[Any]) -> None:
-    found = await doubts(child.store, await child.state())
-    if news := [it for it in found if it.started.call_id not in turn.state.inherited]:
+async def _pass_guards_up(turn: Turn, guards: list[UnknownInherited]) -> None:
+    if news := [it for it in guards if it.started.call_id not in turn.state.inherited]:
         await turn.record(*news)

@@ -81,7 +81,7 @@ class Runtime:
 
     @cached_property
     def counters(self) -> Store:
-        """Where rate limits are counted, also for runs that have no session."""
+        """Where rate limits and `once_per` are counted, also for runs that have no session."""
         return self.store or MemoryStore()
 
     def reachable_tools(self, seen: tuple["Runtime", ...] = ()) -> Iterator[Tool]:
@@ -90,6 +90,9 @@ class Runtime:
             yield tool
             if isinstance(tool, Delegate) and tool.runtime not in (self, *seen):
                 yield from tool.runtime.reachable_tools((self, *seen))
+
+    def reachable_tool(self, name: str) -> Tool | None:
+        return next((tool for tool in self.reachable_tools() if tool.name == name), None)
 
     def demanding_tools(self) -> list[Tool]:
         """Those that need something of a run: a principal, or someone to approve them."""

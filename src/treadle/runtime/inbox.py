@@ -1,17 +1,18 @@
 """What anyone, in any process, may do to a session without holding its claim."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
-from typing import Any, Unpack
+from contextlib import aclosing, suppress
+from typing import Any, Literal, Unpack
 
-from treadle.errors import ConfigError, Forbidden, unknown_name
+from treadle.errors import ConfigError, Forbidden
 from treadle.prompts.messages import user_message
 from treadle.runtime import approvals
 from treadle.runtime.config import checked
 from treadle.runtime.core import OpenSession, Runtime
 from treadle.runtime.options import Options, check_run, logged_options
+from treadle.runtime.resolving import resolve
 from treadle.runtime.turn import Caller
-from treadle.runtime.writer import wake
+from treadle.runtime.writer import check_deps, lacks_deps, wake
 from treadle.sessions import SessionState, Store
 from treadle.sessions.follow import follow
 from treadle.tools.results import to_content
@@ -48,9 +49,8 @@ class Inbox:
 
     async def cancel(self) -> None:
         """Stop the turn that is running, waiting or about to start. Later messages still run."""
-        await self._append_if(
-            lambda state: [log.CancelAsked()] if state.turn or state.queue else []
-        )
+        asked = log.CancelAsked(by=self._by(None))
+        await self._append_if(lambda state: [asked] if state.turn or not state.idle else [])
         await self._wake()
 
     async def decide(
@@ -75,6 +75,9 @@ class Inbox:
 
         def if_open(state: SessionState) -> list[log.ApprovalDecided]:
             events, asked = approvals.decision(decided, state), state.turn and state.turn.input
+            # A decision that is only recorded is carried out by the agent, with its own `deps`.
+            if asked and (go_on or asked.deps == "run") and not self._caller.parent:
+                check_deps(self._runtime, asked, self._caller)
             # An outside caller has no conversation in which a person could have agreed.
             caller = asked.principal if asked and asked.options.surface == "mcp" else None
             if approved and not content and caller and (self.principal or by == caller.id):
@@ -88,16 +91,12 @@ class Inbox:
             await self._wake()
 
     async def resolve(self, call_id: str, result: Any, *, by: str | None = None) -> None:
-        """Say what came of a call whose outcome is unknown. The model hears at its next step."""
+        """Say what came of a call whose outcome is open: its result, or `NOT_DONE`.
 
-        def if_unknown(state: SessionState) -> list[log.Event]:
-            calls = state.turn.calls.values() if state.turn else ()
-            doubtful = [c.id for c in calls if c.started and not (c.finished or c.resolved)]
-            if call_id not in (*state.unknown, *doubtful):
-                raise ConfigError(unknown_name("open call", call_id, [*state.unknown, *doubtful]))
-            return [log.CallResolved(CallId(call_id), to_content(result), self._by(by))]
-
-        await self._append_if(if_unknown)
+        The model hears at its next step.
+        """
+        self._writable(await self.state())
+        await resolve(self._runtime, self._open().log, CallId(call_id), result, self._by(by))
 
     async def state(self) -> SessionState:
         """The folded log. It is shared and live, so do not change it."""
@@ -148,18 +147,35 @@ class Inbox:
     ) -> log.InputQueued:
         logged, agent = logged_options(options), self._runtime.config.name
         id = encodable(checked("id", options.get("id"), str | None) or new_id())
-        return log.InputQueued(message, call, steer, self.principal, logged, agent, id=id)
+        deps: Literal["", "run", "agent"] = ""
+        if not (self._caller.parent or self._dispatched):  # Those have the deps of who runs them.
+            if options.get("deps", self._caller.deps) is not None:
+                deps = "run"
+            elif self._runtime.config.deps is not None:
+                deps = "agent"
+        return log.InputQueued(message, call, steer, self.principal, logged, agent, deps, id=id)
 
     def _queueing(self, queued: log.InputQueued, state: SessionState) -> list[log.Event]:
         if known := self._writable(state).inputs.get(queued.id):
-            if known.message != queued.message:
-                raise ConfigError(f"The id {queued.id!r} names another message. Give a new one.")
-            return []
+            if known.message != queued.message or not self._same_call(known.call, queued.call):
+                raise ConfigError(f"The id {queued.id!r} names another input. Give a new one.")
+            goes_on = state.resend_goes_on(queued.id) and known.agent == queued.agent
+            return [log.InputResent(queued.id)] if goes_on else []
         if state.started:
             return [queued]
         owner, parent = self.principal.id if self.principal else None, self._caller.parent
         agent = AgentId(self._runtime.config.name)
         return [log.SessionStarted(agent, owner, parent.session if parent else None), queued]
+
+    def _same_call(self, known: ToolCall | None, call: ToolCall | None) -> bool:
+        if known == call or not (known and call) or known.name != call.name:
+            return known == call
+        tool = self._runtime.tools.get(call.name)
+        with suppress(Exception):  # Invalid arguments are the same only to the letter.
+            if tool:
+                first, second = (tool.validate(it.arguments or {}) for it in (known, call))
+                return tool.plain(first) == tool.plain(second)
+        return False
 
     async def _ready(self, caller: Caller | None = None) -> None:
         caller = caller or self._caller
@@ -196,11 +212,15 @@ class Inbox:
         """A sub-agent runs within its parent's turn, wherever that is."""
         return self._runtime.hands_over(self.store) and not self._caller.parent
 
-    async def _wake(self) -> None:
-        opened, config = self._open(), self._runtime.config
+    async def _wake(self, caller: Caller | None = None) -> None:
+        opened, config, caller = self._open(), self._runtime.config, caller or self._caller
         if opened.log.state.idle or self._caller.parent:
             return
         if self._dispatched and config.dispatcher:
             await config.dispatcher.dispatch(AgentId(config.name), self.id)
         else:
+            ahead = opened.log.state.next_input
+            lends = caller.deps is not None and ahead.principal == self.principal
+            if lends and lacks_deps(self._runtime, ahead, None):  # Its sender may have gone.
+                opened.senders.setdefault(ahead.id, caller)
             wake(self._runtime, opened)

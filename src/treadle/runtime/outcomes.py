@@ -1,18 +1,18 @@
-"""The end of every call: redact, cap, log the result, audit."""
+"""The end of every call: redact, cap, audit, log the result."""
 
-import re
-from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from treadle.concurrency.tasks import uninterrupted
-from treadle.runtime.host import notify
+from treadle.runtime import checks
+from treadle.runtime.audit import audit, is_audited
 from treadle.runtime.turn import Turn
+from treadle.sessions.effects import EffectRecord
 from treadle.sessions.state import CallState
-from treadle.tools import ToolReturn
-from treadle.tools.redaction import redacted
+from treadle.tools import Tool, ToolReturn
 from treadle.tools.results import clip, to_content
-from treadle.types import AuditRecord, CallFinished, Content, Text
-from treadle.types.events import Outcome
+from treadle.types import CallFinished, CallResolved, Content, Text
+from treadle.types.events import GuardKind, Outcome
 
 RECALL = "recall"
 """The tool that reads what was clipped, where a plugin provides it."""
@@ -21,17 +21,52 @@ _MAX_MEDIA_BYTES = 20_000_000
 
 
 async def finish(
-    turn: Turn, call: CallState, outcome: Outcome, value: Any, *, duration: float = 0.0
+    turn: Turn,
+    call: CallState,
+    outcome: Outcome,
+    value: Any,
+    *,
+    duration: float = 0.0,
+    guard: GuardKind | None = None,
 ) -> None:
     tool = turn.tool_of(call)
     content = to_content(value, tool.redact_result if tool else ())
     content, full_text = _capped(turn, call, content)
     sources = tuple(value.sources) if isinstance(value, ToolReturn) else ()
-    finished = CallFinished(call.id, call.call.name, outcome, content, full_text, sources, duration)
-    for above in turn.lineage:
-        if above.hooks.on_audit:  # A cancel must not come between the result and its record.
-            return await uninterrupted(_record_and_audit(turn, call, finished))
+    finished = CallFinished(
+        call.id, call.call.name, outcome, content, full_text, sources, duration, guard
+    )
+    if is_audited(turn) or (tool and tool.once_per):  # A cancel must not come between the writes.
+        await uninterrupted(_record_everywhere(turn, call, tool, finished))
+    else:
+        await turn.record(finished)
+    if outcome == "ok" and call.started and call.started.key:
+        await _settle_above(turn, call.started.key, content)
+
+
+async def _record_everywhere(
+    turn: Turn, call: CallState, tool: Tool | None, finished: CallFinished
+) -> None:
+    outcome = finished.outcome
+    if is_audited(turn):
+        reason = finished.text if finished.is_error else ""
+        await audit(turn, call, outcome, reason, duration=finished.duration)
+    if tool and tool.once_per and outcome not in ("ok", "unknown", "interrupted"):
+        effect = call.started.effect if call.started else ""
+        if not effect and outcome == "not_run":  # It may have been stopped just before its start.
+            with suppress(checks.Refusal):
+                effect = await checks.effect(checks.validate(turn, call, tool, checks.parse(call)))
+        if effect:
+            await EffectRecord(turn.shared_store, effect).remove(call.id)
     await turn.record(finished)
+
+
+async def _settle_above(turn: Turn, key: str, content: tuple[Content, ...]) -> None:
+    """A sub-agent's repeat under an earlier attempt's key settles that attempt for its parents."""
+    for above in turn.lineage[1:]:
+        for id, guard in list(above.state.guards.items()):
+            if guard.repeatable and guard.started.idempotency_key == key:
+                await above.record(CallResolved(id, content, by=""))
 
 
 def _capped(
@@ -53,41 +88,3 @@ def _capped(
     note = f'Read them with {RECALL}(id="{call.id}").' if recall and recall.deferred else ""
     media = [block for block in content if not isinstance(block, Text)]
     return (Text(clip(text, limit, note)), *media), clip(text, _MAX_KEPT_CHARS)
-
-
-async def _record_and_audit(turn: Turn, call: CallState, finished: CallFinished) -> None:
-    await turn.record(finished)
-    tool = turn.tool_of(call)
-    arguments = call.started.arguments if call.started else call.call.arguments
-    # With no tool to say which fields are secret, all of them are.
-    shown = arguments and redacted(arguments, tool.redact if tool else tuple(arguments))
-    reason = clip(finished.text, 2000) if finished.is_error else ""
-    for secret in _hidden(arguments, shown) if reason else ():  # An error may quote them.
-        reason = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", reason)
-    decisions = [asked.decision for asked in call.requests if asked.asked.binding]
-    record = AuditRecord(
-        time=finished.at,
-        surface=turn.lineage[-1].progress.input.options.surface,
-        agent=turn.config.name,
-        principal=turn.principal.id if turn.principal else None,
-        session=turn.session,
-        call_id=call.id,
-        tool=call.call.name,
-        arguments=shown,
-        outcome=finished.outcome,
-        reason=reason,
-        approver=decisions[-1].by if decisions and decisions[-1] else None,
-        duration=finished.duration,
-    )
-    listeners = [listener for above in turn.lineage for listener in above.hooks.on_audit]
-    await notify(tuple(dict.fromkeys(listeners)), record)
-
-
-def _hidden(value: Any, shown: Any) -> Iterator[str]:
-    """The values that redaction has taken out."""
-    if isinstance(value, dict | list):
-        for key in value if isinstance(value, dict) else range(len(value)):
-            same_shape = type(shown) is type(value) and len(shown) == len(value)
-            yield from _hidden(value[key], shown[key] if same_shape else None)
-    elif value != shown and value not in ("", None):
-        yield str(value)

@@ -1,7 +1,7 @@
 """The one path that every call takes.
 
-find → scope → parse → validate → policy → rate limit → approval → log start → run (with
-time-out) → redact, cap → log result → audit
+find → scope → parse → validate → policy → repeats → rate limit → approval → audit, log start →
+run (with time-out) → redact, cap → audit, log result
 """
 
 import asyncio
@@ -13,19 +13,20 @@ from itertools import takewhile
 from typing import Any
 
 from treadle.concurrency.deadline import Deadline
-from treadle.errors import OutcomeUnknown, StoreError, ToolError
+from treadle.errors import OutcomeUnknown, SessionBusy, StoreError, ToolError
 from treadle.runtime import approvals, checks
+from treadle.runtime.audit import audit, is_audited
 from treadle.runtime.checks import Job, Refusal
 from treadle.runtime.core import Delegate
 from treadle.runtime.host import Call, logger
-from treadle.runtime.lost_answers import is_lost_answer
 from treadle.runtime.outcomes import finish
-from treadle.runtime.recovery import cut_short, recover
+from treadle.runtime.recovery import cut_short, hand_in_late, recover
+from treadle.runtime.repeats import Repeats, find_repeats, is_mistake
 from treadle.runtime.turn import Turn
+from treadle.sessions.effects import EffectRecord
 from treadle.sessions.state import CallState
-from treadle.tools.base import Parked, Tool
+from treadle.tools.base import Parked
 from treadle.types import ApprovalAsked, CallStarted
-from treadle.types.events import Outcome
 
 
 async def run_calls(turn: Turn) -> tuple[str, ...]:
@@ -50,12 +51,30 @@ async def _admit(turn: Turn, call: CallState, *, only_if_gated: bool = False) ->
     checks.scope(turn, tool)  # Ahead of validation, whose corrections would describe the tool.
     job = checks.validate(turn, call, tool, checks.parse(call))
     await checks.policy(turn, job)
-    reason = await approvals.why_needed(turn, job)
-    if reason or not only_if_gated:
+    reason = await approvals.why_needed(job)
+    if tool.once_per:
+        job.effect = await checks.effect(job)
+    record = EffectRecord(turn.shared_store, job.effect) if job.effect else None
+    repeats = await _repeats(turn, job, record)
+    if reason or repeats.calls or not only_if_gated:
         await checks.rate_limit(turn, job)
-    if reason or call.requests:
-        job.ask = approvals.gate(turn, job, reason)
-    return job
+    while True:
+        if reason or repeats.calls or call.requests:
+            job.ask = approvals.gate(turn, job, repeats.reason or reason, repeats.calls)
+        if job.ask or only_if_gated or not record or await record.add(call.id):
+            return job
+        repeats = await _repeats(turn, job, record)  # Another call got to the record first.
+
+
+async def _repeats(turn: Turn, job: Job, record: EffectRecord | None) -> Repeats:
+    call = job.call
+    if job.tool.read_only:
+        return Repeats()
+    others = [id for id in await record.calls() if id != call.id] if record else []
+    repeats = find_repeats(turn, job.tool, checks.parse(call), job.plain, job.effect, others)
+    if repeats.key and not call.started:
+        job.context.idempotency_key = repeats.key
+    return repeats
 
 
 async def _advance(turn: Turn, call: CallState) -> ApprovalAsked | None:
@@ -82,7 +101,10 @@ async def _run(turn: Turn, job: Job) -> None:
     if not call.started:
         turn.unentered.add(call.id)
     key = None if context.idempotency_key == call.id else context.idempotency_key
-    await turn.record(CallStarted(call.id, tool.name, job.plain, key), durable=not tool.read_only)
+    if is_audited(turn):
+        await audit(turn, call, "started", arguments=job.plain)
+    started = CallStarted(call.id, tool.name, job.plain, key, tool.read_only, job.effect)
+    await turn.record(started, durable=not tool.read_only)
     if turn.progress.stop:
         return
     body: Callable[[], Awaitable[Any]] = partial(tool.execute, job.arguments, context)
@@ -90,7 +112,6 @@ async def _run(turn: Turn, job: Job) -> None:
         body = partial(hook, Call(tool, job.arguments, context), body)
     seconds = turn.config.tool_timeout if tool.timeout is None else tool.timeout
     deadline = Deadline(turn.loop, math.inf if seconds is None else seconds)
-    outcome: Outcome = "ok"
     began = time.perf_counter()
     turn.unentered.discard(call.id)
     turn.running[call.id] = tool
@@ -105,27 +126,30 @@ async def _run(turn: Turn, job: Job) -> None:
             raise asyncio.CancelledError from error
         if isinstance(error, StoreError) and isinstance(tool, Delegate):
             raise  # A sub-agent that cannot write its log is in an unknown state.
+        duration = time.perf_counter() - began
         if deadline.expired:
-            outcome, value = "unknown", f"it timed out after {seconds} s"
-        else:
-            outcome, value = _failure(error, tool)
-        if outcome == "unknown":
-            return await cut_short(turn, call, value, duration=time.perf_counter() - began)
-    await finish(turn, call, outcome, value, duration=time.perf_counter() - began)
+            return await cut_short(turn, call, f"it timed out after {seconds} s", duration=duration)
+        return await _failed(turn, job, error, duration)
+    try:
+        await finish(turn, call, "ok", value, duration=time.perf_counter() - began)
+    except SessionBusy:
+        await hand_in_late(turn, call, value)
+        raise
     if turn.is_cancelled:  # It swallowed a cancel, and finished.
         raise asyncio.CancelledError
 
 
-def _failure(error: BaseException, tool: Tool) -> tuple[Outcome, str]:
-    if isinstance(error, OutcomeUnknown):
-        return "unknown", str(error).rstrip(".")
-    if isinstance(error, ToolError):
-        return error.outcome, str(error)
-    logger.error("The tool %s failed", tool.name, exc_info=error)
-    kind = type(error).__name__  # Its text may hold secrets.
-    if not (tool.read_only or tool.idempotent) and is_lost_answer(error):
-        return "unknown", f"it failed with {kind}"
-    return "error", f"The tool failed with {kind}."
+async def _failed(turn: Turn, job: Job, error: BaseException, duration: float) -> None:
+    """Of all errors, only a plain `ToolError` says what came of a side effect."""
+    call, tool, text = job.call, job.tool, str(error) if isinstance(error, ToolError) else ""
+    if isinstance(error, ToolError) and not isinstance(error, OutcomeUnknown):
+        return await finish(turn, call, error.outcome, text, duration=duration)
+    if not isinstance(error, ToolError):
+        logger.error("The tool %s failed", tool.name, exc_info=error)
+    text = text or f"The tool failed with {type(error).__name__}."  # Its text may hold secrets.
+    if tool.read_only and (not isinstance(error, OutcomeUnknown) or is_mistake(error)):
+        return await finish(turn, call, "error", text, duration=duration)
+    await cut_short(turn, call, text.rstrip("."), error=error, duration=duration)
 
 
 def _side_by_side(turn: Turn, calls: list[CallState]) -> list[CallState]:
@@ -136,7 +160,8 @@ def _side_by_side(turn: Turn, calls: list[CallState]) -> list[CallState]:
         return bool(tool and tool.read_only)
 
     if turn.config.parallel_tools:
-        return calls
+        # What a crash cut short comes first, since the others may be repeats of it.
+        return [call for call in calls if call.started and not call.requests] or calls
     return list(takewhile(read_only, calls)) or calls[:1]
 
 

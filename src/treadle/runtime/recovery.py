@@ -1,28 +1,39 @@
 """Telling the truth about calls and turns that did not finish."""
 
 import asyncio
+import math
+import time
+from contextlib import suppress
 from typing import Any
 
 from treadle.errors import OutcomeUnknown, StoreError, TreadleError
+from treadle.runtime.approvals import EXPIRED
 from treadle.runtime.checks import call_context
 from treadle.runtime.core import Delegate
 from treadle.runtime.host import logger
 from treadle.runtime.outcomes import finish
+from treadle.runtime.repeats import guard_kind
 from treadle.runtime.step import steers
 from treadle.runtime.turn import Turn
-from treadle.sessions.state import CallState
+from treadle.sessions.state import CallState, RequestState
 from treadle.tools import NOT_DONE
-from treadle.types import Interrupted, Retrying, TextDelta, TurnEnded
+from treadle.tools.results import clip, to_content
+from treadle.types import CallResolved, Interrupted, Retrying, Text, TextDelta, TurnEnded
 from treadle.types.data import encodable
-from treadle.types.events import Event
+from treadle.types.events import Event, Outcome
+from treadle.types.messages import text_of
 
 _RECONCILE_SECONDS = 30
+_OVERRUN_SECONDS = 300
+"""How long past its time-out a call may go on, in a thread or a process that was paused."""
 _CRASH = "the process stopped"
 _WHY = {"cancelled": "the turn was cancelled", "withdrawn": "the user sent a new message"}
 
 
 async def recover(turn: Turn, call: CallState) -> bool:
     """Settle a call that was started earlier, or return `False` if it is to run again."""
+    if call.resolved and not (call.resolved.done or call.parked):
+        return False
     if await _finish_as_told(turn, call):
         return True
     if _awaits_client(call):
@@ -32,32 +43,46 @@ async def recover(turn: Turn, call: CallState) -> bool:
     if tool and (tool.read_only or tool.idempotent or isinstance(tool, Delegate)):
         return False  # A sub-agent goes on from its own log.
     found = await _reconcile(turn, call)
-    if found is NOT_DONE:
+    if found is NOT_DONE and _has_stopped(turn, call):
         return False
-    await _conclude(turn, call, _CRASH, found)
+    await _conclude(turn, call, _CRASH, None if found is NOT_DONE else found)
     return True
 
 
 async def cut_short(
-    turn: Turn, call: CallState, why: str, *, crashed: bool = False, duration: float = 0.0
+    turn: Turn,
+    call: CallState,
+    why: str,
+    *,
+    crashed: bool = False,
+    error: BaseException | None = None,
+    duration: float = 0.0,
 ) -> None:
     """Give a started call the result that is known, without running it again."""
     if await _finish_as_told(turn, call):
         return
     if (tool := turn.tool_of(call)) and call.started:
         try:
-            await tool.withdraw(call_context(turn, call, call.started.idempotency_key))
+            await tool.withdraw(call_context(turn, call))
         except StoreError:
             raise
         except Exception:
             logger.exception("Withdrawing a call of %s failed", tool.name)
-    if tool and (tool.read_only or tool.idempotent):
-        text = f"This call did not finish: {why}. It is safe to make it again."
-        return await finish(turn, call, "interrupted", text, duration=duration)
-    found = await _reconcile(turn, call)
-    if found is NOT_DONE and not crashed and not isinstance(tool, Delegate):
+    found = None if tool and tool.read_only else await _reconcile(turn, call)
+    stopped = isinstance(tool, Delegate) or (crashed and _has_stopped(turn, call))
+    if found is NOT_DONE and not stopped:
         found = None  # Its thread or its request may still be under way.
-    await _conclude(turn, call, why, found, duration)
+    await _conclude(turn, call, why, found, error, duration)
+
+
+async def hand_in_late(turn: Turn, call: CallState, value: Any) -> None:
+    """A writer that was taken over can still say what its call returned, as anyone may."""
+    if (tool := turn.tool_of(call)) and not tool.read_only:
+        content = (Text(clip(text_of(to_content(value, tool.redact_result)), 2000)),)
+        with suppress(TreadleError):
+            await turn.log.append(
+                [CallResolved(call.id, content, "its first writer")], durable=True
+            )
 
 
 async def abandon(turn: Turn, error: Exception | None = None) -> None:
@@ -70,7 +95,9 @@ async def abandon(turn: Turn, error: Exception | None = None) -> None:
     for call in list(progress.calls.values()):
         if call.finished:
             continue
-        if not call.started or call.id in turn.unentered:
+        if not call.started and call.requests and _has_expired(call.requests[-1]):
+            await finish(turn, call, "expired", EXPIRED)
+        elif not call.started or call.id in turn.unentered:
             await finish(turn, call, "not_run", f"This call was not run: {why}.")
         elif call.id in turn.running or call.parked:
             await cut_short(turn, call, why)
@@ -87,6 +114,20 @@ async def abandon(turn: Turn, error: Exception | None = None) -> None:
     await turn.record(*events, durable=True)
 
 
+def _has_expired(request: RequestState) -> bool:
+    return request.expired and (not request.decision or request.decision.approved)
+
+
+def _has_stopped(turn: Turn, call: CallState) -> bool:
+    """Whether a call of an earlier writer is over. One that only lost its lease may run on."""
+    assert call.started
+    if not turn.store.claims_expire:
+        return True
+    tool = turn.tool_of(call)
+    seconds = (tool and tool.timeout) or turn.config.tool_timeout or math.inf
+    return time.time() > call.started.at + seconds + _OVERRUN_SECONDS
+
+
 def _awaits_client(call: CallState) -> bool:
     return call.parked and call.requests[-1].asked.request.call_id == call.id
 
@@ -95,7 +136,7 @@ async def _finish_as_told(turn: Turn, call: CallState) -> bool:
     """Use the result that a person or a client has handed in, if there is one."""
     answer = call.requests[-1].decision if _awaits_client(call) else None
     if call.resolved:
-        await finish(turn, call, "ok", call.resolved.content)
+        await finish(turn, call, call.resolved.outcome, call.resolved.content)
     elif answer and answer.approved:
         await finish(turn, call, "ok", answer.answer)
     elif answer:
@@ -107,7 +148,7 @@ async def _reconcile(turn: Turn, call: CallState) -> Any:
     tool = turn.tool_of(call)
     if not (tool and call.started and call.call.arguments is not None):
         return None
-    context = call_context(turn, call, call.started.idempotency_key)
+    context = call_context(turn, call)
     try:
         async with asyncio.timeout(_RECONCILE_SECONDS):
             return await tool.find_outcome(tool.validate(call.call.arguments), context)
@@ -119,18 +160,35 @@ async def _reconcile(turn: Turn, call: CallState) -> Any:
 
 
 async def _conclude(
-    turn: Turn, call: CallState, why: str, found: Any, duration: float = 0.0
+    turn: Turn,
+    call: CallState,
+    why: str,
+    found: Any,
+    error: BaseException | None = None,
+    duration: float = 0.0,
 ) -> None:
+    """`found` is what `reconcile` said, where that is believed."""
     if found is NOT_DONE:
-        await finish(turn, call, "not_run", f"This call had no effect: {why}.")
-    elif not isinstance(found, OutcomeUnknown | None):
-        await finish(turn, call, "ok", found, duration=duration)
-    else:
+        return await finish(turn, call, "not_run", f"This call had no effect: {why}.")
+    if not isinstance(found, OutcomeUnknown | None):
+        return await finish(turn, call, "ok", found, duration=duration)
+    tool = turn.tool_of(call)
+    guard = guard_kind(tool, error)
+    outcome: Outcome = "interrupted" if tool and (tool.read_only or tool.idempotent) else "unknown"
+    if outcome == "interrupted":
+        text = f"This call did not finish: {why}. It is safe to make the same call again."
+    elif guard == "reworded":
         text = (
             f"Outcome unknown: this call started and was interrupted ({why}). It may or may not "
             "have had its effect. Do not repeat it: check, or tell the user."
         )
-        await finish(turn, call, "unknown", f"{text} {found or ''}".strip(), duration=duration)
+    else:
+        text = (
+            f"{why}. Whether it had an effect first is unknown, so do not make the same call "
+            "again. If its arguments were wrong, correct them."
+        )
+    text = f"{text} {found or ''}".strip()
+    await finish(turn, call, outcome, text, duration=duration, guard=guard)
 
 
 def _shown_text(turn: Turn) -> str:

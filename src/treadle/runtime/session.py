@@ -19,7 +19,7 @@ from treadle.runtime.results import logged_error, result_of
 from treadle.runtime.stream import RunStream
 from treadle.runtime.turn import Caller, Turn
 from treadle.runtime.watching import watch
-from treadle.runtime.writer import Writer, busy, check_agent, refuse_own_turn
+from treadle.runtime.writer import Writer, busy, check_agent, check_deps, refuse_own_turn
 from treadle.sessions import SessionState, fork_session
 from treadle.tools.plain import jsonable
 from treadle.types import Result, ToolCall
@@ -160,17 +160,19 @@ class Session(Inbox, Generic[Output]):
                         await uninterrupted(self._take_back(queued.id))
                     raise
                 if state.idle:  # This message withdraws the request that the queue stands behind.
-                    await writer.log.append([log.CancelAsked()])
+                    await writer.log.append([log.CancelAsked(by=self._by(None))])
             if time.monotonic() - since > seconds:
                 raise busy(self.id, seconds)
-            await self._wake()
+            await self._wake(writer.caller)
             await asyncio.sleep(0.02)
         return self._result(queued.id, writer.error)
 
     def _if_clear(self, queued: log.InputQueued, state: SessionState) -> list[log.Event]:
         events = self._queueing(queued, state)
+        if state.knows(queued.id):
+            return events
         granted = state.decided and state.turn and not state.turn.undecided
-        return [] if state.queue or granted else events
+        return [] if state.queue or state.resent or granted else events
 
     async def _take_back(self, input_id: str) -> None:
         """A run whose caller has gone must not start, or go on, in the background."""
@@ -190,6 +192,7 @@ class Session(Inbox, Generic[Output]):
         refuse_own_turn(self._open())
         if turn := self._writable(await self.state()).turn:
             check_agent(self._runtime, turn.input)
+            check_deps(self._runtime, turn.input, self._caller)
         await self.decide(id, **decision)
         assert turn  # Or the request would have been closed.
         if self._dispatched:

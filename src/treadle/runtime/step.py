@@ -68,7 +68,7 @@ def _news(turn: Turn) -> list[log.Event]:
         if not (type(last) is log.Reminded and last.source == "continue"):
             news.append(log.Reminded(_GO_ON, "continue"))
     for started, outcome in state.settled:
-        said = f"A person has checked the earlier call of {started.name} whose outcome was unknown"
+        said = f"The outcome of an earlier call of {started.name} was unknown, and is now settled"
         news.append(log.Reminded(f"{said}. Its result: {text_of(outcome.content)}", SETTLED))
     return news + steers(turn) if state.queue else news
 

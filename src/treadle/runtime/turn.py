@@ -17,7 +17,7 @@ from treadle.prompts.render import Rendered, render_instructions
 from treadle.runtime.access import grants
 from treadle.runtime.host import AroundRequest, resolved, tell
 from treadle.runtime.requests import build_request
-from treadle.sessions import Claim, Store
+from treadle.sessions import Claim, SessionState, Store
 from treadle.sessions.state import CallState, TurnState
 from treadle.tools import Context, Tool, ToolRegistry
 from treadle.types import CallId, LiveEvent, Principal, Reply, SessionId, Settings, ToolSpec
@@ -76,6 +76,8 @@ class Turn:
         """The calls that this process has started."""
         self.unentered: set[CallId] = set()
         """Calls that are being logged as started, whose body has not begun."""
+        self.sub_agents: list[SessionState] = []
+        """On the topmost turn: the states of all the sub-agents that are running below it."""
         self.streaming = False
         self.task: LoopTask | None = None
         self.memo = session.memo
@@ -107,6 +109,11 @@ class Turn:
     @property
     def store(self) -> Store:
         return self.log.store
+
+    @property
+    def shared_store(self) -> Store:
+        """Where effects are recorded across sessions, also for a run that has none."""
+        return self.lineage[-1].runtime.counters
 
     @property
     def progress(self) -> TurnState:

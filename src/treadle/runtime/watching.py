@@ -51,6 +51,6 @@ async def _until_stopped(
 
 
 def _has_stopped(state: SessionState, input_id: str | None, by: int) -> bool:
-    if (turn := state.turn_of.get(input_id or "")) and turn.ended:
+    if (turn := state.turn_of.get(input_id or "")) and turn.ended and not turn.resent:
         return turn.ended.seq <= by
     return state.idle and state.stopped_at <= by

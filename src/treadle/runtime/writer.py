@@ -34,7 +34,7 @@ class Writer:
         """What ended the last turn that it ran."""
         self._runtime = runtime
         self._session = session
-        self._caller = caller
+        self.caller = caller
         self._permit = permit
         self._claim: Claim | None = None
 
@@ -42,7 +42,7 @@ class Writer:
     async def holding(self, since: float | None = None) -> AsyncIterator[SessionState]:
         """Wait for the claim. Afterwards, see to whatever came in while it was held."""
         await self._acquire(since)
-        caller = self._caller
+        caller = self.caller
         look_again = caller.can_wait and not (caller.parent or caller.should_yield)
         try:
             self._permit(await self.log.refresh())
@@ -59,14 +59,16 @@ class Writer:
     async def answer(self, input_id: str, *, revive: bool) -> None:
         """Close any turn that is in an input's way, and run its own until it ends or waits."""
         state = self.log.state
-        while not state.idle and not ((own := state.turn_of.get(input_id)) and own.ended):
+        while not state.idle:
+            if (own := state.turn_of.get(input_id)) and own.ended and not own.resent:
+                return
             await self._advance(revive=revive and own is not None, fresh=not revive)
 
     async def drain(self, *, revive: bool) -> None:
         """Run turns until none can go on. Without `revive`, only a message ends a crashed one."""
-        state, caller = self.log.state, self._caller
+        state, caller = self.log.state, self.caller
         while not state.idle and not caller.yields():
-            if not (revive or _has_work(self._runtime, state)):
+            if not (revive or _has_work(self._runtime, self._session)):
                 return
             await self._advance(revive=revive)
             if self.error and (caller.background or caller.should_yield or not state.idle):
@@ -74,7 +76,7 @@ class Writer:
 
     async def give_up(self, input_id: str, error: Exception) -> None:
         state = self.log.state
-        if not state.idle and (queued := _next_input(state)).id == input_id:
+        if not state.idle and (queued := state.next_input).id == input_id:
             turn = self.turn(queued)
             await self._open(turn, queued)
             await uninterrupted(abandon(turn, error))
@@ -84,12 +86,13 @@ class Writer:
         ended = state.turns[-1].ended if state.turns else None
         if ended and ended.status == "failed" and not state.queue:
             check_agent(self._runtime, state.turns[-1].input)
+            check_deps(self._runtime, state.turns[-1].input, self.caller)
             await self.log.append([TurnResumed()], claim=self._claim, durable=True)
 
     def turn(self, queued: InputQueued) -> Turn:
         """A turn for an input, with the `deps` and approver of its sender, if that was here."""
         assert self._claim
-        principal, caller = queued.principal, self._caller
+        principal, caller = queued.principal, self.caller
         if sender := self._session.senders.get(queued.id):
             caller = replace(caller, deps=sender.deps, approver=sender.approver)
         acting = (sender or caller).principal
@@ -103,14 +106,15 @@ class Writer:
         """Close the open turn, carry it on, or start the next. A `fresh` input has just come."""
         state = self.log.state
         self._permit(state)
-        progress, queued = state.turn, _next_input(state)
+        progress, queued = state.turn, state.next_input
         turn, self.error = self.turn(queued), None
-        if progress and (progress.stop or not (progress.paused or revive)):
+        if progress and (progress.stop or not (progress.paused or progress.resent or revive)):
             with suppress(Exception):  # They may bring tools, but must not keep a turn open.
                 await turn.read_instructions()
             return await uninterrupted(abandon(turn))
         if queued.id not in state.cancelled:
             check_agent(self._runtime, queued)
+            check_deps(self._runtime, queued, turn.caller)
         self.log.listener = turn.caller.listener
         await self._open(turn, queued)
         try:
@@ -121,17 +125,18 @@ class Writer:
             self.error = error
 
     async def _open(self, turn: Turn, queued: InputQueued) -> None:
-        if not turn.state.turn:
-            await turn.record(TurnStarted(queued.id), InputTaken(queued.id))
-        elif turn.state.turn.paused:
+        state = turn.state
+        if state.resent or (state.turn and state.turn.paused):
             await turn.record(TurnResumed())
+        elif not state.turn:
+            await turn.record(TurnStarted(queued.id), InputTaken(queued.id))
 
     async def _acquire(self, since: float | None) -> None:
         session, now = self._session, time.monotonic
         refuse_own_turn(session)
         seconds = self._runtime.config.busy_timeout
         deadline = (since or now()) + seconds
-        bounded = session.lock.locked() and not self._caller.background
+        bounded = session.lock.locked() and not self.caller.background
         try:
             async with asyncio.timeout(deadline - now()) if bounded else nullcontext():
                 await session.lock.acquire()
@@ -149,10 +154,10 @@ class Writer:
         self._claim, session.holder = claim, asyncio.current_task()
 
     async def _keeps_waiting(self, late: bool) -> bool:
-        if self._caller.background:  # The holder may die, so a sender stays until it is heard.
-            state = await self.log.refresh()
-            return not self._runtime.closing and _has_work(self._runtime, state)
-        return not (late or self._caller.yields())
+        if self.caller.background:  # The holder may die, so a sender stays until it is heard.
+            await self.log.refresh()
+            return not self._runtime.closing and _has_work(self._runtime, self._session)
+        return not (late or self.caller.yields())
 
     async def _release(self, look_again: bool) -> None:
         assert self._claim
@@ -176,7 +181,7 @@ class Writer:
 
 def wake(runtime: Runtime, session: OpenSession) -> None:
     """Do what there is to do in the background, once the claim is free."""
-    if session.waker is None and _has_work(runtime, session.log.state):
+    if session.waker is None and _has_work(runtime, session):
         session.waker = caller = Caller(approver=runtime.config.approver, background=True)
         runtime.spawn(_work_alone(runtime, session, caller))
 
@@ -208,14 +213,31 @@ async def _work_alone(runtime: Runtime, session: OpenSession, caller: Caller) ->
         stop_standing_by()
 
 
-def _has_work(runtime: Runtime, state: SessionState) -> bool:
+def _has_work(runtime: Runtime, session: OpenSession) -> bool:
     """Whether a background writer of this agent could move the session along."""
+    state = session.log.state
     if not (state.asked_for or state.decided):
         return False
-    if state.turn and not state.decided:
+    if state.turn and (state.turn.stop or not (state.decided or state.resent)):
         return True  # Any agent can close a turn.
-    queued = _next_input(state)
-    return queued.agent == runtime.config.name or queued.id in state.cancelled
+    queued = state.next_input
+    lacking = lacks_deps(runtime, queued, session.senders.get(queued.id))
+    return (queued.agent == runtime.config.name and not lacking) or queued.id in state.cancelled
+
+
+def lacks_deps(runtime: Runtime, queued: InputQueued, caller: Caller | None) -> bool:
+    if not queued.deps or (caller and caller.deps is not None):
+        return False
+    return queued.deps == "run" or runtime.config.deps is None
+
+
+def check_deps(runtime: Runtime, queued: InputQueued, caller: Caller) -> None:
+    """Without its `deps`, a turn would spend its approvals on calls that cannot work."""
+    if lacks_deps(runtime, queued, caller):
+        raise ConfigError(
+            "This turn was begun with `deps`, which are not logged, and this handle has none. "
+            "Use agent.session(id, deps=...), or cancel the turn."
+        )
 
 
 def check_agent(runtime: Runtime, queued: InputQueued) -> None:
@@ -240,7 +262,3 @@ def busy(session: str, seconds: float) -> SessionBusy:
         f"Session {session!r} was still running another turn after {seconds} s. "
         "Use send() to queue a message, or raise busy_timeout."
     )
-
-
-def _next_input(state: SessionState) -> InputQueued:
-    return state.turn.input if state.turn else next(iter(state.queue.values()))

@@ -7,10 +7,10 @@ whatever others appended while it was under way.
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from treadle.sessions.state import CallState, RequestState, SessionState, TurnState
+from treadle.sessions.state import CallState, Guard, RequestState, SessionState, TurnState
 from treadle.types import events as log
 from treadle.types.ids import CallId
-from treadle.types.messages import Message, ToolResult
+from treadle.types.messages import Message, ToolCall, ToolResult
 from treadle.types.settings import Setup
 
 SETTLED = "settled"
@@ -38,15 +38,33 @@ def _input_queued(state: SessionState, event: log.InputQueued) -> None:
     state.queue[event.id] = state.inputs[event.id] = event
     if (turn := state.turn) and turn.undecided:
         turn.stop = turn.stop or "withdrawn"
+        _dismiss(state, turn.input.id, event.principal.id if event.principal else "program")
+
+
+def _input_resent(state: SessionState, event: log.InputResent) -> None:
+    if state.resend_goes_on(event.input_id):
+        state.cancelled.discard(event.input_id)
+        if turn := state.turn_of.get(event.input_id):
+            turn.resent = True
 
 
 def _cancel_asked(state: SessionState, event: log.CancelAsked) -> None:
     turn = state.turn
     done_for = turn and turn.paused and turn.stop == "withdrawn"
     if turn and not done_for and event.input_id in (None, turn.input.id):
-        turn.stop = "cancelled"
-    elif input_id := event.input_id or next(iter(state.queue), None):
+        turn.stop, input_id = "cancelled", turn.input.id
+    elif state.resent and not event.input_id:
+        input_id = state.next_input.id
+    elif input_id := event.input_id or next(iter(state.queue), ""):
         state.cancelled.add(input_id)
+    if input_id and not event.input_id:
+        _dismiss(state, input_id, event.by)
+
+
+def _dismiss(state: SessionState, input_id: str, by: str) -> None:
+    state.dismissed.setdefault(input_id, by)
+    if turn := state.turn_of.get(input_id):
+        turn.resent = False
 
 
 def _approval_decided(state: SessionState, event: log.ApprovalDecided) -> None:
@@ -57,10 +75,33 @@ def _approval_decided(state: SessionState, event: log.ApprovalDecided) -> None:
 
 
 def _call_resolved(state: SessionState, event: log.CallResolved) -> None:
-    if started := state.unknown.pop(event.call_id, None):
-        state.settled.append((started, event))
+    if guard := state.guards.pop(event.call_id, None):
+        if event.by:  # With no name, a sub-agent's repeat has finished, and the model knows.
+            state.settled.append((guard.started, event))
+        if guard.turn:
+            _replace_result(guard.turn, event)
+        if guard.repeatable:
+            _drop_attempts(state, guard.started)
     elif state.turn and (call := state.turn.calls.get(event.call_id)):
         call.resolved = event
+
+
+def _replace_result(turn: TurnState, event: log.CallResolved) -> None:
+    """From now on, the turn's `Result` gives the resolution as the call's result."""
+    for place, old in enumerate(turn.results):
+        if old.call_id == event.call_id:
+            new = turn.results[place] = log.CallFinished(
+                old.call_id, old.name, event.outcome, event.content, id=event.id, at=event.at
+            )
+            if turn.input.call:
+                turn.text = new.text
+
+
+def _drop_attempts(state: SessionState, settled: log.CallStarted) -> None:
+    """Attempts under one idempotency key are one effect, so they are settled together."""
+    for id, guard in list(state.guards.items()):
+        if guard.repeatable and guard.started.idempotency_key == settled.idempotency_key:
+            del state.guards[id]
 
 
 def _plugin_event(state: SessionState, event: log.PluginEvent) -> None:
@@ -68,6 +109,8 @@ def _plugin_event(state: SessionState, event: log.PluginEvent) -> None:
 
 
 def _turn_started(state: SessionState, event: log.TurnStarted) -> None:
+    if state.turns:
+        state.turns[-1].resent = False
     state.turn = TurnState(state.queue[event.input_id], event.seq)
     state.turns.append(state.turn)
     if event.input_id in state.cancelled:
@@ -79,7 +122,13 @@ def _turn_resumed(state: SessionState, event: log.TurnResumed) -> None:
     if turn.ended:
         turn.ended, turn.reminders = None, {}
         turn.steps, turn.tokens, turn.counted_from = 0, 0, event.seq
-    turn.paused = ()
+        dismissed = turn.input.id in state.dismissed
+        turn.stop = (turn.stop or "cancelled") if dismissed else None
+        unfinished = turn.results and turn.results[0].outcome in ("not_run", "interrupted")
+        if turn.input.call and unfinished and not dismissed:
+            turn.results, turn.answered = [], False
+            _take_call(turn, turn.input.call, event)
+    turn.paused, turn.resent = (), False
 
 
 def _settings_changed(state: SessionState, event: log.SettingsChanged) -> None:
@@ -114,12 +163,14 @@ def _spent(state: SessionState, event: log.Spent) -> None:
 
 
 def _unknown_inherited(state: SessionState, event: log.UnknownInherited) -> None:
-    started = event.started
-    state.inherited.add(started.call_id)
-    if event.repeatable:
-        state.interrupted[started.idempotency_key] = started
-    else:
-        state.unknown[started.call_id] = started
+    state.inherited.add(event.started.call_id)
+    guard = Guard(event.started, _kind(event.guard, event.repeatable), event.repeatable)
+    state.guards.setdefault(event.started.call_id, guard)
+
+
+def _kind(logged: log.GuardKind | None, repeatable: bool) -> log.GuardKind:
+    """Format 1 names no kind, and does not tell a read-only call from an idempotent one."""
+    return logged or ("unlisted" if repeatable else "reworded")
 
 
 def _input_taken(state: SessionState, turn: TurnState, event: log.InputTaken) -> None:
@@ -129,8 +180,12 @@ def _input_taken(state: SessionState, turn: TurnState, event: log.InputTaken) ->
     if queued.message:
         _add(state, queued.message, queued)
     elif queued.call:
-        call_id = CallId(f"call_{event.id}")
-        turn.calls = {call_id: CallState(call_id, queued.call)}
+        _take_call(turn, queued.call, event)
+
+
+def _take_call(turn: TurnState, call: ToolCall, event: log.Event) -> None:
+    call_id = CallId(f"call_{event.id}")
+    turn.calls = {call_id: CallState(call_id, call)}
 
 
 def _replied(state: SessionState, turn: TurnState, event: log.Replied) -> None:
@@ -174,6 +229,8 @@ def _approval_asked(state: SessionState, turn: TurnState, event: log.ApprovalAsk
 def _call_started(state: SessionState, turn: TurnState, event: log.CallStarted) -> None:
     call = turn.calls[event.call_id]
     call.started, call.parked, call.awaiting = event, False, ()
+    if call.resolved and not call.resolved.done:  # That was said of the attempt before this one.
+        call.resolved = None
 
 
 def _call_parked(state: SessionState, turn: TurnState, event: log.CallParked) -> None:
@@ -189,17 +246,22 @@ def _call_finished(state: SessionState, turn: TurnState, event: log.CallFinished
     state.hidden |= event.full_text is not None
     for request in call.requests:
         del turn.requests[request.asked.request.id]
-    if started := call.started:
-        if event.outcome == "unknown":
-            state.unknown[call.id] = started
-        elif event.outcome == "interrupted":
-            state.interrupted[started.idempotency_key] = started
-        elif event.outcome == "ok" and started.key:
-            state.interrupted.pop(started.key, None)
+        for id in request.asked.repeats if event.outcome == "ok" else ():
+            if (guard := state.guards.get(id)) and guard.kind == "finished":
+                del state.guards[id]  # The model can now see such an effect for itself.
     if turn.input.message:
         _add_results(state, turn)
     else:
         turn.text, turn.answered, turn.calls = event.text, True, {}
+    if (started := call.started) and not started.read_only:
+        if event.outcome in ("unknown", "interrupted"):
+            repeatable = event.outcome == "interrupted"
+            kind = _kind(event.guard, repeatable)
+            state.guards[call.id] = Guard(started, kind, repeatable, call.call.arguments, turn)
+            if call.resolved:  # It was resolved while its writer was finding out.
+                _call_resolved(state, call.resolved)
+        elif event.outcome == "ok" and started.key:
+            _drop_attempts(state, started)
 
 
 def _add_results(state: SessionState, turn: TurnState) -> None:
@@ -224,17 +286,19 @@ def _add(
 
 
 def _turn_paused(state: SessionState, turn: TurnState, event: log.TurnPaused) -> None:
-    turn.paused, state.stopped_at = event.awaiting, event.seq
+    turn.paused, turn.resent, state.stopped_at = event.awaiting, False, event.seq
 
 
 def _turn_ended(state: SessionState, turn: TurnState, event: log.TurnEnded) -> None:
     turn.ended, turn.paused = event, ()
+    turn.resent &= event.status != "completed"
     state.turn, state.stopped_at = None, event.seq
 
 
 _SESSION_CHANGES: dict[type[log.Event], Callable[[SessionState, Any], None]] = {
     log.SessionStarted: _session_started,
     log.InputQueued: _input_queued,
+    log.InputResent: _input_resent,
     log.CancelAsked: _cancel_asked,
     log.ApprovalDecided: _approval_decided,
     log.CallResolved: _call_resolved,

@@ -1,24 +1,37 @@
-"""Whole sessions: fork, export, import, delete, and the requests that wait in them."""
+"""Whole sessions: fork, export, import, delete, and what waits for a person in them."""
 
+import logging
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec.structs import replace
 
 from treadle.errors import ConfigError, SessionBusy, StoreError
-from treadle.sessions.doubts import doubts
+from treadle.sessions import effects
 from treadle.sessions.fold import fold
 from treadle.sessions.log import Log
 from treadle.sessions.store import SessionInfo, Store
 from treadle.types import events as log
-from treadle.types.ids import SessionId, new_id
+from treadle.types.ids import CallId, SessionId, new_id
 from treadle.types.messages import Text
 
-_requests: WeakKeyDictionary[Store, dict[SessionInfo, list[log.Pending]]] = WeakKeyDictionary()
-"""What each waiting session held as of a row of the index, so that only changed logs are read."""
+logger = logging.getLogger("treadle")
+
+
+class _Open(NamedTuple):
+    """What a session had open as of a row of the index, so that only changed logs are read."""
+
+    info: SessionInfo
+    pending: list[log.Pending]
+    unknown: list[log.CallStarted]
+    unfinished: bool
+
+
+_open: WeakKeyDictionary[Store, dict[SessionId, _Open]] = WeakKeyDictionary()
 
 
 async def fork_session(
@@ -30,9 +43,11 @@ async def fork_session(
     if turns is not None and abs(turns) > len(starts):
         raise StoreError(f"Session {session!r} has {len(starts)} turns, not {abs(turns)}.")
     whole = turns is None or turns == len(starts)
-    copy = _forked(SessionId(session), events if whole else events[: starts[turns or 0] - 1])
-    copy += await doubts(store, fold(events))  # Leaving a turn out does not undo what it did.
-    return await _create(store, SessionId(id or new_id()), copy)
+    kept = events if whole else events[: starts[turns or 0] - 1]
+    # Leaving a turn out does not undo what it did.
+    guards = await effects.guards_to_inherit(store, events, len(kept))
+    effects.check_session_id(id := id or new_id())
+    return await _create(store, SessionId(id), [*_forked(SessionId(session), kept), *guards])
 
 
 def _forked(original: SessionId, events: Sequence[log.Event]) -> list[log.Event]:
@@ -41,7 +56,7 @@ def _forked(original: SessionId, events: Sequence[log.Event]) -> list[log.Event]
     assert state.started
     copy: list[log.Event] = [
         log.SessionStarted(state.started.agent, state.started.owner, forked_from=original),
-        *(event for event in events[1:] if event.id not in state.queue),
+        *(it for it in events[1:] if it.id not in state.queue and type(it) is not log.InputResent),
     ]
     if state.turn:
         for call in state.turn.calls.values():
@@ -79,7 +94,10 @@ async def import_session(store: Store, data: bytes, *, id: str | None = None) ->
         logs = dict(_logs_in(export))
     except (ValueError, LookupError, AssertionError, RecursionError) as error:
         raise StoreError(f"This is not a whole exported session: {error!r}") from error
+    for events in logs.values():
+        await _record_effects(store, events)
     if id and id != export.session:
+        effects.check_session_id(id)
         return await _create(store, SessionId(id), _forked(export.session, logs[export.session]))
     if await store.read(export.session):
         raise _exists(export.session)
@@ -87,6 +105,16 @@ async def import_session(store: Store, data: bytes, *, id: str | None = None) ->
         if session == export.session or not await store.read(session):
             await _create(store, session, events)
     return export.session
+
+
+async def _record_effects(store: Store, events: Sequence[log.Event]) -> None:
+    """What `once_per` named in another store is not to be repeated in this one."""
+    for guard in await effects.guards_to_inherit(store, events):
+        if guard.started.effect:
+            record = effects.EffectRecord(store, guard.started.effect)
+            await record.calls()
+            while not await record.add(guard.started.call_id):
+                pass
 
 
 def _logs_in(
@@ -113,16 +141,19 @@ async def delete_session(store: Store, session: str) -> None:
 
 
 async def delete_idle_sessions(store: Store, seconds: float) -> list[SessionId]:
-    """Remove sessions with no event for this long, except those that run or await a decision."""
+    """Remove sessions with no event for this long.
+
+    It spares those that run, await a decision, have a call that is unsettled, or are damaged.
+    """
     if not seconds >= 0:
         raise ConfigError(f"`seconds` is an age of zero or more, not {seconds}.")
     deleted, cutoff = [], time.time() - seconds
     for info in await store.sessions(before=cutoff):
         if info.created_at >= cutoff:  # A new fork, whose copied events keep their times.
             continue
-        if info.waiting and (await Log(store, info.id).refresh()).pending:
-            continue
-        with suppress(SessionBusy):
+        async with _costing_only(store, info.id):
+            if (await _open_in(store, info)).pending or await _unsettled_in(store, info):
+                continue
             async with _claimed(store, info.id):
                 last = await store.read(info.id, info.seq - 1)
                 as_listed = [event.at for event in last] == [info.updated_at]
@@ -144,6 +175,7 @@ async def _claimed(store: Store, session: SessionId) -> AsyncIterator[None]:
 async def _delete(store: Store, session: SessionId, head: int | None = None) -> bool:
     for child in await store.children(session):
         await delete_session(store, child)
+    _open.get(store, {}).pop(session, None)
     return await store.delete(session, head)
 
 
@@ -151,16 +183,66 @@ async def pending_requests(
     store: Store, *, owner: str | None = None, agent: str | None = None
 ) -> list[log.Pending]:
     """The open requests of all sessions, oldest first."""
-    waiting, found = await store.sessions(waiting=True), []
-    known = _requests.get(store, {})
-    known = _requests[store] = {info: known[info] for info in waiting if info in known}
-    for info in waiting:
-        if owner in (None, info.owner) and agent in (None, info.agent):
-            if info not in known:
-                known[info] = (await Log(store, info.id).refresh()).pending
-            now = time.time()
-            found += [it for it in known[info] if it.expires_at > now]
-    return sorted(found, key=lambda request: request.asked_at)
+    found: list[log.Pending] = []
+    for info in await store.sessions(owner=owner, waiting=True):
+        if agent in (None, info.agent):
+            async with _costing_only(store, info.id):
+                found += (await _open_in(store, info)).pending
+    now = time.time()
+    return sorted((it for it in found if it.expires_at > now), key=lambda it: it.asked_at)
+
+
+async def unsettled_calls(
+    store: Store, *, owner: str | None = None, agent: str | None = None
+) -> list[tuple[SessionInfo, log.CallStarted]]:
+    """The calls of all sessions that may have had their effect, oldest first."""
+    found = []
+    for info in await store.sessions(owner=owner):
+        if agent in (None, info.agent):
+            async with _costing_only(store, info.id):
+                found += [(info, started) for started in await _unsettled_in(store, info)]
+    return sorted(found, key=lambda it: it[1].at)
+
+
+async def _unsettled_in(store: Store, info: SessionInfo) -> list[log.CallStarted]:
+    """Its unknown outcomes and, if nobody is running it, the calls that a crash has cut short."""
+    known = await _open_in(store, info)
+    if not (known.unfinished and (claim := await store.claim(info.id))):
+        return known.unknown
+    await store.release(claim)
+    found: dict[CallId, log.CallStarted] = {}
+    own, logs = Log(store, info.id), set()
+    if (await own.refresh()).seq != info.seq:
+        return list(own.state.unknown.values())  # Its writer was alive a moment ago.
+    async for each in effects.with_open_children(own):
+        found |= each.state.unknown
+        logs.add(each.id)
+        for started in effects.unfinished(each.state):
+            if not (started.read_only or each.state.turns[-1].calls[started.call_id].parked):
+                found[started.call_id] = started
+    # The call of a sub-agent is not in doubt itself, since its log says what it did.
+    return [started for id, started in found.items() if effects.child_session(id) not in logs]
+
+
+async def _open_in(store: Store, info: SessionInfo) -> _Open:
+    cache = _open.setdefault(store, {})
+    if not (known := cache.get(info.id)) or known.info != info:
+        state = await Log(store, info.id).refresh()
+        unknown, unfinished = list(state.unknown.values()), bool(effects.unfinished(state))
+        known = cache[info.id] = _Open(info, state.pending, unknown, unfinished)
+    return known
+
+
+@asynccontextmanager
+async def _costing_only(store: Store, session: SessionId) -> AsyncIterator[None]:
+    """A log that is busy or damaged does not stop the work on all the others."""
+    try:
+        yield
+    except SessionBusy:
+        pass
+    except StoreError as error:
+        await store.sessions(limit=1)  # If the whole store is out of reach, this raises too.
+        logger.error("Session %r is passed over: %s", session, error)
 
 
 async def _existing(store: Store, session: str) -> list[log.Event]:

@@ -37,6 +37,25 @@ class CallState:
 
 
 @dataclass(slots=True)
+class Guard:
+    """An earlier call that a later one must not repeat unasked."""
+
+    started: log.CallStarted
+    kind: log.GuardKind
+    repeatable: bool = False
+    """An identical call may run unasked, with the same idempotency key."""
+    sent: dict[str, Any] | None = None
+    """The arguments as the model wrote them."""
+    turn: "TurnState | None" = None
+    """The turn that has its result, if that is in this session."""
+
+    @property
+    def listed(self) -> bool:
+        """A person should find out what came of it."""
+        return self.kind in ("reworded", "identical")
+
+
+@dataclass(slots=True)
 class TurnState:
     input: log.InputQueued
     seq: int
@@ -62,6 +81,8 @@ class TurnState:
     paused: tuple[str, ...] = ()
     stop: Literal["cancelled", "withdrawn"] | None = None
     """Why it may start nothing more."""
+    resent: bool = False
+    """Its input has come again, and no writer has taken it up since."""
     ended: log.TurnEnded | None = None
 
     @property
@@ -104,6 +125,8 @@ class SessionState:
     queue: dict[str, log.InputQueued] = field(default_factory=dict)
     cancelled: set[str] = field(default_factory=set)
     """Inputs that were cancelled before their turn had started."""
+    dismissed: dict[str, str] = field(default_factory=dict)
+    """Inputs that a person cancelled or withdrew, and who. A resend does not carry them on."""
     turns: list[TurnState] = field(default_factory=list)
     turn: TurnState | None = None
     """The turn that has not ended."""
@@ -112,13 +135,11 @@ class SessionState:
     """The number of the last event that ended or paused a turn."""
     turn_of: dict[str, TurnState] = field(default_factory=dict)
     """The turn that took each input."""
-    unknown: dict[CallId, log.CallStarted] = field(default_factory=dict)
-    """Calls that may have had their effect, until a person settles them."""
-    interrupted: dict[str, log.CallStarted] = field(default_factory=dict)
-    """Repeatable calls that never finished, by their idempotency key."""
+    guards: dict[CallId, Guard] = field(default_factory=dict)
     approved: set[CallId] = field(default_factory=set)
     """The calls that a person approved."""
     inherited: set[CallId] = field(default_factory=set)
+    """The calls whose guard came from another session, settled ones included."""
     settled: list[tuple[log.CallStarted, log.CallResolved]] = field(default_factory=list)
     """What the model has not heard yet of calls that a person has settled."""
     plugin_data: dict[str, Any] = field(default_factory=dict)
@@ -129,14 +150,28 @@ class SessionState:
         return self.turn.pending if self.turn else []
 
     @property
+    def unknown(self) -> dict[CallId, log.CallStarted]:
+        """Calls that may have had their effect, until a person settles them."""
+        return {id: guard.started for id, guard in self.guards.items() if guard.listed}
+
+    @property
+    def resent(self) -> bool:
+        return bool(self.turns) and self.turns[-1].resent
+
+    @property
+    def next_input(self) -> log.InputQueued:
+        """The input that a writer sees to next, where the session is not `idle`."""
+        return self.turns[-1].input if self.turn or self.resent else next(iter(self.queue.values()))
+
+    @property
     def idle(self) -> bool:
         """No writer has anything to do."""
-        return self.turn.blocked if self.turn else not self.queue
+        return self.turn.blocked if self.turn else not (self.queue or self.resent)
 
     @property
     def asked_for(self) -> bool:
         """There is a message or a cancel that a writer can see to."""
-        return bool(self.queue or (self.turn and self.turn.stop)) and not self.idle
+        return bool(self.queue or self.resent or (self.turn and self.turn.stop)) and not self.idle
 
     @property
     def decided(self) -> bool:
@@ -145,3 +180,12 @@ class SessionState:
 
     def knows(self, input_id: str) -> bool:
         return input_id in self.inputs
+
+    def resend_goes_on(self, input_id: str) -> bool:
+        """Whether sending a known input again would carry it on. Only the last turn can."""
+        turn = self.turn_of.get(input_id)
+        if not turn:
+            return input_id in self.cancelled and input_id not in self.dismissed
+        completed = turn.ended and turn.ended.status == "completed"
+        stays = completed or turn.paused or turn.resent or turn.input.id in self.dismissed
+        return turn is self.turns[-1] and not stays

@@ -70,6 +70,9 @@ class Store(ABC):
     files: tuple[str, ...] = ()
     """The real paths of the files and folders that it keeps, which tools must not reach."""
 
+    claims_expire = True
+    """A writer can lose its claim and live on, so a call that it started may still be running."""
+
     def __init__(self) -> None:
         self.channels: WeakValueDictionary[SessionId, Channel] = WeakValueDictionary()
 

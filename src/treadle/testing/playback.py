@@ -13,7 +13,7 @@ from treadle.runtime import Session, Turn
 from treadle.runtime.core import Delegate, Runtime
 from treadle.runtime.host import Call
 from treadle.runtime.turn import Caller
-from treadle.sessions.doubts import child_session
+from treadle.sessions.effects import child_session
 from treadle.sessions.state import CallState
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.testing.differences import Logs, outline, was_cut_short
@@ -68,7 +68,7 @@ class Playback:
         session = Session[Any](twin, self.store, id, None, Caller(deps=deps, approver=self._decide))
         await self.store.append(id, [replace(state.started, parent=None)], after=0)
         for turn in state.turns:
-            inputs = [turn.input, *self._steers(id, turn.input.id, 0)]
+            inputs = [replace(turn.input, deps=""), *self._steers(id, turn.input.id, 0)]
             await self.store.append(id, inputs, after=(await session.state()).seq)
             await session.work()
 

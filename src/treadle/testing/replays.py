@@ -11,7 +11,7 @@ from treadle.models import ScriptedModel
 from treadle.models.adapter import intercept
 from treadle.runtime import Session
 from treadle.sessions import Store, import_session
-from treadle.sessions.doubts import child_session
+from treadle.sessions.effects import child_session
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.testing.differences import Comparison, outline
 from treadle.testing.playback import Playback

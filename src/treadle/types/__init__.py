@@ -12,6 +12,7 @@ from treadle.types.events import (
     Compacted,
     Event,
     InputQueued,
+    InputResent,
     InputTaken,
     Interrupted,
     Pending,
@@ -27,6 +28,7 @@ from treadle.types.events import (
     TurnResumed,
     TurnStarted,
     UnknownInherited,
+    Unsettled,
 )
 from treadle.types.ids import AgentId, CallId, SessionId
 from treadle.types.live import (
@@ -80,6 +82,7 @@ __all__ = [
     "File",
     "Image",
     "InputQueued",
+    "InputResent",
     "InputTaken",
     "Interrupted",
     "LiveEvent",
@@ -116,6 +119,7 @@ __all__ = [
     "TurnResumed",
     "TurnStarted",
     "UnknownInherited",
+    "Unsettled",
     "Usage",
     "UsageReported",
     "cost",

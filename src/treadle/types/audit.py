@@ -1,6 +1,6 @@
 """The audit trail's record."""
 
-from typing import Any
+from typing import Any, Literal
 
 from treadle.types.data import Data
 from treadle.types.events import Outcome
@@ -8,7 +8,7 @@ from treadle.types.ids import CallId, SessionId
 
 
 class AuditRecord(Data, frozen=True, kw_only=True):
-    """One call, whether it ran or was refused."""
+    """A call asks for approval, starts, ends, is refused or is resolved."""
 
     time: float
     surface: str
@@ -19,8 +19,10 @@ class AuditRecord(Data, frozen=True, kw_only=True):
     tool: str
     arguments: dict[str, Any] | None
     """Redacted. `None` if they were unreadable."""
-    outcome: Outcome
+    outcome: Outcome | Literal["waiting", "started"]
     reason: str
     """Why the outcome is not `ok`."""
     approver: str | None
     duration: float
+    settled_by: str | None = None
+    """Who withdrew the call, or said what came of it."""

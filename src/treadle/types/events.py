@@ -16,7 +16,7 @@ from treadle.types.usage import Charge
 
 Outcome = Literal[
     "ok",
-    "error",  # The tool raised.
+    "error",  # The tool raised `ToolError`, or is read-only and raised.
     "invalid",  # No such tool, or bad arguments.
     "denied",  # By scope, policy or run target.
     "rate_limited",
@@ -24,7 +24,13 @@ Outcome = Literal[
     "expired",
     "not_run",  # Withdrawn or cancelled before it started.
     "interrupted",  # Started and never finished, and harmless to repeat.
-    "unknown",  # Started and never finished: it may have had its effect.
+    "unknown",  # Started, and did not say how it ended: it may have had its effect.
+]
+GuardKind = Literal[
+    "reworded",  # Its outcome is open, and a reworded call may repeat it too.
+    "identical",  # Its outcome is open, but it looks like a mistake that other arguments mend.
+    "unlisted",  # The same, and no person is asked to settle it.
+    "finished",  # It had its effect where the model of this session cannot see it.
 ]
 
 
@@ -49,6 +55,19 @@ class Pending:
     """`answer`: the client runs the tool, and hands in its result."""
     reason: str = ""
     agent: str = ""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Unsettled:
+    """A call that may have had its effect. `Session.resolve` says what came of it."""
+
+    session: SessionId
+    call_id: CallId
+    tool: str
+    arguments: dict[str, Any]
+    """Redacted."""
+    principal: str | None
+    started_at: float
 
 
 class Event(Data, frozen=True, kw_only=True, tag=True):
@@ -77,11 +96,20 @@ class InputQueued(Event, frozen=True):
     principal: Principal | None = None
     options: RunOptions = RunOptions()
     agent: str = ""
+    deps: Literal["", "run", "agent"] = ""
+    """Where its `deps` came from. They are not logged, and its turn goes on only with some."""
+
+
+class InputResent(Event, frozen=True):
+    """A known input came again, so its turn goes on if it failed, crashed or lost its caller."""
+
+    input_id: str
 
 
 class CancelAsked(Event, frozen=True):
     input_id: str | None = None
-    """Cancels this input's turn only. By default it is whichever runs, or is about to."""
+    """This input's caller has gone. With none, a person stops the turn that runs or is next."""
+    by: str = ""
 
 
 class ApprovalDecided(Event, frozen=True):
@@ -94,11 +122,17 @@ class ApprovalDecided(Event, frozen=True):
 
 
 class CallResolved(Event, frozen=True):
-    """A person says what came of a call whose outcome was unknown."""
+    """Someone says what came of a call whose outcome was open."""
 
     call_id: CallId
     content: tuple[Content, ...]
     by: str
+    done: bool = True
+    """`False` if it had no effect."""
+
+    @property
+    def outcome(self) -> Outcome:
+        return "ok" if self.done else "not_run"
 
 
 class PluginEvent(Event, frozen=True):
@@ -161,14 +195,13 @@ class CallStarted(Event, frozen=True):
     """As validated, with defaults filled in."""
     key: str | None = None
     """The idempotency key, where it is not the call's id."""
+    read_only: bool = False
+    effect: str = ""
+    """The digest of what its tool's `once_per` names."""
 
     @property
     def idempotency_key(self) -> str:
         return self.key or self.call_id
-
-    def is_identical(self, name: str, arguments: dict[str, Any]) -> bool:
-        """Whether a call of this tool, with these validated arguments, would repeat it."""
-        return self.name == name and self.arguments == arguments
 
 
 class CallParked(Event, frozen=True):
@@ -188,6 +221,8 @@ class CallFinished(Event, frozen=True):
     """The whole text, where `content` is clipped."""
     sources: tuple[Source, ...] = ()
     duration: float = 0.0
+    guard: GuardKind | None = None
+    """Which later calls may repeat it, if its outcome is `unknown` or `interrupted`."""
 
     @property
     def text(self) -> str:
@@ -199,11 +234,12 @@ class CallFinished(Event, frozen=True):
 
 
 class UnknownInherited(Event, frozen=True):
-    """A call with an unknown outcome, of a sub-agent or of a fork's original, is guarded here."""
+    """A call of a sub-agent, or of a fork's original, is guarded against repeats here."""
 
     started: CallStarted
     repeatable: bool = False
     """It may be made again unasked, with the same key."""
+    guard: GuardKind | None = None
 
 
 class ApprovalAsked(Event, frozen=True):
@@ -212,6 +248,8 @@ class ApprovalAsked(Event, frozen=True):
     """The call of this session that waits: for a sub-agent's request, the call that runs it."""
     binding: str = ""
     """A digest of the call, the principal and the exact arguments."""
+    repeats: tuple[CallId, ...] = ()
+    """The earlier calls that it may repeat, of which the approver is told."""
 
 
 class Spent(Event, frozen=True):
@@ -254,6 +292,7 @@ class TurnEnded(Event, frozen=True):
 LogEvent = (
     SessionStarted
     | InputQueued
+    | InputResent
     | CancelAsked
     | ApprovalDecided
     | CallResolved

@@ -12,6 +12,7 @@ from starlette.responses import Response
 
 from treadle.errors import ApprovalClosed
 from treadle.sessions import delete_session
+from treadle.tools import NOT_DONE
 from treadle.tools.plain import jsonable
 from treadle.types.ids import new_id
 from treadle.web.attachments import IMAGE_TYPES, Upload, check_size, find_attachment
@@ -51,7 +52,8 @@ class Claim(_Body):
 
 
 class Outcome(_Body):
-    result: Annotated[str, Meta(pattern=r"\S", max_length=10_000)]
+    result: Annotated[str, Meta(pattern=r"\S", max_length=10_000)] | None
+    """`None` if it had no effect."""
 
 
 class Fork(_Body):
@@ -190,7 +192,7 @@ async def resolve(visit: Visit) -> None:
         raise HTTPException(409, f"The outcome of {id!r:.100} is not in doubt.")
     if not await visit.can_approve(call):
         raise HTTPException(403, "You may not settle this. The app's `can_approve` decides.")
-    await chat.resolve(id, body.result)
+    await chat.resolve(id, body.result or NOT_DONE)
 
 
 async def claim(visit: Visit) -> Any:

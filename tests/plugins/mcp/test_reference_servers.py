@@ -31,7 +31,7 @@ async def test_the_filesystem_server(connect, model, tmp_path):
         Call("files.read_text_file", {"head": 1}),
     )
     calls = (await agent.run("Take a note")).calls
-    assert [it.outcome for it in calls] == ["ok", "ok", "ok", "error", "invalid"]
+    assert [it.outcome for it in calls] == ["ok", "ok", "ok", "unknown", "invalid"]
     assert calls[1].text == (folder / "note.txt").read_text("utf-8") == "héllo"
     assert calls[2].content == (Image(b"\x89PNG\r\n\x1a\n"),)
     assert model.requests[-1].media == 1

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.server import Call, Server, Verbatim
 from tests.support.stores import heard, kinds, output, process, separate, tell
+from treadle import CallResolved
 from treadle import Agent, StoreError, TextDelta
 from treadle.sessions.follow import follow
 from treadle.sessions.stores.postgres import PostgresStore
@@ -105,7 +106,8 @@ async def test_a_writer_that_thaws_after_a_takeover_starts_nothing_new(where):
             tell(child)
             # It meets either the end of its turn in the log first, or the refusal of an append.
             assert output(child) in ("Done.", "superseded")
-        assert await agent.session("s").events() == events
+        late = await agent.session("s").events(len(events))
+        assert {type(event) for event in late} <= {CallResolved}  # The result of its first call.
         await agent.aclose()
     assert effects == ["second"]
 

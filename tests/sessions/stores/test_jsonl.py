@@ -32,7 +32,7 @@ async def path(store, where):
 
 async def test_the_file_is_a_header_and_then_an_event_a_line(path):
     header, *events = map(json.loads, path.read_bytes().splitlines())
-    assert header == {"treadle": 1, "session": "s"}
+    assert header == {"treadle": 2, "session": "s"}
     assert [event.get("data") for event in events] == EVERYTHING
 
 
@@ -124,7 +124,7 @@ async def test_a_changed_file_is_read_or_reported_and_never_made_worse(store, pa
 
 
 async def test_a_newer_format_is_refused_untouched(store, path):
-    path.write_bytes(newer := path.read_bytes().replace(b'"treadle":1', b'"treadle":99') + b"{")
+    path.write_bytes(newer := path.read_bytes().replace(b'"treadle":2', b'"treadle":99') + b"{")
     for call in (store.read("s"), store.append("s", notes("next"), after=5)):
         with pytest.raises(StoreError, match=r"format 99.*Upgrade"):
             await call

@@ -13,6 +13,12 @@ from treadle.types import Content, File, Image, Text
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
+class RemoteError(OutcomeUnknown):
+    """A server's error. It is mostly about the arguments, but may hide a time-out further on."""
+
+    guards_rewording = False
+
+
 def content_of(result: types.CallToolResult, server: Server) -> list[Content]:
     blocks = [_block(block) for block in result.content]
     if result.structured_content is not None and not _says_it_twice(result):
@@ -20,9 +26,13 @@ def content_of(result: types.CallToolResult, server: Server) -> list[Content]:
     if not result.is_error:
         return blocks or [Text("")]
     text = server.scrub("\n".join(block.text for block in blocks if isinstance(block, Text)))
-    if (result.meta or {}).get("treadle/outcome") == "unknown":
-        raise OutcomeUnknown(f"{server!r} cannot tell what came of it")
-    raise ToolError(text or "The tool failed, and gave no reason.")
+    text = text or "The tool failed, and gave no reason."
+    match (result.meta or {}).get("treadle/outcome"):  # Treadle's own server says what happened.
+        case None:
+            raise RemoteError(text)
+        case "unknown":
+            raise OutcomeUnknown(f"{server!r} cannot tell what came of it: {text}")
+    raise ToolError(text)
 
 
 def _block(block: types.ContentBlock) -> Content:

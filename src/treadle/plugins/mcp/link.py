@@ -17,7 +17,7 @@ from pydantic import ValidationError
 
 from treadle.errors import OutcomeUnknown, ToolError
 from treadle.plugins.mcp import home
-from treadle.plugins.mcp.content import content_of
+from treadle.plugins.mcp.content import RemoteError, content_of
 from treadle.plugins.mcp.http import Exchange, exchange, http_transport
 from treadle.plugins.mcp.remote import Listing, Remote
 from treadle.plugins.mcp.stdio import stdio_transport
@@ -185,7 +185,9 @@ class Link:
         if unsent or isinstance(error, OAuthError) or (400 <= status < 500 and status != 408):
             return ToolError(f"{server!r} did not run this call: {why}")
         if isinstance(error, MCPError) and error.code not in _NO_ANSWER and status < 300:
-            return ToolError(f"{server!r} answered with an error: {why}")
+            refused = error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
+            kind = ToolError if refused else RemoteError
+            return kind(f"{server!r} answered with an error: {why}")
         return OutcomeUnknown(f"{server!r} gave no answer: {why}")
 
     def _explain(self, error: BaseException, status: int) -> str:

@@ -8,7 +8,7 @@ from treadle.errors import StoreError
 from treadle.types.data import encodable
 from treadle.types.events import Event, LogEvent
 
-FORMAT = 1
+FORMAT = 2
 """Goes up whenever an older Treadle would misread what this one writes."""
 
 MAX_ID = 512

@@ -33,6 +33,8 @@ MAX_UNFLUSHED = 1024
 
 
 class JsonlStore(ThreadedStore["_Folder"]):
+    claims_expire = False
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(folder)
         self.files = (os.path.realpath(folder),)

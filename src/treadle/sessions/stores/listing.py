@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from treadle.errors import StoreError
-from treadle.sessions.doubts import child_session
+from treadle.sessions.effects import child_session
 from treadle.sessions.store import SessionInfo
 from treadle.sessions.stores.files import Stamp, stamp
 from treadle.sessions.stores.logfile import file_name, reading

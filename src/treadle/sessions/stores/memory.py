@@ -14,6 +14,8 @@ from treadle.types.ids import SessionId
 
 
 class MemoryStore(Store):
+    claims_expire = False
+
     def __init__(self) -> None:
         super().__init__()
         self._lock = Lock()

@@ -32,6 +32,7 @@ MIGRATIONS: dict[int, tuple[str, ...]] = {
             PRIMARY KEY (key, n))""",
         "CREATE INDEX treadle_expiry ON treadle_uses (expires)",
     ),
+    2: (),
 }
 """The statements that reach each `FORMAT` from the one before."""
 

@@ -44,6 +44,8 @@ _creating = Lock()
 
 
 class SqliteStore(SqlStore):
+    claims_expire = False
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = file = os.path.abspath(path)
         real = os.path.realpath(file)

@@ -167,8 +167,8 @@ export interface Chat {
   approve(request: Pending | string): Promise<void>;
   reject(request: Pending | string, reason?: string): Promise<void>;
   answer(id: string, result: unknown): Promise<void>;
-  /** Says what came of a call in `unknown`. */
-  resolve(id: string, result: string): Promise<void>;
+  /** Says what came of a call in `unknown`: its result, or `null` if it had no effect. */
+  resolve(id: string, result: string | null): Promise<void>;
   resume(): Promise<void>;
   /** Runs one of the app's actions, or a slash command. */
   act<Result = unknown>(name: string, input?: unknown): Promise<Result>;

@@ -9,14 +9,15 @@ import { icon } from "./icons.js";
 
 export function unknownOutcomeCard({ id, tool, reason, arguments: values }) {
   const note = el("input", { placeholder: "Details, if any", ariaLabel: "Details, if any" });
-  const choice = (label) => button(label, () => chat.resolve(id, `${label}. ${note.value}`.trim()).then(focusInput));
+  const choice = (label, result) => button(label, () => chat.resolve(id, result()).then(focusInput));
+  const tookEffect = () => `It took effect. ${note.value}`.trim();
   return el(
     "section.request",
     { ariaLabel: `The outcome of ${tool} is unknown` },
     el("h3", {}, icon("alert"), el("span", {}, "Did ", el("code", {}, tool), " take effect?")),
     el("p", {}, `${reason} Check, and say what you found.`),
     argumentList(values),
-    el("div.choices", {}, note, choice("It had no effect"), choice("It took effect")),
+    el("div.choices", {}, note, choice("It had no effect", () => null), choice("It took effect", tookEffect)),
   );
 }
 

@@ -1,0 +1,70 @@
+"""The audit trail's records. Each goes out before the log has what it tells, so none is lost."""
+
+import re
+import time
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from treadle.runtime.host import notify
+from treadle.runtime.turn import Turn
+from treadle.sessions.state import CallState
+from treadle.tools import Tool
+from treadle.tools.redaction import redacted
+from treadle.tools.results import clip
+from treadle.types import AuditRecord
+from treadle.types.events import Outcome
+
+
+def is_audited(turn: Turn) -> bool:
+    return any(above.hooks.on_audit for above in turn.lineage)
+
+
+async def audit(
+    turn: Turn,
+    call: CallState,
+    outcome: Outcome | Literal["waiting", "started"],
+    reason: str = "",
+    *,
+    arguments: dict[str, Any] | None = None,
+    duration: float = 0.0,
+) -> None:
+    arguments = arguments or (call.started.arguments if call.started else call.call.arguments)
+    shown = arguments and shown_arguments(turn.tool_of(call), arguments)
+    reason = clip(reason, 2000)
+    for secret in _hidden(arguments, shown) if reason else ():  # An error may quote them.
+        reason = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", reason)
+    decisions = [asked.decision for asked in call.requests if asked.asked.binding]
+    root = turn.lineage[-1]
+    stopped_by = root.state.dismissed.get(root.progress.input.id) if outcome == "not_run" else None
+    record = AuditRecord(
+        time=time.time(),
+        surface=root.progress.input.options.surface,
+        agent=turn.config.name,
+        principal=turn.principal.id if turn.principal else None,
+        session=turn.session,
+        call_id=call.id,
+        tool=call.call.name,
+        arguments=shown,
+        outcome=outcome,
+        reason=reason,
+        approver=decisions[-1].by if decisions and decisions[-1] else None,
+        duration=duration,
+        settled_by=call.resolved.by if call.resolved else stopped_by or None,
+    )
+    listeners = [listener for above in turn.lineage for listener in above.hooks.on_audit]
+    await notify(tuple(dict.fromkeys(listeners)), record)
+
+
+def shown_arguments(tool: Tool | None, arguments: dict[str, Any]) -> dict[str, Any]:
+    """With no tool to say which fields are secret, all of them are."""
+    return redacted(arguments, tool.redact if tool else tuple(arguments))
+
+
+def _hidden(value: Any, shown: Any) -> Iterator[str]:
+    """The values that redaction has taken out."""
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            same_shape = type(shown) is type(value) and len(shown) == len(value)
+            yield from _hidden(value[key], shown[key] if same_shape else None)
+    elif value != shown and value not in ("", None):
+        yield str(value)

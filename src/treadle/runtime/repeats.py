@@ -1,0 +1,139 @@
+"""Which earlier calls a call may repeat."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from treadle.errors import OutcomeUnknown
+from treadle.runtime.turn import Turn
+from treadle.sessions.state import Guard
+from treadle.tools import Tool
+from treadle.tools.base import Arguments
+from treadle.types import CallId
+from treadle.types.events import GuardKind
+
+_OPEN = "call was interrupted earlier, and may already have had its effect."
+_FINISHED = "An identical call has already had its effect, in a turn that is left out here."
+_RECORDED = "An earlier call has had the same effect, or may have had it."
+
+Schema = dict[str, Any]
+
+
+class Repeats(NamedTuple):
+    calls: tuple[CallId, ...] = ()
+    """The earlier calls that make this one need approval."""
+    reason: str = ""
+    key: str = ""
+    """The idempotency key of an identical call whose outcome is open."""
+
+
+def guard_kind(tool: Tool | None, error: BaseException | None) -> GuardKind:
+    """How widely a call is guarded once `error`, or with none a crash or a cancel, has ended it."""
+    if not (tool and error and is_mistake(error)):
+        return "reworded"
+    return "identical" if tool.approval or tool.reconcile or tool.once_per else "unlisted"
+
+
+def is_mistake(error: BaseException) -> bool:
+    """Whether the error, and all that led to it, is built in and is not about I/O."""
+    if isinstance(error, OutcomeUnknown):
+        return not error.guards_rewording
+    errors = [error]
+    for each in errors:
+        if type(each).__module__ != "builtins" or isinstance(each, OSError):
+            return False
+        grouped = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        causes = (each.__cause__, each.__context__, *grouped)
+        errors += [cause for cause in causes if cause and cause not in errors]
+    return True
+
+
+def find_repeats(
+    turn: Turn, tool: Tool, sent: Arguments, plain: Arguments, effect: str, recorded: list[CallId]
+) -> Repeats:
+    """`effect` is the digest of `once_per`, and `recorded` the other calls that have it."""
+    reasons, key = dict.fromkeys(recorded, _RECORDED), ""
+    for guard in _guards(turn, tool):
+        started = guard.started
+        identical = plain == started.arguments or sent == guard.sent
+        if effect and started.effect:
+            if effect != started.effect:
+                continue
+        elif not (identical or (guard.kind == "reworded" and _rewords(tool, plain, guard))):
+            continue
+        if guard.kind == "finished":
+            reasons[started.call_id] = _FINISHED
+            continue
+        if identical:
+            key = key or started.idempotency_key
+        if identical and guard.repeatable and tool.idempotent and key == started.idempotency_key:
+            reasons.pop(started.call_id, None)
+        else:
+            reasons[started.call_id] = f"{'An identical' if identical else 'A similar'} {_OPEN}"
+    return Repeats(tuple(reasons), " ".join(dict.fromkeys(reasons.values())), key)
+
+
+def _guards(turn: Turn, tool: Tool) -> Iterator[Guard]:
+    """Those of the sessions above, and of sub-agents that are running side by side."""
+    for state in (*[above.state for above in turn.lineage], *turn.lineage[-1].sub_agents):
+        for guard in state.guards.values():
+            # What a granted tool changes is in its session, and a fork has left that out too.
+            if guard.started.name == tool.name and not (tool.granted and guard.kind == "finished"):
+                yield guard
+
+
+def _rewords(tool: Tool, plain: Arguments, earlier: Guard) -> bool:
+    root = tool.spec.parameters
+    before = {
+        value
+        for arguments in (earlier.started.arguments, earlier.sent)
+        for value in _telling_values(arguments, [root], root)
+    }
+    return not before.isdisjoint(_telling_values(plain, [root], root))
+
+
+def _telling_values(value: Any, schemas: list[Any], root: Schema) -> Iterator[str]:
+    """The required values, at any depth, that are not booleans or one of a fixed set."""
+    options = _options(schemas, root)
+    if any(value in it.get("enum", ()) or value == it.get("const") for it in options):
+        return
+    if isinstance(value, dict):
+        required = {name for it in options for name in _required(it)}
+        properties = [it.get("properties", {}) for it in options]
+        for name, item in value.items():
+            declared = [fields[name] for fields in properties if name in fields]
+            if not declared:  # In a free dictionary, a key is a value too.
+                yield from _telling_values(name, [it.get("propertyNames") for it in options], root)
+                declared = [it.get("additionalProperties") for it in options]
+            elif name not in required:
+                # Where nothing is required, what was given is all that tells calls apart.
+                is_default = any(item == it.get("default") for it in _options(declared, root))
+                if required or is_default:
+                    continue
+            yield from _telling_values(item, declared, root)
+    elif isinstance(value, list):
+        for place, item in enumerate(value):
+            declared = [[*it.get("prefixItems", ())[place:], it.get("items")][0] for it in options]
+            yield from _telling_values(item, declared, root)
+    elif isinstance(value, str):
+        yield " ".join(value.casefold().split())
+    elif not isinstance(value, bool | None):
+        yield str(value).removesuffix(".0")
+
+
+def _required(schema: Schema) -> list[str]:
+    names = schema.get("required")
+    return names if isinstance(names, list) else []
+
+
+def _options(schemas: list[Any], root: Schema) -> list[Schema]:
+    """These schemas, and all that they refer to or combine."""
+    found = [it for it in schemas if isinstance(it, dict)]
+    for schema in found:
+        more = [it for key in ("anyOf", "oneOf", "allOf") for it in schema.get(key, ())]
+        if isinstance(reference := schema.get("$ref"), str):
+            target: Any = root
+            for name in reference.split("/")[1:]:
+                target = target.get(name) if isinstance(target, dict) else None
+            more.append(target)
+        found += [it for it in more if isinstance(it, dict) and not any(it is s for s in found)]
+    return found

@@ -1,0 +1,72 @@
+"""Someone says what came of a call whose outcome is open."""
+
+from typing import Any
+
+from treadle.errors import ConfigError, SessionBusy, unknown_name
+from treadle.runtime.audit import shown_arguments
+from treadle.runtime.core import Runtime
+from treadle.runtime.host import notify
+from treadle.sessions import SessionState
+from treadle.sessions.effects import EffectRecord, unfinished, with_open_children
+from treadle.sessions.log import Log
+from treadle.tools import NOT_DONE
+from treadle.tools.results import clip, to_content
+from treadle.types import AuditRecord, CallId, CallResolved, CallStarted
+from treadle.types.messages import text_of
+
+
+async def resolve(runtime: Runtime, own: Log, call_id: CallId, result: Any, by: str) -> None:
+    """Settle the call in this log, and in that of any sub-agent which is not done with it."""
+    await runtime.stack.start()
+    done = result is not NOT_DONE
+    content = to_content(result if done else "This call had no effect.")
+    logs = [each async for each in with_open_children(own)]
+    calls = {id: started for each in logs for id, started in _open_calls(each.state).items()}
+    if not (started := calls.get(call_id)):
+        raise ConfigError(unknown_name("open call", call_id, calls))
+    if not done and not any(call_id in each.state.guards for each in logs):
+        if not (claim := await own.store.claim(own.id)):
+            raise SessionBusy(f"The call {call_id!r} may still be running. Cancel its turn first.")
+        await own.store.release(claim)
+    resolved = CallResolved(call_id, content, by, done)
+    attempts = [call_id] + [
+        id
+        for id, guard in own.state.guards.items()
+        if guard.repeatable and guard.started.idempotency_key == started.idempotency_key
+    ]
+
+    def if_open(state: SessionState) -> list[CallResolved]:
+        if call_id not in _open_calls(state):
+            raise ConfigError(f"The call {call_id!r} has just been settled by someone else.")
+        return [resolved]
+
+    for each in logs:
+        if call_id in _open_calls(each.state):
+            await each.append_if(if_open)
+    await notify(runtime.hooks.on_audit, _record(runtime, own, started, resolved))
+    if started.effect and not done:
+        await EffectRecord(runtime.counters, started.effect).remove(*attempts)
+
+
+def _open_calls(state: SessionState) -> dict[CallId, CallStarted]:
+    guarded = [guard.started for guard in state.guards.values() if guard.kind != "finished"]
+    return {started.call_id: started for started in (*guarded, *unfinished(state))}
+
+
+def _record(runtime: Runtime, own: Log, call: CallStarted, resolved: CallResolved) -> AuditRecord:
+    assert own.state.started
+    return AuditRecord(
+        time=resolved.at,
+        surface="resolve",
+        agent=runtime.config.name,
+        principal=own.state.started.owner,
+        session=own.id,
+        call_id=call.call_id,
+        tool=call.name,
+        arguments=shown_arguments(runtime.reachable_tool(call.name), call.arguments),
+        outcome=resolved.outcome,
+        reason=clip(text_of(resolved.content), 2000),
+        approver=None,
+        duration=0.0,
+        settled_by=resolved.by,
+    )
