@@ -13,7 +13,7 @@ from tests.models.conversations import ask
 from tests.support.server import Answer, Server
 from treadle.errors import ConfigError, ModelError
 from treadle.models import Model
-from treadle.models.pool import current_pool
+from treadle.models.http.pool import current_pool
 
 
 async def test_models_share_a_connection_until_the_last_of_them_closes():

@@ -1,7 +1,7 @@
 """Real responses of real providers, replayed over HTTP.
 
-They are not in this repository. `TREADLE_RECORDINGS` names their folder, and without it this
-module is not collected.
+They are not in this repository. `TREADLE_RECORDINGS` names their folder, and without it the
+test is skipped. No clone can install them, so that skip is allowed under `TREADLE_NO_SKIPS`.
 """
 
 import json
@@ -10,19 +10,25 @@ import random
 import re
 from pathlib import Path
 
+import pytest
+
 from tests.support.server import Server, Verbatim
 from treadle.errors import ContextOverflow, ModelError
 from treadle.models import Model, Request
 from treadle.types import Message, ReasoningDelta, Text, TextDelta, ToolResult
 
-FOLDER = Path(os.environ["TREADLE_RECORDINGS"])
+FOLDER = os.environ.get("TREADLE_RECORDINGS")
 QUESTION = Message("user", "A question.")
 OPAQUE = {"signature", "thoughtSignature", "thought_signature", "encrypted_content", "data"}
 OPAQUE |= {"encrypted_index", "reasoning_content", "reasoning", "phase", "container"}
 
 
 def pytest_generate_tests(metafunc):
-    paths = sorted(FOLDER.glob("*/*.json"))
+    if not FOLDER:
+        absent = pytest.mark.skip("The providers' recordings are absent: set TREADLE_RECORDINGS.")
+        metafunc.parametrize("path", [pytest.param(None, marks=absent, id="absent")])
+        return
+    paths = sorted(Path(FOLDER).glob("*/*.json"))
     assert paths, f"TREADLE_RECORDINGS is {FOLDER}, which has no PROTOCOL/NAME.json."
     metafunc.parametrize("path", paths, ids=lambda path: path.stem)
 

@@ -18,7 +18,7 @@ from tests.models.conversations import (
 )
 from tests.support.server import PROTOCOLS, Answer, Call, Server, Think, Verbatim
 from treadle.models.arguments import read_arguments
-from treadle.models.sse import EventSplitter
+from treadle.models.http.framing import EventSplitter
 from treadle.types import (
     ArgumentsDelta,
     BlockEnd,

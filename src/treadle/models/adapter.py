@@ -9,11 +9,10 @@ import msgspec
 from msgspec.structs import replace
 
 from treadle.errors import ConfigError
-from treadle.models.backend import Attempt, Backend, PreparedRequest, asking_for_output
+from treadle.models.arguments import to_json
 from treadle.models.builder import Block, ReplyBuilder
-from treadle.models.encoding import to_json
 from treadle.models.registry import Registry, Undo
-from treadle.models.request import Request
+from treadle.models.request import Attempt, Backend, PreparedRequest, Request, asking_for_output
 from treadle.types import live
 from treadle.types.data import encodable
 from treadle.types.messages import Part, Reasoning, Text, ToolCall

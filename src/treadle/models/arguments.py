@@ -1,4 +1,4 @@
-"""Reading the JSON that models write. A slip is mended only where it has one meaning."""
+"""The JSON of arguments and requests. A model's slip is mended only where it has one meaning."""
 
 import json
 import re
@@ -121,3 +121,18 @@ def _mended(slip: re.Match[str]) -> str:
     # nobody can tell, and the text stays invalid.
     extra = "" if _MEANT_ESCAPE.search(inner) else "\\"
     return '"' + _ESCAPE.sub(lambda found: _QUOTES.get(found[0]) or extra + found[0], inner) + '"'
+
+
+def to_json(value: Any) -> bytes:
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        return _encode(_encodable(value))
+
+
+def _encodable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_encodable(key): _encodable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_encodable(item) for item in value]
+    return encodable(value) if isinstance(value, str) else value

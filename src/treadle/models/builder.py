@@ -79,6 +79,8 @@ class Block:
 
 
 class ReplyBuilder:
+    """A parser writes the blocks of a reply here, and sets its usage and finish reason."""
+
     def __init__(
         self,
         emit: Emit | None,
@@ -86,6 +88,8 @@ class ReplyBuilder:
         searching: bool = False,
     ) -> None:
         self.emit = emit
+        self.listener_error: Exception | None = None
+        """What `emit` raised. The response is not to blame for it."""
         self.tool_names = tool_names or {}
         """The real names of the tools that go by another on the wire."""
         self.searching = searching
@@ -102,6 +106,13 @@ class ReplyBuilder:
         self._text: Block | None = None
         self._reasoning: Block | None = None
 
+    def _tell(self, event: LiveEvent) -> None:
+        try:
+            self.emit(event)  # type: ignore[misc]  # Callers make no event unless there is `emit`.
+        except Exception as error:
+            self.listener_error = error
+            raise
+
     def start(self, kind: Kind, name: str = "", id: str = "") -> Block:
         """Begin a block. Calls stay open side by side; any other block ends here."""
         if last := self._text or self._reasoning:
@@ -113,7 +124,7 @@ class ReplyBuilder:
         elif kind == "reasoning":
             self._reasoning = block
         if self.emit:
-            self.emit(BlockStart(block.index, kind, block.name))
+            self._tell(BlockStart(block.index, kind, block.name))
         return block
 
     @property
@@ -123,8 +134,9 @@ class ReplyBuilder:
     def call(self, name: str, id: str) -> Block:
         """Begin a call, unless it was announced before and is still waiting for its arguments."""
         last = self.blocks[-1] if id and self.blocks else None
-        if type(last) is Block and (last.id, last.name) == (id, self.real_name(name)):
-            return last if last.is_bare() else self.start("call", name, id)
+        named = (id, self.real_name(name))
+        if type(last) is Block and (last.id, last.name) == named and last.is_bare():
+            return last
         return self.start("call", name, id)
 
     def real_name(self, name: str) -> str:
@@ -137,15 +149,15 @@ class ReplyBuilder:
                 self._text = self._reasoning = None
             if self.emit:
                 if not block.pieces and (unstreamed := block.written()):
-                    self.emit(ArgumentsDelta(unstreamed, block.index))
-                self.emit(BlockEnd(block.index))
+                    self._tell(ArgumentsDelta(unstreamed, block.index))
+                self._tell(BlockEnd(block.index))
 
     def text(self, piece: str) -> Block:
         block = self._text or self.start("text")
         if piece:
             block.pieces.append(piece)
             if self.emit:
-                self.emit(TextDelta(piece, block.index))
+                self._tell(TextDelta(piece, block.index))
         return block
 
     def reasoning(self, piece: str) -> Block:
@@ -153,13 +165,13 @@ class ReplyBuilder:
         if piece:
             block.pieces.append(piece)
             if self.emit:
-                self.emit(ReasoningDelta(piece, block.index))
+                self._tell(ReasoningDelta(piece, block.index))
         return block
 
     def arguments(self, call: Block, piece: str) -> None:
         call.pieces.append(piece)
         if self.emit:
-            self.emit(ArgumentsDelta(piece, call.index))
+            self._tell(ArgumentsDelta(piece, call.index))
 
     def whole_arguments(self, call: Block, text: str) -> None:
         """Take arguments that come all at once, whether or not they were also streamed."""
@@ -170,7 +182,7 @@ class ReplyBuilder:
         """Add to any block, which need not be the latest."""
         block.pieces.append(piece)
         if self.emit and block.open:
-            self.emit(_DELTAS[block.kind](piece, block.index))
+            self._tell(_DELTAS[block.kind](piece, block.index))
 
     def add(self, part: Part) -> None:
         """Take a finished part that listeners are not shown."""
@@ -212,7 +224,7 @@ class ReplyBuilder:
             if self.refusal and reason == "stop":
                 reason = "refusal"
         if self.emit and usage.total_tokens:
-            self.emit(UsageReported(usage))
+            self._tell(UsageReported(usage))
         return Reply(
             tuple(parts),
             usage,

@@ -6,11 +6,11 @@ from typing import Any
 from msgspec import Raw
 from msgspec.structs import replace
 
-from treadle.models.encoding import LARGE, to_json
+from treadle.models.arguments import to_json
 from treadle.models.protocols.base import WireProtocol
+from treadle.models.providers.target import Target
 from treadle.models.request import Request
 from treadle.models.schemas import wire_name
-from treadle.models.target import Target
 from treadle.types.messages import (
     File,
     Image,
@@ -24,6 +24,8 @@ from treadle.types.messages import (
     ToolResult,
 )
 
+LARGE = 1 << 16
+"""An item of this many bytes is sent as it stands, and never copied into a body."""
 ONE_OFF = " (one-off prefix)"
 """Ends the origin of a reply to a request that later ones do not extend."""
 NO_RESULT = "No result was recorded for this call, so whether it ran is unknown."
@@ -92,7 +94,7 @@ class History:
         repaired: list[_Entry] = []
         calls: list[tuple[str, ToolCall]] = []
         results: list[ToolResult] = []
-        said: list[list[Part]] = []  # By the user since the last reply. Results go before it.
+        said: list[list[Part]] = []  # The user's messages since the last reply.
         begun = bool(self.items)
         for place in range(start, len(messages)):
             message = messages[place]

@@ -6,28 +6,31 @@ import random
 from collections.abc import Sequence
 from functools import cached_property
 from importlib.util import find_spec
-from typing import Any, TypedDict, Unpack
+from pkgutil import resolve_name
+from typing import Annotated, Any, Unpack
 
 import msgspec
 from msgspec.structs import replace
 
 from treadle.errors import ConfigError, ContextOverflow, MediaRefused, ModelError, unknown_name
 from treadle.models.adapter import ADAPTERS, AdapterBackend, ModelAdapter, interceptor
-from treadle.models.backend import Backend, PreparedRequest
-from treadle.models.endpoint import Endpoint
-from treadle.models.options import Options
+from treadle.models.http.auth import Auth
+from treadle.models.options import EndpointOptions
 from treadle.models.presets import presets
-from treadle.models.protocols import check_protocol
 from treadle.models.providers import PROVIDERS, provider_named
-from treadle.models.quirks import thinking_level
-from treadle.models.request import Request
-from treadle.models.strategies import get_strategy
-from treadle.models.strategies.base import Strategy
-from treadle.models.target import Target, find_target, same_server, serves, without_secrets
+from treadle.models.providers.target import (
+    Target,
+    find_target,
+    same_server,
+    serves,
+    without_secrets,
+)
+from treadle.models.providers.thinking import thinking_level
+from treadle.models.request import Backend, PreparedRequest, Request
+from treadle.models.strategies import Strategy, get_strategy
 from treadle.types.live import Emit, Retrying
 from treadle.types.reply import Reply
 from treadle.types.settings import ModelRef, Settings, Thinking
-from treadle.types.usage import Pricing
 
 FIRST_DELAY = 0.5
 MAX_DELAY = 8.0
@@ -35,29 +38,20 @@ MAX_WAIT = 120.0
 """A provider that asks for a longer wait than this has failed."""
 
 _NO_SETTINGS = Settings()
-_CREDENTIALS = ("api_key", "api_key_env", "headers")
+_NATIVE = Strategy()
+_OBJECTS = ("api_key", "auth", "ca_file", "fallbacks", "strategy")
+"""The options that may hold more than data, which msgspec cannot check."""
+_SIGN_INS = frozenset(("api_key", "api_key_env", "auth"))
 
 
-class ModelOptions(TypedDict, total=False):
+class ModelOptions(EndpointOptions, total=False):
     """The keywords of `Model`. docs/models.md describes each."""
 
-    provider: str | None
-    protocol: str | None
-    base_url: str | None
-    api_key: str | None
-    api_key_env: str | None
-    headers: dict[str, str] | None
-    context_window: int | None
-    stream: bool
-    max_retries: int
-    stall_timeout: float
-    max_reply_bytes: int
+    max_retries: Annotated[int, msgspec.Meta(ge=0)]
     strategy: str | Strategy | None
     native_tools: bool | None
-    pricing: Pricing | None
     fallbacks: "Sequence[Model | ModelAdapter | str]"
-    proxy: str | None
-    ca_file: str | os.PathLike[str] | None
+    # The rest are the fields of `Settings`, which checks them.
     temperature: float | None
     top_p: float | None
     max_tokens: int | None
@@ -67,6 +61,16 @@ class ModelOptions(TypedDict, total=False):
     web_search: bool | None
     cache: bool | None
     options: dict[str, Any] | None
+
+
+_DEFAULTS: ModelOptions = {
+    "stream": True,
+    "max_retries": 3,
+    "stall_timeout": 300,
+    "max_reply_bytes": 128 << 20,
+    "strategy": "auto",
+    "fallbacks": (),
+}
 
 
 class Model:
@@ -87,7 +91,7 @@ class Model:
             raise ConfigError(f"A model is a name or a ModelAdapter, not {name!r:.80}.")
         self._source, self._given = name, given
         self._options, self.settings = _checked(given)
-        self.fallbacks = tuple(map(as_model, self._options.fallbacks))
+        self.fallbacks = tuple(map(as_model, self._options["fallbacks"]))
         self._target: Target | None = None
         adapter = ADAPTERS.current.get(name) if isinstance(name, str) else name
         if isinstance(name, str) and adapter is None:
@@ -101,8 +105,8 @@ class Model:
             self.name = self._target.model
         elif adapter is not None:
             own_name = getattr(adapter, "name", type(adapter).__name__)
-            self.name = name if isinstance(name, str) else own_name
-            self._backend = AdapterBackend(adapter, self.name, self._options.pricing)
+            self.name = name if name and isinstance(name, str) else own_name
+            self._backend = AdapterBackend(adapter, self.name, self._options.get("pricing"))
 
     def __repr__(self) -> str:
         provider = self.ref.provider
@@ -110,12 +114,17 @@ class Model:
 
     async def complete(self, request: Request, emit: Emit | None = None) -> Reply:
         """Get one reply. `emit` is called with each live event as it happens."""
+        own = self._with_settings(request)
+        if (double := interceptor()) is not None:
+            pricing = self._options.get("pricing")
+            backend = AdapterBackend(double, self.name, pricing, explains_output=False)
+            return await self._with_retries(backend, _NATIVE, own, emit)
         try:
-            return await self._complete(request, emit)
+            return await self._with_retries(self.backend, self._strategy(own), own, emit)
         except (ContextOverflow, MediaRefused):
             raise  # The caller can mend these.
         except ModelError as error:
-            if not self.fallbacks or interceptor():
+            if not self.fallbacks:
                 raise
             failed = error
         for number, fallback in enumerate(self.fallbacks, 1):
@@ -130,17 +139,10 @@ class Model:
                 failed = error
         raise failed
 
-    async def _complete(self, request: Request, emit: Emit | None) -> Reply:
-        request = self._with_settings(request)
-        if (double := interceptor()) is not None:
-            strategy = Strategy()
-            backend = AdapterBackend(
-                double, self.name, self._options.pricing, explains_output=False
-            )
-            attempt = await backend.begin(request, request)
-        else:
-            strategy = self._strategy(request)
-            attempt = await self.backend.begin(strategy.encode(request), request)
+    async def _with_retries(
+        self, backend: Backend, strategy: Strategy, request: Request, emit: Emit | None
+    ) -> Reply:
+        attempt = await backend.begin(strategy.encode(request), request)
         retries = 0
         while True:
             reader = strategy.reader(request, emit)
@@ -148,7 +150,7 @@ class Model:
                 return reader.finish(await attempt(reader.feed)) if reader else await attempt(emit)
             except ModelError as error:
                 wait = error.retry_after
-                if not error.retryable or retries >= self._options.max_retries:
+                if not error.retryable or retries >= self._options["max_retries"]:
                     raise
                 if wait is None:
                     wait = min(FIRST_DELAY * 2**retries, MAX_DELAY) * random.uniform(0.5, 1)
@@ -178,10 +180,10 @@ class Model:
     @cached_property
     def strategy(self) -> Any:
         """The model's own strategy, with `auto` resolved."""
-        if self._options.strategy != "auto":
-            return self._options.strategy
+        if self._options["strategy"] != "auto":
+            return self._options["strategy"]
         quirks = self._target.quirks if self._target else None
-        native = self._options.native_tools
+        native = self._options.get("native_tools")
         if (not quirks or quirks.native_tools) if native is None else native:
             return "native"
         return "constrained" if quirks and quirks.structured_output != "never" else "xml"
@@ -190,12 +192,8 @@ class Model:
     def backend(self) -> Backend:
         if self._backend is None:
             assert self._target
-            kind = Endpoint
-            if self._target.provider.name == "ollama":
-                from treadle.models.ollama import OllamaEndpoint
-
-                kind = OllamaEndpoint
-            self._backend = kind(self._target, self._options)
+            endpoint = resolve_name(self._target.provider.endpoint)
+            self._backend = endpoint(self._target, self._options)
         return self._backend
 
     @cached_property
@@ -228,7 +226,7 @@ class Model:
     def declared_window(self) -> int | None:
         """The context window, if it is known without a look-up."""
         served = self._backend.context_window if self._backend else None
-        return self._options.context_window or served
+        return self._options.get("context_window") or served
 
     @property
     def context_window(self) -> int | None:
@@ -244,7 +242,7 @@ class Model:
         """Whether its replies, and those of its fallbacks, can be priced."""
         target = self._target
         priced = bool(
-            self._options.pricing
+            self._options.get("pricing")
             or (target and (target.provider.pricing or target.quirks.reports_cost))
         )
         if not priced and self._is_listable():
@@ -272,56 +270,60 @@ def as_model(model: Model | ModelAdapter | str | None) -> Model:
     return Model(_default_model() if model is None else model)
 
 
-def _default_model() -> str | ModelAdapter:
+def _default_model() -> str:
     if name := os.environ.get("TREADLE_MODEL", "").strip():
         return name
     for row in PROVIDERS.current.values():
         if row.default_model and row.key_from_environment():
             return f"{row.name}:{row.default_model}"
-    if find_spec("xllamacpp"):
-        return "local:"
-    if (double := interceptor()) is not None:
-        return double
-    raise ConfigError(
-        "No model is named. Name one, set TREADLE_MODEL, set a key such as ANTHROPIC_API_KEY or "
-        "OPENAI_API_KEY, or install treadle[local] for a small model that runs on this machine."
-    )
+    return "local:" if find_spec("xllamacpp") else ""
 
 
 def _target_of(name: str, options: dict[str, Any]) -> Target:
-    target = find_target(name, *map(options.get, ("provider", "protocol", "base_url")))
-    check_protocol(target.protocol)
-    return target
+    return find_target(name, *map(options.get, ("provider", "protocol", "base_url")))
 
 
 def _overridden(name: str, base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """`base` with `changes`, less the credentials that were meant for another host."""
-    if "api_key_env" in changes:
-        base = {key: value for key, value in base.items() if key != "api_key"}
+    if signs_in := not _SIGN_INS.isdisjoint(changes):
+        base = {key: value for key, value in base.items() if key not in _SIGN_INS}
     if "base_url" not in changes and "provider" not in changes:
         return base | changes
     before, after = _target_of(name, base), _target_of(name, base | changes)
     if same_server(before.base_url, after.base_url):
         return base | changes
-    kept = {key: value for key, value in base.items() if key not in _CREDENTIALS}
-    chosen = changes.keys() & {"provider", "api_key_env"} or serves(after.provider, after.base_url)
+    kept = {key: value for key, value in base.items() if key not in (*_SIGN_INS, "headers")}
+    chosen = signs_in or "provider" in changes or serves(after.provider, after.base_url)
     return kept | ({} if chosen else {"api_key": ""}) | changes
 
 
-def _checked(given: dict[str, Any]) -> tuple[Options, Settings]:
-    if not given:
-        return Options(), _NO_SETTINGS
-    for key in given.keys() - ModelOptions.__annotations__.keys():
-        raise ConfigError(unknown_name("model option", key, ModelOptions.__annotations__))
-    values = dict(given)
+class _Unshown(dict[str, Any]):
+    def __repr__(self) -> str:
+        return "{...}"  # Keys, headers and proxies hold secrets, and crash reports show variables.
+
+
+def _checked(given: dict[str, Any]) -> tuple[ModelOptions, Settings]:
+    """The options with their defaults, each of the type that `ModelOptions` declares."""
+    types = ModelOptions.__annotations__
+    for key in given.keys() - types.keys():
+        raise ConfigError(unknown_name("model option", key, types))
+    values: Any = _Unshown(_DEFAULTS | given)
     for key in ("stop", "fallbacks"):
         if key in values and not isinstance(values[key], list | tuple):
             values[key] = (values[key],)
-    if "ca_file" in values:
-        values["ca_file"] = os.fspath(values["ca_file"])
     if isinstance(values.get("thinking"), str):
         values["thinking"] = thinking_level(values["thinking"].strip().lower())
+    if "auth" in given and (not isinstance(given["auth"], Auth) or given.get("api_key")):
+        raise ConfigError("auth= takes an instance of a subclass of Auth, in place of api_key=.")
+    if not isinstance(api_key := given.get("api_key", ""), str) and not callable(api_key):
+        raise ConfigError("api_key= takes the key as text, or a function that returns it.")
+    for name in given.keys() - {*_OBJECTS, *Settings.__struct_fields__}:
+        values[name] = _converted(given[name], types[name], f"The model option {name}")
+    return values, _converted(values, Settings, "A model option")
+
+
+def _converted(value: object, kind: Any, subject: str) -> Any:
     try:
-        return msgspec.convert(values, Options), msgspec.convert(values, Settings)
+        return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        raise ConfigError(f"A model option is wrong: {error}") from None
+        raise ConfigError(f"{subject} is wrong: {error}") from None

@@ -12,6 +12,7 @@ from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 from treadle.errors import ConfigError, needs_extra
+from treadle.models.http.endpoint import Endpoint
 from treadle.models.local.weights import DEFAULT_MODEL, find_weights
 
 _CONTEXT_WINDOW = 8192  # Memory for all of it is taken at the start.
@@ -25,6 +26,17 @@ class LocalServer:
     context_window: int
     engine: object = field(repr=False)
     """The server stops when this is dropped."""
+
+
+class LocalEndpoint(Endpoint):
+    """Starts the embedded server at the first request, unless the model was given an address."""
+
+    async def address_and_key(self) -> tuple[str, str]:
+        if self.target.base_url:
+            return await super().address_and_key()
+        server = await serve(self.target.model, self.options.get("context_window"))
+        self.context_window = server.context_window
+        return server.base_url, server.api_key
 
 
 _servers: dict[tuple[str, int], Future[LocalServer]] = {}

@@ -19,10 +19,10 @@ from treadle.models.protocols.base import (
     present,
     with_options,
 )
+from treadle.models.providers.target import Target
+from treadle.models.providers.thinking import CLAUDE
 from treadle.models.request import Request
 from treadle.models.schemas import object_root, strict
-from treadle.models.target import Target
-from treadle.models.thinking import CLAUDE
 from treadle.types.messages import Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
 from treadle.types.reply import FinishReason
 from treadle.types.settings import ToolSpec

@@ -9,10 +9,11 @@ from msgspec.structs import replace
 
 from treadle.errors import ContextOverflow
 from treadle.models.builder import ReplyBuilder
-from treadle.models.quirks import ThinkingFields
+from treadle.models.http.framing import Framing
+from treadle.models.providers.target import Target
+from treadle.models.providers.thinking import ThinkingFields
 from treadle.models.request import Request
 from treadle.models.schemas import object_root, strict
-from treadle.models.target import Target
 from treadle.types.data import encodable
 from treadle.types.messages import File, Image, Message, Part, Text, ToolResult
 from treadle.types.settings import Settings, ToolSpec
@@ -56,7 +57,7 @@ class Parser(ABC):
 
 
 class WireProtocol(ABC):
-    """It holds no state. What it is given to write has already been made valid."""
+    """A wire format. It holds no state, and what it is given to write is already valid."""
 
     parser: Callable[[ReplyBuilder], Parser]
     thinking = ThinkingFields()
@@ -68,6 +69,10 @@ class WireProtocol(ABC):
 
     def headers(self) -> dict[str, str]:
         return {}
+
+    def framing(self, content_type: str) -> Framing | None:
+        """What cuts a response of this type into events. `None` means JSON or server-sent ones."""
+        return None
 
     def key_headers(self, key: str) -> dict[str, str]:
         return {"Authorization": f"Bearer {key}"}
@@ -88,6 +93,10 @@ class WireProtocol(ABC):
     def output_fields(self, schema: Json) -> Json | None:
         """The fields that hold a reply to `schema`, if there are any that can."""
         return None
+
+    def grammar_fields(self, schema: Json) -> Json | None:
+        """`output_fields` for a server that compiles any schema to a grammar."""
+        return self.output_fields(schema)
 
     def is_bound(self, part: Part) -> bool:
         """Whether the part's state holds only while all that came before it is unchanged."""

@@ -21,10 +21,10 @@ from treadle.models.protocols.base import (
     present,
     with_options,
 )
+from treadle.models.providers.target import Target
+from treadle.models.providers.thinking import GEMINI
 from treadle.models.request import Request
 from treadle.models.schemas import object_root
-from treadle.models.target import Target
-from treadle.models.thinking import GEMINI
 from treadle.types.messages import Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
 from treadle.types.reply import FinishReason
 from treadle.types.settings import ToolSpec

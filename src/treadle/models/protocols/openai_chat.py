@@ -3,7 +3,7 @@
 from msgspec import Raw, json
 
 from treadle.errors import ConfigError
-from treadle.models.encoding import to_json
+from treadle.models.arguments import to_json
 from treadle.models.protocols.base import (
     NO_OUTPUT,
     UNSIGNED,
@@ -17,10 +17,9 @@ from treadle.models.protocols.base import (
 )
 from treadle.models.protocols.openai_chat_parser import ChatParser
 from treadle.models.protocols.think_tags import CLOSE, OPEN
-from treadle.models.quirks import merged
+from treadle.models.providers.target import Target
+from treadle.models.providers.thinking import CHAT, merged
 from treadle.models.request import Request
-from treadle.models.target import Target
-from treadle.models.thinking import CHAT
 from treadle.types.messages import File, Image, Message, Part, Reasoning, Text, ToolCall
 from treadle.types.settings import ToolSpec
 
@@ -90,6 +89,10 @@ class OpenAIChat(WireProtocol):
         described = openai_format(schema)
         return described and {"response_format": {"type": "json_schema", "json_schema": described}}
 
+    def grammar_fields(self, schema: Json) -> Json | None:
+        described = {"name": "output", "schema": schema}
+        return {"response_format": {"type": "json_schema", "json_schema": described}}
+
     def is_bound(self, part: Part) -> bool:
         # Gateways relay Anthropic's signatures.
         details = type(part) is Reasoning and part.state and part.state.get("reasoning_details")
@@ -140,10 +143,9 @@ def _assistant(parts: tuple[Part, ...], target: Target) -> Json:
         item["content"] = text or (None if calls else NO_OUTPUT)
     if calls:
         item["tool_calls"] = calls
-        if target.provider.name == "gemini":
+        if target.quirks.signed_calls and "extra_content" not in item:
             unsigned = {"google": {"thought_signature": UNSIGNED}}
-            if "extra_content" not in item:
-                calls[0].setdefault("extra_content", unsigned)
+            calls[0].setdefault("extra_content", unsigned)
     if target.quirks.needs_reasoning:
         item.setdefault("reasoning_content", " ")  # DeepSeek V4 Pro has refused an empty one.
     return item

@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec import Raw, Struct, json
 
+from treadle.models.arguments import to_json
 from treadle.models.builder import Block, Kind, ReplyBuilder
-from treadle.models.encoding import to_json
 from treadle.models.failures import failure
 from treadle.models.protocols.base import (
     NO_OUTPUT,
@@ -20,9 +20,9 @@ from treadle.models.protocols.base import (
     present,
 )
 from treadle.models.protocols.think_tags import OPEN, ThinkTags
+from treadle.models.providers.target import Target
+from treadle.models.providers.thinking import RESPONSES
 from treadle.models.request import Request
-from treadle.models.target import Target
-from treadle.models.thinking import RESPONSES
 from treadle.types.messages import (
     File,
     Image,
@@ -79,7 +79,7 @@ class ResponsesParser(Parser):
 
     def __init__(self, reply: ReplyBuilder) -> None:
         super().__init__(reply)
-        # By index and by id: some servers give no index, and some change ids as they go.
+        # Blocks by index and by id: some servers give no index, and some change ids as they go.
         self._blocks: dict[Any, Block] = {}
         self._done: set[Any] = set()
         self._latest_done: Event | None = None
@@ -192,7 +192,7 @@ class ResponsesParser(Parser):
     def _block_of(self, index: int | None, item: Json) -> Block:
         kind = _KINDS[item["type"]]
         known = [self._blocks.get(key) for key in _keys(index, item)]
-        if kind != "call":  # Its deltas may have come with no `added` event.
+        if kind != "call":  # The item's deltas may have come with no `added` event.
             known += [block for block in self.reply.blocks[-4:] if isinstance(block, Block)]
         waiting = (b for b in known if b and b.kind == kind and b.state is None)
         return next(waiting, None) or self._start(index, item)
@@ -234,7 +234,7 @@ class ResponsesParser(Parser):
     def _part_thoughts(self, block: Block, text: str) -> None:
         """A message with inline reasoning goes into blocks of its own, which hold no ids."""
         reply = self.reply
-        if not (self._text.found or block.pieces):  # It was not streamed.
+        if not (self._text.found or block.pieces):  # The message was not streamed.
             self._text = ThinkTags(reply.text, reply.reasoning)
             self._text.feed(text)
             self._text.flush()
@@ -286,9 +286,8 @@ class OpenAIResponses(WireProtocol):
         self, request: Request, target: Target, items: list[Raw], tools: list[Raw], stream: bool
     ) -> Json:
         settings = request.settings
-        # Models that do not reason refuse to include it.
-        include = [] if "gpt-4" in target.model else ["reasoning.encrypted_content"]
-        if settings.web_search and target.provider.name != "xai":
+        include = ["reasoning.encrypted_content"] if target.quirks.encrypted_reasoning else []
+        if settings.web_search and target.quirks.search_sources:
             include.append("web_search_call.action.sources")
         leads = request.system and target.quirks.developer_message
         return present(

@@ -4,20 +4,19 @@ A reply is `{"calls": [{"name": ..., "arguments": ...}, ...]}` or `{"answer": ..
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from treadle.models.offers import once_an_offer
 from treadle.models.request import Request
-from treadle.models.strategies.base import Reader, remembered
+from treadle.models.schemas import Schema, portable, with_local_refs
+from treadle.models.strategies import Reader, remembered
 from treadle.models.strategies.constrained_scanner import ReplyScanner, TypedReplyScanner
-from treadle.models.strategies.constrained_schema import reply_schema
-from treadle.models.strategies.history import TextStrategy
+from treadle.models.strategies.history import Quoting, TextStrategy
 from treadle.models.strategies.markup import MarkupReader
 from treadle.models.strategies.prose import as_json, describe_tools
-from treadle.models.strategies.quoting import Quoting
-from treadle.models.strategies.schemas import Schema
+from treadle.models.toolset import ToolSet
 from treadle.types.live import Emit
 from treadle.types.messages import Message, Text, ToolCall, ToolResult
 from treadle.types.settings import ToolSpec
@@ -28,6 +27,13 @@ HOW_TO_REPLY = """\
 Reply in JSON. If a tool does exactly what the user asks, reply \
 {"calls": [{"name": ..., "arguments": ...}]}. \
 If no tool does, or for small talk and general knowledge, reply {"answer": "..."}."""
+
+_ENFORCED = (
+    *("type", "enum", "const", "required", "format", "pattern"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+)
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
+_MAX_COUNT = 100  # A grammar has a rule for each repeat, and llama.cpp refuses thousands.
 
 
 class Constrained(TextStrategy):
@@ -75,14 +81,9 @@ class Constrained(TextStrategy):
 
     def _schema(self, request: Request) -> Schema:
         if request.forced_tool is None and request.output_schema is None:
-            return _usual_schema(request.tools)
+            return ToolSet.of(request.tools).derived(reply_schema, None, None)
         basis = (request.tools, request.forced_tool, request.output_schema)
         return remembered(request, (self, "schema"), basis, lambda: reply_schema(*basis))
-
-
-@once_an_offer
-def _usual_schema(tools: Sequence[ToolSpec]) -> Schema:
-    return reply_schema(tools, None, None)
 
 
 def _answer(text: str) -> str:
@@ -93,3 +94,70 @@ def _answer(text: str) -> str:
     except (ValueError, RecursionError):
         pass
     return as_json(text)
+
+
+def reply_schema(tools: Sequence[ToolSpec], forced: str | None, output: Schema | None) -> Schema:
+    """Calls or an answer. Both are optional fields, since some APIs refuse a root `anyOf`."""
+    definitions: dict[str, Schema] = {}
+
+    def embedded(root: Schema, prefix: str) -> Schema:
+        """Each schema has definitions of its own, whose names may clash with another's."""
+        for name, definition in root.get("$defs", {}).items():
+            definitions[prefix + name] = _decodable(definition, prefix)
+        return _decodable(root, prefix)
+
+    calls = [
+        _closed(
+            name={"type": "string", "enum": [tool.name]},
+            arguments=embedded(portable(tool.parameters), f"tool{place}-"),
+        )
+        for place, tool in enumerate(tools)
+        if forced in (None, tool.name)
+    ]
+    listed = {"type": "array", "items": {"anyOf": calls}, "minItems": 1}
+    if forced:
+        schema = _closed(calls=listed)
+    else:
+        text = {"type": "string"}
+        answer = text if output is None else embedded(with_local_refs(output), "output-")
+        schema = _closed(calls=listed, answer=answer) | {"required": []}
+    return schema | {"$defs": definitions} if definitions else schema
+
+
+def _closed(**fields: Schema) -> Schema:
+    return {
+        "type": "object",
+        "properties": fields,
+        "required": list(fields),
+        "additionalProperties": False,
+    }
+
+
+def _decodable(node: Any, prefix: str) -> Schema:
+    """The part of a schema that decoders can follow. Validation catches what this lets through."""
+    if not isinstance(node, dict):
+        return {}
+    options = node.get("anyOf") or node.get("oneOf") or node.get("allOf") or ()
+    if options or "$ref" in node:
+        # Decoders cannot hold a value to two schemas at once.
+        if "properties" in node or len(node.get("allOf", ())) > 1:
+            return {"type": node["type"]} if "type" in node else {}
+        if "$ref" in node:
+            return {"$ref": node["$ref"].replace("#/$defs/", f"#/$defs/{prefix}", 1)}
+        return {"anyOf": [_decodable(option, prefix) for option in options]}
+    kept = {key: node[key] for key in _ENFORCED if key in node}
+    kept |= {key: node[key] for key in _COUNTS if key in node and node[key] <= _MAX_COUNT}
+    if "properties" in node:
+        fields = {name: _decodable(field, prefix) for name, field in node["properties"].items()}
+        undeclared: Schema = {name: {} for name in node.get("required", ()) if name not in fields}
+        kept |= {"properties": fields | undeclared, "additionalProperties": False}
+    if node.get("patternProperties"):
+        kept["additionalProperties"] = True
+    elif extra := node.get("additionalProperties"):
+        kept["additionalProperties"] = _decodable(extra, prefix) or True
+    if "prefixItems" not in node:
+        if "items" in node:
+            kept["items"] = _decodable(node["items"], prefix)
+    elif not node.get("items"):
+        kept["prefixItems"] = [_decodable(item, prefix) for item in node["prefixItems"]]
+    return kept

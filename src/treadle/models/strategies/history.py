@@ -1,6 +1,7 @@
 """Requests in which tools, past calls and results are text, for APIs that are told of none."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -8,14 +9,53 @@ from msgspec.structs import replace
 
 from treadle.models.history import readable
 from treadle.models.request import Request
-from treadle.models.strategies.base import Strategy, remembered
+from treadle.models.schemas import Schema
+from treadle.models.strategies import Strategy, remembered
 from treadle.models.strategies.prose import as_json
-from treadle.models.strategies.quoting import Quoting
-from treadle.models.strategies.schemas import Schema
+from treadle.models.toolset import ToolSet
 from treadle.types.messages import Message, Part, Text, ToolCall, ToolResult, text_of
 from treadle.types.settings import ToolSpec
 
 P = TypeVar("P", bound=Part)
+MARK = "\N{MIDDLE DOT}"
+
+
+class Quoting:
+    """Marks the markup that a user or a tool wrote, so that it cannot pass for a call or a result.
+
+    The mark goes after each `bracket` that `rest` follows, and is taken out of arguments again.
+    Marked text gets one more mark, so whatever a model copies into a call arrives as it was.
+    """
+
+    def __init__(self, bracket: str, rest: str) -> None:
+        opening, ahead = re.escape(bracket), f"(?={MARK}*+(?:{rest}))"
+        self._bracket = bracket
+        self._any = re.compile(opening + ahead, re.I)
+        self._marked = re.compile(opening + MARK + ahead, re.I)
+
+    def mark(self, value: Any) -> Any:
+        return _in_strings(value, lambda text: self._any.sub(self._bracket + MARK, text))
+
+    def unmark(self, value: Any) -> Any:
+        return _in_strings(value, lambda text: self._marked.sub(self._bracket, text))
+
+
+def _in_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of JSON data with each string changed. A loop, since a model chooses the depth."""
+    holder = [value]
+    waiting: list[tuple[Any, Any]] = [(holder, 0)]
+    while waiting:
+        parent, key = waiting.pop()
+        node = parent[key]
+        if isinstance(node, str):
+            parent[key] = change(node)
+        elif isinstance(node, list):
+            parent[key] = copy = list(node)
+            waiting += [(copy, place) for place in range(len(copy))]
+        elif isinstance(node, dict):
+            parent[key] = fields = {change(name): item for name, item in node.items()}
+            waiting += [(fields, name) for name in fields]
+    return holder[0]
 
 
 @dataclass(slots=True)
@@ -23,7 +63,6 @@ class _Encoded:
     """What was made of a conversation's last request. The next one reuses the same objects."""
 
     system: str
-    schemas: dict[str, Schema]
     originals: list[Message] = field(default_factory=list)
     rewritten: list[Message] = field(default_factory=list)
 
@@ -37,7 +76,7 @@ class TextStrategy(Strategy):
     reminder = ""
     """Follows the results of a reply that had an unreadable call."""
     quoting: Quoting | None = None
-    """What, in the text of a user or a tool, would pass for a call or a result."""
+    """Marks the text of a user or a tool that would pass for a call or a result."""
 
     def instructions(self, tools: Sequence[ToolSpec]) -> str:
         """System text that lists the tools and says how to call them."""
@@ -59,7 +98,7 @@ class TextStrategy(Strategy):
         encoded = self._encoded(request)
         messages = list(encoded.rewritten)
         if request.forced_tool:
-            # Last, where it leaves the cached prefix alone.
+            # The order to call goes last, where it leaves the cached prefix alone.
             messages.append(Message("user", f"Call the tool {request.forced_tool} now."))
         return replace(
             request,
@@ -118,25 +157,24 @@ class TextStrategy(Strategy):
         return replace(message, content=_merged(parts))
 
     def _encoded(self, request: Request) -> _Encoded:
-        def begin() -> _Encoded:
-            schemas = {tool.name: tool.parameters for tool in request.tools}
-            return _Encoded(self.system_text(request), schemas)
-
         basis = (request.system, request.tools, request.output_schema)
-        encoded = remembered(request, self, basis, begin)
+        encoded = remembered(request, self, basis, lambda: _Encoded(self.system_text(request)))
         messages = list(request.messages)
         kept = len(encoded.originals)
         if messages[:kept] != encoded.originals:
             pairs = enumerate(zip(messages, encoded.originals, strict=False))
             kept = next((place for place, (new, old) in pairs if new != old), len(messages))
+        schemas = ToolSet.of(request.tools).schemas
         encoded.rewritten[kept:] = [
-            self._rewritten_at(place, messages, encoded) for place in range(kept, len(messages))
+            self._rewritten_at(place, messages, schemas) for place in range(kept, len(messages))
         ]
         encoded.originals = messages
         return encoded
 
-    def _rewritten_at(self, place: int, messages: list[Message], encoded: _Encoded) -> Message:
-        message = self.rewrite(messages[place], encoded.schemas)
+    def _rewritten_at(
+        self, place: int, messages: list[Message], schemas: dict[str, Schema]
+    ) -> Message:
+        message = self.rewrite(messages[place], schemas)
         is_written_result = place and messages[place].role == "tool" and message.role == "user"
         if is_written_result and self.reminder and any(map(_garbled, messages[place - 1].parts)):
             return Message("user", _merged((*message.parts, Text(f"\n{self.reminder}"))))

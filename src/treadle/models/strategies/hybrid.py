@@ -7,11 +7,11 @@ from msgspec.structs import replace
 from treadle.models.arguments import holds
 from treadle.models.history import readable
 from treadle.models.request import Request
-from treadle.models.strategies.base import Reader
+from treadle.models.schemas import Schema
+from treadle.models.strategies import Reader
 from treadle.models.strategies.markup import MarkupReader
+from treadle.models.strategies.parameters import parameter_types, read_value
 from treadle.models.strategies.scanner import ID_PREFIX, Piece
-from treadle.models.strategies.schemas import Schema, parameter_types
-from treadle.models.strategies.values import read_value
 from treadle.models.strategies.xml import XML
 from treadle.types.live import Emit
 from treadle.types.messages import Message, Part, ToolCall, ToolResult

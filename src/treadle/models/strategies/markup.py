@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from treadle.models.history import ONE_OFF
 from treadle.models.request import Request
-from treadle.models.strategies.base import Reader
-from treadle.models.strategies.history import TextStrategy
+from treadle.models.strategies import Reader
+from treadle.models.strategies.history import Quoting, TextStrategy
 from treadle.models.strategies.prose import as_json
-from treadle.models.strategies.quoting import Quoting
 from treadle.models.strategies.scanner import Opened, Piece, Scanner
+from treadle.models.toolset import ToolSet
 from treadle.types.live import (
     ArgumentsDelta,
     BlockEnd,
@@ -43,7 +43,7 @@ class MarkupReader(Reader):
         quoting: Quoting | None = None,
     ) -> None:
         super().__init__(emit)
-        self.schemas = {tool.name: tool.parameters for tool in request.tools}
+        self.schemas = ToolSet.of(request.tools).schemas
         self._scanner = scanner
         self._quoting = quoting
         self._forced = request.forced_tool is not None

@@ -4,13 +4,18 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from treadle.models.schemas import Schema
+from treadle.models.strategies.history import Quoting
 from treadle.models.strategies.markup import MarkupStrategy
-from treadle.models.strategies.openings import MixedScanner, Openings
+from treadle.models.strategies.parameters import (
+    declarations,
+    parameter_types,
+    read_value,
+    reads_as_itself,
+    unquoted,
+)
 from treadle.models.strategies.prose import as_json, describe_tools
-from treadle.models.strategies.quoting import Quoting
-from treadle.models.strategies.scanner import Reading
-from treadle.models.strategies.schemas import Schema, declarations, parameter_types
-from treadle.models.strategies.values import read_value, reads_as_itself, unquoted
+from treadle.models.strategies.scanner import MixedScanner, Openings, Reading
 from treadle.types.messages import ToolCall, ToolResult
 from treadle.types.settings import ToolSpec
 

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from treadle.models.request import Request
-from treadle.models.strategies.base import Strategy, remembered
+from treadle.models.strategies import Strategy, remembered
 from treadle.models.strategies.prose import describe_tools
 
 WEIGHING = """\

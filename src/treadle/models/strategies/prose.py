@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from treadle.models.offers import once_an_offer
-from treadle.models.schemas import choices
-from treadle.models.strategies.schemas import Schema, branches, types_of
+from treadle.models.schemas import Schema, choices
+from treadle.models.strategies.parameters import branches, types_of
+from treadle.models.toolset import ToolSet
 from treadle.types.settings import ToolSpec
 
 _NOTED = {
@@ -41,9 +41,12 @@ def as_json(value: Any) -> str:
     return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
 
 
-@once_an_offer
 def describe_tools(tools: Sequence[ToolSpec]) -> str:
     """A paragraph for each tool, with a line for each parameter."""
+    return ToolSet.of(tools).derived(_paragraphs)
+
+
+def _paragraphs(tools: Sequence[ToolSpec]) -> str:
     return "\n\n".join(
         "\n".join([_joined(tool.name, tool.description), *_lines(parameters_of(tool))])
         for tool in tools

@@ -9,14 +9,13 @@ from html import escape, unescape
 from typing import Any
 
 from treadle.models.arguments import read_arguments
-from treadle.models.offers import once_an_offer
+from treadle.models.schemas import Schema
+from treadle.models.strategies.history import Quoting
 from treadle.models.strategies.markup import MarkupStrategy
-from treadle.models.strategies.openings import MixedScanner, Openings
+from treadle.models.strategies.parameters import parameter_types, read_value, reads_as_itself
 from treadle.models.strategies.prose import Parameter, as_json, parameters_of
-from treadle.models.strategies.quoting import Quoting
-from treadle.models.strategies.scanner import LABELS, Reading
-from treadle.models.strategies.schemas import Schema, parameter_types
-from treadle.models.strategies.values import read_value, reads_as_itself
+from treadle.models.strategies.scanner import LABELS, MixedScanner, Openings, Reading
+from treadle.models.toolset import ToolSet
 from treadle.types.messages import ToolCall, ToolResult
 from treadle.types.settings import ToolSpec
 
@@ -130,7 +129,8 @@ class XML(MarkupStrategy):
     reminder = "Write each argument once, in a parameter element, with nothing between them."
 
     def instructions(self, tools: Sequence[ToolSpec]) -> str:
-        return f"You have these tools:\n{_declared(tools)}\n\n{self.invitation}\n{HOW_TO_CALL}"
+        declared = ToolSet.of(tools).derived(_declared)
+        return f"You have these tools:\n{declared}\n\n{self.invitation}\n{HOW_TO_CALL}"
 
     def write_call(self, call: ToolCall, schema: Schema) -> str:
         lines = [f'<tool_call name="{escape(call.name)}">']
@@ -144,7 +144,6 @@ class XML(MarkupStrategy):
         return f'<tool_result name="{escape(result.name)}"{error}>\n', "\n</tool_result>"
 
 
-@once_an_offer
 def _declared(tools: Sequence[ToolSpec]) -> str:
     lines = ["<tools>"]
     for tool in tools:

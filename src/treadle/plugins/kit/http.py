@@ -16,7 +16,7 @@ async def http_request(method: str, url: str, **options: Any) -> AsyncIterator["
     """
     from yarl import URL
 
-    from treadle.models.pool import current_pool, tls_context
+    from treadle.models.http.pool import current_pool, tls_context
 
     pool = current_pool()
     route = {"proxy": pool.proxy_for(URL(url)), "ssl": tls_context(None)}

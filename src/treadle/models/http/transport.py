@@ -2,19 +2,20 @@
 
 import re
 from codecs import BOM_UTF8
+from collections.abc import AsyncIterator
 
 import aiohttp
-from aiohttp.abc import AbstractStreamWriter
 from msgspec import DecodeError
 from yarl import URL
 
 from treadle.concurrency.deadline import Deadline
 from treadle.errors import ModelError
-from treadle.models.encoding import Piece
 from treadle.models.failures import failure, unreadable
-from treadle.models.pool import current_pool, proxy_url, tls_context
-from treadle.models.protocols.base import Parser
-from treadle.models.sse import EventSplitter
+from treadle.models.http.body import Body
+from treadle.models.http.framing import EventSplitter, Framing
+from treadle.models.http.pool import current_pool, proxy_url, tls_context
+from treadle.models.options import EndpointOptions
+from treadle.models.protocols.base import Parser, WireProtocol
 
 MAX_ERROR_BYTES = 1 << 18
 LINGER = 0.5
@@ -29,22 +30,13 @@ _SURROGATE = re.compile(
 class Route:
     """Where requests go, and on what terms."""
 
-    def __init__(
-        self,
-        url: str,
-        headers: dict[str, str],
-        *,
-        stall_timeout: float,
-        max_bytes: int,
-        proxy: str | None,
-        ca_file: str | None,
-    ) -> None:
+    def __init__(self, url: str, protocol: WireProtocol, options: EndpointOptions) -> None:
         self.url = URL(url)
-        self.headers = headers
-        self.stall_timeout = stall_timeout
-        self.max_bytes = max_bytes
-        self.proxy = proxy and proxy_url(proxy)
-        self.tls = tls_context(ca_file) if self.url.scheme == "https" else True
+        self.protocol = protocol
+        self.stall_timeout = options["stall_timeout"]
+        self.max_bytes = options["max_reply_bytes"]
+        self.proxy = (proxy := options.get("proxy")) and proxy_url(proxy)
+        self.tls = tls_context(options.get("ca_file")) if self.url.scheme == "https" else True
 
     def exchange(self, parser: Parser) -> "Exchange":
         return Exchange(self, parser)
@@ -58,7 +50,10 @@ class Exchange:
         self.parser = parser
         self._half_pair = b""
 
-    async def run(self, body: list[Piece]) -> None:
+    async def run(self, headers: dict[str, str], body: Body) -> None:
+        data: object = body[0]
+        if len(body) > 1 or len(body[0]) >= _SLICE:
+            data, headers = _slices(body), headers | {"Content-Length": str(sum(map(len, body)))}
         route, pool = self.route, current_pool()
         self._now = pool.loop.time
         pool.users.add(route)
@@ -67,8 +62,8 @@ class Exchange:
             with Deadline(pool.loop, route.stall_timeout) as self._deadline:
                 response = await pool.http.post(
                     route.url,
-                    data=body[0] if len(body) == 1 and len(body[0]) < _SLICE else _Large(body),
-                    headers=route.headers,
+                    data=data,
+                    headers=headers,
                     allow_redirects=False,
                     proxy=route.proxy or pool.proxy_for(route.url),
                     ssl=route.tls,
@@ -118,24 +113,25 @@ class Exchange:
             raise failure(await _read_up_to(content, MAX_ERROR_BYTES), status, response.headers)
         if (response.content_length or 0) > self.route.max_bytes:
             raise self._too_large()
-        # The body shows what it is: content types are often wrong, and some ignore `stream`.
         start = b""
-        while BOM_UTF8.startswith(start) and (chunk := await content.readany()):
-            start = (start + chunk).removeprefix(BOM_UTF8).lstrip()
-        if start[:1] in (b"{", b"[", b"<"):
-            body = start + await _read_up_to(content, self.route.max_bytes)
-            if len(body) > self.route.max_bytes:
-                raise self._too_large()
-            self._read_whole(body)
-        else:
-            await self._read_stream(content, start)
+        if framing := self.route.protocol.framing(response.headers.get("Content-Type", "")):
+            await self._read_stream(content, await content.readany(), framing)
+        else:  # The body shows what it is: content types are often wrong, and some ignore `stream`.
+            while BOM_UTF8.startswith(start) and (chunk := await content.readany()):
+                start = (start + chunk).removeprefix(BOM_UTF8).lstrip()
+            if start[:1] in (b"{", b"[", b"<"):
+                self._read_whole(start + await _read_up_to(content, self.route.max_bytes))
+            else:
+                await self._read_stream(content, start, EventSplitter())
         if not self.parser.complete:
             if start and not re.match(rb"data|event|id|retry|:", start) and len(start) > 4:
                 raise failure(start)
             raise ModelError("The reply ended before it was complete.", retryable=True)
 
-    async def _read_stream(self, content: aiohttp.StreamReader, chunk: bytes) -> None:
-        parser, splitter = self.parser, EventSplitter()
+    async def _read_stream(
+        self, content: aiohttp.StreamReader, chunk: bytes, splitter: Framing
+    ) -> None:
+        parser = self.parser
         take, deadline = parser.event, self._deadline
         now, patience, room = self._now, self.route.stall_timeout, self.route.max_bytes
         while True:
@@ -185,6 +181,8 @@ class Exchange:
                 parser.event(event)
 
     def _read_whole(self, body: bytes) -> None:
+        if len(body) > self.route.max_bytes:
+            raise self._too_large()
         try:
             try:
                 reply = self.parser.decode_whole(body)
@@ -218,23 +216,12 @@ class Exchange:
         return ModelError(f"The reply is over {limit:,} bytes. Raise max_reply_bytes to allow it.")
 
 
-class _Large(aiohttp.Payload):
-    """Sent in slices that copy nothing. aiohttp warns about large bytes, and copies a BytesIO."""
-
-    _autoclose = True
-
-    def __init__(self, body: list[Piece]) -> None:
-        super().__init__(body)
-        self._size = sum(map(len, body))
-
-    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
-        return b"".join(self._value).decode(encoding, errors)
-
-    async def write(self, writer: AbstractStreamWriter) -> None:
-        for piece in self._value:
-            view = memoryview(piece)
-            for at in range(0, len(view), _SLICE):
-                await writer.write(view[at : at + _SLICE])
+async def _slices(body: Body) -> AsyncIterator[memoryview]:
+    """A large body, with no copy made. aiohttp warns about large bytes, and copies a BytesIO."""
+    for piece in body:
+        view = memoryview(piece)
+        for at in range(0, len(view), _SLICE):
+            yield view[at : at + _SLICE]
 
 
 async def _read_up_to(content: aiohttp.StreamReader, limit: int) -> bytes:

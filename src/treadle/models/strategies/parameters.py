@@ -1,17 +1,53 @@
-"""Arguments that are written as bare text, and typed by their schema."""
+"""The types of a tool's parameters, and how arguments that are written as bare text get them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 
 from treadle.models.arguments import read_arguments
-from treadle.models.schemas import JSON_TYPES
+from treadle.models.schemas import JSON_TYPES, Schema, choices, resolve_ref
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _NOT_JSON = object()
 _WORD_LIST = re.compile(r"\[\s*+[^\W\d][\w .-]*+(,\s*+[^\W\d][\w .-]*+)*+\]")
+
+
+def branches(schema: Any, root: Schema, seen: set[int] | None = None) -> Iterator[Schema]:
+    """The schema and all that it refers to or combines, each once."""
+    seen = set() if seen is None else seen
+    waiting = [schema]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, dict) and id(node) not in seen:
+            seen.add(id(node))
+            yield node
+            for keyword in ("allOf", "oneOf", "anyOf"):
+                if keyword in node:
+                    waiting += reversed(node[keyword])
+            if "$ref" in node:
+                waiting.append(resolve_ref(root, str(node["$ref"])))
+
+
+def types_of(schema: Any, root: Schema) -> list[str]:
+    """The JSON types that a schema allows. An empty list means any."""
+    found: list[str] = []
+    for node in branches(schema, root):
+        named = node.get("type") or [JSON_TYPES.get(type(v), "string") for v in choices(node)]
+        found += [named] if isinstance(named, str) else named
+    return list(dict.fromkeys(found))
+
+
+def declarations(root: Schema, name: str) -> list[Any]:
+    """The schemas that the branches of the root give to one argument."""
+    nodes = list(branches(root, root))
+    named = [node["properties"][name] for node in nodes if name in node.get("properties", ())]
+    return named or [n["additionalProperties"] for n in nodes if "additionalProperties" in n]
+
+
+def parameter_types(root: Schema, name: str) -> list[str]:
+    return types_of({"anyOf": declarations(root, name)}, root)
 
 
 def read_value(text: str, types: Sequence[str], *, verbatim: bool = False) -> Any:

@@ -1,16 +1,29 @@
-"""Server-sent events, from bytes that may be cut anywhere."""
+"""Cutting a response into events, from bytes that may arrive in any pieces."""
+
+from abc import ABC, abstractmethod
 
 
-class EventSplitter:
-    """Gives the data of each event. Only CR and LF end a line: U+2028 is text."""
+class Framing(ABC):
+    """Cuts one response into events. It raises `ModelError` for a frame that is damaged."""
 
-    __slots__ = ("_after_cr", "_pending", "error")
+    error: bytes | None = None
+    """The data of an event that reports an error, once there has been one."""
+
+    @abstractmethod
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """The JSON of each event that `chunk` completes."""
+
+    def flush(self) -> list[bytes]:
+        """The events that the end of the response completes."""
+        return []
+
+
+class EventSplitter(Framing):
+    """Server-sent events. Only CR and LF end a line: U+2028 is text."""
 
     def __init__(self) -> None:
         self._pending: list[bytes] = []
         self._after_cr = False
-        self.error: bytes | None = None
-        """The data of an event that is named `error`, once there has been one."""
 
     def feed(self, chunk: bytes) -> list[bytes]:
         if self._after_cr or 13 in chunk:

@@ -4,13 +4,12 @@ from typing import Any
 
 import aiohttp
 
-from treadle.errors import ContextOverflow
-from treadle.models.backend import Attempt
-from treadle.models.encoding import to_json
-from treadle.models.endpoint import Endpoint
-from treadle.models.pool import current_pool
-from treadle.models.request import Request
-from treadle.models.target import host_of
+from treadle.errors import ContextOverflow, ModelError
+from treadle.models.arguments import to_json
+from treadle.models.http.endpoint import Endpoint
+from treadle.models.http.pool import current_pool
+from treadle.models.providers.target import host_of
+from treadle.models.request import Attempt, Request
 from treadle.types.messages import Text, ToolCall, ToolResult
 
 _CHARACTERS_A_TOKEN = 5  # Generous: what is refused would all but surely have been cut.
@@ -23,10 +22,10 @@ class OllamaEndpoint(Endpoint):
 
     async def begin(self, request: Request, native: Request) -> Attempt:
         attempt = await super().begin(request, native)
-        is_hosted = host_of(self.target.base_url) == "ollama.com"  # It serves whole windows.
-        if not (self._asked or self.options.context_window or is_hosted):
+        is_hosted = host_of(self.target.base_url) == "ollama.com"  # That host cuts nothing.
+        if not (self._asked or self.options.get("context_window") or is_hosted):
             await self._ask_window()
-        window = self.options.context_window or self.context_window
+        window = self.options.get("context_window") or self.context_window
         if window and _characters(request) > window * _CHARACTERS_A_TOKEN:
             raise ContextOverflow(
                 f"Ollama would cut this request: its maximum context length is {window} tokens. "
@@ -35,12 +34,12 @@ class OllamaEndpoint(Endpoint):
         return attempt
 
     async def _ask_window(self) -> None:
-        try:
-            await self._call("POST", "generate", {"model": self.target.model})  # It only loads.
-            loaded = await self._call("GET", "ps", None)
+        try:  # With no prompt, `generate` only loads the model.
+            await self._call("POST", "generate", to_json({"model": self.target.model}))
+            loaded = await self._call("GET", "ps")
         except aiohttp.ClientResponseError as error:
             self._asked = error.status != 404  # The model may yet be pulled.
-        except (aiohttp.ClientError, TimeoutError, ValueError):
+        except (aiohttp.ClientError, ModelError, TimeoutError, ValueError):
             pass  # The request itself will say what is wrong.
         else:
             name, self._asked = self.target.model.lower(), True
@@ -48,15 +47,16 @@ class OllamaEndpoint(Endpoint):
                 if each.get("name", "").lower() in (name, f"{name}:latest"):
                     self.context_window = each.get("context_length")
 
-    async def _call(self, method: str, path: str, body: object) -> Any:
+    async def _call(self, method: str, path: str, body: bytes = b"") -> Any:
         route, pool = self._route, current_pool()
         assert route
         root = route.url.path.rpartition("/v1/")[0]
+        url = route.url.with_path(f"{root}/api/{path}", keep_query=True)
         async with pool.http.request(
             method,
-            route.url.with_path(f"{root}/api/{path}", keep_query=True),
-            json=body,
-            headers=route.headers,
+            url,
+            data=body or None,
+            headers=await self.signed_headers(method, str(url), [body]),
             allow_redirects=False,
             raise_for_status=True,
             proxy=route.proxy or pool.proxy_for(route.url),

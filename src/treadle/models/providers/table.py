@@ -1,60 +1,23 @@
 """Providers as data: where each one is, which key it takes, and its quirks."""
 
-import os
-import re
 from typing import Any
 
 from msgspec.structs import replace
 
-from treadle.models import thinking
-from treadle.models.quirks import Quirks, ThinkingFields
+from treadle.models.providers import thinking
+from treadle.models.providers.row import Provider, Quirks
+from treadle.models.providers.thinking import ThinkingFields, always, without
 from treadle.models.registry import Registry, Undo
-from treadle.models.thinking import always, without
-from treadle.types.data import Data
 from treadle.types.usage import Pricing
-
-
-class Provider(Data, frozen=True):
-    name: str
-    base_url: str = ""
-    key_variables: tuple[str, ...] = ()
-    """The first that is set gives the key."""
-    protocol: str = "openai-chat"
-    models: str = ""
-    """A pattern for the start of the model names that select this provider."""
-    default_model: str = ""
-    """Used when no model is named and this provider's key is set."""
-    hosts: str = ""
-    """A pattern for its hosts besides that of `base_url`."""
-    url_variable: str = ""
-    """Holds the address, where each customer has their own."""
-    key_header: str = ""
-    """In place of the protocol's own. `Authorization` gets `Bearer`."""
-    needs_key: bool = True
-    headers: dict[str, str] = {}  # noqa: RUF012
-    pricing: Pricing | None = None
-    quirks: Quirks = Quirks()
-    model_quirks: dict[str, dict[str, Any]] = {}  # noqa: RUF012
-    """Changes to `quirks`, in order, for the models whose names hold each pattern."""
-
-    def quirks_of(self, model: str) -> Quirks:
-        quirks = self.quirks
-        for pattern, changes in self.model_quirks.items():
-            if re.search(pattern, model, re.IGNORECASE):
-                quirks = replace(quirks, **changes)
-        return quirks
-
-    def key_from_environment(self) -> str:
-        keys = (os.environ.get(variable, "").strip() for variable in self.key_variables)
-        return next(filter(None, keys), "")
-
 
 _Changes = dict[str, dict[str, Any]]
 
 _CLAUDE_UNFORCED = r"claude-(fable|mythos|(opus|sonnet)-(5[-.][5-9]|[6-9]))"
 _CLAUDE_ALWAYS_THINKS = r"claude-(fable|mythos|opus-5[-.]5|(opus|sonnet)-(5[-.][6-9]|[6-9]))"
 _GPT_ALWAYS_THINKS = r"gpt-(6-astra|6\.1-sol|6\.[2-9]|[7-9])"
+_GPT_4: _Changes = {"gpt-4": {"encrypted_reasoning": False}}
 _GPT_REASONING: _Changes = {
+    **_GPT_4,
     r"^(gpt-[5-9]|o\d)": {
         "max_tokens_field": "max_completion_tokens",
         "sampling": "without_thinking",
@@ -144,6 +107,8 @@ _ROWS = (
         protocol="openai-responses",
         hosts=r"[\w-]+\.(openai|cognitiveservices|services\.ai)\.azure\.com",
         url_variable="AZURE_OPENAI_ENDPOINT",
+        default_path="/openai/v1",
+        chat_urls="/deployments/",
         key_header="api-key",
         quirks=_OPENAI,
         model_quirks=_GPT_MODELS,
@@ -155,7 +120,8 @@ _ROWS = (
         protocol="gemini",
         models="gemini-",
         default_model="gemini-flash-latest",
-        quirks=Quirks(structured_output="always"),
+        chat_urls="beta/openai",
+        quirks=Quirks(structured_output="always", signed_calls=True),
         model_quirks={
             r"gemini-2": {"thinking": thinking.GEMINI_BUDGET, "structured_output": "without_tools"},
             r"gemini-2\.5-pro": {"thinking": always(thinking.GEMINI_BUDGET)},
@@ -208,6 +174,7 @@ _ROWS = (
             reports_cost=True,
         ),
         model_quirks={
+            **_GPT_4,
             r"^openai/": {"structured_output": "always"},
             r"^(anthropic|qwen)/": {"cache_marks": True, "forced_tool": "without_thinking"},
             r"^moonshotai/": {"strict_types": True},
@@ -326,7 +293,7 @@ _ROWS = (
         protocol="openai-responses",
         models="grok-",
         default_model="grok-4.7",
-        quirks=Quirks(structured_output="always", reports_cost=True),
+        quirks=Quirks(structured_output="always", reports_cost=True, search_sources=False),
         model_quirks={
             r"grok-4\.[56]": {"thinking": always(without(thinking.GPT, "xhigh", "max"))},
             r"grok-(4\.[7-9]|[5-9])": {"thinking": always(without(thinking.GPT, "max"))},
@@ -338,6 +305,7 @@ _ROWS = (
         ("OLLAMA_API_KEY",),
         hosts=r"127\.0\.0\.1:11434|ollama\.com",
         needs_key=False,
+        endpoint="treadle.models.http.ollama:OllamaEndpoint",
         quirks=Quirks(forced_tool="never", web_search_fields=None),
     ),
     Provider(
@@ -355,6 +323,8 @@ _ROWS = (
         "local",
         needs_key=False,
         headers=_ONE_USE,
+        needs_model=False,
+        endpoint="treadle.models.local.server:LocalEndpoint",
         pricing=Pricing(0, 0),
         quirks=replace(_SELF_HOSTED, native_tools=False, forced_tool="never"),
     ),

@@ -7,8 +7,8 @@ from urllib.parse import unquote, urlsplit
 from msgspec.structs import replace
 
 from treadle.errors import ConfigError, unknown_name
-from treadle.models.providers import PROVIDERS, UNLISTED, Provider, provider_named
-from treadle.models.quirks import Quirks
+from treadle.models.protocols import check_protocol
+from treadle.models.providers import PROVIDERS, UNLISTED, Provider, Quirks, provider_named
 from treadle.types.data import Data
 
 SECRET_NAME = re.compile("auth|key|token|secret|cookie|passw|sig|credential|^code=", re.IGNORECASE)
@@ -18,6 +18,8 @@ _MAKERS = {"anthropic": "anthropic", "gemini": "gemini", "openai-responses": "op
 
 
 class Target(Data, frozen=True):
+    """One model, at the place that serves it."""
+
     model: str
     """The name that the provider knows."""
     provider: Provider
@@ -37,18 +39,23 @@ def find_target(name: str, provider: str | None, protocol: str | None, url: str 
         row, name = prefixed, rest
     if url:
         _check_url(url, "base_url")
+    if not (name or row or url):
+        raise ConfigError(
+            "No model is named. Name one, set TREADLE_MODEL, set a key such as ANTHROPIC_API_KEY "
+            "or OPENAI_API_KEY, or install treadle[local] for a small model that runs on this "
+            "machine."
+        )
     row = row or (_provider_at(url) if url else _provider_of(name))
-    if not name and row.name != "local" and not (name := row.default_model):
+    if not name and row.needs_model and not (name := row.default_model):
         raise ConfigError(f"No model is named. Write '{row.name or 'PROVIDER'}:MODEL'.")
     if not url and (url := os.environ.get(row.url_variable, "").strip()):
         _check_url(url, row.url_variable)
     url = url or row.base_url
-    if row.name == "azure" and url and not urlsplit(url).path.strip("/"):
-        url = urlsplit(url)._replace(path="/openai/v1").geturl()
-    if not protocol:  # Gemini's Chat endpoint, and Azure's by deployment, show in the path.
-        is_chat = row.name in ("gemini", "azure") and re.search(r"beta/openai|/deployments/", url)
-        protocol = "openai-chat" if is_chat else row.protocol
-    protocol = protocol.lower()
+    if row.default_path and url and not urlsplit(url).path.strip("/"):
+        url = urlsplit(url)._replace(path=row.default_path).geturl()
+    is_chat = row.chat_urls and re.search(row.chat_urls, url)
+    protocol = protocol.lower() if protocol else "openai-chat" if is_chat else row.protocol
+    check_protocol(protocol)
     origin = f"{protocol} {row.name or host_of(url)} {name}"
     quirks = row.quirks_of(name)
     if row is UNLISTED and (maker := _MAKERS.get(protocol)):

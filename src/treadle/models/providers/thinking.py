@@ -1,12 +1,65 @@
 """What the one `thinking` setting means to each family of models."""
 
-from typing import Any
+from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from treadle.models.quirks import ThinkingFields
+from treadle.errors import ConfigError, unknown_name
+from treadle.types.data import Data
+from treadle.types.settings import Effort, Thinking
 
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "max": 24576}
+EFFORTS: tuple[str, ...] = get_args(Effort)
+_LEVELS = ("off", "on", *EFFORTS)
+
+
+def thinking_level(thinking: Thinking | None) -> str | None:
+    """`"off"`, `"on"`, an effort, or `None` if it is not set."""
+    if isinstance(thinking, bool):
+        return "on" if thinking else "off"
+    if thinking is None or thinking in _LEVELS:
+        return thinking
+    raise ConfigError(unknown_name("thinking level", str(thinking), _LEVELS))
+
+
+def merged(body: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    """Lay `fields` over `body`, object by object. `None` removes a field, and `tools` add up."""
+    result = dict(body)
+    for key, value in fields.items():
+        if value is None:
+            result.pop(key, None)
+        elif isinstance(value, dict) and isinstance(result.get(key), dict):
+            result[key] = merged(result[key], value)
+        elif key == "tools" and key in result:
+            result[key] = [*result[key], *value]
+        else:
+            result[key] = value
+    return result
+
+
+class ThinkingFields(Data, frozen=True, kw_only=True):
+    """What the one `thinking` setting adds to a request's body."""
+
+    on: dict[str, Any] = {}  # noqa: RUF012
+    off: dict[str, Any] = {}  # noqa: RUF012
+    effort: str = ""
+    """The dotted path of the field that takes an effort, which is sent along with `on`."""
+    efforts: dict[str, Any] = {}  # noqa: RUF012
+    """The efforts that exist, and their values. Any other becomes the next one up."""
+
+    def fields(self, level: str) -> dict[str, Any]:
+        if level == "off":
+            return self.off
+        if level == "on" or not self.effort:
+            return self.on
+        value: Any = level
+        if self.efforts:
+            rank = EFFORTS.index(level)
+            nearest = (*EFFORTS[rank:], *reversed(EFFORTS[:rank]))
+            value = next(self.efforts[name] for name in nearest if name in self.efforts)
+        for key in reversed(self.effort.split(".")):
+            value = {key: value}
+        return merged(self.on, value)
 
 
 def _efforts(*names: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import ssl
 import weakref
 from collections.abc import AsyncGenerator
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
@@ -19,9 +19,13 @@ from treadle.errors import ConfigError
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 _pools: dict[asyncio.AbstractEventLoop, "Pool"] = {}
 
-# asyncio asks for 256 KB at every read of a socket. glibc maps and unmaps a block that large
-# each time, until it has seen a larger one freed (M_MMAP_THRESHOLD in mallopt(3)).
-bytes(4 << 20)
+
+@cache
+def _keep_read_buffers_on_the_heap() -> None:
+    """asyncio asks for 256 KB at every read of a socket. glibc maps and unmaps a block that large
+    each time, until it has seen a larger one freed (M_MMAP_THRESHOLD in mallopt(3)).
+    """
+    bytes(4 << 20)
 
 
 class _Connector(aiohttp.TCPConnector):
@@ -31,6 +35,7 @@ class _Connector(aiohttp.TCPConnector):
 
 class Pool:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        _keep_read_buffers_on_the_heap()
         self.loop = loop
         self.http = aiohttp.ClientSession(
             connector=_Connector(limit=0, keepalive_timeout=50),
@@ -102,7 +107,7 @@ def _proxy_from_environment(url: URL) -> str | None:
 
 
 def proxy_url(proxy: str) -> str:
-    """No error quotes it, since it may hold a password."""
+    """The proxy as a URL. No error quotes it, since it may hold a password."""
     url = proxy.strip() if "://" in proxy else f"http://{proxy.strip()}"
     with suppress(ValueError):
         if URL(url).scheme in ("http", "https") and URL(url).host:
@@ -113,10 +118,10 @@ def proxy_url(proxy: str) -> str:
     )
 
 
-def tls_context(ca_file: str | None) -> ssl.SSLContext | bool:
+def tls_context(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext | bool:
     """The system's authorities, and those of `ca_file` or the usual variables."""
     path = ca_file or next(filter(None, map(os.environ.get, _CA_VARIABLES)), None)
-    return _trusting(path) if path else True
+    return _trusting(os.fspath(path)) if path else True
 
 
 @lru_cache(maxsize=16)

@@ -1,0 +1,1 @@
+"""Models behind HTTP. aiohttp is slow to import, so only a first request loads it."""

@@ -1,0 +1,40 @@
+"""A set of tools, and all that is worked out from it, once for all conversations."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, TypeVarTuple
+
+from treadle.models.schemas import wire_name
+from treadle.types.settings import ToolSpec
+
+T = TypeVar("T")
+Terms = TypeVarTuple("Terms")
+
+MAX_SETS = 256
+_sets: dict[int, "ToolSet"] = {}
+
+
+class ToolSet:
+    """The tools of a request. Protocols and strategies keep their forms of them in `derived`."""
+
+    def __init__(self, specs: tuple[ToolSpec, ...]) -> None:
+        self.specs = specs
+        self.schemas = {spec.name: spec.parameters for spec in specs}
+        self.real_names = {wire_name(spec.name): spec.name for spec in specs}
+        self._derived: dict[object, Any] = {}
+
+    @staticmethod
+    def of(specs: Sequence[ToolSpec]) -> "ToolSet":
+        """An agent gives one tuple to all its conversations, so the tuple's identity is the key."""
+        specs = tuple(specs)  # The set holds it, so no other tuple can take its id.
+        if (found := _sets.get(id(specs))) is None:
+            if len(_sets) >= MAX_SETS:
+                _sets.clear()
+            found = _sets[id(specs)] = ToolSet(specs)
+        return found
+
+    def derived(self, make: Callable[[Sequence[ToolSpec], *Terms], T], *terms: *Terms) -> T:
+        """The result of `make(specs, *terms)`, which is called only the first time."""
+        if (key := (make, terms)) not in self._derived:
+            self._derived[key] = make(self.specs, *terms)
+        made: T = self._derived[key]
+        return made
