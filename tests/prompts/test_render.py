@@ -19,7 +19,8 @@ from treadle import (
     render,
     tool,
 )
-from treadle.prompts.render import render_instructions, user_message
+from treadle.prompts.messages import user_message
+from treadle.prompts.render import render_instructions
 
 
 def find_order(order_id: str) -> str:

@@ -126,7 +126,7 @@ async def test_an_approver_sees_the_request_and_nothing_else(serve, model, refun
 
 @pytest.mark.parametrize("protocol", ["own", "ag-ui"])
 async def test_a_stream_ends_when_its_user_is_signed_out(serve, monkeypatch, protocol):
-    monkeypatch.setattr("treadle.web.site._RECHECK_SECONDS", 1)
+    monkeypatch.setattr("treadle.web.access._RECHECK_SECONDS", 1)
     users = [Principal("alice")]
     site = await serve(authenticate=lambda request: users[-1])
     request = ("GET", f"/sessions/{await site.alice.start()}/events")

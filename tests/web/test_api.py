@@ -1,6 +1,5 @@
 import asyncio
 import base64
-import math
 
 import pytest
 from fastapi import FastAPI
@@ -11,7 +10,6 @@ from tests.support.waiting import until
 from tests.web.hosting import Puppet, User, by_bearer, hosted
 from treadle import Agent, File, Image, Prompt, StoreError, System, ToolCall
 from treadle.web import create_app
-from treadle.web.markdown import Draft
 
 
 async def test_a_run_outlives_its_connection_and_a_client_catches_up(serve, model):
@@ -31,17 +29,17 @@ async def test_a_run_outlives_its_connection_and_a_client_catches_up(serve, mode
     assert (list(view.messages), view.texts, view.text) == ([2, 3], ["Two", "Second answer."], "")
 
 
-async def test_text_that_a_busy_server_left_plain_is_rendered_later(serve, model, monkeypatch):
-    monkeypatch.setattr(Draft, "_next_render", math.inf)
-    monkeypatch.setattr("treadle.web.sse._KEEP_ALIVE_SECONDS", 0.01)
+async def test_text_that_came_between_ticks_is_rendered_though_no_more_comes(
+    serve, model, monkeypatch
+):
+    monkeypatch.setattr("treadle.web.sse._KEEP_ALIVE_SECONDS", 600)
     site = await serve()
     async with site.alice.watch(await site.alice.start()) as view:
-        model.say("**Bold**")
+        model.say("Be ")
         await view.until(lambda: view.text)
-        assert "strong" not in view.received
-        Draft._next_render = 0
-        await view.until(lambda: "<strong>Bold" in view.received)
-    assert view.text == "**Bold**"
+        model.say("**bold**")
+        await view.until(lambda: "<strong>bold" in view.received)
+    assert view.text == "Be **bold**"
 
 
 async def test_a_resent_message_runs_once(serve, model):

@@ -44,11 +44,15 @@ def test_a_reference_cannot_multiply_its_address_without_bound():
     assert "href" in html and len(html) < 400_000
 
 
+@pytest.fixture(autouse=True)
+def no_wait_for_a_tick(monkeypatch):
+    monkeypatch.setattr("treadle.web.markdown._TICK_SECONDS", 0)
+
+
 def stream(text, size):
     """The HTML that a client ends up with, and the bytes that it was sent for that."""
     draft, settled, last, sent = Draft(), "", "", 0
     for at in range(0, len(text), size):
-        Draft._next_render = 0  # As on an idle server.
         if change := draft.add(text[at : at + size]):
             kept = last.encode("utf-16-le")[: 2 * change["keep"]].decode("utf-16-le")
             settled, last = settled + change["settled"], kept + change["open"]
@@ -59,16 +63,6 @@ def stream(text, size):
 @pytest.mark.parametrize("size", [1, 3, 7, 50])
 def test_a_streamed_reply_renders_as_the_whole_one_does(size):
     assert stream(SAMPLE, size)[0] == render(SAMPLE)
-
-
-def test_a_draft_can_be_finished_from_any_point():
-    draft, whole = Draft(), render(SAMPLE)
-    for at, character in enumerate(SAMPLE, 1):
-        Draft._next_render = 0
-        draft.add(character)
-        settled, rest = draft.finish(SAMPLE[at:])
-        assert settled + render(rest) == whole
-    assert len(rest) < len(SAMPLE) / 2
 
 
 @pytest.mark.parametrize(

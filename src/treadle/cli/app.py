@@ -10,7 +10,8 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from treadle.cli.exits import FAILED, INTERRUPTED, USAGE
+COMPLETED, FAILED, USAGE, WAITING, INTERRUPTED = 0, 1, 2, 3, 130
+"""The exit codes."""
 
 _COMMANDS = {
     "run": "Send an agent one message.",
@@ -46,7 +47,7 @@ def build_app(*, with_version: bool = True) -> App:
 
 def main() -> NoReturn:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:  # It is closed, as some schedulers leave it.
+        if getattr(sys, name) is None:  # Some schedulers leave a stream closed.
             setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
     if isinstance(sys.stdout, TextIOWrapper):
         # A pipe gets UTF-8, as it gives, on Windows too. A terminal may lack what a model writes.
@@ -55,11 +56,11 @@ def main() -> NoReturn:
     try:
         words = _with_dashes_as_text(_with_command(sys.argv[1:]))
         command = words[0] if words and words[0] in _COMMANDS else None
-        _import_for_good(command)
+        _import_frozen(command)
         # cyclopts takes --version anywhere, but after a command it may be a tool's parameter.
         code = build_app(with_version=not command)(words)
         sys.stdout.flush()
-    except CycloptsError:  # It has been printed.
+    except CycloptsError:  # cyclopts has printed the error.
         code = USAGE
     except KeyboardInterrupt:
         code = INTERRUPTED
@@ -67,15 +68,15 @@ def main() -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = FAILED
     except Exception as error:
-        from treadle.cli.problems import report
+        from treadle.cli.stderr import report
 
         report(error)
         code = FAILED
     sys.exit(code)
 
 
-def _import_for_good(command: str | None) -> None:
-    """Libraries last as long as the process, so the collector need not walk them, or at exit."""
+def _import_frozen(command: str | None) -> None:
+    """Import a command and freeze its libraries, so that the collector never walks them."""
     gc.disable()
     try:
         if command:

@@ -5,12 +5,16 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from treadle.cli import exits
+from treadle.cli.app import COMPLETED
 from treadle.cli.options import user
-from treadle.cli.stored import AS_BEFORE, HERE, GoingOn, Where
-from treadle.cli.tables import AsJson, print_json, print_table, when
-from treadle.cli.text import call_line, visible
-from treadle.cli.turns import Output
+from treadle.cli.saved_sessions import (
+    NO_RESUME_OPTIONS,
+    NO_STORE_OPTIONS,
+    ResumeOptions,
+    StoreOptions,
+)
+from treadle.cli.text import AsJson, call_line, print_json, print_table, visible, when
+from treadle.cli.turns import TurnPrinter
 from treadle.errors import ApprovalClosed
 from treadle.sessions import pending_requests
 
@@ -25,7 +29,7 @@ RecordOnly = Annotated[
 
 
 @approvals.command(name="list")
-async def list_requests(*, json: AsJson = False, where: Where = HERE) -> None:
+async def list_requests(*, json: AsJson = False, where: StoreOptions = NO_STORE_OPTIONS) -> None:
     """List the open requests, oldest first."""
     async with where.open() as stored:
         requests = await (stored.agent.pending() if where.agent else pending_requests(stored.store))
@@ -49,7 +53,12 @@ async def list_requests(*, json: AsJson = False, where: Where = HERE) -> None:
 
 @approvals.command
 async def approve(
-    id: str, /, *, by: By = None, record_only: RecordOnly = False, where: GoingOn = AS_BEFORE
+    id: str,
+    /,
+    *,
+    by: By = None,
+    record_only: RecordOnly = False,
+    where: ResumeOptions = NO_RESUME_OPTIONS,
 ) -> int:
     """Approve a request, and carry its turn on.
 
@@ -66,7 +75,7 @@ async def reject(
     *reason: str,
     by: By = None,
     record_only: RecordOnly = False,
-    where: GoingOn = AS_BEFORE,
+    where: ResumeOptions = NO_RESUME_OPTIONS,
 ) -> int:
     """Reject a request, and carry its turn on.
 
@@ -78,7 +87,7 @@ async def reject(
 
 
 async def _decide(
-    id: str, approved: bool, reason: str, by: str | None, record_only: bool, where: GoingOn
+    id: str, approved: bool, reason: str, by: str | None, record_only: bool, where: ResumeOptions
 ) -> int:
     async with where.open() as stored:
         request = next((it for it in await pending_requests(stored.store) if it.id == id), None)
@@ -90,7 +99,7 @@ async def _decide(
         if record_only:
             session = stored.agent.session(request.session)
             await session.decide(id, approved, by=by or user(), reason=reason)
-            return exits.COMPLETED
+            return COMPLETED
         async with where.session(stored, request.session) as session:
             await session.decide(id, approved, by=by or user(), reason=reason)
-            return await Output(stored.agent.store).finish(session, session.stream())
+            return await TurnPrinter(stored.agent.store).finish(session, session.stream())

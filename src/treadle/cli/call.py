@@ -7,13 +7,13 @@ from typing import Annotated, Any
 import msgspec
 from cyclopts import Parameter
 
-from treadle.cli import exits
-from treadle.cli.conversation import Flags, PrincipalId, Scopes
+from treadle.cli.app import COMPLETED
+from treadle.cli.conversation import PrincipalId, Scopes, SessionOptions
 from treadle.cli.launches import Launch
 from treadle.cli.options import AgentName, AgentOptions, StoreName
-from treadle.cli.problems import prints_to_stderr
+from treadle.cli.stderr import prints_to_stderr
 from treadle.cli.text import inert, tool_list
-from treadle.cli.turns import Output, print_outcome
+from treadle.cli.turns import TurnPrinter, print_outcome
 from treadle.errors import ConfigError, unknown_name
 from treadle.tools.schemas import Schema
 
@@ -40,7 +40,7 @@ async def call(
         tools = {each.name: each for each in await loaded.available_tools()}
         if tool is None:
             print(inert(tool_list(tools.values())))
-            return exits.COMPLETED
+            return COMPLETED
         if tool not in tools:
             raise ConfigError(unknown_name("tool", tool, tools))
         schema = tools[tool].spec.parameters
@@ -54,11 +54,11 @@ async def call(
                 )
         # A call that may have to wait for approval needs somewhere to wait.
         no_save = session is None and not tools[tool].approval
-        flags = Flags(session=session, no_save=no_save, principal=principal, scope=scope)
+        flags = SessionOptions(session=session, no_save=no_save, principal=principal, scope=scope)
         conversation = await flags.open(loaded, Launch.of(agent, options))
         conversation.check_principal([tools[tool]])
         conversation.remember()
-        output = Output(loaded.store if conversation.saved else None)
+        output = TurnPrinter(loaded.store if conversation.saved else None)
         with prints_to_stderr():
             result = await conversation.session.call(tool, given, surface="cli")
         while await output.decide(conversation.session, result):
@@ -70,7 +70,7 @@ async def call(
 
 
 def read_arguments(words: Sequence[str], schema: Schema) -> dict[str, Any]:
-    """Checking them is left to the pipeline."""
+    """A tool's arguments from the command line's words. The pipeline checks them."""
     fields: dict[str, Schema] = schema.get("properties", {})
     if len(words) == 1 and isinstance(whole := _json(words[0]), dict):
         first = next(iter(fields.values()), {})

@@ -3,13 +3,13 @@
 import sys
 from contextlib import suppress
 
-from treadle.cli import exits
-from treadle.cli.conversation import NO_FLAGS, Conversation, Flags
+from treadle.cli.app import COMPLETED
+from treadle.cli.conversation import NO_SESSION_OPTIONS, Conversation, SessionOptions
 from treadle.cli.inputs import piped_lines
 from treadle.cli.launches import Launch
 from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions
-from treadle.cli.slash import Commands, Leave
-from treadle.cli.turns import Output
+from treadle.cli.slash_commands import Commands, LeaveChat
+from treadle.cli.turns import TurnPrinter
 from treadle.runtime.host import resolved
 
 
@@ -17,7 +17,7 @@ async def chat(
     agent: AgentName = "assistant",
     /,
     *,
-    flags: Flags = NO_FLAGS,
+    flags: SessionOptions = NO_SESSION_OPTIONS,
     options: AgentOptions = NO_OPTIONS,
 ) -> int:
     """Talk with an agent."""
@@ -33,16 +33,16 @@ async def chat(
 
             await TerminalChat(conversation, await conversation.typed_before()).run()
         else:
-            with suppress(Leave):
+            with suppress(LeaveChat):
                 return await _piped(conversation)
     finally:
         await loaded.aclose(grace=0)
-    return exits.COMPLETED
+    return COMPLETED
 
 
 async def _piped(chat: Conversation) -> int:
     """Each line is a message or a command. It stops at the first turn that does not complete."""
-    output, code = Output(chat.agent.store if chat.saved else None), exits.COMPLETED
+    output, code = TurnPrinter(chat.agent.store if chat.saved else None), COMPLETED
 
     async def resume() -> None:
         nonlocal code
@@ -55,6 +55,6 @@ async def _piped(chat: Conversation) -> int:
         elif line:
             run = chat.session.stream(commands.message(line), **chat.flags.options)
             code = await output.finish(chat.session, run)
-        if code != exits.COMPLETED:
+        if code != COMPLETED:
             break
     return code

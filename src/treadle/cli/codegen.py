@@ -6,8 +6,8 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from treadle.agent.code import import_or_make
-from treadle.cli.exits import COMPLETED, FAILED
-from treadle.cli.problems import note
+from treadle.cli.app import COMPLETED, FAILED
+from treadle.cli.stderr import note
 from treadle.errors import ConfigError
 
 

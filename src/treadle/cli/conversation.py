@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from treadle.agent import Agent
 from treadle.cli.launches import Launch, Launches
-from treadle.cli.options import Filled, check_model_choice
-from treadle.cli.problems import note
+from treadle.cli.options import NotBlank, check_model_choice
+from treadle.cli.stderr import note
 from treadle.errors import ConfigError, StoreError
 from treadle.runtime import Session
 from treadle.runtime.options import Options
@@ -26,7 +26,7 @@ _RECALLED_CHARACTERS = 4000
 """A longer message was piped or pasted."""
 
 PrincipalId = Annotated[
-    Filled, Parameter(help="Act for this user, as an app's routes need. The session is theirs.")
+    NotBlank, Parameter(help="Act for this user, as an app's routes need. The session is theirs.")
 ]
 Scopes = Annotated[
     tuple[str, ...],
@@ -39,7 +39,7 @@ Scopes = Annotated[
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Flags:
+class SessionOptions:
     resume: Annotated[
         bool, Parameter(name=["--continue", "-c"], help="Go on with this agent's last session.")
     ] = False
@@ -98,7 +98,7 @@ class Flags:
         return None
 
 
-NO_FLAGS = Flags()
+NO_SESSION_OPTIONS = SessionOptions()
 
 
 @dataclass
@@ -106,14 +106,14 @@ class Conversation:
     agent: Agent[Any]
     session: Session[Any]
     launch: Launch
-    flags: Flags
+    flags: SessionOptions
 
     @property
     def saved(self) -> bool:
         return not self.flags.no_save and self.agent.store != "memory"
 
     def check_principal(self, tools: Iterable[Tool]) -> None:
-        """As the runtime would, but with the remedy in the command line's words."""
+        """Refuse a tool that needs a principal, with the remedy in the command line's words."""
         for tool in tools:
             if tool.needs_principal and not self.session.principal:
                 raise ConfigError(f"The tool {tool.name!r} acts for a user. Give --principal ID.")
@@ -138,7 +138,7 @@ class Conversation:
         return [text for text in typed if 0 < len(text) <= _RECALLED_CHARACTERS]
 
     def remember(self) -> None:
-        """Before each message, so that a turn that waits or crashes can be taken up again."""
+        """Save the launch before each message, so that a later command can carry the turn on."""
         if self.saved:
             Launches(self.agent.store).put(self.session.id, self.launch)
 
@@ -158,7 +158,7 @@ async def session_of(
 
 
 async def _last_session(agent: Agent[Any], launch: Launch, owner: str | None) -> str:
-    """Of those that were started from a terminal with this agent, in this folder if any was."""
+    """This agent's last session from a terminal, in this folder if there is one."""
     launches, elsewhere = Launches(agent.store), None
     for info in await agent.sessions():
         earlier = launches.get(info.id) if owner in (None, info.owner) else None

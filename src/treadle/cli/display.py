@@ -1,7 +1,11 @@
 """A session's events, as lines in a terminal."""
 
+import asyncio
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from rich.cells import cell_len, chop_cells
 from rich.console import Console, ConsoleOptions, Group, NewLine, RenderableType, RenderResult
 from rich.padding import Padding
 from rich.segment import Segment
@@ -9,11 +13,13 @@ from rich.text import Text
 
 from treadle import types as t
 from treadle.cli.blocks import Blocks
-from treadle.cli.request_view import request_view
-from treadle.cli.text import call_line, content_text, counted, inert, one_line
+from treadle.cli.text import as_json, call_line, content_text, counted, inert, one_line, visible
 
 RESULT_LINES = 5
 PREVIEW_LINES = 12
+FRAME = 0.1
+"""Seconds between two redraws."""
+_GUTTER = "  │ "
 
 
 def terminal(*, stderr: bool = False) -> Console:
@@ -57,7 +63,7 @@ class Display:
         self._held: list[str] = []
         self._streamed = {"text": 0, "reasoning": 0}
         self._calls: dict[str, t.ToolCall] = {}
-        """Those that have not been printed."""
+        """The calls that have not been printed."""
         self._last = ""
         """The kind of the last thing printed or, for a call, its id."""
         self._group = ""
@@ -131,7 +137,7 @@ class Display:
         self._print(Text.assemble(("› ", "bold green"), (text, "bold")), "said")
 
     def request(self, request: t.Pending, footer: str = "") -> None:
-        self._print(request_view(request, footer, self.console), "request")
+        self._print(_request_view(request, footer, self.console), "request")
 
     def catch_up(self) -> None:
         """Print the blocks that have waited for a frame."""
@@ -181,9 +187,11 @@ class Display:
             return Text(inert(text), "dim italic")
         if not self.console.is_terminal:
             return Text(inert(text))
-        from treadle.cli.markdown import Block  # Slow to import, and a pipe has no use for it.
+        from treadle.cli.markdown import (
+            MarkdownBlock,
+        )  # Slow to import, and a pipe has no use for it.
 
-        return Block(text)
+        return MarkdownBlock(text)
 
     def _replied(self, event: t.Replied) -> None:
         reply = event.reply
@@ -246,3 +254,67 @@ class Display:
         self._waiting.append(what)
         if not (self.framed and group == "block"):
             self.catch_up()
+
+
+def _request_view(request: t.Pending, footer: str, console: Console) -> Text:
+    """A request for approval. Nothing in it is shortened or hidden, since a person agrees to it."""
+    tool = visible(one_line(request.tool, 200))
+    reason = one_line(request.reason.removeprefix(f"{request.tool} "), 500)
+    lines = [Text(f"? {tool}", "bold yellow")]
+    lines[0].append(f" {reason}" if reason[:1].islower() else f": {reason}", "not bold")
+    width = console.width if console.is_terminal else None
+    for name, value in request.arguments.items():
+        lines += _argument(name if name.isidentifier() else as_json(name), value, width)
+    if width and len(lines) > console.height - 6:  # The question and the input need room too.
+        lines.append(Text(f"This call of {tool} has {len(lines):,} lines. Scroll up.", "bold red"))
+    lines += [Text(inert(footer))] * bool(footer)
+    return Text("\n").join(lines)
+
+
+def _argument(name: str, value: object, width: int | None) -> list[Text]:
+    """Each line of a value that takes several is marked, so none can pass for an argument."""
+    bare = isinstance(value, str) and value.strip() and ("\n" in value or value == value.strip())
+    rows = [
+        visible(row.expandtabs(4)) for row in str(value if bare else as_json(value)).split("\n")
+    ]
+    label = f"  {visible(name)}: "
+    if len(rows) == 1 and not (width and cell_len(label + rows[0]) > width):
+        return [Text.assemble((label, "yellow"), rows[0])]
+    lines = [Text(label.rstrip(), "yellow")]
+    for row in rows:
+        first, *rest = (chop_cells(row, max(width - len(_GUTTER), 2)) if width else [row]) or [""]
+        lines.append(Text.assemble((_GUTTER, "yellow"), first))
+        lines += [Text.assemble(("  ↪ ", "yellow"), piece) for piece in rest]
+    return lines
+
+
+@contextmanager
+def preview(display: Display) -> Iterator[None]:
+    """Keep the unfinished part of a reply, and a spinner, beneath what has been printed.
+
+    The event loop redraws them, since `Live`'s own thread would read the display as it changes.
+    """
+    from rich.live import Live  # Slow to import, and a pipe has no use for it.
+    from rich.spinner import Spinner
+
+    spinner = Spinner("dots", style="dim")
+    live = Live(
+        Group(display, spinner), console=display.console, auto_refresh=False, transient=True
+    )
+
+    async def redraw() -> None:
+        while True:
+            await asyncio.sleep(FRAME)
+            spinner.update(text=Text(one_line(display.doing, 60), "dim"))
+            display.catch_up()
+            live.refresh()
+
+    redrawing = asyncio.create_task(redraw())
+    display.framed = True
+    try:
+        with live:
+            yield
+    finally:
+        redrawing.cancel()
+        display.framed = False
+        display.catch_up()

@@ -8,7 +8,7 @@ from threading import Timer
 
 from msgspec.structs import replace
 
-from treadle.cli.problems import note
+from treadle.cli.stderr import note
 from treadle.errors import ConfigError
 from treadle.tools.calling import call_maybe_async
 from treadle.tools.results import media_in

@@ -51,7 +51,7 @@ class Launch(msgspec.Struct, frozen=True):
             agent.model = as_model(served_at(self.base_url, self.model or agent.model))
 
     def load(self, store: str, temporal: str | None) -> Agent[Any]:
-        """Its tools and modules may use relative paths, so this goes back to its folder."""
+        """Load the agent from the launch's folder, since its code may use relative paths."""
         try:
             os.chdir(self.folder)
         except OSError as error:
@@ -66,7 +66,7 @@ class Launch(msgspec.Struct, frozen=True):
 
 
 class Launches:
-    """Those of one store."""
+    """The launches of one store's sessions."""
 
     def __init__(self, store: object) -> None:
         self._store = absolute(store) if isinstance(store, str | os.PathLike) else ""
@@ -78,7 +78,7 @@ class Launches:
             return None
 
     def put(self, session: str, launch: Launch | None) -> None:
-        """With `None`, forget the session."""
+        """Keep a session's launch or, with `None`, forget it."""
         path = self._path(session)
         if launch is None:
             path.unlink(missing_ok=True)

@@ -34,8 +34,8 @@ class _Table(TableElement):
             yield table
 
 
-class Block(Markdown):
-    """In the terminal's own colours, with the address of each link in sight."""
+class MarkdownBlock(Markdown):
+    """Markdown in the terminal's own colours, with the address of each link in sight."""
 
     elements: ClassVar[dict[str, type[MarkdownElement]]] = Markdown.elements | {
         "heading_open": _Heading,
@@ -57,7 +57,7 @@ class Block(Markdown):
                 child.content = inert(child.content)  # The parser decodes `%1b` and `&#x202e;`.
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        """Without the padding that rich adds, which would be copied, and wrap on a resize."""
+        """Drop the padding that rich adds, which would be copied, and wrap on a resize."""
         padded: Any = super().__rich_console__(console, options)  # It yields only segments.
         lines = [_trimmed(line) for line in Segment.split_lines(padded)]
         filled = [place for place, line in enumerate(lines) if line] or [0]

@@ -5,7 +5,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from treadle.cli.launches import Launch, Launches
-from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions, Filled, user
+from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions, NotBlank, user
 from treadle.runtime import Host
 from treadle.types import Principal
 
@@ -14,7 +14,7 @@ async def mcp(
     agent: AgentName,
     /,
     *,
-    principal: Filled = None,
+    principal: NotBlank = None,
     scope: Annotated[tuple[str, ...], Parameter(show_default=False)] = ("tools:*",),
     options: AgentOptions = NO_OPTIONS,
 ) -> None:
@@ -30,7 +30,7 @@ async def mcp(
     launches = Launches(loaded.store)
 
     def remember(host: Host) -> None:
-        """So that `treadle approvals` finds the agent, and its folder."""
+        """Save the launch, so that `treadle approvals` finds the agent and its folder."""
         host.on_approval(lambda request: launches.put(request.session, launch))
 
     loaded.load(remember)

@@ -1,6 +1,6 @@
 """`treadle models`."""
 
-from treadle.cli.tables import AsJson, print_json, print_table
+from treadle.cli.text import AsJson, print_json, print_table
 from treadle.models import KnownModel, known_models
 
 

@@ -12,18 +12,18 @@ from cyclopts import Parameter
 
 from treadle.agent import Agent, load_agent
 from treadle.agent.places import data_folder, is_agent, named_agents
-from treadle.cli.problems import Warnings, note, prints_to_stderr
+from treadle.cli.stderr import Warnings, note, prints_to_stderr
 from treadle.errors import ConfigError
 from treadle.runtime.config import UNSHARED
 
 
 def _not_blank(_: object, value: str | None) -> None:
-    """As from `--store "$UNSET"`. The default in its place could be the wrong store or server."""
+    """Refuse `--store "$UNSET"`. The default in its place could be the wrong store or server."""
     if value is not None and not value.strip():
         raise ValueError("It is blank. Give a value, or leave the option out.")
 
 
-Filled = Annotated[str | None, Parameter(validator=_not_blank)]
+NotBlank = Annotated[str | None, Parameter(validator=_not_blank)]
 AgentName = Annotated[
     str,
     Parameter(
@@ -32,14 +32,18 @@ AgentName = Annotated[
         completer=lambda _: list(named_agents()),
     ),
 ]
-ModelName = Annotated[Filled, Parameter(alias="-m", help="Use this model in place of the agent's.")]
-BaseUrl = Annotated[Filled, Parameter(help="The model's server, such as http://localhost:8000/v1.")]
+ModelName = Annotated[
+    NotBlank, Parameter(alias="-m", help="Use this model in place of the agent's.")
+]
+BaseUrl = Annotated[
+    NotBlank, Parameter(help="The model's server, such as http://localhost:8000/v1.")
+]
 TemporalAddress = Annotated[
-    Filled,
+    NotBlank,
     Parameter(help="Hand turns to workers through Temporal at HOST:PORT. Or set TREADLE_TEMPORAL."),
 ]
 StoreName = Annotated[
-    Filled,
+    NotBlank,
     Parameter(
         help="Where sessions are kept: x.db, a folder ending in /, a postgresql:// URL or "
         "memory. By default the agent's own store, or one in your data folder."
@@ -92,7 +96,7 @@ NO_OPTIONS = AgentOptions()
 
 
 def check_model_choice(agent: Agent[Any], model: str | None, base_url: str | None) -> None:
-    """For a saved session, whose turns may run elsewhere."""
+    """Refuse a model for a saved session whose turns run on workers."""
     if agent.dispatcher and (model or base_url):
         raise ConfigError(
             "Workers use their own model. Give --model and --base-url to `treadle worker`."

@@ -5,11 +5,11 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from treadle.cli.conversation import NO_FLAGS, Flags
+from treadle.cli.conversation import NO_SESSION_OPTIONS, SessionOptions
 from treadle.cli.inputs import attachment, piped_text
 from treadle.cli.launches import Launch
 from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions
-from treadle.cli.turns import Output
+from treadle.cli.turns import TurnPrinter
 from treadle.errors import ConfigError
 from treadle.types import Text
 
@@ -21,7 +21,7 @@ async def run(
     attach: Annotated[tuple[Path, ...], Parameter(alias="-a", show_default=False)] = (),
     tool: str | None = None,
     json: bool = False,
-    flags: Flags = NO_FLAGS,
+    flags: SessionOptions = NO_SESSION_OPTIONS,
     options: AgentOptions = NO_OPTIONS,
 ) -> int:
     """Send an agent one message.
@@ -41,7 +41,7 @@ async def run(
         if not content:
             raise ConfigError(f"There is no message. Give one, or use `treadle chat {agent}`.")
         conversation.remember()
-        output = Output(loaded.store if conversation.saved else None, json=json)
+        output = TurnPrinter(loaded.store if conversation.saved else None, json=json)
         session, run_options = conversation.session, flags.options
         run_options["force_tool"] = tool
         return await output.finish(session, session.stream(content, **run_options))

@@ -22,13 +22,13 @@ from prompt_toolkit.patch_stdout import patch_stdout
 from prompt_toolkit.widgets import SearchToolbar
 from rich.console import Console, RenderableType
 
-from treadle.cli.preview import FRAME
+from treadle.cli.display import FRAME
 from treadle.cli.text import one_line
 
 _TOO_EARLY = "You typed this before the request was shown. Enter answers with it."
 
 
-class Owner(Protocol):
+class ScreenOwner(Protocol):
     """What the screen shows, and whom it tells."""
 
     def preview(self) -> RenderableType: ...
@@ -46,7 +46,7 @@ class Owner(Protocol):
 
 
 class Screen:
-    def __init__(self, owner: Owner, typed_before: list[str]) -> None:
+    def __init__(self, owner: ScreenOwner, typed_before: list[str]) -> None:
         self._owner = owner
         self._unprinted = StringIO()
         self.console = Console(
@@ -57,7 +57,7 @@ class Screen:
         self._drawn: str | None = None
         """The question that is on the screen."""
         self._answering: str | None = None
-        """The one that was there when the input was begun."""
+        """The question that was there when the input was begun."""
         self._begun = False
         self._hint = ""
         search = SearchToolbar(backward_search_prompt="search: ")
@@ -78,7 +78,7 @@ class Screen:
         )
 
     async def run(self) -> None:
-        """Until `app.exit`. What tools print meanwhile also goes above the input."""
+        """Run until `app.exit`. What tools print meanwhile also goes above the input."""
         self._print()
         try:
             with patch_stdout():
@@ -87,7 +87,7 @@ class Screen:
             self._print()
 
     def _print(self) -> None:
-        """Just before a redraw, so that a block leaves the preview and is printed in one frame."""
+        """Print just before a redraw, so that a block moves out of the preview in one frame."""
         self._drawn = self._owner.question()
         if self._hint == _TOO_EARLY:
             self._answering = self._drawn

@@ -12,12 +12,24 @@ from cyclopts import App, Parameter, validators
 from treadle import sessions as saved
 from treadle.cli.launches import store_flag
 from treadle.cli.options import user
-from treadle.cli.problems import note
-from treadle.cli.spending import charges_of, spending
-from treadle.cli.stored import AS_BEFORE, HERE, GoingOn, Where
-from treadle.cli.tables import AsJson, print_json, print_table, when, write_json
-from treadle.cli.text import call_line, counted, inert
-from treadle.cli.turns import Output
+from treadle.cli.saved_sessions import (
+    NO_RESUME_OPTIONS,
+    NO_STORE_OPTIONS,
+    ResumeOptions,
+    StoreOptions,
+)
+from treadle.cli.stderr import note
+from treadle.cli.text import (
+    AsJson,
+    call_line,
+    counted,
+    inert,
+    print_json,
+    print_table,
+    when,
+    write_json,
+)
+from treadle.cli.turns import TurnPrinter, charges_of, spending
 from treadle.errors import ConfigError, StoreError
 from treadle.runtime import past_request
 from treadle.tools import NOT_DONE
@@ -37,7 +49,7 @@ async def list_sessions(
     *,
     limit: Annotated[int, Parameter(alias="-n", validator=validators.Number(gte=1))] = 20,
     json: AsJson = False,
-    where: Where = HERE,
+    where: StoreOptions = NO_STORE_OPTIONS,
 ) -> None:
     """List sessions, last updated first.
 
@@ -63,7 +75,12 @@ async def list_sessions(
 
 @sessions.command
 async def show(
-    session: Id, /, *, step: int | None = None, json: AsJson = False, where: Where = HERE
+    session: Id,
+    /,
+    *,
+    step: int | None = None,
+    json: AsJson = False,
+    where: StoreOptions = NO_STORE_OPTIONS,
 ) -> None:
     """Print a conversation, or the request of one of its steps.
 
@@ -92,7 +109,7 @@ async def show(
     flag = store_flag(stored.agent.store)
     for pending in state.pending:
         display.request(pending, f"Waiting: treadle approvals approve {pending.id}{flag}")
-    for call in _in_doubt(state):
+    for call in _unknown_calls(state):
         display.line(
             f"Outcome unknown: {call.call_id} {call_line(call.name, call.arguments)}", "red"
         )
@@ -100,7 +117,7 @@ async def show(
 
 
 @sessions.command
-async def export(session: Id, /, *, where: Where = HERE) -> None:
+async def export(session: Id, /, *, where: StoreOptions = NO_STORE_OPTIONS) -> None:
     """Print a session's whole log as one JSON document."""
     async with where.open() as stored:
         write_json(await saved.export_session(stored.store, SessionId(session)))
@@ -112,7 +129,7 @@ async def import_session(
     /,
     *,
     id: NewId = None,
-    where: Where = HERE,
+    where: StoreOptions = NO_STORE_OPTIONS,
 ) -> None:
     """Add an exported session, and print its id. It never overwrites one.
 
@@ -128,7 +145,12 @@ async def import_session(
 
 @sessions.command
 async def fork(
-    session: Id, /, *, turns: int | None = None, id: NewId = None, where: Where = HERE
+    session: Id,
+    /,
+    *,
+    turns: int | None = None,
+    id: NewId = None,
+    where: StoreOptions = NO_STORE_OPTIONS,
 ) -> None:
     """Copy a session, and print the copy's id.
 
@@ -142,7 +164,7 @@ async def fork(
 
 
 @sessions.command
-async def delete(session: Id, /, *more: str, where: Where = HERE) -> None:
+async def delete(session: Id, /, *more: str, where: StoreOptions = NO_STORE_OPTIONS) -> None:
     """Delete sessions for good, with those of their sub-agents.
 
     Args:
@@ -157,7 +179,7 @@ async def delete(session: Id, /, *more: str, where: Where = HERE) -> None:
 
 
 @sessions.command
-async def prune(*, older_than: str, where: Where = HERE) -> None:
+async def prune(*, older_than: str, where: StoreOptions = NO_STORE_OPTIONS) -> None:
     """Delete the sessions that have long been idle, except those that run or await a decision.
 
     Args:
@@ -176,13 +198,13 @@ async def prune(*, older_than: str, where: Where = HERE) -> None:
 
 
 @sessions.command
-async def resume(session: Id, /, *, where: GoingOn = AS_BEFORE) -> int:
+async def resume(session: Id, /, *, where: ResumeOptions = NO_RESUME_OPTIONS) -> int:
     """Carry on a turn that crashed, failed or has been decided."""
     async with where.open() as stored, where.session(stored, session) as opened:
         state = await opened.state()
         if state.idle and _last_turn(state) not in ("failed", "waiting"):
             raise StoreError(f"Session {session!r} has no turn to resume. Send it a message.")
-        return await Output(stored.agent.store).finish(opened, opened.stream())
+        return await TurnPrinter(stored.agent.store).finish(opened, opened.stream())
 
 
 @sessions.command
@@ -194,7 +216,7 @@ async def resolve(
     *,
     not_done: bool = False,
     by: str | None = None,
-    where: Where = HERE,
+    where: StoreOptions = NO_STORE_OPTIONS,
 ) -> None:
     """Say what came of a call whose outcome is unknown.
 
@@ -218,7 +240,7 @@ def _read(file: Path) -> bytes:
         raise ConfigError(f"Cannot read {file}: {error.strerror}.") from error
 
 
-def _in_doubt(state: saved.SessionState) -> list[CallStarted]:
+def _unknown_calls(state: saved.SessionState) -> list[CallStarted]:
     """Calls that started and have no known result. Those of an open turn may still be running."""
     calls = state.turn.calls.values() if state.turn else ()
     unfinished = [it.started for it in calls if not (it.finished or it.resolved or it.parked)]

@@ -15,15 +15,13 @@ from rich.text import Text
 from treadle import types as t
 from treadle.agent.failures import own_lines
 from treadle.cli.conversation import Conversation
-from treadle.cli.display import Display
+from treadle.cli.display import FRAME, Display
 from treadle.cli.launches import store_flag
-from treadle.cli.preview import FRAME
-from treadle.cli.problems import Warnings, note
 from treadle.cli.screen import Screen
-from treadle.cli.slash import Commands, Leave
-from treadle.cli.spending import charges_of, spending
+from treadle.cli.slash_commands import Commands, LeaveChat
+from treadle.cli.stderr import Warnings, note
 from treadle.cli.text import counted, one_line, quoted
-from treadle.cli.turns import take_answer
+from treadle.cli.turns import charges_of, spending, take_answer
 from treadle.errors import ConfigError, TreadleError
 from treadle.runtime import Session
 
@@ -148,7 +146,7 @@ class TerminalChat:
             try:
                 if said := await self.commands.run(line):
                     self._say(said, "dim")
-            except Leave:
+            except LeaveChat:
                 self.screen.app.exit()
             except TreadleError as error:  # Now, before the next line is taken.
                 self._say(f"Error: {error}", "red")
@@ -240,7 +238,7 @@ class TerminalChat:
         self.screen.app.invalidate()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Whatever goes wrong in it is printed, and the chat goes on."""
+        """Run work in the background. If it fails, the error is printed and the chat goes on."""
 
         def done(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)

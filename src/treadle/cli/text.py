@@ -1,12 +1,16 @@
-"""Text from models, tools and logs, made fit for a terminal."""
+"""Text from models, tools and logs, made fit for a terminal, and listings of it."""
 
 import json
 import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
+
+import msgspec
+from cyclopts import Parameter
 
 from treadle.types import Content, Text
 
@@ -22,19 +26,19 @@ _BLANK = re.compile("[\u034f\u115f\u1160\u2800\u3164\ufe00-\ufe0f\uffa0\U000e010
 
 
 def inert(text: str) -> str:
-    """With each character that could command a terminal written out as an escape."""
+    """The text, with an escape for each character that could command a terminal."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def visible(line: str) -> str:
-    """With an escape for each character that shows as nothing, or that could pass for a space."""
+    """The line, with an escape for each character that is invisible or passes for a space."""
     if line.isprintable() and not _BLANK.search(line):
         return line
     return "".join(c if c.isprintable() and not _BLANK.match(c) else ascii(c)[1:-1] for c in line)
 
 
 def inert_json(document: str) -> str:
-    """The same JSON. Its encoder has escaped only the first 32 of those characters."""
+    """`inert` for JSON, whose encoder escapes only the first 32 control characters."""
     return _UNSAFE.sub(lambda match: json.dumps(match[0]).strip('"'), document)
 
 
@@ -71,9 +75,44 @@ def tool_list(tools: "Iterable[Tool]") -> str:
 
 
 def quoted(*words: str) -> str:
-    """As they would be typed into this system's shell."""
+    """The words as they would be typed into this system's shell."""
     return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+AsJson = Annotated[bool, Parameter(help="Print a line of JSON for each.", show_default=False)]
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Columns for a terminal, tabs for a pipe. The first is never broken, so it can be copied."""
+    cells = [[inert(cell).replace("\t", " ").replace("\n", " ") for cell in row] for row in rows]
+    if not sys.stdout.isatty():
+        sys.stdout.writelines("\t".join(row) + "\n" for row in cells)
+        return
+    from rich.console import Console  # Slow to import, and a pipe has no use for it.
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for place, heading in enumerate(headings):
+        table.add_column(heading, no_wrap=not place, overflow="fold")
+    for row in cells:
+        table.add_row(*map(Text, row))
+    Console().print(table)
+
+
+def print_json(value: object, file: BinaryIO | None = None) -> None:
+    write_json(msgspec.json.encode(value) + b"\n", file)
+
+
+def write_json(document: bytes, file: BinaryIO | None = None) -> None:
+    file = file or sys.stdout.buffer
+    file.write(inert_json(document.decode()).encode())
+    file.flush()
+
+
+def when(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))

@@ -1,25 +1,32 @@
-"""Taking a turn as far as it goes, for a command that then exits."""
+"""Taking a turn as far as it goes for a command that then exits, and saying what it used."""
 
 import asyncio
 import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from treadle.cli import exits
+from treadle.cli.app import COMPLETED, FAILED, INTERRUPTED, WAITING
 from treadle.cli.launches import store_flag
 from treadle.cli.options import user
-from treadle.cli.problems import note, prints_to_stderr
-from treadle.cli.spending import spending
-from treadle.cli.tables import print_json
-from treadle.cli.text import content_text, inert
+from treadle.cli.stderr import note, prints_to_stderr
+from treadle.cli.text import content_text, inert, print_json
 from treadle.errors import ApprovalClosed, TreadleError
 from treadle.runtime import RunStream, Session
+from treadle.sessions import SessionState
 from treadle.types import CallFinished, Pending, Result, TurnEnded
+from treadle.types.usage import Charge, Usage, total_cost
 
 if TYPE_CHECKING:
     from treadle.cli.display import Display
 
+_EXIT_CODES = {
+    "completed": COMPLETED,
+    "failed": FAILED,
+    "waiting": WAITING,
+    "cancelled": INTERRUPTED,
+}
 _QUESTION = "Allow it? y, n, or what to do instead: "
 _CANCELLED = "The turn was cancelled."
 
@@ -34,8 +41,8 @@ async def take_answer(
     await session.decide(request.id, approved, by=user(), reason=reason, go_on=go_on)
 
 
-class Output:
-    """A terminal gets it all. A pipe gets the answer alone, with the activity on stderr."""
+class TurnPrinter:
+    """Shows a turn. A pipe gets the answer alone, with the activity on stderr."""
 
     def __init__(self, store: object, *, json: bool = False) -> None:
         """`store` is where the session is saved, or `None` if it is not."""
@@ -79,7 +86,7 @@ class Output:
                     return False
             else:
                 typed = "Nobody is there to approve or answer it."
-            with suppress(ApprovalClosed):  # It was decided elsewhere meanwhile.
+            with suppress(ApprovalClosed):  # The request was decided elsewhere meanwhile.
                 await take_answer(session, request, typed)
         return True
 
@@ -90,7 +97,7 @@ class Output:
         for request in await session.pending() if self._saved and result.pending else ():
             where = store_flag(self._store)
             self.display.request(request, f"Waiting: treadle approvals approve {request.id}{where}")
-        return exits.OF_STATUS[result.status]
+        return _EXIT_CODES[result.status]
 
     async def _watch(self, run: RunStream[Any]) -> Result[Any]:
         try:
@@ -110,7 +117,7 @@ class Output:
             if self._json:
                 self._print_result(run.result)
             else:
-                self.display.show(TurnEnded("cancelled"))  # So that a partial reply stays.
+                self.display.show(TurnEnded("cancelled"))  # Prints a partial reply.
                 self.display.line(_CANCELLED, "yellow")
             raise
         return run.result
@@ -119,7 +126,7 @@ class Output:
         console = self.display.console
         if self._json or not console.is_terminal:
             return nullcontext()
-        from treadle.cli.preview import preview
+        from treadle.cli.display import preview
 
         return preview(self.display)
 
@@ -133,9 +140,9 @@ def print_outcome(finished: CallFinished) -> int:
     text = finished.full_text or content_text(finished.content)
     if finished.is_error:
         note(f"Error: {text}")
-        return exits.FAILED
+        return FAILED
     print((inert(text) if sys.stdout.isatty() else text).removesuffix("\n"))
-    return exits.COMPLETED
+    return COMPLETED
 
 
 async def _ask() -> str | None:
@@ -154,3 +161,19 @@ async def _ask() -> str | None:
             pass
         return typed
     return None
+
+
+def charges_of(state: SessionState) -> list[Charge]:
+    replies = [it.reply.charge(it.at) for turn in state.turns for it in turn.replies]
+    return replies + [it.charge for turn in state.turns for it in turn.spent]
+
+
+def spending(charges: Sequence[Charge]) -> str:
+    """Tokens and cost, or nothing if the model reported none. The first price is slow to find."""
+    usage = sum((charge.usage for charge in charges), Usage())
+    if not usage.total_tokens:
+        return ""
+    cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
+    cost = total_cost(charges)
+    price = "" if cost is None else f" · ${cost:.{4 if cost < 1 else 2}f}"
+    return f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out{price}"

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 
-from treadle.cli.exits import FAILED
+from treadle.cli.app import FAILED
 from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions
-from treadle.cli.problems import note
+from treadle.cli.stderr import note
 from treadle.errors import ConfigError
 
 
@@ -52,7 +52,7 @@ async def worker(
 
 
 def _on_signals(drain: Callable[[], None], grace: float) -> None:
-    """The first drains. The second, or the end of the grace, ends the process."""
+    """The first signal drains the worker. The second, or the end of the grace, ends it."""
     loop = asyncio.get_running_loop()
     deadline = threading.Timer(grace, _die)
     deadline.daemon = True
@@ -69,7 +69,7 @@ def _on_signals(drain: Callable[[], None], grace: float) -> None:
 
 
 def _die() -> None:
-    """As in a crash. Unwinding would cancel the turns, and a cancelled turn is not resumed."""
+    """Exit as in a crash. Unwinding would cancel the turns, which are then not resumed."""
     try:
         os.write(2, b"Stopped before every step had ended. Other workers take those turns over.\n")
     finally:

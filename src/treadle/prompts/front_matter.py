@@ -14,7 +14,7 @@ _ENTRY = re.compile(r"^([\w-]+)[^\S\n]*:(.*(?:\n(?=\s).*)*)", re.MULTILINE)
 _COMMENT = re.compile(r"(?:^|[ \t])#(?: .*)?$", re.MULTILINE)
 _YAML_SYNTAX = re.compile(r"""[|>][-+\d]*(?:\s|$)|["'\[{]""")
 _SENTENCE = re.compile(r"""(?:"[^"\\]*"|'[^']*'(?!')|\[[^\[\]"']*\])\s*[^\s#]""")
-"""It opens like YAML syntax, but goes on: `[beta] Fills forms`."""
+"""Plain text that opens like YAML syntax, but goes on: `[beta] Fills forms`."""
 _TEXT_FIELDS = ("name", "description")
 
 

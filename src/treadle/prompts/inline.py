@@ -66,7 +66,7 @@ class InlineTool(ProxyTool):
     ) -> None:
         if not isinstance(description, str):
             raise ConfigError(f"Tool {name!r}: give a description before the Params.")
-        if isinstance(handler, Tool):  # Its facts, such as a need for approval, would be lost.
+        if isinstance(handler, Tool):  # A tool's facts, such as `approval`, would be lost.
             raise ConfigError(f"Tool {name!r}: the handler is a tool already. Use it as it is.")
         declared = flatten(params)
         properties = {param.name: param.schema for param in declared if isinstance(param, Param)}

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from treadle.errors import ConfigError, unknown_name
 from treadle.prompts.components import MAX_DEPTH, Node, Prompt, System, UseSkillTool, flatten
-from treadle.prompts.messages import from_dict, normalised, user_message
+from treadle.prompts.messages import from_dict, normalised
 from treadle.prompts.skills import Catalogue, Skill
 from treadle.tools.base import Tool
 from treadle.tools.function import as_tool
@@ -17,8 +17,6 @@ from treadle.types.settings import Settings
 
 if TYPE_CHECKING:
     from treadle.models.model import Model
-
-__all__ = ["Rendered", "render", "render_instructions", "user_message"]
 
 
 class Rendered(Struct, frozen=True, repr_omit_defaults=True):

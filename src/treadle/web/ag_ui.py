@@ -8,13 +8,13 @@ from msgspec import Struct, field
 from starlette.exceptions import HTTPException
 
 from treadle.types import Pending
+from treadle.web.access import Visit
 from treadle.web.api import Id, Reason
 from treadle.web.attachments import inline_file
-from treadle.web.exchange import Exchange, Response
-from treadle.web.narrator import Chunks, Kind
-from treadle.web.site import Visit
+from treadle.web.protocol_run import ClientResponse, ProtocolRun
 from treadle.web.snapshot import UNFINISHED, AssistantMessage, Snapshot, ToolMessage, UserMessage
 from treadle.web.sse import EventStream
+from treadle.web.translator import Chunks, Kind
 
 _DECISION = {
     "type": "object",
@@ -28,16 +28,16 @@ class _Source(Struct, rename="camel"):
     mime_type: str = ""
 
 
-class _Part(Struct):
+class _AgUiPart(Struct):
     type: str
     text: str = ""
     source: _Source = field(default_factory=_Source)
 
 
-class _Message(Struct, rename="camel"):
+class _AgUiMessage(Struct, rename="camel"):
     id: Id
     role: str
-    content: str | list[_Part] | dict[str, Any] | None = None
+    content: str | list[_AgUiPart] | dict[str, Any] | None = None
     tool_call_id: str = ""
     error: str | None = None
 
@@ -61,34 +61,34 @@ class _Resume(Struct, rename="camel"):
     payload: _Decision | None = None
 
 
-class _Input(Struct, rename="camel"):
+class _AgUiInput(Struct, rename="camel"):
     thread_id: Id
     run_id: Id
-    messages: list[_Message]
+    messages: list[_AgUiMessage]
     resume: list[_Resume] | None = None
 
 
 async def run(visit: Visit) -> EventStream:
-    given = await visit.body(_Input)
-    exchange = Exchange(visit, given.thread_id, AgUi(given.thread_id, given.run_id))
+    given = await visit.body(_AgUiInput)
+    turn = ProtocolRun(visit, given.thread_id, AgUi(given.thread_id, given.run_id))
     last = given.messages[-1] if given.messages else None
-    resent = last and given.resume and (await exchange.chat.session.state()).knows(last.id)
+    resent = last and given.resume and (await turn.chat.session.state()).knows(last.id)
     if last and last.role == "user" and not resent:
-        await exchange.send(last.id, last.blocks())
+        await turn.send(last.id, last.blocks())
     else:
-        await exchange.respond([*map(_decision, given.resume or ()), *_answers(given.messages)])
-    return exchange.stream({})
+        await turn.respond([*map(_decision, given.resume or ()), *_answers(given.messages)])
+    return turn.stream({})
 
 
-def _decision(entry: _Resume) -> Response:
+def _decision(entry: _Resume) -> ClientResponse:
     if entry.status == "cancelled":
-        return Response(entry.interrupt_id, False)
+        return ClientResponse(entry.interrupt_id, False)
     if not entry.payload:
         raise HTTPException(422, 'Resolve an interrupt with the payload {"approved": true|false}.')
-    return Response(entry.interrupt_id, entry.payload.approved, entry.payload.reason)
+    return ClientResponse(entry.interrupt_id, entry.payload.approved, entry.payload.reason)
 
 
-def _answers(messages: list[_Message]) -> list[Response]:
+def _answers(messages: list[_AgUiMessage]) -> list[ClientResponse]:
     """The results that end the history."""
     answers = []
     for message in reversed(messages):
@@ -96,7 +96,9 @@ def _answers(messages: list[_Message]) -> list[Response]:
             break
         blocks, error = message.blocks(), message.error
         result = blocks[0] if len(blocks) == 1 else blocks
-        answers.append(Response(message.tool_call_id, not error, error or "", result, "answer"))
+        answers.append(
+            ClientResponse(message.tool_call_id, not error, error or "", result, "answer")
+        )
     return answers
 
 

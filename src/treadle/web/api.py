@@ -1,5 +1,6 @@
 """The HTTP API. A client sends only new text, or an id and a decision, and never history."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
@@ -11,14 +12,16 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from treadle.errors import ApprovalClosed
+from treadle.runtime.requests import past_request
 from treadle.sessions import delete_session
 from treadle.tools import NOT_DONE
 from treadle.tools.plain import jsonable
+from treadle.types import events as log
 from treadle.types.ids import new_id
+from treadle.web.access import Visit
 from treadle.web.attachments import IMAGE_TYPES, Upload, check_size, find_attachment
 from treadle.web.controller import ChatController
 from treadle.web.patches import Patcher, with_html, with_rights
-from treadle.web.site import Visit
 from treadle.web.sse import KEEP_ALIVE, EventStream, frame, snapshots
 
 Id = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f]{1,200}\Z")]
@@ -29,38 +32,38 @@ class _Body(Struct, forbid_unknown_fields=True):
     pass
 
 
-class NewMessage(_Body):
+class _MessageBody(_Body):
     text: str = ""
     attachments: list[Upload] = field(default_factory=list)
     id: Id = field(default_factory=new_id)
     steer: bool = False
 
 
-class Decision(_Body):
+class _DecisionBody(_Body):
     approved: bool
     reason: Reason = ""
 
 
-class Answer(_Body):
+class _AnswerBody(_Body):
     result: Any = None
     error: Reason | None = None
 
 
-class Claim(_Body):
+class _ClaimBody(_Body):
     client: Id
     seconds: Annotated[float, Meta(ge=0, le=1e9)] | None = None
 
 
-class Outcome(_Body):
+class _OutcomeBody(_Body):
     result: Annotated[str, Meta(pattern=r"\S", max_length=10_000)] | None
     """`None` if it had no effect."""
 
 
-class Fork(_Body):
+class _ForkBody(_Body):
     turns: Annotated[int, Meta(ge=0)] | None = None
 
 
-class ActionInput(_Body):
+class _ActionBody(_Body):
     input: Any = None
 
 
@@ -85,16 +88,16 @@ async def list_sessions(visit: Visit) -> Any:
 
 
 async def start_session(visit: Visit) -> Any:
-    message = await visit.body(NewMessage)
-    # Named after its first message, so that sending that again makes no second session.
+    message = await visit.body(_MessageBody)
+    # A session is named after its first message, so a resend makes no second one.
     return await _send(visit.chat_named("message", message.id), message)
 
 
 async def send_message(visit: Visit) -> Any:
-    return await _send(await visit.chat(), await visit.body(NewMessage))
+    return await _send(await visit.chat(), await visit.body(_MessageBody))
 
 
-async def _send(chat: ChatController, message: NewMessage) -> Any:
+async def _send(chat: ChatController, message: _MessageBody) -> Any:
     prompt: list[Any] = [upload.content() for upload in message.attachments]
     if message.text.strip():
         prompt.append(message.text)
@@ -121,7 +124,8 @@ async def stream_events(visit: Visit) -> Response:
 
 async def _patches(chat: ChatController, patcher: Patcher) -> AsyncGenerator[bytes, None]:
     chat.store.follow(chat.session)
-    async with aclosing(chat.store) as store, aclosing(snapshots(store)) as latest:
+    latest = snapshots(chat.store, lambda: patcher.draft.is_behind)
+    async with aclosing(chat.store) as store, aclosing(latest):
         async for snapshot in latest:
             if store.failure:
                 return  # The client attaches again, and is then told what is wrong.
@@ -134,7 +138,7 @@ async def stop(visit: Visit) -> None:
 
 
 async def stop_thread(visit: Visit) -> None:
-    """For AG-UI's and Vercel's clients, which know their own id and not the session's."""
+    """Stop a turn for an AG-UI or Vercel client, which knows its own id and not the session's."""
     await visit.chat_named("thread", visit.request.path_params["thread"]).abort()
 
 
@@ -143,7 +147,7 @@ async def resume(visit: Visit) -> None:
 
 
 async def fork(visit: Visit) -> Any:
-    session, turns = (await visit.chat()).session, (await visit.body(Fork)).turns
+    session, turns = (await visit.chat()).session, (await visit.body(_ForkBody)).turns
     if turns and turns > (has := len((await session.state()).turns)):
         raise HTTPException(422, f"The session has {has} turns, not {turns}.")
     return {"session": (await session.fork(turns)).id}
@@ -155,7 +159,7 @@ async def delete(visit: Visit) -> None:
 
 
 async def act(visit: Visit) -> Any:
-    chat, body = await visit.chat(), await visit.body(ActionInput)
+    chat, body = await visit.chat(), await visit.body(_ActionBody)
     return {"result": jsonable(await chat.act(visit.request.path_params["name"], body.input))}
 
 
@@ -175,7 +179,7 @@ async def list_approvals(visit: Visit) -> Any:
 
 
 async def decide(visit: Visit) -> None:
-    decision, id = await visit.body(Decision), visit.request.path_params["id"]
+    decision, id = await visit.body(_DecisionBody), visit.request.path_params["id"]
     state = await visit.site.agent.session(visit.session_id).state()
     request = next((request for request in state.pending if request.id == id), None)
     started = state.started
@@ -185,8 +189,12 @@ async def decide(visit: Visit) -> None:
 
 
 async def resolve(visit: Visit) -> None:
-    """It lets the call be made again unasked, so it takes the right to approve."""
-    chat, body, id = await visit.chat(), await visit.body(Outcome), visit.request.path_params["id"]
+    """Settling a call lets it be made again unasked, so it takes the right to approve."""
+    chat, body, id = (
+        await visit.chat(),
+        await visit.body(_OutcomeBody),
+        visit.request.path_params["id"],
+    )
     await chat.store.load(chat.session)
     if not (call := next((call for call in chat.store.snapshot.unknown if call.id == id), None)):
         raise HTTPException(409, f"The outcome of {id!r:.100} is not in doubt.")
@@ -196,10 +204,67 @@ async def resolve(visit: Visit) -> None:
 
 
 async def claim(visit: Visit) -> Any:
-    chat, body = await visit.chat(), await visit.body(Claim)
+    chat, body = await visit.chat(), await visit.body(_ClaimBody)
     return {"granted": await chat.claim(visit.request.path_params["id"], body.client, body.seconds)}
 
 
 async def answer(visit: Visit) -> None:
-    chat, body, id = await visit.chat(), await visit.body(Answer), visit.request.path_params["id"]
+    chat, body, id = (
+        await visit.chat(),
+        await visit.body(_AnswerBody),
+        visit.request.path_params["id"],
+    )
     await (chat.answer(id, body.result) if body.error is None else chat.reject(id, body.error))
+
+
+async def list_steps(visit: Visit) -> Any:
+    return await asyncio.to_thread(_timeline, await _inspected_events(visit))
+
+
+async def show_request(visit: Visit) -> Any:
+    """The exact request of a step, system prompt included."""
+    events, step = (
+        await _inspected_events(visit),
+        visit.number("step", visit.request.path_params["step"]),
+    )
+    if not step or step > sum(type(event) is log.Replied for event in events):
+        raise HTTPException(404, f"The session has no step {step}.")
+    model, request = past_request(events, step)
+    return model.prepare(request)
+
+
+async def _inspected_events(visit: Visit) -> list[log.Event]:
+    if not visit.can_inspect:
+        raise HTTPException(403, "You may not inspect sessions. The app's `can_inspect` decides.")
+    return await (await visit.chat(reading=True)).session.events()
+
+
+def _timeline(events: list[log.Event]) -> list[dict[str, Any]]:
+    steps: list[dict[str, Any]] = []
+    calls: dict[str, list[dict[str, Any]]] = {}
+    turn = -1
+    for event in events:
+        if isinstance(event, log.TurnStarted):
+            turn += 1
+        elif isinstance(event, log.Replied):
+            reply = event.reply
+            steps.append(
+                {
+                    "step": len(steps) + 1,
+                    "turn": turn,
+                    "at": event.at - event.duration,
+                    "duration": event.duration,
+                    "model": reply.model_id,
+                    "finish_reason": reply.finish_reason,
+                    "input_tokens": reply.usage.input_tokens,
+                    "cache_read_tokens": reply.usage.cache_read_tokens,
+                    "output_tokens": reply.usage.output_tokens,
+                    "cost": reply.charge(event.at).cost,
+                    "calls": [],
+                }
+            )
+            calls = dict.fromkeys(event.call_ids, steps[-1]["calls"])
+        elif isinstance(event, log.CallFinished) and event.call_id in calls:
+            call = {"name": event.name, "outcome": event.outcome, "duration": event.duration}
+            calls[event.call_id].append(call)
+    return steps

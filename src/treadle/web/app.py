@@ -17,10 +17,10 @@ from starlette.routing import Mount, Route
 from treadle.agent import Agent
 from treadle.errors import ConfigError, StoreError, TreadleError
 from treadle.types import Principal
-from treadle.web import ag_ui, api, inspector, vercel
+from treadle.web import ag_ui, api, vercel
+from treadle.web.access import Authenticate, CanApprove, CanInspect, Site, Visit
 from treadle.web.controller import Action
 from treadle.web.guard import LOOPBACK, Guard, json_response, on_error, problem
-from treadle.web.site import Authenticate, CanApprove, CanInspect, Site, Visit
 from treadle.web.snapshot import Show
 
 Handler = Callable[[Visit], Awaitable[Any]]
@@ -42,8 +42,8 @@ _API: list[tuple[str, str, Handler]] = [
     ("POST", "/sessions/{session}/answers/{id}", api.answer),
     ("POST", "/sessions/{session}/actions/{name}", api.act),
     ("GET", "/sessions/{session}/attachments/{id}", api.download),
-    ("GET", "/sessions/{session}/steps", inspector.list_steps),
-    ("GET", "/sessions/{session}/steps/{step}", inspector.show_request),
+    ("GET", "/sessions/{session}/steps", api.list_steps),
+    ("GET", "/sessions/{session}/steps/{step}", api.show_request),
     ("POST", "/ag-ui", ag_ui.run),
     ("POST", "/vercel", vercel.run),
     ("GET", "/vercel/{chat:path}/stream", vercel.reattach),

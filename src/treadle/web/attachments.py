@@ -13,7 +13,7 @@ from treadle.types import CallFinished, Event, File, Image, InputQueued, Part
 from treadle.web.snapshot import Attachment
 
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-"""Those that providers read, and that hold no script."""
+"""The image types that providers read, and that hold no script."""
 _MAX_CHARACTERS = 1_000_000
 _MAX_FILES = 20
 

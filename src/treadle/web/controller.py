@@ -1,16 +1,19 @@
 """What a person can do in a chat. Each action is logged, and its turn runs in the background."""
 
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Self
+
+import msgspec
 
 from treadle.agent import Agent
 from treadle.errors import ApprovalClosed, ConfigError, LimitReached, ModelError, unknown_name
 from treadle.runtime import Session
 from treadle.runtime.host import logger, resolved
-from treadle.types import Principal
+from treadle.sessions import SessionState
+from treadle.types import CallId, PluginEvent, Principal
 from treadle.types.ids import new_id
-from treadle.web import claims
 from treadle.web.snapshot import Show
 from treadle.web.store import ChatStore
 
@@ -19,7 +22,7 @@ Action = Callable[[Session[Any], Any], Any]
 
 
 class ChatController:
-    """Inside `async with`, its `store` follows the session. The actions work outside it too."""
+    """One person's chat. Its `store` follows the session only inside `async with`."""
 
     def __init__(
         self,
@@ -54,6 +57,7 @@ class ChatController:
         return await self.session.steer(prompt, id=id, surface="web")
 
     async def abort(self) -> None:
+        """Cancel the running turn."""
         await self.session.cancel()
 
     async def reset(self) -> None:
@@ -63,9 +67,11 @@ class ChatController:
         await self.__aenter__()
 
     async def approve(self, id: str, *, by: str | None = None) -> None:
+        """Approve a request, and carry its turn on."""
         await self.session.decide(id, True, by=by, go_on=True)
 
     async def reject(self, id: str, reason: str = "", *, by: str | None = None) -> None:
+        """Reject a request, and carry its turn on. The model is told the reason."""
         await self.session.decide(id, False, by=by, reason=reason, go_on=True)
 
     async def claim(self, id: str, client: str, seconds: float | None = None) -> bool:
@@ -76,7 +82,20 @@ class ChatController:
         """
         await self.session.state()  # Refuses a stranger.
         log = self._agent.runtime.open(self.session.store, self.session.id, keep=True).log
-        grant = await claims.claim(log, self.store.transcript.tools, id, client, seconds)
+        is_repeatable = self.store.transcript.tools.is_repeatable
+
+        def grant_if_free(state: SessionState) -> list[PluginEvent]:
+            request = next((r for r in state.pending if r.id == id and r.kind == "answer"), None)
+            if not request:
+                raise ApprovalClosed(f"The request {id!r:.100} does not wait for an answer.")
+            held = _grant_of(state, id)
+            if is_repeatable(request.tool) or (held and held.client != client):
+                return []
+            new = Grant(client, request.call_id, None if seconds is None else time.time() + seconds)
+            return [] if new == held else [PluginEvent(f"claim {id}", msgspec.to_builtins(new))]
+
+        await log.append_if(grant_if_free)
+        grant = _grant_of(log.state, id)
         if grant and grant.lapsed:
             await self.abort()
             return False
@@ -90,7 +109,7 @@ class ChatController:
         except ApprovalClosed:
             # The turn was stopped while the client ran it, so this settles what came of it.
             state = await self.session.state()
-            if not ((grant := claims.grant_of(state, id)) and grant.is_unanswered(state)):
+            if not ((grant := _grant_of(state, id)) and grant.is_unanswered(state)):
                 raise
             await self.resolve(grant.call_id, result)
 
@@ -115,7 +134,30 @@ class ChatController:
 
 async def _resume(session: Session[Any]) -> None:
     try:
-        with suppress(ModelError, LimitReached):  # The log has them, so the chat shows them.
+        with suppress(ModelError, LimitReached):  # The chat shows these from the log.
             await session.resume()
     except Exception:
         logger.exception("Session %s could not be resumed", session.id)
+
+
+class Grant(msgspec.Struct):
+    """Which client runs a call that has a side effect. The log grants each call to one."""
+
+    client: str
+    call_id: CallId
+    until: float | None
+    """When the client counts as gone, unless it has claimed the call again."""
+
+    @property
+    def lapsed(self) -> bool:
+        return self.until is not None and time.time() >= self.until
+
+    def is_unanswered(self, state: SessionState) -> bool:
+        call = state.turn.calls.get(self.call_id) if state.turn else None
+        if call and not call.finished:
+            return not (call.resolved or call.requests[-1].decision)
+        return self.call_id in state.unknown
+
+
+def _grant_of(state: SessionState, id: str) -> Grant | None:
+    return msgspec.convert(state.plugin_data.get(f"claim {id}"), Grant | None)

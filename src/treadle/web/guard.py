@@ -1,4 +1,4 @@
-"""The border: which requests get in, how their bodies are read, and how a refusal is worded."""
+"""Which requests get in, how their bodies are read, and how a refusal is worded."""
 
 from collections.abc import Collection
 from fnmatch import fnmatchcase
@@ -117,6 +117,6 @@ async def on_error(request: Request, error: Exception) -> Response:
         if isinstance(error, kind):
             return problem(status, str(error))
     logger.error("%s %r failed", request.method, request.scope["path"], exc_info=error)
-    if isinstance(error, StoreError):  # Its text names files and hosts.
+    if isinstance(error, StoreError):  # The error's text names files and hosts.
         return problem(503, _OUTAGE)
     return problem(502, f"The request failed with {type(error).__name__}.")

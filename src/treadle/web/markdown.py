@@ -2,10 +2,10 @@
 
 import re
 import time
-from bisect import bisect
 from collections.abc import Sequence
 from functools import lru_cache
 from html import escape
+from os.path import commonprefix
 from typing import Any
 
 from markdown_it import MarkdownIt
@@ -19,7 +19,8 @@ _MAX_RENDERED = 1_000_000
 _MAX_LINKED = 200_000
 _MAX_BLOCK = 20_000
 """A longer block is not highlighted, and is not rendered again while it streams."""
-_MARKUP = re.compile(r"[\n\r*_`~\[\])|>#\\;]")
+_TICK_SECONDS = 0.3
+"""Each 2,000 characters of the last block add as much again, since it costs more to render."""
 _LINK = re.compile(r"(?i)https?://|mailto:")
 _SPANS: HtmlFormatter[str] = HtmlFormatter(nowrap=True)
 
@@ -51,13 +52,13 @@ def _link_open(renderer: Any, tokens: Sequence[Token], place: int, _: Any, env: 
 
 
 def _image(renderer: Any, tokens: Sequence[Token], place: int, _: Any, env: Any) -> str:
-    """A link in its place, since loading an image would send its address to another host."""
+    """An image becomes a link, since loading it would send its address to another host."""
     token = tokens[place]
     return f"{_anchor(token.attrs['src'], env)}{escape(token.content or 'image')}</a>"
 
 
 def _cell_open(renderer: Any, tokens: Sequence[Token], place: int, *_: Any) -> str:
-    """The page's policy forbids the `style` attribute that would align it."""
+    """A class aligns the cell, since the page's policy forbids a `style` attribute."""
     token = tokens[place]
     side = str(token.attrs.get("style", "")).removeprefix("text-align:")
     return f'<{token.tag} class="{side}">' if side else f"<{token.tag}>"
@@ -92,36 +93,29 @@ def render(text: str) -> str:
 class Draft:
     """Renders a reply as it grows, with work and bytes in proportion to its length.
 
-    Only the last block is ever rendered again, and only where markup has arrived. Until then,
-    a client shows new text as it is, at the end of that block.
+    Only the last block is ever rendered again, and at most once a tick. In between, a client shows
+    new text as it is, at the end of that block.
     """
 
-    _next_render = 0.0
-    """Shared by all drafts, which keeps them to a twentieth of the process's time."""
-
     def __init__(self) -> None:
-        self._settled: list[str] = []
         self._source = ""
+        """The Markdown of the last block, which may still change."""
         self._html = ""
         self._fresh = ""
+        self._next_tick = 0.0
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether some text waits for the next tick."""
+        return len(self._source) + len(self._fresh) <= _MAX_BLOCK and bool(self._fresh.strip())
 
     def add(self, text: str) -> dict[str, Any] | None:
         """Take more text, and say how the HTML changes, if it does now."""
         self._fresh += text
-        began = time.monotonic()
-        if began < Draft._next_render or len(self._source) + len(self._fresh) > _MAX_BLOCK:
+        if not self.is_behind or time.monotonic() < self._next_tick:
             return None
-        if self._html and not _MARKUP.search(self._fresh):
-            return None
-        change = self._render()
-        # Up to a second of that allowance can be saved up, so a few drafts never wait.
-        rest = min(20 * (time.monotonic() - began), 1)
-        Draft._next_render = max(Draft._next_render, began - 1) + rest
-        return change
-
-    def finish(self, more: str) -> tuple[str, str]:
-        """The HTML that is settled, and the text that is left to render once `more` is added."""
-        return "".join(self._settled), self._source + self._fresh + more
+        self._next_tick = time.monotonic() + _TICK_SECONDS * (1 + len(self._source) / 2000)
+        return self._render()
 
     def _render(self) -> dict[str, Any]:
         text = self._source + self._fresh
@@ -136,12 +130,7 @@ class Draft:
             _PARSER.renderer.render(part, _PARSER.options, {})
             for part in (tokens[:last], tokens[last:])
         )
-        self._settled.append(settled)
-        same = _shared_start(self._html, html)
+        same = commonprefix([self._html, html])  # noqa: RUF071 (these are no paths)
         self._source, self._html = "\n".join(lines[line:]), html
         keep = len(same.encode("utf-16-le")) // 2  # As JavaScript counts.
         return {"settled": settled, "keep": keep, "open": html[len(same) :], "rest": self._fresh}
-
-
-def _shared_start(old: str, new: str) -> str:
-    return new[: bisect(range(len(new)), False, key=lambda at: not old.startswith(new[: at + 1]))]

@@ -1,7 +1,7 @@
 """The difference between two snapshots, as `static/client/patches.js` applies it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -29,7 +29,7 @@ class Patcher:
         self._messages = has.messages if has else None
         self._last = last
         self._can_approve = can_approve
-        self._draft = markdown.Draft()
+        self.draft = markdown.Draft()
 
     async def patch(self, new: Snapshot) -> dict[str, Any]:
         old, self._sent = self._sent, new
@@ -37,11 +37,11 @@ class Patcher:
         for name in ("text", "reasoning"):
             if change := _change(getattr(old, name) if old else None, getattr(new, name)):
                 patch[name] = change
-        # With no new text, what a busy server left plain gets another chance.
+        # Even with no new text, the draft may have some that waited for its tick.
         change = patch.get("text", {"add": ""})
         if "set" in change:
-            self._draft = markdown.Draft()
-        if new.text and (html := self._draft.add(change.get("set") or change["add"])):
+            self.draft = markdown.Draft()
+        if new.text and (html := self.draft.add(change.get("set") or change["add"])):
             patch |= {"text": change, "html": html}
         if not old or old.output != new.output:
             had = old.output if old else {}
@@ -60,12 +60,10 @@ class Patcher:
             mine = [it for it in new.unknown if await self._can_approve(it)]
             patch["unknown"] = [with_rights(it, True) for it in mine]
         if new.messages is not self._messages:
-            patch |= await self._changed_messages(new.messages, old.text if old else "")
+            patch |= await self._changed_messages(new.messages)
         return patch
 
-    async def _changed_messages(
-        self, new: tuple[ChatMessage, ...], streamed: str
-    ) -> dict[str, Any]:
+    async def _changed_messages(self, new: tuple[ChatMessage, ...]) -> dict[str, Any]:
         old, self._messages = self._messages, new
         patch: dict[str, Any] = {"length": len(new)}
         if old is None:
@@ -73,14 +71,7 @@ class Patcher:
             places = list(range(patch["earlier"], len(new)))
         else:
             places = [i for i, message in enumerate(new) if i >= len(old) or old[i] is not message]
-        changed = [new[place] for place in places]
-        begun = {
-            reply.text: self._draft.finish(reply.text[len(streamed) :])
-            for reply in changed
-            if isinstance(reply, AssistantMessage) and streamed and reply.text.startswith(streamed)
-            if "]:" not in reply.text  # A link's definition changes the blocks above it.
-        }
-        shown = await with_html(changed, begun)
+        shown = await with_html([new[place] for place in places])
         return patch | {"messages": list(zip(places, shown, strict=True))}
 
 
@@ -88,21 +79,15 @@ def with_rights(request: Pending, can_approve: bool) -> dict[str, Any]:
     return asdict(request) | {"can_approve": can_approve}
 
 
-async def with_html(
-    messages: Sequence[ChatMessage], begun: Mapping[str, tuple[str, str]] = {}
-) -> list[Any]:
-    """Messages as they are sent: each reply has its Markdown rendered, in `html`.
-
-    A text that is `begun` has the HTML of its start, and the rest of it.
-    """
-    replies = (message for message in messages if isinstance(message, AssistantMessage))
-    parts = {reply.text: begun.get(reply.text, ("", reply.text)) for reply in replies}
+async def with_html(messages: Sequence[ChatMessage]) -> list[Any]:
+    """Messages as they are sent: each reply has its Markdown rendered, in `html`."""
+    texts = {message.text for message in messages if isinstance(message, AssistantMessage)}
 
     def rendered() -> dict[str, str]:
-        return {text: start + markdown.render(rest) for text, (start, rest) in parts.items()}
+        return {text: markdown.render(text) for text in texts}
 
-    size = sum(len(rest) for _, rest in parts.values())
-    html = await asyncio.to_thread(rendered) if size > _RENDERED_ON_THE_LOOP else rendered()
+    is_long = sum(map(len, texts)) > _RENDERED_ON_THE_LOOP
+    html = await asyncio.to_thread(rendered) if is_long else rendered()
     return [
         msgspec.to_builtins(message) | {"html": html[message.text]}
         if isinstance(message, AssistantMessage)

@@ -44,5 +44,5 @@ async def until_stopped(app: Starlette, agent: Agent[Any], listener: socket.sock
         app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=5
     )
     config.load()
-    gc.freeze()  # Or each full collection walks all that was imported, while every chat waits.
+    gc.freeze()  # Otherwise a full collection walks every import, while all chats wait.
     await Server(config).serve([listener])

@@ -19,30 +19,30 @@ class Attachment(Struct, frozen=True):
     size: int
 
 
-class _Message(Struct, frozen=True, kw_only=True, tag_field="role"):
+class _ShownMessage(Struct, frozen=True, kw_only=True, tag_field="role"):
     id: str
     turn: int
     """Counted from 0, so `fork(turn)` keeps all that came before its turn."""
     at: float
 
 
-class UserMessage(_Message, frozen=True, tag="user"):
+class UserMessage(_ShownMessage, frozen=True, tag="user"):
     text: str
     attachments: tuple[Attachment, ...] = ()
 
 
-class AssistantMessage(_Message, frozen=True, tag="assistant"):
+class AssistantMessage(_ShownMessage, frozen=True, tag="assistant"):
     text: str
     reasoning: str = ""
     sources: tuple[Source, ...] = ()
 
 
-class ToolMessage(_Message, frozen=True, tag="tool"):
+class ToolMessage(_ShownMessage, frozen=True, tag="tool"):
     name: str
     arguments: dict[str, Any] | None
     """Redacted. `None` if they are unreadable, or if it is not known which to redact."""
     kind: Literal["tool", "agent", "client"] = "tool"
-    """What runs it. A sub-agent's own session is `sub-` and this message's id."""
+    """What runs the call. A sub-agent's own session is `sub-` and this message's id."""
     status: Literal["queued", "waiting", "running"] | Outcome = "queued"
     result: str = ""
     attachments: tuple[Attachment, ...] = ()
@@ -50,7 +50,7 @@ class ToolMessage(_Message, frozen=True, tag="tool"):
     duration: float = 0.0
 
 
-class Notice(_Message, frozen=True, tag="notice"):
+class Notice(_ShownMessage, frozen=True, tag="notice"):
     kind: Literal["stopped", "error", "compacted"]
     text: str
 
@@ -74,14 +74,14 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     phase: Phase = "idle"
     messages: tuple[ChatMessage, ...] = ()
     queued: tuple[UserMessage, ...] = ()
-    """Sent, and not yet taken by a turn."""
+    """Messages that no turn has taken yet."""
     text: str = ""
     """The reply that is streaming, until it is whole and joins `messages`."""
     reasoning: str = ""
     retry: int = 0
     """The attempt at the model's request that is being waited for, after a failed one."""
     calls: tuple[ToolMessage, ...] = ()
-    """Those that have not finished."""
+    """The calls that have not finished."""
     output: Mapping[str, str] = field(default_factory=dict)
     """The latest live output of those calls, by their id."""
     todos: tuple[Mapping[str, str], ...] = ()

@@ -9,7 +9,6 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from treadle.concurrency.tasks import Bell
 from treadle.web.snapshot import Snapshot
 from treadle.web.store import ChatStore
 
@@ -23,32 +22,29 @@ def frame(data: Any, id: int | None = None) -> bytes:
     return b"%bdata: %b\n\n" % (head, msgspec.json.encode(data))
 
 
-async def snapshots(store: ChatStore) -> AsyncGenerator[Snapshot, None]:
-    """The latest snapshot, once a frame if it has changed, and now and then if it has not.
+async def snapshots(
+    store: ChatStore, is_due: Callable[[], bool] = lambda: False
+) -> AsyncGenerator[Snapshot, None]:
+    """The latest snapshot: once a frame if it has changed or `is_due`, else now and then.
 
     Changes that come while the consumer is busy are not queued: it gets only their sum.
     """
-    bell = Bell()
-    unsubscribe = store.subscribe(bell.ring)
-
-    async def beat() -> None:
-        while True:
-            await asyncio.sleep(_KEEP_ALIVE_SECONDS)
-            bell.ring()
-
-    timer = asyncio.create_task(beat())
+    changed = asyncio.Event()
+    unsubscribe = store.subscribe(changed.set)
     try:
         while True:
+            changed.clear()
             yield store.snapshot
             await asyncio.sleep(_FRAME_SECONDS)
-            await bell.wait()
+            if not (changed.is_set() or is_due()):
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(changed.wait(), _KEEP_ALIVE_SECONDS)
     finally:
-        timer.cancel()
         unsubscribe()
 
 
 class EventStream(Response):
-    """Ends with its frames, when its client leaves, or with what `ended` returns."""
+    """A response that ends with its frames, when its client leaves, or with `ended`'s bytes."""
 
     def __init__(
         self,

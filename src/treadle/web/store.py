@@ -16,7 +16,7 @@ from treadle.runtime.host import logger, tell, without
 from treadle.types import Replied, Usage
 from treadle.types.usage import Charge
 from treadle.web.snapshot import Show, Snapshot
-from treadle.web.toolbox import Toolbox
+from treadle.web.tool_facts import ToolFacts
 from treadle.web.transcript import Transcript
 
 _QUIET_SECONDS = 2
@@ -24,13 +24,15 @@ _prices_loaded = False
 
 
 class ChatStore:
+    """Holds the latest `snapshot` of a session, and tells subscribers when it changes."""
+
     def __init__(
         self, agent: Agent[Any], show: Show | None = None, error_texts: bool = True
     ) -> None:
-        self._transcript_of = partial(Transcript, Toolbox(agent.runtime), show, error_texts)
+        self._transcript_of = partial(Transcript, ToolFacts(agent.runtime), show, error_texts)
         self.transcript = self._transcript_of(None)
         self.failure: str | None = None
-        """Why it has stopped following its session."""
+        """Why the store has stopped following its session."""
         self._agent = agent
         self._snapshot: Snapshot | None = None
         self._listeners: tuple[Callable[[], None], ...] = ()

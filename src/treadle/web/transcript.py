@@ -11,11 +11,21 @@ from typing import Any, TypeVar, cast
 from msgspec.structs import replace
 
 from treadle.sessions import SessionState, fold
-from treadle.types import CallId, LiveEvent, Pending, SessionId, ToolCall
+from treadle.types import (
+    CallId,
+    ChildEvent,
+    LiveEvent,
+    OutputDelta,
+    Pending,
+    ReasoningDelta,
+    Retrying,
+    SessionId,
+    TextDelta,
+    ToolCall,
+)
 from treadle.types import events as log
 from treadle.types.usage import Charge
 from treadle.web.attachments import attachments_of
-from treadle.web.preview import Preview
 from treadle.web.snapshot import (
     AssistantMessage,
     ChatMessage,
@@ -27,28 +37,31 @@ from treadle.web.snapshot import (
     Totals,
     UserMessage,
 )
-from treadle.web.toolbox import Toolbox
+from treadle.web.tool_facts import ToolFacts
 
 Shown = TypeVar("Shown", bound=ChatMessage)
+_KEPT_OUTPUT = 20_000
 _HARMLESS_ERRORS = ("LimitReached", "TreadleError")
-"""Others may quote a provider, and so name a host, an account or part of a key."""
+"""Errors whose text anyone may see. Others may quote a provider, and so a host or a key."""
 
 
 class Transcript:
+    """One session's messages and live text, from which snapshots are taken."""
+
     def __init__(
-        self, tools: Toolbox, show: Show | None, error_texts: bool, session: str | None
+        self, tools: ToolFacts, show: Show | None, error_texts: bool, session: str | None
     ) -> None:
         self.state = SessionState()
         self.tools = tools
         self.stalled = False
-        """There is work to do, and no writer."""
+        """Whether the session has work to do, and no writer."""
         self._session = session
         self._show = show
         self._error_texts = error_texts
         self._preview = Preview()
         self._shown: dict[tuple[type, str], ChatMessage | None] = {}
         self._calls: dict[str, ToolMessage] = {}
-        """As they are before `show`."""
+        """Each call's message, before `show` has changed it."""
         self._with_secrets: set[str] = set()
         """Calls whose arguments are not all shown."""
         self._replies = 0
@@ -163,7 +176,7 @@ class Transcript:
         place = self._place(queued.id, queued.at)
         return self._filtered(UserMessage(queued.message.text, attachments_of(queued), **place))
 
-    def _doubt(self, call: log.CallStarted) -> Pending:
+    def _unknown_call(self, call: log.CallStarted) -> Pending:
         return Pending(
             id=call.call_id,
             session=SessionId(self._session or ""),
@@ -211,7 +224,7 @@ class Transcript:
             calls=tuple(call for call in calls if isinstance(call, ToolMessage)),
             todos=tuple(state.plugin_data.get("todos") or ()),
             pending=tuple(state.pending),
-            unknown=tuple(map(self._doubt, state.unknown.values())),
+            unknown=tuple(map(self._unknown_call, state.unknown.values())),
             usage=self._usage,
             error=error,
             resumable=phase == "error" or self.stalled,
@@ -229,3 +242,50 @@ class Transcript:
         if not ended or ended.status == "cancelled":
             return "idle"
         return "complete" if ended.status == "completed" else "error"
+
+
+class Preview:
+    """What live events add up to, until the log has the whole of it."""
+
+    def __init__(self) -> None:
+        self.text: list[str] = []
+        self.reasoning: list[str] = []
+        self.retry = 0
+        self.output: dict[str, str] = {}
+        """Live output by call id. Only a running call has a key, so a stopped one adds nothing."""
+
+    def add(self, event: LiveEvent) -> None:
+        if type(event) is TextDelta:
+            self.text.append(event.text)
+        elif type(event) is ReasoningDelta:
+            self.reasoning.append(event.text)
+        elif type(event) is Retrying:
+            self.discard_reply()
+            self.retry = event.attempt
+        elif isinstance(event, OutputDelta | ChildEvent) and event.call_id in self.output:
+            text = self.output[event.call_id] + _as_output(event)
+            # Cutting in large steps lets nearly every change be sent as an addition.
+            self.output[event.call_id] = (
+                text[-_KEPT_OUTPUT:] if len(text) > 2 * _KEPT_OUTPUT else text
+            )
+
+    def discard_reply(self) -> None:
+        self.text, self.reasoning, self.retry = [], [], 0
+
+    def reply(self) -> tuple[str, str]:
+        """The text and the reasoning so far."""
+        self.text, self.reasoning = ["".join(self.text)], ["".join(self.reasoning)]
+        return self.text[0], self.reasoning[0]
+
+
+def _as_output(event: log.Event | LiveEvent) -> str:
+    if isinstance(event, OutputDelta):
+        return event.text
+    if isinstance(event, ChildEvent):
+        if isinstance(event.event, TextDelta):
+            return event.event.text
+        if isinstance(event.event, log.CallStarted):
+            return f"\n→ {event.event.name}\n"
+        if isinstance(event.event, ChildEvent):
+            return _as_output(event.event)
+    return ""

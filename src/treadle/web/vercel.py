@@ -6,13 +6,13 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from treadle.types import Pending, Source
+from treadle.web.access import Visit
 from treadle.web.api import Id, Reason
 from treadle.web.attachments import inline_file
-from treadle.web.exchange import Exchange, Response
-from treadle.web.narrator import Chunks, Kind
-from treadle.web.site import Visit
+from treadle.web.protocol_run import ClientResponse, ProtocolRun
 from treadle.web.snapshot import AssistantMessage, Snapshot, ToolMessage
 from treadle.web.sse import EventStream
+from treadle.web.translator import Chunks, Kind
 
 _HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}
 _DONE = b"data: [DONE]\n\n"
@@ -24,7 +24,7 @@ class _Approval(Struct):
     reason: Reason | None = None
 
 
-class _Part(Struct, rename="camel"):
+class _VercelPart(Struct, rename="camel"):
     type: str
     text: str = ""
     url: str = ""
@@ -37,26 +37,26 @@ class _Part(Struct, rename="camel"):
     error_text: str = ""
 
 
-class _Message(Struct):
+class _VercelMessage(Struct):
     id: Id
     role: str
-    parts: list[_Part]
+    parts: list[_VercelPart]
 
 
-class _Input(Struct):
+class _VercelInput(Struct):
     id: Id
-    messages: Annotated[list[_Message], Meta(min_length=1)]
+    messages: Annotated[list[_VercelMessage], Meta(min_length=1)]
 
 
 async def run(visit: Visit) -> EventStream:
-    given, dialect = await visit.body(_Input), Vercel(visit.site.agent.name)
-    exchange, last = Exchange(visit, given.id, dialect), given.messages[-1]
+    given, dialect = await visit.body(_VercelInput), Vercel(visit.site.agent.name)
+    turn, last = ProtocolRun(visit, given.id, dialect), given.messages[-1]
     if last.role == "user":
-        await exchange.send(last.id, list(_blocks(last.parts)))
+        await turn.send(last.id, list(_blocks(last.parts)))
     else:
         responses = list(_responses(last.parts))
-        closed = await exchange.respond(responses)
-        own = {message.id for message in exchange.chat.store.snapshot.messages}
+        closed = await turn.respond(responses)
+        own = {message.id for message in turn.chat.store.snapshot.messages}
         approved = {response.id for response in responses if response.accepted}
         dialect.message_id = last.id
         dialect.unseen = {
@@ -64,15 +64,15 @@ async def run(visit: Visit) -> EventStream:
             for request in closed
             if request.kind == "approval" and request.call_id not in own
         }
-    return exchange.stream(_HEADERS, _DONE)
+    return turn.stream(_HEADERS, _DONE)
 
 
 async def reattach(visit: Visit) -> EventStream | None:
-    exchange = Exchange(visit, visit.request.path_params["chat"], Vercel(visit.site.agent.name))
-    return exchange.stream(_HEADERS, _DONE) if await exchange.rejoin() else None
+    turn = ProtocolRun(visit, visit.request.path_params["chat"], Vercel(visit.site.agent.name))
+    return turn.stream(_HEADERS, _DONE) if await turn.rejoin() else None
 
 
-def _blocks(parts: list[_Part]) -> Iterator[Any]:
+def _blocks(parts: list[_VercelPart]) -> Iterator[Any]:
     for part in parts:
         if part.type == "text":
             yield part.text
@@ -80,13 +80,13 @@ def _blocks(parts: list[_Part]) -> Iterator[Any]:
             yield inline_file(part.url.partition(";base64,")[2], part.media_type, part.filename)
 
 
-def _responses(parts: list[_Part]) -> Iterator[Response]:
+def _responses(parts: list[_VercelPart]) -> Iterator[ClientResponse]:
     for part in parts:
         if part.state == "approval-responded" and (said := part.approval):
-            yield Response(said.id, said.approved is True, said.reason or "")
+            yield ClientResponse(said.id, said.approved is True, said.reason or "")
         elif part.state in ("output-available", "output-error"):
             worked = part.state == "output-available"
-            yield Response(part.tool_call_id, worked, part.error_text, part.output, "answer")
+            yield ClientResponse(part.tool_call_id, worked, part.error_text, part.output, "answer")
 
 
 class Vercel:
@@ -95,7 +95,7 @@ class Vercel:
         self.message_id = ""
         """The client's message that this response carries on."""
         self.unseen: dict[str, bool] = {}
-        """Decisions on calls whose result it will not be shown, as a sub-agent's."""
+        """Decisions on calls whose result the client is not shown, such as a sub-agent's."""
         self._step: str | None = None
 
     def start(self, input_id: str) -> Chunks:
@@ -124,7 +124,7 @@ class Vercel:
         if self._step is None:
             yield from self._next_step(id)
         call = {"toolCallId": id, "toolName": name, "input": arguments}
-        # That flag keeps the client from running it.
+        # `providerExecuted` keeps the client from running the call.
         yield {
             "type": "tool-input-available",
             **call,

@@ -1,4 +1,4 @@
-"""The half of a search that holds the key."""
+"""Answering a search request, on the side that holds the service's key."""
 
 import asyncio
 import os
@@ -10,8 +10,7 @@ from yarl import URL
 
 from treadle.errors import ConfigError, ModelError
 from treadle.plugins.kit import api_error, http_request, unknown_name
-from treadle.plugins.search.services import SERVICES, Service, quota_wait
-from treadle.plugins.search.shapes import Hit, Query, cleaned
+from treadle.plugins.search.services import SERVICES, Hit, Query, Service, cleaned, quota_wait
 
 _MAX_REQUEST_BYTES = 10_000
 _MAX_REPLY_BYTES = 5_000_000

@@ -1,4 +1,4 @@
-"""The half of a search that the model sees."""
+"""The `web_search` tool, which hands each query to whoever holds the key."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ import msgspec
 from treadle.errors import ConfigError, ToolError
 from treadle.plugins.kit import call_maybe_async
 from treadle.plugins.search.actions import search_actions
-from treadle.plugins.search.shapes import MAX_COUNT, Answer, Freshness, Query, cleaned
+from treadle.plugins.search.services import MAX_COUNT, Freshness, Query, SearchAnswer, cleaned
 from treadle.runtime import Host
 from treadle.tools import ToolReturn, tool
 from treadle.types import Source
@@ -48,7 +48,7 @@ class WebSearch:
         self._timeout = timeout
 
     def setup(self, host: Host) -> None:
-        # The extra second lets the other half say that it timed out.
+        # The extra second lets `SearchActions` say that it timed out.
         host.tool(tool(self.web_search, read_only=True, timeout=self._timeout + 1, remember=_pages))
 
     async def web_search(
@@ -75,11 +75,13 @@ class WebSearch:
         return ToolReturn(msgspec.to_builtins(hits) or "No results. Try other words.", sources)
 
 
-def _answer(given: Any) -> Answer:
+def _answer(given: Any) -> SearchAnswer:
     try:
         if isinstance(given, str | bytes):
-            return msgspec.json.decode(given, type=Answer)
-        return msgspec.convert({"results": given} if isinstance(given, list) else given, Answer)
+            return msgspec.json.decode(given, type=SearchAnswer)
+        return msgspec.convert(
+            {"results": given} if isinstance(given, list) else given, SearchAnswer
+        )
     except ValueError as error:
         raise ToolError(f"The search's answer cannot be read: {error}.") from None
 

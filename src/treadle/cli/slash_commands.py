@@ -6,8 +6,8 @@ from pathlib import Path
 
 from treadle.cli.conversation import Conversation
 from treadle.cli.inputs import attachment
-from treadle.cli.spending import charges_of, spending
 from treadle.cli.text import tool_list
+from treadle.cli.turns import charges_of, spending
 from treadle.errors import ConfigError, unknown_name
 from treadle.models.providers import provider_named
 from treadle.runtime.host import resolved
@@ -17,7 +17,7 @@ from treadle.types.ids import new_id
 _COMMAND = re.compile(r"/([\w:-]+)(?:\s+(.*))?", re.DOTALL)
 
 
-class Leave(Exception):
+class LeaveChat(Exception):
     """The user wants to end the chat."""
 
 
@@ -47,7 +47,7 @@ class Commands:
 
     @staticmethod
     def is_command(line: str) -> bool:
-        """`/etc/hosts is missing` is not one."""
+        """Whether a line is a command, which `/etc/hosts is missing` is not."""
         return bool(_COMMAND.fullmatch(line))
 
     async def run(self, line: str) -> str:
@@ -117,4 +117,4 @@ class Commands:
         return "\n".join(f"/{name:<10}{summary}" for name, summary in self.summaries.items())
 
     async def _exit(self, _: str) -> str:
-        raise Leave
+        raise LeaveChat

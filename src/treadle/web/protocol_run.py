@@ -1,6 +1,6 @@
 """One request of an AG-UI or Vercel client, and the stream that answers it.
 
-They post a whole history. Only its last message, or their decisions, are ever read.
+Such clients post a whole history. Only its last message, or their decisions, are ever read.
 """
 
 from collections.abc import AsyncGenerator, Iterable, Sequence
@@ -14,11 +14,11 @@ from treadle.errors import ApprovalClosed
 from treadle.prompts.messages import user_message
 from treadle.types import ApprovalAsked, ApprovalDecided, Event, Pending, TurnPaused
 from treadle.types.ids import new_id
+from treadle.web.access import Visit
 from treadle.web.attachments import check_size
-from treadle.web.narrator import Dialect, Narrator
-from treadle.web.site import Visit
 from treadle.web.snapshot import Snapshot
 from treadle.web.sse import KEEP_ALIVE, EventStream, frame, snapshots
+from treadle.web.translator import Dialect, Translator
 
 _CUT_OFF = "The server is closing, or you were signed out. Send the message again for the rest."
 _TAKEN = (
@@ -27,7 +27,7 @@ _TAKEN = (
 )
 
 
-class Response(NamedTuple):
+class ClientResponse(NamedTuple):
     """What a client says to a request, which `id` names by its own id or by its call's."""
 
     id: str
@@ -37,19 +37,19 @@ class Response(NamedTuple):
     kind: Literal["approval", "answer"] = "approval"
 
 
-class Exchange:
+class ProtocolRun:
     def __init__(self, visit: Visit, thread: str, dialect: Dialect) -> None:
         self.chat = visit.chat_named("thread", thread)
         self._visit = visit
         self._dialect = dialect
-        self._narrator = Narrator(self.chat.store, dialect)
+        self._translator = Translator(self.chat.store, dialect)
         self._after = 0
         """The turn has not stopped until the log is past this number."""
 
     async def send(self, id: str, prompt: list[Any]) -> None:
         """Send a message. One that is known is answered from the log, or retried if it failed."""
         check_size(prompt)
-        state, self._narrator.input = await self.chat.session.state(), id
+        state, self._translator.input = await self.chat.session.state(), id
         turn = state.turn_of.get(id)
         if turn and turn.input.id == id and turn.input.message != user_message(prompt):
             raise HTTPException(409, "A message that was sent cannot be edited. Send a new one.")
@@ -59,7 +59,7 @@ class Exchange:
         else:
             await self.chat.run(prompt, id=id)
 
-    async def respond(self, responses: Sequence[Response]) -> list[Pending]:
+    async def respond(self, responses: Sequence[ClientResponse]) -> list[Pending]:
         """Record the responses whose requests are open, and return all that they name.
 
         One that only repeats how an approval came out, as when someone else gave it or it has
@@ -85,15 +85,15 @@ class Exchange:
             await self._record(asked[id], named[id])
         # A snapshot leaves out the requests that have expired since.
         pending = tuple(asked[id] for id in (pause.awaiting if pause else unanswered))
-        self._narrator.input = turn.input.id
-        self._narrator.go_on_from(replace(before or self.chat.store.snapshot, pending=pending))
-        return [self._narrator.as_told(asked[id]) for id in named]
+        self._translator.input = turn.input.id
+        self._translator.go_on_from(replace(before or self.chat.store.snapshot, pending=pending))
+        return [self._translator.as_told(asked[id]) for id in named]
 
     async def rejoin(self) -> bool:
         """Tell the turn that is running from its start, if there is one."""
         state = await self.chat.session.state()
         if not state.idle:
-            self._narrator.input = state.turn.input.id if state.turn else next(iter(state.queue))
+            self._translator.input = state.turn.input.id if state.turn else next(iter(state.queue))
         return not state.idle
 
     def stream(self, headers: dict[str, str], end: bytes = b"") -> EventStream:
@@ -101,24 +101,24 @@ class Exchange:
         return EventStream(self._frames(end), self._cut_off, headers)
 
     async def _frames(self, end: bytes) -> AsyncGenerator[bytes, None]:
-        yield b"".join(map(frame, self._dialect.start(self._narrator.input)))
+        yield b"".join(map(frame, self._dialect.start(self._translator.input)))
         resumed = False
         async with self.chat, aclosing(snapshots(self.chat.store)) as latest:
             async for snapshot in latest:
                 ending = self._ending(snapshot)
-                chunks = list(self._narrator.news(snapshot))
+                chunks = list(self._translator.news(snapshot))
                 chunks += await self._finish(snapshot, ending) if ending else ()
                 yield b"".join(map(frame, chunks)) or KEEP_ALIVE
                 if ending:
                     break
-                if self.chat.store.transcript.stalled and not resumed:  # They have no such button.
+                if self.chat.store.transcript.stalled and not resumed:  # No Resume button here.
                     resumed = True
                     await self.chat.resume()
         yield end
 
     def _ending(self, snapshot: Snapshot) -> str | None:
         transcript = self.chat.store.transcript
-        turn = transcript.state.turn_of.get(self._narrator.input)
+        turn = transcript.state.turn_of.get(self._translator.input)
         if self.chat.store.failure:
             return "failed"
         if not turn or snapshot.seq <= self._after:
@@ -126,10 +126,12 @@ class Exchange:
         return turn.ended.status if turn.ended else "waiting" if turn.blocked else None
 
     async def _finish(self, snapshot: Snapshot, status: str) -> list[Any]:
-        chunks = list(self._narrator.close())
+        chunks = list(self._translator.close())
         error = None if self.chat.store.failure else snapshot.error
-        for request in map(self._narrator.as_told, snapshot.pending if status == "waiting" else ()):
-            announced = request.call_id in self._narrator.announced
+        for request in map(
+            self._translator.as_told, snapshot.pending if status == "waiting" else ()
+        ):
+            announced = request.call_id in self._translator.announced
             if announced or request.kind == "approval" or await self._claim(request):
                 chunks += self._dialect.ask(request, announced)
             else:
@@ -142,7 +144,7 @@ class Exchange:
         except ApprovalClosed:
             return False
 
-    async def _record(self, request: Pending, response: Response) -> None:
+    async def _record(self, request: Pending, response: ClientResponse) -> None:
         if request.kind == "answer" and response.accepted:
             await self.chat.answer(request.id, response.result)
         else:

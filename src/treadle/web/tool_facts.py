@@ -7,7 +7,7 @@ from treadle.tools import ProxyTool, Tool
 from treadle.tools.redaction import redacted
 
 
-class Toolbox:
+class ToolFacts:
     """An agent's tools and its sub-agents', as they are now. Several may share a name."""
 
     def __init__(self, runtime: Runtime) -> None:

@@ -16,14 +16,14 @@ from treadle.cli.launches import Launches, absolute
 from treadle.cli.options import (
     AgentOptions,
     BaseUrl,
-    Filled,
     ModelName,
+    NotBlank,
     StoreName,
     TemporalAddress,
     check_model_choice,
     default_store,
 )
-from treadle.cli.problems import note
+from treadle.cli.stderr import note
 from treadle.errors import ConfigError, StoreError
 from treadle.runtime import Session
 from treadle.sessions import Store
@@ -31,9 +31,9 @@ from treadle.types import Event, SessionId
 
 
 @dataclass
-class Stored:
+class SavedSessions:
     agent: Agent[Any]
-    """The one that was named, or else one that has nothing but the store."""
+    """The agent that was named, or else one that has nothing but the store."""
 
     @property
     def store(self) -> Store:
@@ -52,14 +52,14 @@ class Stored:
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Where:
+class StoreOptions:
     store: StoreName = None
-    agent: Annotated[Filled, Parameter(help="The sessions' agent, as `treadle run` takes it.")] = (
-        None
-    )
+    agent: Annotated[
+        NotBlank, Parameter(help="The sessions' agent, as `treadle run` takes it.")
+    ] = None
 
     @asynccontextmanager
-    async def open(self, *, create: bool = False) -> AsyncIterator[Stored]:
+    async def open(self, *, create: bool = False) -> AsyncIterator[SavedSessions]:
         path = absolute(self.store or "memory")
         if os.path.isabs(path) and not (create or os.path.exists(path)):
             raise StoreError(f"There is no store at {path}. Check --store.")
@@ -69,7 +69,7 @@ class Where:
         else:
             agent = Agent(store=path if self.store else default_store())
         async with agent:
-            yield Stored(agent)
+            yield SavedSessions(agent)
 
     def nothing(self, what: str) -> None:
         """An agent may have a store of its own, so an empty list says where it looked."""
@@ -82,15 +82,15 @@ class Where:
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class GoingOn(Where):
-    """For a command that runs a turn."""
+class ResumeOptions(StoreOptions):
+    """The options of a command that carries a saved turn on."""
 
     model: ModelName = None
     base_url: BaseUrl = None
     temporal: TemporalAddress = None
 
     @asynccontextmanager
-    async def session(self, stored: Stored, id: str) -> AsyncIterator[Session[Any]]:
+    async def session(self, stored: SavedSessions, id: str) -> AsyncIterator[Session[Any]]:
         """The session, with the agent that was named or that it was started with."""
         await stored.events(id)
         launch = stored.launches.get(id)
@@ -120,5 +120,5 @@ class GoingOn(Where):
         )
 
 
-HERE = Where()
-AS_BEFORE = GoingOn()
+NO_STORE_OPTIONS = StoreOptions()
+NO_RESUME_OPTIONS = ResumeOptions()

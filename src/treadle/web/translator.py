@@ -27,12 +27,12 @@ class Dialect(Protocol):
     def finish(self, status: str, error: str) -> Chunks: ...
 
 
-class Narrator:
-    """Remembers what one client has been told."""
+class Translator:
+    """Turns snapshots into a dialect's chunks, and remembers what its client has been told."""
 
     def __init__(self, store: ChatStore, dialect: Dialect) -> None:
         self.input = ""
-        """The id of the message whose turn it tells."""
+        """The id of the message whose turn is translated."""
         self.announced: set[str] = set()
         """Calls that the client knows of."""
         self._store = store
@@ -108,7 +108,7 @@ class Narrator:
         self._open = None
 
     def as_told(self, request: Pending) -> Pending:
-        """A client runs its tool on hearing the name, so leave to run it is asked by another."""
+        """A client runs its tool on hearing the name, so the approval goes by another name."""
         tools = self._store.transcript.tools
         if request.kind == "approval" and tools.kind(request.tool) == "client":
             return replace(request, call_id=CallId(request.id), tool=f"allow_{request.tool}")
@@ -116,7 +116,7 @@ class Narrator:
 
 
 def _is_under_way(call: ToolMessage, snapshot: Snapshot) -> bool:
-    """On the server. Any other call is told by its request, which has the arguments that count."""
+    """Whether the server runs it. Other calls are told by their request, with its arguments."""
     asked = any(request.call_id == call.id for request in snapshot.pending)
     known = call.arguments is not None
     return call.status != "queued" and call.kind != "client" and known and not asked
