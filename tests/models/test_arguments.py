@@ -57,6 +57,8 @@ RESPONSES = {
         [ADDED, of_item("added", "", "2"), delta(TEXT), delta(OTHER, item_id="fc2")],
         [WRITTEN, json.loads(OTHER)],
     ),
+    "with no index or id": ([ADDED, *(delta(c, item_id=None) for c in TEXT), DONE], [WRITTEN]),
+    "finished twice": ([of_item("done", FEWER), of_item("done", TEXT)], [WRITTEN]),
     "contradicted": ([ADDED, delta(TEXT), of_item("done", OTHER)], []),
     "half of them, then none": ([ADDED, delta(TEXT[:9]), of_item("done", "{}")], []),
     "for no known call": ([ADDED, delta(TEXT, item_id="fc9"), DONE], []),
@@ -68,6 +70,12 @@ RESPONSES = {
 async def test_responses(case):
     events, expected = RESPONSES[case]
     assert runnable(await read(sse(*events, completed()), "openai-responses")) == expected
+
+
+async def test_stray_arguments_that_a_call_also_has_make_no_call_of_their_own():
+    events = [ADDED, delta(TEXT, item_id="fc9"), of_item("done", TEXT), completed()]
+    (call,) = (await read(sse(*events), "openai-responses")).tool_calls
+    assert (call.name, call.arguments) == ("purge", WRITTEN)
 
 
 def head(arguments="", index=0, id="a"):
@@ -105,6 +113,17 @@ CHAT = {
 async def test_chat(case):
     body, expected = CHAT[case]
     assert runnable(await read(body)) == expected
+
+
+async def test_a_tool_with_no_parameters_needs_no_finish_reason():
+    ran = []
+
+    def purge() -> None:
+        ran.append("purge")
+
+    async with Server(Verbatim(begun(head()) + "data: [DONE]\n\n"), "Done.") as server:
+        await Agent(server.model(), tools=[purge]).run("Purge.")
+    assert ran == ["purge"]
 
 
 async def test_a_connection_that_breaks_between_a_name_and_its_arguments_fails_the_attempt():
@@ -156,6 +175,7 @@ GEMINI = {
     ),
     "name repeated": ([NAME | QUEUE | MORE, NAME | DAYS], []),
     "before the name": ([{"args": WRITTEN}, NAME], []),
+    "under another id": ([NAME | {"id": "a"}, {"id": "b", "args": WRITTEN}], []),
     "with no path": ([NAME | {"partialArgs": [{"stringValue": "mail"}]}], []),
     "half a string": ([NAME | {"partialArgs": [QUEUE["partialArgs"][0] | MORE]}], []),
     "none were written": ([NAME | MORE, {}], [{}]),

@@ -1,12 +1,12 @@
 """Collects the pieces of one reply as they arrive, and tells the listener about each."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, Literal
 
 from msgspec import convert
 from msgspec.structs import asdict, astuple, replace
 
-from treadle.models.arguments import agreed, is_deeper, is_whole, read_arguments
+from treadle.models.arguments import agreed, holds, is_deeper, is_whole, read_arguments, to_json
 from treadle.types.data import encodable
 from treadle.types.ids import new_id
 from treadle.types.live import (
@@ -86,6 +86,7 @@ class ReplyBuilder:
         emit: Emit | None,
         tool_names: Mapping[str, str] | None = None,
         searching: bool = False,
+        parameterless: Container[str] = (),
     ) -> None:
         self.emit = emit
         self.listener_error: Exception | None = None
@@ -94,6 +95,8 @@ class ReplyBuilder:
         """The real names of the tools that go by another on the wire."""
         self.searching = searching
         """The request asked for a web search."""
+        self.parameterless = parameterless
+        """The tools that take no arguments, so that none can have been lost."""
         self.blocks: list[Block | Part] = []
         self.usage = _NO_USAGE
         self.billed: float | None = None
@@ -157,7 +160,11 @@ class ReplyBuilder:
         if piece:
             block.pieces.append(piece)
             if self.emit:
-                self._tell(TextDelta(piece, block.index))
+                try:  # This is `_tell` written out, which spares each token a call.
+                    self.emit(TextDelta(piece, block.index))
+                except Exception as error:
+                    self.listener_error = error
+                    raise
         return block
 
     def reasoning(self, piece: str) -> Block:
@@ -204,21 +211,20 @@ class ReplyBuilder:
         if not _INT.issuperset(map(type, astuple(usage))):
             usage = convert(asdict(usage), Usage, strict=False)
         parts: list[Part] = []
-        bare: list[tuple[int, bool]] = []
+        calls: dict[int, bool] = {}
         for block in self.blocks:
             if not isinstance(block, Block):
                 parts.append(block)
                 continue
             text = encodable(block.written())
             if block.kind == "call":
-                parts.append(call := self._finished_call(block, text))
-                if call.arguments == {}:
-                    bare.append((len(parts) - 1, block.open))
+                calls[len(parts)] = block.open
+                parts.append(self._finished_call(block, text))
             elif text or block.state:
                 parts.append((Text if block.kind == "text" else Reasoning)(text, block.state))
             self.end(block)
-        if bare:
-            _refuse_if_misplaced(parts, bare)
+        if len(calls) > 1:
+            parts = _without_misplaced(parts, calls)
         if reason in ("stop", "tool_calls"):  # Providers say either, whichever is so.
             reason = "tool_calls" if ToolCall in map(type, parts) else "stop"
             if self.refusal and reason == "stop":
@@ -248,6 +254,7 @@ class ReplyBuilder:
             is_unfinished = could_go_on if arguments == {} else not is_whole(text.strip())
         else:  # With no finish reason, a gateway may have ended the stream after the call's name.
             is_unfinished = block.open and not text and self.finish_reason is None
+            is_unfinished &= name not in self.parameterless
         if block.cut_off or is_unfinished:
             return ToolCall(id, name, None, text, cut_off=True, state=block.state)
         if len(text) > _MAX_DEPTH and arguments and is_deeper(arguments, _MAX_DEPTH):
@@ -255,14 +262,22 @@ class ReplyBuilder:
         return ToolCall(id, name, arguments, text if arguments is None else "", state=block.state)
 
 
-def _refuse_if_misplaced(parts: list[Any], bare: list[tuple[int, bool]]) -> None:
-    """A call with no arguments must not run if they may have gone to another call, or to none.
+def _without_misplaced(parts: list[Any], is_open: dict[int, bool]) -> list[Part]:
+    """The parts, in which a call is unreadable if some of its arguments may have gone elsewhere.
 
-    `bare` has the place of each such call, and whether the server left it open.
+    `is_open` has the place of each call, and whether the server left that call open.
     """
-    calls = [part for part in parts if type(part) is ToolCall]
-    has_nameless = not all(call.name for call in calls)
+    calls = [parts[place] for place in is_open]
+    strays = [place for place in is_open if not parts[place].name]
+    # Arguments that came under no name are left out if a named call has them too.
+    given = {to_json(call.arguments) for call in calls if strays and call.name and call.arguments}
+    repeats = {place for place in strays if to_json(parts[place].arguments) in given}
     has_garbled = any(call.arguments is None for call in calls)
-    for place, is_open in bare:
-        if has_nameless or (has_garbled and is_open):
-            parts[place] = replace(parts[place], arguments=None)
+    by_size = sorted(calls, key=lambda call: len(call.arguments or ()))
+    fullest = {(call.id, call.name): call.arguments for call in by_size}
+    for place, call in zip(is_open, calls, strict=True):
+        best = fullest[call.id, call.name]
+        is_draft = best != call.arguments and holds(best, call.arguments)
+        if is_draft or (call.arguments == {} and (strays or (has_garbled and is_open[place]))):
+            parts[place] = replace(call, arguments=None)
+    return [part for place, part in enumerate(parts) if place not in repeats]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, TypeVarTuple
 
-from treadle.models.schemas import wire_name
+from treadle.models.schemas import Schema, wire_name
 from treadle.types.settings import ToolSpec
 
 T = TypeVar("T")
@@ -20,6 +20,9 @@ class ToolSet:
         self.specs = specs
         self.schemas = {spec.name: spec.parameters for spec in specs}
         self.real_names = {wire_name(spec.name): spec.name for spec in specs}
+        self.parameterless = {
+            name for name, schema in self.schemas.items() if _takes_nothing(schema)
+        }
         self._derived: dict[object, Any] = {}
 
     @staticmethod
@@ -38,3 +41,8 @@ class ToolSet:
             self._derived[key] = make(self.specs, *terms)
         made: T = self._derived[key]
         return made
+
+
+def _takes_nothing(schema: Schema) -> bool:
+    rules = {key for key, value in schema.items() if value}
+    return "properties" in schema and rules <= {"type", "title", "description", "$schema"}

@@ -47,14 +47,15 @@ class Endpoint(Backend):
     async def begin(self, request: Request, native: Request) -> Attempt:
         route = self._route or await self._connect()
         body, origin = self.writer.write(request, native)
-        target, names = self.target, ToolSet.of(request.tools).real_names
+        target, tools = self.target, ToolSet.of(request.tools)
+        searching = bool(request.settings.web_search)
         pricing = self.options.get("pricing") or target.provider.pricing
 
         async def attempt(emit: Emit | None) -> Reply:
             headers = self._fixed_headers
             if self.auth:
                 headers = await self.signed_headers("POST", str(route.url), body)
-            reply = ReplyBuilder(emit, names, bool(request.settings.web_search))
+            reply = ReplyBuilder(emit, tools.real_names, searching, tools.parameterless)
             parser = self.protocol.parser(reply)
             try:
                 await route.exchange(parser).run(headers, body)

@@ -154,7 +154,8 @@ class GeminiParser(Parser):
         reply, block = self.reply, self._call
         name, id = call.get("name") or "", call.get("id") or ""
         goes_on = block and block.cut_off and reply.real_name(name) == block.name
-        if block is None or (name and not (goes_on and id and id == block.id)):
+        has_new_id = block and id and id != block.id
+        if block is None or has_new_id or (name and not (goes_on and id)):
             if not any(call.values()):
                 return
             # With no id, a name that is repeated in mid-call may or may not begin another call.

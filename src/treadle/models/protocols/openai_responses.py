@@ -177,6 +177,10 @@ class ResponsesParser(Parser):
         """The call that arguments belong to. It has no name until its item has come."""
         if call := self._call_at(event.item_id, event.output_index):
             return call
+        if event.output_index is None and not event.item_id:
+            calls = [call for call in self.reply.calls if call.open]
+            if len(calls) == 1 or (calls and not calls[-1].name):
+                return calls[-1]
         return self._start(event.output_index, {"type": "function_call", "id": event.item_id})
 
     def _repeated_call(self, index: int, item: Json) -> None:
