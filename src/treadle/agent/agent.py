@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Self, Unpack
 
-from treadle.agent.blocking import run_blocking
+from treadle.concurrency.blocking import run_blocking
 from treadle.errors import ConfigError, Forbidden
 from treadle.plugins.compaction import Compaction
 from treadle.plugins.recall import Recall

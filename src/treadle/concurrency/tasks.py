@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from inspect import CORO_CREATED, getcoroutinestate, iscoroutine
-from threading import get_ident
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -34,21 +33,25 @@ class _SureToStart(asyncio.Task[T]):
         return getcoroutinestate(work) != CORO_CREATED and super().cancel(msg)
 
 
+def runs_here(loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether this thread runs that loop now. A loop can move from one thread to another."""
+    return asyncio._get_running_loop() is loop
+
+
 class Bell:
     """Wakes one task, from any thread. A ring while nobody waits is kept for the next wait."""
 
-    __slots__ = ("_loop", "_rung", "_thread", "_waiter")
+    __slots__ = ("_loop", "_rung", "_waiter")
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._thread = get_ident()
         self._rung = False
         self._waiter: asyncio.Future[None] | None = None
 
     def ring(self) -> None:
         if self._rung:
             return
-        if get_ident() != self._thread:
+        if not runs_here(self._loop):
             with suppress(RuntimeError):  # The loop has closed, so nobody waits.
                 self._loop.call_soon_threadsafe(self.ring)
             return

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from threading import get_ident
 
+from treadle.concurrency.tasks import runs_here
 from treadle.errors import ConfigError, Forbidden, ToolError, unknown_name
 from treadle.runtime.host import logger, resolved
 from treadle.runtime.turn import Turn
@@ -129,7 +129,7 @@ def call_context(turn: Turn, call: CallState) -> Context:
 def _show(turn: Turn, call: CallState, text: str) -> None:
     if call.finished or turn.loop.is_closed():  # A thread can outlive its call.
         return
-    if get_ident() == turn.thread:
+    if runs_here(turn.loop):
         turn.emit(OutputDelta(call.id, encodable(text)))
     else:
         turn.loop.call_soon_threadsafe(_show, turn, call, text)

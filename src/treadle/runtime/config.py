@@ -27,6 +27,8 @@ else:
     Output = TypeVar("Output")
     TypeForm = type
 
+DEFAULT_TOOL_TIMEOUT = 300
+
 Approver = Callable[[Pending], Maybe[bool | str]]
 """Decides in place. Only `True` approves; a string is the reason for rejecting."""
 
@@ -85,7 +87,7 @@ class Config(Generic[Output]):
     """Whether a reply with no calls goes on. By default, when its provider paused it."""
 
     parallel_tools: bool = False
-    tool_timeout: float | None = 300
+    tool_timeout: float | None = DEFAULT_TOOL_TIMEOUT
     max_result_chars: int = 30_000
     busy_timeout: float = 300
     """How long a run waits for another writer, before `SessionBusy`."""

@@ -6,6 +6,7 @@ from contextlib import closing
 from functools import partial
 
 from treadle.concurrency.tasks import LoopTask, uninterrupted
+from treadle.concurrency.threads import without_caller
 from treadle.errors import LimitReached, ModelError, StoreError, ToolError, TreadleError
 from treadle.runtime.host import resolved
 from treadle.runtime.interruption import Interrupter
@@ -105,7 +106,8 @@ async def _interruptible(turn: Turn) -> None:
         async with scope:
             with turn.log.channel.watch(interrupter), closing(interrupter):
                 interrupter()
-                turn.task = LoopTask(partial(_loop, turn, budget))
+                work = partial(_loop, turn, budget)
+                turn.task = LoopTask(partial(without_caller, work) if budget.deadline else work)
                 if leaving := await turn.task:
                     raise leaving
     except TimeoutError:

@@ -13,10 +13,12 @@ from itertools import takewhile
 from typing import Any
 
 from treadle.concurrency.deadline import Deadline
+from treadle.concurrency.threads import without_caller
 from treadle.errors import OutcomeUnknown, SessionBusy, StoreError, ToolError
 from treadle.runtime import approvals, checks
 from treadle.runtime.audit import audit, is_audited
 from treadle.runtime.checks import Job, Refusal
+from treadle.runtime.config import DEFAULT_TOOL_TIMEOUT
 from treadle.runtime.core import Delegate
 from treadle.runtime.host import Call, logger
 from treadle.runtime.outcomes import finish
@@ -111,6 +113,8 @@ async def _run(turn: Turn, job: Job) -> None:
     for hook in reversed(turn.hooks.around_call):
         body = partial(hook, Call(tool, job.arguments, context), body)
     seconds = turn.config.tool_timeout if tool.timeout is None else tool.timeout
+    if seconds not in (None, math.inf) and (tool.timeout or seconds != DEFAULT_TOOL_TIMEOUT):
+        body = partial(without_caller, body)  # A chosen time-out must free `run_sync` too.
     deadline = Deadline(turn.loop, math.inf if seconds is None else seconds)
     began = time.perf_counter()
     turn.unentered.discard(call.id)

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -70,7 +69,7 @@ class Turn:
         self.principal = principal
         self.caller = caller
         self.deps = self.config.deps if caller.deps is None else caller.deps
-        self.loop, self.thread = asyncio.get_running_loop(), get_ident()
+        self.loop = asyncio.get_running_loop()
         self._above: tuple[Turn, ...] = caller.parent.lineage if caller.parent else ()
         self.running: dict[CallId, Tool] = {}
         """The calls that this process has started."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import Any, ParamSpec
 
-from treadle.agent.blocking import run_blocking
+from treadle.concurrency.blocking import run_blocking
 
 P = ParamSpec("P")
 

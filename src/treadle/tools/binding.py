@@ -5,7 +5,7 @@ from inspect import Parameter
 from typing import Any
 
 from treadle.errors import ConfigError, unknown_name
-from treadle.tools.calling import call_maybe_async
+from treadle.tools.calling import run_body
 from treadle.tools.context import Context
 from treadle.tools.signature import is_context, parameters_of
 
@@ -43,7 +43,7 @@ class Binding:
         kwargs = {name: get(arguments, context) for name, get in self._named.items()}
         if self._takes_the_rest:
             kwargs = arguments | kwargs
-        return await call_maybe_async(self._function, *args, **kwargs)
+        return await run_body(self._function, args, kwargs, drain=False)
 
 
 def _getter(parameter: Parameter, names: Collection[str], instance: object) -> Getter | None:

@@ -8,8 +8,7 @@ import pytest
 
 from tests.support.server import Call, Server, Verbatim
 from tests.support.stores import heard, kinds, output, process, separate, tell
-from treadle import CallResolved
-from treadle import Agent, StoreError, TextDelta
+from treadle import Agent, CallResolved, StoreError, TextDelta
 from treadle.sessions.follow import follow
 from treadle.sessions.stores.postgres import PostgresStore
 

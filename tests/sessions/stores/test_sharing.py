@@ -13,8 +13,8 @@ import pytest
 
 from tests.support.stores import heard, kinds, notes, output, process, separate, tell, values
 from tests.support.waiting import until
+from treadle.concurrency import threads
 from treadle.errors import StoreError
-from treadle.sessions.stores import threads
 from treadle.types.events import Reminded
 
 pytestmark = kinds("jsonl", "sqlite", "postgres")

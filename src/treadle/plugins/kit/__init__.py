@@ -1,5 +1,6 @@
 """What plugins often need beside the names in `treadle`. The built-in ones use nothing else."""
 
+from treadle.concurrency.loops import LoopThread
 from treadle.concurrency.tasks import uninterrupted
 from treadle.errors import needs_extra, unknown_name
 from treadle.models.failures import failure as api_error
@@ -16,6 +17,7 @@ from treadle.types.messages import text_of
 __all__ = [
     "PRIVATE",
     "RECALL",
+    "LoopThread",
     "Parked",
     "Private",
     "api_error",

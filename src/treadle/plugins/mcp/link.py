@@ -16,10 +16,9 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
 from treadle.errors import OutcomeUnknown, ToolError
-from treadle.plugins.mcp import home
 from treadle.plugins.mcp.content import RemoteError, content_of
 from treadle.plugins.mcp.http import Exchange, exchange, http_transport
-from treadle.plugins.mcp.remote import Listing, Remote
+from treadle.plugins.mcp.remote import Listing, Remote, home
 from treadle.plugins.mcp.stdio import stdio_transport
 
 logger = logging.getLogger("treadle")

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import ToolError
-from treadle.plugins.kit import needs_extra
-from treadle.plugins.mcp import home
+from treadle.plugins.kit import LoopThread, needs_extra
 from treadle.plugins.mcp.config import Server
 
 if TYPE_CHECKING:
@@ -17,6 +16,8 @@ if TYPE_CHECKING:
     from treadle.plugins.mcp.link import Link
 
 logger = logging.getLogger("treadle")
+home = LoopThread("treadle-mcp")
+"""All connections live here: agents use many loops, and the SDK ties a connection to one task."""
 
 
 @dataclass(frozen=True, eq=False)  # Each step compares these, so only by identity.

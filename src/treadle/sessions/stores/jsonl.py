@@ -8,6 +8,7 @@ from functools import cached_property
 
 from filelock import unlock_descriptor
 
+from treadle.concurrency.threads import Job, Pool, Ticker
 from treadle.errors import StoreError
 from treadle.sessions.store import Claim, SessionInfo, Store
 from treadle.sessions.stores import files
@@ -23,7 +24,6 @@ from treadle.sessions.stores.threaded import (
     ThreadedStore,
     Watched,
 )
-from treadle.sessions.stores.threads import Job, Pool, Ticker
 from treadle.types.events import Event, SessionStarted
 from treadle.types.ids import SessionId
 
@@ -68,8 +68,8 @@ class JsonlStore(ThreadedStore["_Folder"]):
         if "_rates" in vars(self):
             await self._rates.aclose()
 
-    def _forked(self) -> None:
-        super()._forked()
+    def forked(self) -> None:
+        super().forked()
         self._folder.claims.forget()
 
 

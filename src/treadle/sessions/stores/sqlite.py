@@ -10,6 +10,7 @@ from functools import partial
 from threading import Lock
 from typing import Any
 
+from treadle.concurrency.threads import Job, Pool, Ticker
 from treadle.errors import StoreError
 from treadle.sessions.store import Claim, SessionInfo
 from treadle.sessions.stores import files
@@ -26,7 +27,6 @@ from treadle.sessions.stores.sql import (
 )
 from treadle.sessions.stores.sqlite_commits import Commits
 from treadle.sessions.stores.threaded import POLL_SECONDS, Append, Poller, Watched
-from treadle.sessions.stores.threads import Job, Pool, Ticker
 from treadle.types.events import Event
 from treadle.types.ids import SessionId
 
@@ -54,7 +54,7 @@ class SqliteStore(SqlStore):
         weakref.finalize(self, claims.forget).atexit = False
         watched = Watched()
         super().__init__(
-            Pool(lambda: _Database(file, claims), size=1, batch=True),
+            Pool(lambda: _Database(file, claims), size=1, batch=256),
             watched,
             Ticker(lambda: Poller(_Database(file, claims), watched), POLL_SECONDS, watched.any),
         )
@@ -62,8 +62,8 @@ class SqliteStore(SqlStore):
     def __repr__(self) -> str:
         return f"SqliteStore({self.path!r})"
 
-    def _forked(self) -> None:
-        super()._forked()
+    def forked(self) -> None:
+        super().forked()
         self._claims.forget()
 
 

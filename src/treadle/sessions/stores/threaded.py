@@ -1,7 +1,6 @@
 """A `Store` made of blocking code. Each call is one hop to a thread."""
 
 import asyncio
-import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
@@ -9,11 +8,11 @@ from contextlib import contextmanager, suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 from treadle.concurrency.tasks import uninterrupted
+from treadle.concurrency.threads import Job, Pool, Ticker, Worker, fork_aware, join
 from treadle.errors import StoreError
 from treadle.sessions.channel import Channel
 from treadle.sessions.store import Claim, SessionInfo, Store, deleted, numbered
 from treadle.sessions.stores.codec import check_id
-from treadle.sessions.stores.threads import Job, Pool, Ticker, join
 from treadle.types.data import Data
 from treadle.types.events import Event
 from treadle.types.ids import SessionId
@@ -40,7 +39,7 @@ class Append(Data, frozen=True):
         return numbered(self.events, unseen, self.after, self.exclusive)
 
 
-class Backend(ABC):
+class Backend(Worker, ABC):
     """One thread's access to the data. Its methods are those of `Store`, and they block."""
 
     @abstractmethod
@@ -72,9 +71,6 @@ class Backend(ABC):
     @abstractmethod
     def delete(self, session: SessionId, head: int | None) -> bool: ...
 
-    @abstractmethod
-    def close(self) -> None: ...
-
 
 B = TypeVar("B", bound=Backend)
 
@@ -99,7 +95,7 @@ class Heads(Protocol):
     def close(self) -> None: ...
 
 
-class Poller:
+class Poller(Worker):
     """Tells watchers of what other processes append."""
 
     def __init__(self, source: Heads, watched: Watched) -> None:
@@ -149,10 +145,10 @@ class ThreadedStore(Store, Generic[B]):
         self.watched = watched
         self._pool = pool
         self._tickers = tickers
-        self._threads: list[Pool | Ticker] = [pool, *tickers]
+        self._threads = [pool, *tickers]
         for threads in self._threads:
             weakref.finalize(self, threads.stop).atexit = False
-        _stores.add(self)
+        fork_aware.add(self)
 
     def wake(self) -> None:
         for ticker in self._tickers:
@@ -226,19 +222,7 @@ class ThreadedStore(Store, Generic[B]):
     ) -> Awaitable[T]:
         return self._pool.run(Job(work, writes, durable))
 
-    def _forked(self) -> None:
+    def forked(self) -> None:
         """In a forked child, let go of what belongs to the parent."""
         self.watched.watches.clear()
         self.channels.clear()
-
-
-_stores: weakref.WeakSet[ThreadedStore[Any]] = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    for store in _stores:
-        store._forked()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

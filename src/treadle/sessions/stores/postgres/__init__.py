@@ -2,11 +2,11 @@
 
 from functools import partial
 
+from treadle.concurrency.threads import Pool, Ticker
 from treadle.errors import ConfigError, needs_extra
 from treadle.sessions.store import Claim
 from treadle.sessions.stores.sql import SqlStore
 from treadle.sessions.stores.threaded import Watched
-from treadle.sessions.stores.threads import Pool, Ticker
 
 with needs_extra("postgres"):
     from treadle.sessions.stores.postgres.database import LEASE_SECONDS, Database
@@ -53,6 +53,6 @@ class PostgresStore(SqlStore):
         if self._relay.let_go(claim):  # If the server is out of reach, the lease then runs out.
             await super().release(claim)
 
-    def _forked(self) -> None:
-        super()._forked()
+    def forked(self) -> None:
+        super().forked()
         self._relay.forget()

@@ -6,6 +6,7 @@ from typing import Any
 
 import psycopg
 
+from treadle.concurrency.threads import Job
 from treadle.errors import StoreError
 from treadle.sessions.store import Claim, SessionInfo, superseded
 from treadle.sessions.stores.codec import FORMAT
@@ -23,7 +24,6 @@ from treadle.sessions.stores.sql import (
     minute,
 )
 from treadle.sessions.stores.threaded import Append
-from treadle.sessions.stores.threads import Job
 from treadle.types.events import Event
 from treadle.types.ids import SessionId, next_id
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection
 
+from treadle.concurrency.threads import Worker
 from treadle.sessions.stores.postgres.database import Database
 from treadle.sessions.stores.postgres.messages import Assembler, Holding
 from treadle.sessions.stores.postgres.relay import Relay
@@ -13,7 +14,7 @@ CHECK_SECONDS = 1.0
 """How often heads are read anyway, for a writer that died between its commit and its notice."""
 
 
-class Listener:
+class Listener(Worker):
     def __init__(self, database: Database, relay: Relay) -> None:
         self._database = database
         self._relay = relay
