@@ -10,10 +10,11 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as WebServer
 
 from tests.models.conversations import ask
-from tests.support.server import PROTOCOLS, Fail, Server, Verbatim
+from tests.support.server import PROTOCOLS, Call, Fail, Server, Verbatim
 from treadle import Auth, ConfigError, Message, Model, ModelError, register_protocol
 from treadle.models.http.framing import Framing
 from treadle.models.protocols.openai_chat import OpenAIChat
+from treadle.types import ArgumentsDelta, BlockStart, TextDelta
 
 
 def signature(*pieces):
@@ -152,11 +153,13 @@ async def test_a_protocol_may_frame_its_own_events(size):
 
 
 @pytest.mark.parametrize("error", [TypeError("Mine."), ModelError("Mine.")])
-async def test_a_listeners_error_is_not_blamed_on_the_response(error):
+@pytest.mark.parametrize("kind", [BlockStart, TextDelta, ArgumentsDelta])
+async def test_a_listeners_error_is_not_blamed_on_the_response(error, kind):
     def listen(event):
-        raise error
+        if type(event) is kind:
+            raise error
 
-    async with Server("Hi") as server:
+    async with Server(["Hi", Call("add", {"a": 1})]) as server:
         with pytest.raises(type(error)) as caught:
             await server.model().complete(ask(), listen)
     assert caught.value is error

@@ -36,7 +36,7 @@ Agent = tuple[dict[str, Tool], msgspec.Raw]
 Call = tuple[str, str, list[str]]  # id, name, argument fragments
 decode_chunk = msgspec.json.Decoder(Chunk).decode
 encode = msgspec.json.encode
-bytes(4 << 20)  # Spares each read of a socket three system calls, as in treadle/models/pool.py.
+bytes(4 << 20)  # Spares each read of a socket three system calls, as models/http/pool.py does.
 
 
 class Driver:

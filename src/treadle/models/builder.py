@@ -178,7 +178,11 @@ class ReplyBuilder:
     def arguments(self, call: Block, piece: str) -> None:
         call.pieces.append(piece)
         if self.emit:
-            self._tell(ArgumentsDelta(piece, call.index))
+            try:  # As in `text`.
+                self.emit(ArgumentsDelta(piece, call.index))
+            except Exception as error:
+                self.listener_error = error
+                raise
 
     def whole_arguments(self, call: Block, text: str) -> None:
         """Take arguments that come all at once, whether or not they were also streamed."""
