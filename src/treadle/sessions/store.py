@@ -1,7 +1,9 @@
 """Where logs are kept: the interface that every store implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from heapq import nlargest
+from operator import attrgetter
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
@@ -58,6 +60,29 @@ class SessionInfo(Data, frozen=True, kw_only=True):
             elif type(event) is log.TurnEnded and info.waiting:
                 info = replace(info, waiting=False)
         return replace(info, seq=events[-1].seq, updated_at=events[-1].at) if events else info
+
+
+class Selection(Data, frozen=True):
+    """The arguments of `Store.sessions`."""
+
+    owner: str | None
+    parent: SessionId | None
+    waiting: bool
+    before: float | None
+    limit: int | None
+
+    def of(self, index: Iterable[SessionInfo]) -> list[SessionInfo]:
+        """The rows that are asked for, last updated first."""
+        rows = [
+            info
+            for info in index
+            if info.parent == self.parent
+            and self.owner in (None, info.owner)
+            and (info.waiting or not self.waiting)
+            and (self.before is None or info.updated_at < self.before)
+        ]
+        limit = len(rows) if self.limit is None else self.limit
+        return nlargest(limit, rows, attrgetter("updated_at"))
 
 
 class Store(ABC):

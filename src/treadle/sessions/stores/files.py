@@ -5,6 +5,7 @@ import itertools
 import os
 import sys
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 
 from filelock import lock_descriptor, unlock_descriptor
 
+from treadle.concurrency.threads import fork_aware
 from treadle.errors import StoreError
 from treadle.sessions.store import Claim, superseded
 from treadle.sessions.stores.codec import digest
@@ -146,15 +148,20 @@ def file_error(path: str, error: Exception) -> StoreError:
 class FileClaims:
     """Claims as locks on files, which are there only while they are held."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: str, store: object) -> None:
+        self.folder = folder
         self._held: dict[Claim, tuple[int, str]] = {}
+        fork_aware.add(self)
+        weakref.finalize(store, self.forked).atexit = False
 
-    def claim(self, folder: str, session: SessionId) -> Claim | None:
-        path = os.path.join(folder, digest(session))
+    def claim(self, session: SessionId) -> Claim | None:
+        path = os.path.join(self.folder, digest(session))
         try:
             fd, _ = open_locked(path, os.O_RDWR | os.O_CREAT, 0)
         except TimeoutError:
             return None
+        except OSError as error:
+            raise file_error(self.folder, error) from error
         claim = Claim(session, next(_epochs))
         self._held[claim] = (fd, path)
         return claim
@@ -179,7 +186,7 @@ class FileClaims:
             else:  # A file of that name would be another holder's.
                 close_locked(fd)
 
-    def forget(self) -> None:
+    def forked(self) -> None:
         """Close the files without unlocking them, which in a child leaves the parent's locks."""
         while self._held:
             os.close(self._held.popitem()[1][0])

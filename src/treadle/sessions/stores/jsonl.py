@@ -1,7 +1,6 @@
 """Logs as a folder of readable files, one a session."""
 
 import os
-import weakref
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
@@ -10,12 +9,11 @@ from filelock import unlock_descriptor
 
 from treadle.concurrency.threads import Job, Pool, Ticker
 from treadle.errors import StoreError
-from treadle.sessions.store import Claim, SessionInfo, Store
+from treadle.sessions.store import Claim, Selection, SessionInfo, Store
 from treadle.sessions.stores import files
 from treadle.sessions.stores.codec import check_id
 from treadle.sessions.stores.listing import Listing
 from treadle.sessions.stores.logfile import LogFile, Mark, file_name, reading
-from treadle.sessions.stores.memory import selected
 from treadle.sessions.stores.threaded import (
     POLL_SECONDS,
     Append,
@@ -38,8 +36,7 @@ class JsonlStore(ThreadedStore["_Folder"]):
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(folder)
         self.files = (os.path.realpath(folder),)
-        self._folder = shared = _Folder(self.path)
-        weakref.finalize(self, shared.claims.forget).atexit = False
+        shared = _Folder(self.path, files.FileClaims(os.path.join(self.path, ".locks"), self))
         watched = Watched()
         super().__init__(
             Pool(lambda: shared, THREADS),
@@ -68,18 +65,13 @@ class JsonlStore(ThreadedStore["_Folder"]):
         if "_rates" in vars(self):
             await self._rates.aclose()
 
-    def forked(self) -> None:
-        super().forked()
-        self._folder.claims.forget()
-
 
 class _Folder(Backend):
     """Shared by all threads. No log stays open between calls."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, claims: files.FileClaims) -> None:
         self._path = path
-        self._locks = os.path.join(path, ".locks")
-        self.claims = files.FileClaims()
+        self._claims = claims
         self.listing = Listing(path)
         self._unflushed: set[str] = set()
         self._heads: dict[SessionId, tuple[files.Stamp, int]] = {}
@@ -129,7 +121,7 @@ class _Folder(Backend):
         return news
 
     def _add(self, log: LogFile, asked: Append) -> list[Event]:
-        self.claims.check(asked)
+        self._claims.check(asked)
         head, unseen = log.read(asked.after)
         if new := asked.numbered(head, unseen):
             if not head:
@@ -148,11 +140,11 @@ class _Folder(Backend):
                 _flush(parent)
 
     def claim(self, session: SessionId) -> Claim | None:
-        return self.claims.claim(self._locks, session)
+        return self._claims.claim(session)
 
     def release(self, claim: Claim) -> None:
         self._left.pop(claim, None)
-        self.claims.release(claim)
+        self._claims.release(claim)
 
     def heads(self, sessions: Collection[SessionId]) -> dict[SessionId, int]:
         found: dict[SessionId, tuple[files.Stamp, int]] = {}
@@ -172,15 +164,8 @@ class _Folder(Backend):
         self._heads = found
         return {session: head for session, (_, head) in found.items()}
 
-    def sessions(
-        self,
-        owner: str | None,
-        parent: SessionId | None,
-        waiting: bool,
-        before: float | None,
-        limit: int | None,
-    ) -> list[SessionInfo]:
-        return selected(self.listing.rows(), owner, parent, waiting, before, limit)
+    def sessions(self, wanted: Selection) -> list[SessionInfo]:
+        return wanted.of(self.listing.rows())
 
     def delete(self, session: SessionId, head: int | None) -> bool:
         path = self._file(session)

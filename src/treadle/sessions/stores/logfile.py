@@ -224,26 +224,21 @@ class LogFile:
 
     def _forwards(self, at: int) -> Iterator[tuple[int, bytes]]:
         """Each line, with the place where it ends."""
-        start, rest, size = at, b"", _FIRST_READ
-        while chunk := self._chunk(start, min(size, self._size - start)):
-            *lines, rest = (rest + chunk).split(b"\n")
-            for line in lines:
-                yield at + len(line), line
-                at += len(line) + 1
-            start, size = start + len(chunk), min(size * 4, _LARGEST_READ)
-        yield self._size, rest
+        with open(self._fd, "rb", closefd=False) as file:
+            file.seek(at)
+            for line in file:
+                text = line.removesuffix(b"\n")
+                yield at + len(text), text
+                at += len(line)
 
     def _backwards(self) -> Iterator[tuple[int, bytes]]:
         """The same, from the last line to the one after the header."""
         stop, at, rest, size = self._size, self._size, b"", _FIRST_READ
         while stop > self._start:
             start = max(self._start, stop - size)
-            rest, *lines = (self._chunk(start, stop - start) + rest).split(b"\n")
+            os.lseek(self._fd, start, os.SEEK_SET)
+            rest, *lines = (os.read(self._fd, stop - start) + rest).split(b"\n")
             for line in reversed(lines):
                 yield at, line
                 at -= len(line) + 1
             stop, size = start, min(size * 4, _LARGEST_READ)
-
-    def _chunk(self, start: int, size: int) -> bytes:
-        os.lseek(self._fd, start, os.SEEK_SET)
-        return os.read(self._fd, size)

@@ -2,12 +2,18 @@
 
 import time
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Sequence
-from heapq import nlargest
-from operator import attrgetter
+from collections.abc import Sequence
 from threading import Lock
 
-from treadle.sessions.store import Claim, SessionInfo, Store, deleted, numbered, superseded
+from treadle.sessions.store import (
+    Claim,
+    Selection,
+    SessionInfo,
+    Store,
+    deleted,
+    numbered,
+    superseded,
+)
 from treadle.sessions.stores.codec import check_id
 from treadle.types.events import Event, SessionStarted
 from treadle.types.ids import SessionId
@@ -83,7 +89,7 @@ class MemoryStore(Store):
             for session, log in self._logs.items():  # Brought up to date here, off a run's path.
                 info = self._index.get(session) or SessionInfo(id=session)
                 self._index[session] = info.after(log[info.seq :])
-            return selected(self._index.values(), owner, parent, waiting, before, limit)
+            return Selection(owner, parent, waiting, before, limit).of(self._index.values())
 
     async def children(self, parent: SessionId) -> list[SessionId]:
         with self._lock:
@@ -119,24 +125,3 @@ class MemoryStore(Store):
 
 def _parent(log: Sequence[Event]) -> SessionId | None:
     return log[0].parent if log and type(log[0]) is SessionStarted else None
-
-
-def selected(
-    index: Iterable[SessionInfo],
-    owner: str | None,
-    parent: SessionId | None,
-    waiting: bool,
-    before: float | None,
-    limit: int | None,
-) -> list[SessionInfo]:
-    """The rows that `Store.sessions` asks for, in its order."""
-    rows = (
-        info
-        for info in index
-        if info.parent == parent
-        and owner in (None, info.owner)
-        and (info.waiting or not waiting)
-        and (before is None or info.updated_at < before)
-    )
-    key = attrgetter("updated_at")
-    return sorted(rows, key=key, reverse=True) if limit is None else nlargest(limit, rows, key)

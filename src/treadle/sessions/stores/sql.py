@@ -4,8 +4,10 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+from msgspec.structs import astuple
+
 from treadle.errors import StoreError
-from treadle.sessions.store import SessionInfo
+from treadle.sessions.store import Selection, SessionInfo
 from treadle.sessions.stores.codec import FORMAT, check_format, decode, digest, encode
 from treadle.sessions.stores.threaded import Append, Backend, ThreadedStore
 from treadle.types.events import ApprovalAsked, Event, InputQueued, SessionStarted
@@ -186,14 +188,8 @@ class SqlBackend(Backend):
             heads.update(self.query(sql, some))
         return heads
 
-    def sessions(
-        self,
-        owner: str | None,
-        parent: SessionId | None,
-        waiting: bool,
-        before: float | None,
-        limit: int | None,
-    ) -> list[SessionInfo]:
+    def sessions(self, wanted: Selection) -> list[SessionInfo]:
+        owner, parent, waiting, before, limit = astuple(wanted)
         tests = {"parent = ?": parent, "owner = ?": owner, "updated_at < ?": before}
         tests["minute <= ?"] = None if before is None else minute(min(max(before, 0), 1e15))
         given = {test: value for test, value in tests.items() if value is not None}

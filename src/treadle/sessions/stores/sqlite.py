@@ -3,7 +3,6 @@
 import os
 import sqlite3
 import time
-import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -50,8 +49,7 @@ class SqliteStore(SqlStore):
         self.path = file = os.path.abspath(path)
         real = os.path.realpath(file)
         self.files = tuple(real + end for end in ("", "-wal", "-shm", "-journal", "-locks"))
-        self._claims = claims = files.FileClaims()
-        weakref.finalize(self, claims.forget).atexit = False
+        claims = files.FileClaims(real + "-locks", self)
         watched = Watched()
         super().__init__(
             Pool(lambda: _Database(file, claims), size=1, batch=256),
@@ -61,10 +59,6 @@ class SqliteStore(SqlStore):
 
     def __repr__(self) -> str:
         return f"SqliteStore({self.path!r})"
-
-    def forked(self) -> None:
-        super().forked()
-        self._claims.forget()
 
 
 class _Database(SqlBackend):
@@ -80,8 +74,7 @@ class _Database(SqlBackend):
         self.name = path
         self._claims = claims
         self._db: sqlite3.Connection | None = None
-        self._locks = os.path.realpath(path) + "-locks"
-        self._commits = Commits(path, os.path.join(self._locks, "commit"))
+        self._commits = Commits(path, os.path.join(claims.folder, "commit"))
         self._flushes = False
         """Whether the connection is set to flush at each commit."""
         self._durable = False
@@ -217,10 +210,7 @@ class _Database(SqlBackend):
     def claim(self, session: SessionId) -> Claim | None:
         if not self._db:
             self._open()  # Nothing is made beside a file that is refused.
-        try:
-            return self._claims.claim(self._locks, session)
-        except OSError as error:
-            raise files.file_error(self._locks, error) from error
+        return self._claims.claim(session)
 
     def release(self, claim: Claim) -> None:
         self._claims.release(claim)

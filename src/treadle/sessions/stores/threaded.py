@@ -11,7 +11,7 @@ from treadle.concurrency.tasks import uninterrupted
 from treadle.concurrency.threads import Job, Pool, Ticker, Worker, fork_aware, join
 from treadle.errors import StoreError
 from treadle.sessions.channel import Channel
-from treadle.sessions.store import Claim, SessionInfo, Store, deleted, numbered
+from treadle.sessions.store import Claim, Selection, SessionInfo, Store, deleted, numbered
 from treadle.sessions.stores.codec import check_id
 from treadle.types.data import Data
 from treadle.types.events import Event
@@ -40,11 +40,7 @@ class Append(Data, frozen=True):
 
 
 class Backend(Worker, ABC):
-    """One thread's access to the data. Its methods are those of `Store`, and they block."""
-
-    @abstractmethod
-    def run(self, jobs: Sequence[Job]) -> None:
-        """Call each job's work with this backend, and turn failures into `StoreError`."""
+    """One thread's access to the data, by the methods of `Store`. `run` raises `StoreError`."""
 
     @abstractmethod
     def read(self, session: SessionId, after: int) -> list[Event]: ...
@@ -59,14 +55,7 @@ class Backend(Worker, ABC):
     def release(self, claim: Claim) -> None: ...
 
     @abstractmethod
-    def sessions(
-        self,
-        owner: str | None,
-        parent: SessionId | None,
-        waiting: bool,
-        before: float | None,
-        limit: int | None,
-    ) -> list[SessionInfo]: ...
+    def sessions(self, wanted: Selection) -> list[SessionInfo]: ...
 
     @abstractmethod
     def delete(self, session: SessionId, head: int | None) -> bool: ...
@@ -201,7 +190,8 @@ class ThreadedStore(Store, Generic[B]):
         before: float | None = None,
         limit: int | None = None,
     ) -> list[SessionInfo]:
-        return await self._run(lambda b: b.sessions(owner, parent, waiting, before, limit))
+        wanted = Selection(owner, parent, waiting, before, limit)
+        return await self._run(lambda backend: backend.sessions(wanted))
 
     async def delete(self, session: SessionId, head: int | None = None) -> bool:
         check_id(session)
