@@ -152,6 +152,19 @@ def test_a_signal_stops_a_sync_tool_and_leaves_its_outcome_unknown(number, error
     assert len(asyncio.run(agent.unsettled())) == 1
 
 
+def test_what_is_thrown_into_a_sync_tool_stops_its_turn():
+    class Killed(BaseException):
+        pass
+
+    def pay() -> None:
+        raise Killed
+
+    agent = calling(pay, store="memory")
+    with pytest.raises(Killed):
+        agent.run_sync("Go", session="s")
+    assert asyncio.run(agent.session("s").state()).turns[-1].ended.status == "cancelled"
+
+
 def test_a_second_ctrl_c_leaves_a_run_that_will_not_stop():
     async def stubborn() -> None:
         for _ in range(2):
@@ -193,6 +206,19 @@ def test_many_callers_share_a_bounded_number_of_loops_and_keep_their_threads():
     with ThreadPoolExecutor(80) as callers:
         assert all(callers.map(ask, range(80)))
     assert len(loops) == blocking.MAX_LOOPS
+
+
+def test_callers_at_once_start_a_plugin_once():
+    starts = []
+
+    async def start():
+        starts.append(1)
+        await asyncio.sleep(0.2)
+
+    agent = Agent(ScriptedModel(*["Hi."] * 4), plugins=[lambda host: host.on_start(start)])
+    with ThreadPoolExecutor(4) as callers:
+        assert [result.text for result in callers.map(agent.run_sync, "abcd")] == ["Hi."] * 4
+    assert starts == [1]
 
 
 async def test_spare_threads_leave_after_a_burst_though_work_goes_on(monkeypatch):
@@ -248,7 +274,7 @@ def view(n):
         model = ScriptedModel(tool_call(uncommitted), "Done.")
         agent = Agent(model, tools=[uncommitted], store=sys.argv[1])
         print(agent.run_sync("Go", session=f"s{n}").calls[0].text)
-    connection.close()
+    connection.connection.close()
 """
 
 

@@ -25,6 +25,8 @@ MAX_LOOPS = 32
 """Each has three file descriptors and its connections. Further callers at once share them."""
 QUEUE_SECONDS = 0.1
 """How long a sync tool holds up other work, before that goes on without the caller's thread."""
+_FAILURES = (Exception, SystemExit, asyncio.CancelledError)
+"""What a tool can raise of its own accord."""
 
 
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:
@@ -155,6 +157,9 @@ class _Caller:
             self._in_job = False
         if len(self._interruptions) > 1:
             raise self._interruptions[-1]
+        error = jobs[0].error if jobs else None
+        if not (error is None or isinstance(error, _FAILURES) or self._interruptions):
+            self._interrupt(error)  # Thrown in, as by gevent to end its greenlet.
         return jobs
 
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from inspect import CORO_CREATED, getcoroutinestate, iscoroutine
+from threading import Lock
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -64,6 +65,20 @@ class Bell:
             self._waiter = self._loop.create_future()
             await self._waiter
         self._rung = False
+
+
+class AnyLoopLock:
+    """A lock for tasks on several event loops. Waiters poll, so it suits what is rarely done."""
+
+    def __init__(self) -> None:
+        self._lock = Lock()
+
+    async def __aenter__(self) -> None:
+        while not self._lock.acquire(blocking=False):
+            await asyncio.sleep(0.01)
+
+    async def __aexit__(self, *_: object) -> None:
+        self._lock.release()
 
 
 class LoopTask(asyncio.Task[BaseException | None]):

@@ -1,11 +1,10 @@
 """Loading and unloading an agent's plugins."""
 
-import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from inspect import iscoroutinefunction
 from typing import Any, Protocol, TypeVar
-from weakref import WeakKeyDictionary
 
+from treadle.concurrency.tasks import AnyLoopLock
 from treadle.errors import ConfigError
 from treadle.runtime.host import Hooks, Host, Maybe, Registrations, notify, resolved, without
 from treadle.tools import ToolRegistry
@@ -37,7 +36,7 @@ class Stack:
         self.shared = Registrations(ToolRegistry(), Hooks(), {"agent": agent}, {})
         self._loaded: list[tuple[Plugin, Host]] = []
         self._undisposed: list[Callable[[], Maybe[object]]] = []
-        self._starting: WeakKeyDictionary[object, asyncio.Lock] = WeakKeyDictionary()
+        self._starting = AnyLoopLock()
 
     @property
     def plugins(self) -> list[Plugin]:
@@ -72,7 +71,7 @@ class Stack:
         """Run the `on_start` hooks that have not yet succeeded."""
         hooks = self.shared.hooks
         if hooks.on_start:
-            async with self._starting.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+            async with self._starting:
                 while hooks.on_start:
                     hook = hooks.on_start[0]
                     await resolved(hook())
