@@ -5,6 +5,7 @@ from typing import Annotated
 import httpx
 import pytest
 from fastapi import Body, FastAPI, Form, HTTPException, Query, Request, Response
+from fastapi.exceptions import ResponseValidationError
 from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.middleware.httpsredirect import HTTPSRedirectMiddleware
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
@@ -347,3 +348,40 @@ async def test_other_responses_are_told_truthfully(respond, outcome, words):
 async def test_an_image_reaches_the_model_as_an_image():
     finished = await call(app_with(lambda: Response(b"GIF89a", media_type="image/gif")), "it")
     assert finished.content == (Image(b"GIF89a", "image/gif"),)
+
+
+async def test_a_bound_method_is_exposed_under_its_own_name():
+    class Till:
+        def __init__(self, cents):
+            self.cents = cents
+
+        async def total(self, tip: int) -> int:
+            return self.cents + tip
+
+    app = FastAPI()
+    for name, cents in (("front", 10), ("back", 20)):
+        app.add_api_route(f"/{name}", expose(name)(Till(cents).total))
+    assert [(await call(app, it, {"tip": 1})).text for it in ("front", "back")] == ["11", "21"]
+
+
+async def test_a_body_that_repeats_the_paths_argument_gets_the_same_value():
+    class Shelf(BaseModel):
+        code: str
+        size: int
+
+    def replace(code: str, shelf: Shelf):
+        return [code, shelf.code]
+
+    finished = await call(app_with(replace, "/it/{code}", "PUT"), "it", {"code": "B", "size": 1})
+    assert finished.text == '["B","B"]'
+
+
+@pytest.mark.parametrize("status", [200, 400, 500])
+@pytest.mark.parametrize("caught", [Exception, ResponseValidationError])
+async def test_a_handler_cannot_hide_that_a_write_broke(caught, status):
+    def pay() -> int:
+        return "paid"
+
+    app = app_with(pay)
+    app.add_exception_handler(caught, lambda *_: Response("Sorry.", status))
+    assert (await call(app, "it")).outcome == "unknown"

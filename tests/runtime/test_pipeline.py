@@ -123,7 +123,7 @@ async def test_the_model_hears_a_tool_errors_text(make_agent, server):
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 async def test_odd_results_are_saved_and_sent(make_agent, server, protocol):
-    values = ["x" * 5_000_000 + "end", None, b"\xff\x00", "\ud83d", "a\0b", object(), float("nan")]
+    values = ["x" * 5_000_000 + "end", None, b"\xff\x00", "\ud83d", "a\0b", {1, 2}, float("nan")]
     odd = tool(lambda n=0: values[n], name="odd")
     calls = [Call("odd", {"n": n}) for n in range(len(values))]
     result = await make_agent(calls, protocol=protocol, tools=[odd]).run("Go\ud83d", session="s")

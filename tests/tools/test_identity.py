@@ -1,7 +1,7 @@
 """What makes two calls the same one, and that a secret in them stays hidden."""
 
 from decimal import Decimal
-from uuid import UUID
+from uuid import UUID, uuid4
 
 import pydantic
 import pytest
@@ -68,3 +68,27 @@ async def test_a_secret_under_an_ordinary_name_is_shown_to_nobody(made):
     await Agent(model, tools=[made], approver=approver, plugins=[audit]).run("Go")
     assert len(shown) >= 3
     assert "plum" not in repr(shown)
+
+
+def test_every_spelling_of_a_secret_field_is_hidden():
+    class Lock(pydantic.BaseModel):
+        digits: pydantic.Secret[int] = pydantic.Field(
+            validation_alias=pydantic.AliasChoices("digits", "d")
+        )
+
+    def open_lock(lock: Lock): ...
+
+    assert {"digits", "d"} == set(tool(open_lock).redact)
+
+
+async def test_a_made_up_field_does_not_give_an_effect_a_new_name():
+    class Payout(pydantic.BaseModel):
+        cents: int
+        id: UUID = pydantic.Field(default_factory=uuid4)
+
+    @tool(once_per=["payout"])
+    def pay(payout: Payout): ...
+
+    calls = [pay.validate({"payout": {"cents": cents}}) for cents in (5, 5, 6)]
+    one, same, other = [await pay.effect_name(call, Context()) for call in calls]
+    assert one == same != other

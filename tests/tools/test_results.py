@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import date
 from decimal import Decimal
+from typing import Annotated, Any
 
 import msgspec
 import pydantic
@@ -14,6 +15,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from treadle import Agent, ScriptedModel, ToolError, tool
+from treadle.testing import tool_call
 from treadle.tools import ToolReturn
 from treadle.tools.results import clip, to_content
 from treadle.types import Content, File, Image, Source, Text
@@ -58,7 +61,6 @@ def text(value, redact=()):
         ({(1, 2): {"b", "a"}, None: 2**70}, f'{{"[1,2]":["a","b"],"null":{2**70}}}'),
         (Order(total="1.50", on="2030-01-31"), '{"total":"1.50","on":"2030-01-31"}'),
         ((n for n in range(3)), "[0,1,2]"),
-        ([object(), Unprintable()], '["<object>","[Unprintable could not be read: ValueError]"]'),
         (ToolReturn(Text("cited")), "cited"),
         (Image(), "[an empty image]"),
     ],
@@ -105,7 +107,10 @@ MEDIA = st.builds(Image, LEAVES, LEAVES, name=LEAVES) | st.builds(Text, LEAVES)
 )
 def test_any_result_survives_the_log(value):
     for redact in ((), ["a"]):
-        content = to_content(value, redact)
+        try:
+            content = to_content(value, redact)
+        except ToolError:  # Media that were given numbers for bytes
+            continue
         assert content
         assert (
             msgspec.json.decode(msgspec.json.encode(content), type=tuple[Content, ...]) == content
@@ -154,3 +159,56 @@ def test_clipping_keeps_the_head_and_the_tail():
 
 def test_a_returned_image_gets_the_type_that_its_bytes_show():
     assert to_content(Image(b"GIF89a...")) == (Image(b"GIF89a...", "image/gif"),)
+
+
+class Card(pydantic.BaseModel):
+    number: Annotated[str, pydantic.PlainSerializer(lambda it: it[-2:], when_used="json")]
+    extra: Any = None
+
+
+def test_a_json_serializer_masks_at_any_depth():
+    assert text({"cards": [Card(number="4242")]}) == '{"cards":[{"number":"42","extra":null}]}'
+
+
+def test_media_inside_data_stay_media_unless_they_are_redacted():
+    scans = {"front": Image(PNG), "back": Card(number="", extra=File(b"%PDF-1.7"))}
+    said, *media = to_content(scans)
+    assert json.loads(said.text)["front"] == "[attachment 1]"
+    assert media == [Image(PNG), File(b"%PDF-1.7")]
+    assert to_content(scans, ["front"])[1:] == (File(b"%PDF-1.7"),)
+
+
+def shared(hold):
+    value = 0
+    for _ in range(40):
+        value = hold([value, value])
+    return value
+
+
+UNCONVERTIBLE = [
+    object,
+    lambda: [Unprintable()],
+    lambda: shared(list),
+    lambda: shared(lambda pair: Card(number="", extra=pair)),
+    lambda: shared(lambda pair: Customer("", friends=pair)),
+]
+
+
+@pytest.mark.parametrize("make", UNCONVERTIBLE)
+async def test_a_result_that_cannot_be_converted_is_not_ok_and_its_effect_is_not_repeated(make):
+    runs = []
+
+    def book(seat: int):
+        runs.append(seat)
+        return make()
+
+    model = ScriptedModel(tool_call(book, seat=1), tool_call(book, seat=1), "Done.")
+    first, _ = (await Agent(model, tools=[book]).run("Go")).calls
+    assert (first.outcome, runs) == ("unknown", [1])
+    assert "cannot be converted" in first.text
+    assert "secret" not in first.text
+
+
+async def test_a_reading_whose_result_cannot_be_converted_is_an_error():
+    look = tool(lambda: object(), name="look", read_only=True)
+    assert (await Agent(ScriptedModel(), tools=[look]).call("look", {})).calls[0].outcome == "error"

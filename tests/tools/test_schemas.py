@@ -13,7 +13,7 @@ import pydantic
 import pytest
 
 from treadle.errors import ConfigError, ToolError
-from treadle.tools import Context, Tool, ToolRegistry, ToolReturn, tool
+from treadle.tools import Context, ToolRegistry, ToolReturn, tool
 from treadle.types import Image
 
 if TYPE_CHECKING:
@@ -147,24 +147,35 @@ def test_annotations_and_fields_describe_and_bound_parameters():
     assert booking.validate({"city": "Oslo", "nights": 2})["code"] == "AB"
 
 
-def test_postponed_annotations_may_name_local_classes():
-    @dataclass
-    class Street:
-        name: str
-
+def test_a_postponed_annotation_that_names_a_local_class_gets_the_remedy():
     @dataclass
     class Address:
-        street: Street
+        street: str
 
     def ship(to: list[Address]): ...
 
-    class Ship(Tool):
-        def run(self, to: list[Address]): ...
+    with pytest.raises(ConfigError, match=r"'to'.*Address.*top of the module"):
+        _ = tool(ship).spec
 
-    for shipping in (tool(ship), Ship()):
-        assert shipping.validate({"to": [{"street": {"name": "High"}}]}) == {
-            "to": [Address(Street("High"))]
-        }
+
+@dataclass
+class Parcel:
+    """A box.
+
+    Attributes:
+        grams: Its weight.
+    """
+
+    grams: int
+    label: Annotated[str, "On its lid."]
+
+
+def test_the_fields_of_a_record_are_described():
+    def post(parcel: Parcel): ...
+
+    parcel = tool(post).spec.parameters["properties"]["parcel"]
+    texts = [part["description"] for part in (parcel, *parcel["properties"].values())]
+    assert texts == ["A box.", "Its weight.", "On its lid."]
 
 
 def test_secrets_stay_out_of_the_schema():
@@ -224,7 +235,7 @@ def names_nothing(db: Connection): ...
     ("function", "message"),
     [
         (takes_an_object, r"takes_an_object, parameter 'link': Socket cannot be written as JSON"),
-        (holds_an_object, r"holds_an_object, parameter 'holders': Holder, field 'socket'"),
+        (holds_an_object, r"holds_an_object, parameter 'holders': Socket cannot be"),
         (names_nothing, r"names_nothing, parameter 'db'.*Connection.*TYPE_CHECKING"),
         (Socket.method, r"Socket.method, parameter 'self'.*instance"),
     ],

@@ -11,8 +11,8 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from treadle.agent.code import import_object
 from treadle.agent.failures import users_code
 from treadle.errors import ConfigError, ToolError, unknown_name
-from treadle.tools.records import Field, Record, resolve
-from treadle.tools.shapes import Shape
+from treadle.tools.annotations import resolve
+from treadle.tools.shapes import Field, Parameters, Shape
 from treadle.tools.signature import innermost, parameters_of
 
 
@@ -66,7 +66,7 @@ def checked(fields: list[Field], config: dict[str, Any], folder: Path) -> dict[s
             data.append(Field(field.name, annotation))
     if not data:
         return code
-    shape = Shape(Record(data, owner="It"))
+    shape = Parameters(data, owner="It")
     given = {key: value for key, value in config.items() if key not in code}
     _refuse_unknown_keys(given, shape.schema, "")
     try:
@@ -91,7 +91,7 @@ def _annotation(parameter: Parameter, module: dict[str, Any]) -> Any:
         annotation: Any = kind if kind in (str, int, float, bool) else Any
     else:
         try:
-            annotation = resolve(parameter.annotation, module, {})
+            annotation = resolve(parameter.annotation, module)
         except ConfigError as error:
             raise ConfigError(f"`{parameter.name}`: {error}") from None
     return list[annotation] if parameter.kind is parameter.VAR_POSITIONAL else annotation

@@ -20,7 +20,7 @@ from treadle.runtime import Host, Plugin
 from treadle.runtime.config import Config
 from treadle.tools.base import snake_case
 from treadle.tools.function import as_tool
-from treadle.tools.records import Field
+from treadle.tools.shapes import Field
 from treadle.tools.signature import parameters_of
 
 ENTRY_POINTS = "treadle.plugins"

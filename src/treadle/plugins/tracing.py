@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import msgspec
 
+from treadle.errors import ToolError
 from treadle.models import Request
 from treadle.plugins.kit import Parked, clip, needs_extra, redacted, text_of, to_content
 from treadle.runtime import Call, Host, Turn
@@ -116,8 +117,9 @@ class Tracing:
                 _set(span, "gen_ai.tool.call", arguments=_json(arguments))
             result = await run()
             if content and not isinstance(result, Iterator):  # Reading one would use it up.
-                text = text_of(to_content(result, tool.redact_result))
-                _set(span, "gen_ai.tool.call", result=_safe(text, tool.redact))
+                with suppress(ToolError):  # The pipeline reports a result that cannot be converted.
+                    text = text_of(to_content(result, tool.redact_result))
+                    _set(span, "gen_ai.tool.call", result=_safe(text, tool.redact))
             return result
 
     def _refused(self, record: AuditRecord) -> None:

@@ -37,6 +37,8 @@ class Contract:
     output: Schema | None = None
     places: dict[str, Place] = field(default_factory=dict)
     """Where each argument goes. Any other is a field of the body."""
+    repeated: set[str] = field(default_factory=set)
+    """The arguments of the path that are fields of the body too."""
     blanks: dict[str, tuple[object, ...]] = field(default_factory=dict)
     """For each argument in a query or a form, the values that FastAPI takes for none at all."""
     media_type: str = ""
@@ -105,7 +107,10 @@ class _Input:
         model = dict(model)
         _tighten(model, contract.method)
         for name, part in model["properties"].items():
-            self.add(name, "field", part, name in model.get("required", ()))
+            if self.places.get(name) == "path":  # One argument, so that the two cannot differ.
+                contract.repeated.add(name)
+            else:
+                self.add(name, "field", part, name in model.get("required", ()))
         self.schema["additionalProperties"] = model["additionalProperties"]
 
 

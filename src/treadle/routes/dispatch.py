@@ -1,22 +1,31 @@
-"""One request to an ASGI app, in this process."""
+"""One request to an ASGI app in this process, and its response as what the model is told."""
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Mapping
+import email.message
+import sys
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from http.client import responses as phrases
+from typing import Any, Literal
 from urllib.parse import quote
 
+import msgspec
 from fastapi import FastAPI
+from fastapi.exceptions import ResponseValidationError
 from opentelemetry import propagate, trace  # FastAPI depends on it.
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import HTTPConnection
 from starlette.types import Message, Scope
 
+from treadle.errors import OutcomeUnknown, ToolError
 from treadle.routes.lifespan import watch_lifespan
 from treadle.runtime.host import logger, resolved
 from treadle.tools import Context
-from treadle.types import Principal
+from treadle.tools.redaction import redacted
+from treadle.tools.results import clip
+from treadle.types import File, Image, Principal
 
 Headers = (
     Mapping[str, str] | Callable[[Principal], Mapping[str, str] | Awaitable[Mapping[str, str]]]
@@ -25,6 +34,9 @@ MAX_RESPONSE_BYTES = 20_000_000
 AFTERWORK_SECONDS = 5.0
 """How long a call waits past the response, since a dependency may commit only then."""
 _PRINCIPAL = "treadle.principal"
+Outcome = Literal["error", "invalid", "denied", "rate_limited"]
+_OUTCOMES: dict[int, Outcome] = {401: "denied", 403: "denied", 422: "invalid", 429: "rate_limited"}
+_MAX_DETAIL_CHARS = 4000
 
 
 def principal_of(request: HTTPConnection | Scope) -> Principal | None:
@@ -54,6 +66,10 @@ class Response:
     """Why it was broken off."""
     failed: bool = False
     """The app raised, perhaps only after it had answered."""
+    handling: BaseException | None = None
+    """The exception whose handler gave the answer."""
+    is_excuse: bool = False
+    """The route broke, and a handler answered in its place, with any status that it liked."""
 
 
 class Dispatcher:
@@ -143,9 +159,10 @@ class _Exchange:
     async def run(self, app: FastAPI, scope: Scope) -> None:
         try:
             await app(scope, self._receive, self._send)
-        except Exception:
+        except Exception as error:
             if not self.response.unread:
                 self.response.failed = True
+                self.response.is_excuse |= error is self.response.handling
                 route = getattr(scope.get("route"), "path", "")  # The path may hold a secret.
                 logger.exception("The route %s %s failed", scope["method"], route)
         finally:
@@ -163,7 +180,8 @@ class _Exchange:
     async def _send(self, message: Message) -> None:
         response, whole = self.response, False
         if message["type"] == "http.response.start":
-            response.status = message["status"]
+            response.status, response.handling = message["status"], sys.exception()
+            response.is_excuse = isinstance(response.handling, ResponseValidationError)
             response.headers = {name.lower(): value for name, value in message.get("headers", ())}
             if response.headers.get(b"content-type", b"").startswith(b"text/event-stream"):
                 response.unread = "is a stream of events"
@@ -178,3 +196,72 @@ class _Exchange:
             self._patience = self._patience or loop.call_later(AFTERWORK_SECONDS, self.ended.set)
         if response.unread:
             raise ConnectionResetError  # How ASGI says that the client has gone.
+
+
+class RouteError(ToolError):
+    def __init__(self, text: str, outcome: Outcome = "error") -> None:
+        super().__init__(text)
+        self.outcome = outcome
+
+
+def result_of(response: Response, read_only: bool, hidden: Sequence[str]) -> Any:
+    """The body of a success. Anything else raises, without the `hidden` fields."""
+    code = response.status
+    status = f"{code} {phrases.get(code, '')}".strip()
+    if response.unread:
+        raise _no_result(f"the response {response.unread}", read_only)
+    if response.is_excuse and code < 500:
+        raise _no_result(f"the route failed, though the app answered {status}", read_only)
+    if code < 300:
+        return _content(response) if response.body else status
+    if 400 <= code < 500:
+        text = f"{status}: {detail}" if (detail := _detail(response, hidden)) else status
+        if wait := response.headers.get(b"retry-after"):
+            text += f" (Retry-After: {wait.decode('latin-1')})"
+        raise RouteError(text, _OUTCOMES.get(code, "error"))
+    why = f"the app answered {status}" + (", which is not followed" if code < 400 else "")
+    raise _no_result(why, read_only)
+
+
+def _no_result(why: str, read_only: bool) -> ToolError:
+    """A route can fail or redirect after it has committed, so a write's outcome is unknown."""
+    return ToolError(f"There is no result, because {why}.") if read_only else OutcomeUnknown(why)
+
+
+def _content(response: Response) -> str | Image | File:
+    header = response.headers.get(b"content-type", b"text/plain")
+    if header == b"application/json":
+        return response.body.decode(errors="replace")
+    parsed = email.message.Message()
+    parsed["content-type"] = header.decode("latin-1")
+    kind = parsed.get_content_type()
+    if kind.startswith("text/") or kind.endswith(("json", "xml", "yaml")):
+        with suppress(LookupError):  # Then it goes as a file. An error would invite a repeat.
+            return response.body.decode(parsed.get_content_charset("utf-8-sig"), errors="replace")
+    return (Image if kind.startswith("image/") else File)(bytes(response.body), kind)
+
+
+def _detail(response: Response, hidden: Sequence[str]) -> str:
+    detail: Any = _content(response)
+    if not isinstance(detail, str):
+        return ""
+    try:
+        detail = msgspec.json.decode(detail)
+    except msgspec.DecodeError:
+        pass
+    else:
+        if isinstance(detail, dict) and detail.keys() == {"detail"}:
+            detail = detail["detail"]
+    if isinstance(detail, list) and all(map(_is_validation_error, detail)):
+        # Each also echoes its input, which may be a secret.
+        detail = "; ".join(
+            f"{'.'.join(map(str, error['loc'][1:] or error['loc']))}: {error['msg']}"
+            for error in detail
+        )
+    shown = redacted({"detail": detail}, hidden)["detail"]
+    text = shown if isinstance(shown, str) else msgspec.json.encode(shown).decode()
+    return clip(text, _MAX_DETAIL_CHARS)
+
+
+def _is_validation_error(item: object) -> bool:
+    return isinstance(item, dict) and "msg" in item and isinstance(item.get("loc"), list)

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, Unpack
+from functools import partial, update_wrapper
+from types import MethodType
+from typing import Any, TypeVar, Unpack, cast
 
 from fastapi.routing import RouteContext, iter_route_contexts
 from starlette.convertors import Convertor
@@ -41,6 +43,8 @@ def expose(
         )
 
     def mark(endpoint: Endpoint) -> Endpoint:
+        if isinstance(endpoint, MethodType):  # It takes no mark, and its function is shared.
+            endpoint = cast(Endpoint, update_wrapper(partial(endpoint), endpoint))
         setattr(endpoint, _MARK, Exposure(name or endpoint.__name__, description, facts))
         return endpoint
 

@@ -12,12 +12,11 @@ from starlette.routing import compile_path
 
 from treadle.errors import ConfigError, OutcomeUnknown, ToolError, unknown_name
 from treadle.routes.contract import FORM, Unfit, has_exit_code, read_contract
-from treadle.routes.dispatch import Dispatcher, Headers, Request
+from treadle.routes.dispatch import Dispatcher, Headers, Request, RouteError, result_of
 from treadle.routes.exposure import Entry, Exposure, rivals, routing_table
-from treadle.routes.responses import RouteError, result_of
 from treadle.tools import Context, Tool
 from treadle.tools.base import Arguments
-from treadle.tools.checking import Checker
+from treadle.tools.checking import Checker, Given
 
 # Clients and proxies resolve dot segments, so apps do not expect them, nor control characters.
 _UNSAFE_IN_PATH = re.compile(r"(^|[/\\])\.\.?($|[/\\])|^/|[\x00-\x1f\x7f]")
@@ -68,11 +67,9 @@ def route_tools(
     return tools
 
 
-class _Filled(dict[str, Any]):
-    """Arguments with their defaults, for policies and approvers to judge."""
+class _Filled(Given):
+    """Arguments with their defaults, for policies to judge. The route gets only what was `sent`."""
 
-    given: Arguments
-    """What is sent, so that the route can tell what was left out."""
     path: str
 
 
@@ -113,7 +110,7 @@ class RouteTool(Tool):
             if name in given and given[name] in blanks:
                 del given[name]  # The route takes its default, so that is what must be judged.
         filled = _Filled(checker.with_defaults(given))
-        filled.given, filled.path = given, self._path(given)
+        filled.sent, filled.path = given, self._path(given)
         return filled
 
     async def execute(self, arguments: Arguments, context: Context) -> Any:
@@ -132,11 +129,11 @@ class RouteTool(Tool):
         query: Arguments = {}
         fields: Arguments = {}
         body: Any = fields
-        for name, value in arguments.given.items():
+        for name, value in arguments.sent.items():
             place = contract.places.get(name, "field")
             if place == "query":
                 query[name] = value
-            elif place == "field":
+            elif place == "field" or name in contract.repeated:
                 fields[name] = value
             elif place == "body":
                 body = value

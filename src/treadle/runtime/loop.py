@@ -83,6 +83,7 @@ async def _objection(turn: Turn) -> Reminded | None:
     if turn.runtime.output:
         try:
             turn.runtime.output.read(progress.text)
+            progress.text = turn.runtime.output.bare(progress.text)  # For the hooks
         except ToolError as error:
             if progress.reminders.get("output", 0) >= turn.config.max_corrections:
                 raise LimitReached(

@@ -4,8 +4,10 @@ from contextlib import suppress
 from typing import Any
 
 from treadle.concurrency.tasks import uninterrupted
+from treadle.errors import ToolError
 from treadle.runtime import checks
 from treadle.runtime.audit import audit, is_audited
+from treadle.runtime.host import logger
 from treadle.runtime.turn import Turn
 from treadle.sessions.effects import EffectRecord
 from treadle.sessions.state import CallState
@@ -30,7 +32,15 @@ async def finish(
     guard: GuardKind | None = None,
 ) -> None:
     tool = turn.tool_of(call)
-    content = to_content(value, tool.redact_result if tool else ())
+    try:
+        content = to_content(value, tool.redact_result if tool else ())
+    except ToolError as error:
+        logger.error("The result of %s cannot be converted", call.call.name, exc_info=error)
+        if tool and tool.read_only:
+            outcome, content = "error", (Text(str(error)),)
+        else:  # An error would invite a repeat.
+            outcome, guard = "unknown", "reworded"
+            content = (Text(f"The tool ran, so do not repeat this call. {error}"),)
     content, full_text = _capped(turn, call, content)
     sources = tuple(value.sources) if isinstance(value, ToolReturn) else ()
     finished = CallFinished(

@@ -1,5 +1,6 @@
 """Typed output: the schema that the model is given, and reading its answer."""
 
+import re
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ from treadle.models.arguments import read_arguments
 from treadle.tools.shapes import Shape
 
 _KEY = "value"
+_FENCE = re.compile(r"\A\s*```[\w-]*+|```\s*\Z")  # A model may leave out the closing one.
 
 
 class TypedOutput:
@@ -32,12 +34,34 @@ class TypedOutput:
 
     def read(self, text: str) -> Any:
         """The typed answer. A `ToolError` tells the model what to correct."""
-        try:
-            value = msgspec.json.decode(text)
-        except (msgspec.DecodeError, RecursionError):
-            value = read_arguments(text) if text.strip() else None
-            if value is None:
-                raise ToolError("It is not JSON.") from None
-        if self._wrapped and isinstance(value, dict) and value.keys() == {_KEY}:
-            value = value[_KEY]
-        return self._shape.convert(value)
+        return self._shape.convert(self._unwrapped(_parsed(text)))
+
+    def bare(self, text: str) -> str:
+        """An answer that `read` takes, as the JSON of the output alone: no wrapper, no fence."""
+        value = self._unwrapped(parsed := _parsed(text))
+        if self._unwrapped(value) is not value:  # The output has just the wrapper's own key.
+            value = parsed
+        is_bare = value is parsed and _is_json(text)
+        return text if is_bare else msgspec.json.encode(value).decode()
+
+    def _unwrapped(self, value: Any) -> Any:
+        is_wrapper = self._wrapped and isinstance(value, dict) and value.keys() == {_KEY}
+        return value[_KEY] if is_wrapper else value
+
+
+def _parsed(text: str) -> Any:
+    text = _FENCE.sub("", text)
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        if not text.strip() or (value := read_arguments(text)) is None:
+            raise ToolError("It is not JSON.") from None
+        return value
+
+
+def _is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except msgspec.DecodeError:
+        return False
+    return True

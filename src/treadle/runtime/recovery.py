@@ -78,8 +78,8 @@ async def cut_short(
 async def hand_in_late(turn: Turn, call: CallState, value: Any) -> None:
     """A writer that was taken over can still say what its call returned, as anyone may."""
     if (tool := turn.tool_of(call)) and not tool.read_only:
-        content = (Text(clip(text_of(to_content(value, tool.redact_result)), 2000)),)
         with suppress(TreadleError):
+            content = (Text(clip(text_of(to_content(value, tool.redact_result)), 2000)),)
             await turn.log.append(
                 [CallResolved(call.id, content, "its first writer")], durable=True
             )

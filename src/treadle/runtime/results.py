@@ -25,9 +25,11 @@ def result_of(
         status = turn.ended.status
     else:
         status = "waiting" if turn.paused and not turn.stop else broke_off or "waiting"
-    output = None
+    output, text = None, turn.text
     if status == "completed":
-        output = typed.read(turn.text) if typed and turn.input.message else turn.text
+        output = text
+        if typed and turn.input.message:
+            output, text = typed.read(text), typed.bare(text)
     results = {result.call_id: result for result in turn.results}
     steps = [
         Step(it.reply, tuple([results[id] for id in it.call_ids if id in results]), it.seq, it.at)
@@ -35,7 +37,7 @@ def result_of(
     ]
     return Result(
         status=status,
-        text=turn.text,
+        text=text,
         output=output,
         session=session,
         pending=tuple(turn.pending),

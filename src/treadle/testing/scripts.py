@@ -67,8 +67,17 @@ def _streamed(item: Any, request: Request) -> Iterator[Piece | BaseException]:
         yield item
     else:
         literal = isinstance(item, str) and not _is_a_choice(item, request)
-        text = item if literal else json.dumps(jsonable(item), ensure_ascii=False)
+        text = item if literal else json.dumps(_as_output(item, request), ensure_ascii=False)
         yield from re.findall(r"\s*\S+|\s+", text)
+
+
+def _as_output(item: Any, request: Request) -> Any:
+    """Its JSON, with its class's name where the output's schema asks which member it is."""
+    value = (request.output_schema or {}).get("properties", {}).get("value", {})
+    plain, name = jsonable(item), type(item).__name__
+    fields = (it for each in value.get("anyOf", ()) for it in each.get("properties", {}).items())
+    tags = {key: name for key, field in fields if field.get("enum") == [name]}
+    return tags | plain if tags else plain
 
 
 def _is_a_choice(text: str, request: Request) -> bool:

@@ -1,27 +1,29 @@
 """What a tool is."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from enum import Enum
 from functools import cached_property
+from inspect import Parameter
 from types import FunctionType
 from typing import Any, Literal, TypedDict, get_args
 
 from treadle.errors import ConfigError, unknown_name
-from treadle.tools.binding import Binding
 from treadle.tools.calling import run_body
 from treadle.tools.checking import Checker
 from treadle.tools.context import Context
 from treadle.tools.descriptions import describe
-from treadle.tools.plain import canonical
-from treadle.tools.redaction import check_declared, secret_fields
-from treadle.tools.shapes import Given, Shape
-from treadle.tools.signature import Signature, keep_local_types, parameters_of, signature_of
+from treadle.tools.plain import exact
+from treadle.tools.redaction import check_declared, is_write_only
+from treadle.tools.schemas import fields_in
+from treadle.tools.shapes import Parameters
+from treadle.tools.signature import Signature, is_context, parameters_of, signature_of
 from treadle.types.events import Pending
 from treadle.types.settings import ToolSpec
 
 Target = Literal["tool", "bash", "background_bash"]
 Arguments = dict[str, Any]
+Getter = Callable[[Arguments, Context], Any]
 
 
 class _Outcome(Enum):
@@ -55,6 +57,57 @@ class Facts(TypedDict, total=False):
     granted: bool
     deferred: bool
     remember: Callable[[str], str] | None
+
+
+class Binding:
+    """A function such as `approval`, called with what its parameters ask for.
+
+    Each gets the tool's argument of that name, the `Context`, or all the arguments.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], names: Collection[str], *, owner: str, instance: object
+    ) -> None:
+        self._function = function
+        self._positional: list[Getter] = []
+        self._named: dict[str, Getter] = {}
+        self._takes_the_rest = False
+        for name, parameter in parameters_of(function).items():
+            if parameter.kind in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL):
+                self._takes_the_rest |= parameter.kind is Parameter.VAR_KEYWORD
+                continue
+            getter = _getter(parameter, names, instance)
+            if getter is None:
+                # Were it handed all of them, `lambda curency: curency == "EUR"` would never ask.
+                raise ConfigError(
+                    f"{owner}: {unknown_name('parameter', name, names)} "
+                    "It may also take `context`, and `arguments` for all of them as a dict."
+                )
+            if parameter.kind is Parameter.POSITIONAL_ONLY:
+                self._positional.append(getter)
+            else:
+                self._named[name] = getter
+
+    async def __call__(self, arguments: dict[str, Any], context: Context) -> Any:
+        args = [get(arguments, context) for get in self._positional]
+        kwargs = {name: get(arguments, context) for name, get in self._named.items()}
+        if self._takes_the_rest:
+            kwargs = arguments | kwargs
+        return await run_body(self._function, args, kwargs, drain=False)
+
+
+def _getter(parameter: Parameter, names: Collection[str], instance: object) -> Getter | None:
+    name = parameter.name
+    default = None if parameter.default is Parameter.empty else parameter.default
+    if is_context(parameter.annotation) or (name in ("ctx", "context") and name not in names):
+        return lambda _, context: context
+    if name in names:
+        return lambda arguments, _: arguments.get(name, default)
+    if name in ("arguments", "args", "_"):
+        return lambda arguments, _: dict(arguments)
+    if name == "self":
+        return lambda *_: instance
+    return None if parameter.default is Parameter.empty else lambda *_: default
 
 
 class Tool:
@@ -93,7 +146,6 @@ class Tool:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        keep_local_types(vars(cls).get("run"))
         if not isinstance(declared := cls.redact, property):
             cls._redact, cls.redact = declared, Tool.redact  # type: ignore[assignment,method-assign]
         # Python would make a method of `approval = lambda cents: ...`.
@@ -166,7 +218,8 @@ class Tool:
 
         It holds secrets as they are. Show it only without the fields in `redact`.
         """
-        return arguments.plain if type(arguments) is Given else canonical(arguments)
+        plain: Arguments = self._input.plain(arguments)
+        return plain
 
     async def needs_approval(self, arguments: Arguments, context: Context) -> bool:
         if self._approval is None:
@@ -176,13 +229,21 @@ class Tool:
     async def effect_name(self, arguments: Arguments, context: Context) -> Any:
         """What `once_per` makes of validated arguments, as plain JSON, secrets included."""
         if isinstance(once_per := self._once_per, Binding):
-            return canonical({"name": await once_per(arguments, context)})
-        return canonical({name: arguments.get(name) for name in once_per})
+            return exact({"name": await once_per(arguments, context)})
+        sent = self.plain(arguments)
+        return {it: _as_sent(exact(arguments.get(it)), sent.get(it)) for it in sorted(once_per)}
 
     async def execute(self, arguments: Arguments, context: Context) -> Any:
         """Run the body on validated arguments."""
-        args, kwargs = self._signature.bind(arguments, context)
-        return await run_body(self.run, args, kwargs)
+        signature, args = self._signature, []
+        if signature.contexts or signature.positional:
+            arguments = arguments | dict.fromkeys(signature.contexts, context)
+            args = [arguments.pop(name) for name in signature.positional]
+        result = await run_body(self.run, args, arguments)
+        if hasattr(result, "__aiter__") and isinstance(result, Sized):
+            # A lazy query, such as Django's, refuses to be read on the event loop.
+            return await run_body(list, [result], {})
+        return result
 
     async def find_outcome(self, arguments: Arguments, context: Context) -> Any:
         """Ask `reconcile` what came of a call that never finished.
@@ -201,14 +262,15 @@ class Tool:
         return signature_of(getattr(self, "run", _no_parameters))
 
     @cached_property
-    def _input(self) -> Shape | Checker:
+    def _input(self) -> Parameters | Checker:
         if self.parameters is None:
             return self._signature.shape
         return Checker.for_arguments(self.parameters, owner=f"Tool {self.name!r}")
 
     @cached_property
     def _secrets(self) -> list[str]:
-        return secret_fields(self._input.schema)
+        marked = [name for name, field in fields_in(self._input.schema) if is_write_only(field)]
+        return marked + self._input.secrets if isinstance(self._input, Parameters) else marked
 
     @cached_property
     def _approval(self) -> Binding | None:
@@ -222,7 +284,7 @@ class Tool:
     def _once_per(self) -> Binding | Sequence[str]:
         if callable(self.once_per):
             return self._bind("once_per") or ()
-        known = self._input.schema.get("properties", ())
+        known = self._input.names
         for name in self.once_per or ():
             if name not in known:
                 problem = unknown_name("parameter", name, known)
@@ -234,7 +296,7 @@ class Tool:
             return None
         return Binding(
             function,
-            self._input.schema.get("properties", ()),
+            self._input.names,
             owner=f"The {fact} function of tool {self.name!r}",
             instance=getattr(getattr(self, "run", None), "__self__", self),
         )
@@ -271,6 +333,17 @@ class Tool:
 
 def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower().lstrip("_")
+
+
+def _as_sent(value: Any, sent: Any) -> Any:
+    """Without the fields that a record made up, such as a fresh id, which would hide a repeat."""
+    if type(value) is type(sent) is dict and sent.keys() <= value.keys():
+        return {
+            key: _as_sent(it, sent.get(key)) for key, it in value.items() if key in sent or not it
+        }
+    if type(value) is type(sent) is list and len(value) == len(sent):
+        return list(map(_as_sent, value, sent))
+    return value
 
 
 def _no_parameters() -> None:

@@ -10,13 +10,28 @@ import msgspec
 
 from treadle.errors import ConfigError, ToolError
 from treadle.tools.corrections import JSON_TYPES, UNMENDED, Problem, correction, problems_in
-from treadle.tools.plain import if_plain, jsonable
-from treadle.tools.schemas import Schema, for_explaining, modernised, parts_of
+from treadle.tools.plain import canonical, if_plain, jsonable, levels
+from treadle.tools.schemas import (
+    Schema,
+    is_tangled,
+    modernised,
+    overlap,
+    parts_of,
+    rewritten,
+    subschemas,
+)
 from treadle.types.data import encodable
 
-MAX_NESTING = 64
+MAX_NESTING, MAX_ITEMS = 64, 1_000_000
 _MENDING_ROUNDS = 8
 _NOTES = {"description", "default", "title", "examples", "format", "$schema"}
+
+
+class Given(dict[str, Any]):
+    """Validated arguments."""
+
+    sent: dict[str, Any]
+    """The JSON that they were made from: mended, and with no defaults."""
 
 
 class Checker:
@@ -35,45 +50,54 @@ class Checker:
             )
         checker = cls({"type": "object", **jsonable(schema or {"properties": {}})}, owner)
         if checker._flat is None:
-            checker.compile()
+            _ = checker._compiled
         return checker
 
-    def compile(self) -> None:
-        """Find any mistake in the schema now, rather than at the first call."""
-        _ = self._compiled
+    @property
+    def names(self) -> list[str]:
+        return list(self.schema.get("properties", ()))
 
-    def convert(self, value: Any) -> Any:
+    def convert(self, value: Any) -> Given:
         """Like `check`, with the schema's defaults filled in."""
         checked = self.check(value)
         filled = self.with_defaults(checked)
         # Schemas in the wild have defaults that they themselves refuse.
-        return filled if filled == checked or self.accepts(filled) else checked
+        given = Given(filled if filled == checked or self.accepts(filled) else checked)
+        given.sent = checked
+        return given
+
+    plain = staticmethod(canonical)
 
     def check(self, value: Any) -> Any:
         """A copy that fits the schema. A `ToolError` says what to correct."""
+        value, problems = self.mended(value)
+        if problems:
+            raise correction(problems)
+        return value
+
+    def mended(self, value: Any) -> tuple[Any, list[Problem]]:
+        """A copy with its slips mended, and what is still wrong with that."""
         if self._fits_flat(value):
-            return dict(value)
+            return dict(value), []
         for _ in range(_MENDING_ROUNDS):
             value = _copied(value)
             if self.accepts(value):
-                return value
-            explainer, schema = self._explainer
+                return value, []
+            explainer, schema, ways = self._explainer
+            if is_tangled(value, ways):
+                return value, [Problem((), "does not fit, and is nested too deeply to say where")]
             problems = problems_in(explainer.iter_errors(value), schema)
             holder = [value]
             if not sum(_mend(holder, problem) for problem in problems):
                 break
             value = holder[0]
-        raise correction(problems)
+        return value, problems
 
     def accepts(self, value: Any) -> bool:
         return self._fits_flat(value) or bool(self._compiled[0].is_valid(value))
 
     def with_defaults(self, value: Any) -> Any:
-        return self._filled(value, [self.schema]) if self._has_defaults else value
-
-    @cached_property
-    def _has_defaults(self) -> bool:
-        return "'default'" in repr(self.schema)
+        return self._defaults.filled(value) if self._defaults else value
 
     def _fits_flat(self, value: Any) -> bool:
         """Most tools take a few scalars, and get them right. They never load the validator."""
@@ -105,30 +129,59 @@ class Checker:
             ) from None
 
     @cached_property
-    def _explainer(self) -> tuple[Any, Schema]:
-        """The validator that lists errors, and the schema that their paths are in."""
-        with suppress(ValueError):  # A reference that points into a member of a union.
-            return _validator_for(schema := for_explaining(self._compiled[1])), schema
-        return self._compiled
+    def _explainer(self) -> tuple[Any, Schema, int]:
+        """The validator that lists errors, the schema that their paths are in, and its overlap."""
 
-    def _filled(self, value: Any, schemas: list[Any]) -> Any:
-        if type(value) not in (dict, list) or not (parts := parts_of(schemas, self.schema)):
-            return value
-        if type(value) is list:
-            items = [part.get("items") for part in parts]
-            return [self._filled(item, items) for item in value]
+        def judge_keys_together(part: Schema) -> Schema:
+            if "propertyNames" in part:  # Each bad key's error would hold a copy of the object.
+                together = {"not": {"not": {"propertyNames": part.pop("propertyNames")}}}
+                part["allOf"] = [*part.get("allOf", ()), together]
+            return part
+
+        schema = rewritten(self._compiled[1], judge_keys_together)
+        return _validator_for(schema), schema, overlap(schema, "anyOf", "oneOf")
+
+    @cached_property
+    def _defaults(self) -> "_Defaults | None":
+        has_any = any("default" in part for part in subschemas(self.schema))
+        return _Defaults([self.schema], self.schema) if has_any else None
+
+
+class _Defaults:
+    """Those of one place in a schema. Each place within is read when a value first reaches it."""
+
+    def __init__(self, schemas: list[Any], root: Schema) -> None:
+        parts = parts_of(schemas, root)
         layouts = [part["properties"] for part in parts if type(part.get("properties")) is dict]
+        self._root, self._items = root, [part["items"] for part in parts if "items" in part]
+        self._fields: dict[str, list[Any]] = {}
+        self._own: dict[str, Any] = {}
+        self._within: dict[str | None, _Defaults] = {}
+        for name, field in (pair for layout in layouts for pair in layout.items()):
+            self._fields.setdefault(name, []).append(field)
+            has_default = type(field) is dict and "default" in field
+            if has_default and (field["default"] is not None or type(field.get("type")) is not str):
+                self._own.setdefault(name, field["default"])
+
+    def filled(self, value: Any) -> Any:
+        if type(value) is list and self._items:
+            inner = self._at(None, self._items)
+            return list(map(inner.filled, value)) if inner._fields or inner._items else value
+        if type(value) is not dict:
+            return value
         filled = dict(value)
         for name, item in value.items():
-            if type(item) in (dict, list):
-                filled[name] = self._filled(item, [fields.get(name) for fields in layouts])
-        for fields in layouts:
-            for name, field in fields.items():
-                if name in filled or type(field) is not dict or "default" not in field:
-                    continue
-                if field["default"] is not None or type(field.get("type")) is not str:
-                    filled[name] = jsonable(field["default"])
+            if (type(item) is dict or type(item) is list) and name in self._fields:
+                filled[name] = self._at(name, self._fields[name]).filled(item)
+        for name, default in self._own.items():
+            if name not in filled:  # A tool may change what it is given.
+                filled[name] = jsonable(default) if type(default) in (dict, list) else default
         return filled
+
+    def _at(self, name: str | None, schemas: list[Any]) -> "_Defaults":
+        if name not in self._within:
+            self._within[name] = _Defaults(schemas, self._root)
+        return self._within[name]
 
 
 def _validator_for(schema: Schema) -> Any:
@@ -155,9 +208,12 @@ def _mend(holder: list[Any], problem: Problem) -> bool:
 
 def _copied(value: Any) -> Any:
     """Plain JSON that a tool may change without changing the history that it came from."""
-    if found := if_plain(value, MAX_NESTING) or if_plain(jsonable(value), MAX_NESTING):
-        return msgspec.json.decode(found[0])
-    raise ToolError(f"The value is nested more than {MAX_NESTING} levels deep.")
+    if not (found := levels(value, MAX_NESTING, MAX_ITEMS)):
+        raise ToolError(
+            f"The value is nested more than {MAX_NESTING} levels deep, or has more than "
+            f"{MAX_ITEMS:,} items."
+        )
+    return msgspec.json.decode(encoded) if (encoded := if_plain(found)) else jsonable(value)
 
 
 def _flat_fields(schema: Schema) -> dict[str, set[type]] | None:

@@ -52,6 +52,15 @@ class Problem(msgspec.Struct):
     options: list[Any] = msgspec.field(default_factory=list)
     is_field: bool = False
     """It is a declared field, rather than an item or an entry of a free dictionary."""
+    is_unknown: bool = False
+    is_missing: bool = False
+
+    @property
+    def is_about_keys(self) -> bool:
+        return self.is_unknown or self.is_missing or not self.path
+
+    def at(self, path: Path) -> "Problem":
+        return msgspec.structs.replace(self, path=path)
 
     def __str__(self) -> str:
         steps = (f"[{step}]" if type(step) is int else f".{step:.80}" for step in self.path)
@@ -86,15 +95,10 @@ class Problem(msgspec.Struct):
 
 
 class Invalid(Exception):
-    """JSON that fits the schema and not the type. Each container adds its step to the paths."""
+    """JSON from which a type cannot be built."""
 
     def __init__(self, *problems: Problem | str) -> None:
         self.problems = [Problem((), each) if isinstance(each, str) else each for each in problems]
-
-    def under(self, step: str | int) -> "Invalid":
-        for problem in self.problems:
-            problem.path = (step, *problem.path)
-        return self
 
 
 def correction(problems: list[Problem]) -> ToolError:
@@ -122,18 +126,19 @@ def _read(error: Any, root: dict[str, Any]) -> Iterator[Problem]:
         yield from _nearest([problems_in(branch, root) for branch in facts["context"]], path)
     elif kind == "required":
         wanted = _summary(_fields_at(root, error).get(facts["property"]))
-        yield Problem((*path, facts["property"]), "is missing" + (wanted and f": give {wanted}"))
+        text = "is missing" + (wanted and f": give {wanted}")
+        yield Problem((*path, facts["property"]), text, is_missing=True)
     elif kind in ("additionalProperties", "unevaluatedProperties"):
         known = ", ".join(_fields_at(root, error))
         advice = f"The fields are: {known}" if known else "Leave it out"
         for name in facts["unexpected"]:
-            yield Problem((*path, name), f"is not a known field. {advice}")
+            yield Problem((*path, name), f"is not a known field. {advice}", is_unknown=True)
     elif kind == "not" and (keys := _rule_for_keys(facts["schema"])) is not None:
         yield Problem(path, f"has a key that does not fit {json.dumps(keys):.300}")
     elif kind in RULES:
         yield Problem(path, "should " + RULES[kind].format(*facts.values()))
     elif error.schema_path[-1:] == ["additionalProperties"] and isinstance(error.instance, dict):
-        yield Problem(path, "should have no fields")
+        yield Problem(path, "should have no fields", is_unknown=True)
     else:
         yield Problem(path, f"is not valid: {error.message:.300}")
 
@@ -167,7 +172,7 @@ def _either(problems: list[Problem]) -> Problem:
 
 
 def _rule_for_keys(negated: Any) -> Any:
-    """Undo what `for_explaining` does to `propertyNames`."""
+    """Undo what `Checker` does to `propertyNames`."""
     match negated:
         case {"not": {"propertyNames": rule}}:
             return rule

@@ -7,7 +7,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, 
 
 from treadle.errors import ConfigError
 from treadle.tools.base import Facts, Tool, snake_case
-from treadle.tools.signature import keep_local_types, layers, qualified_name, refuse_variadic
+from treadle.tools.signature import layers, qualified_name, refuse_variadic
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
@@ -40,7 +40,6 @@ class FunctionTool(Tool, Generic[P, R]):
         self._options = (self.name, description, facts)
         self._declare(facts)
         refuse_variadic(function)
-        keep_local_types(function)
 
     @cached_property
     def description(self) -> str:

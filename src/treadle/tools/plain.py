@@ -2,137 +2,168 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence, Set
-from datetime import date, time, timedelta
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from datetime import UTC, date, datetime, time, timedelta
 from enum import Enum
-from functools import lru_cache
-from gc import get_referents
+from functools import lru_cache, reduce
 from itertools import islice
+from operator import iadd
 from types import NoneType, SimpleNamespace
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
+from treadle.errors import ToolError
 from treadle.types.data import encodable
 
 MAX_DEPTH = 100
+MAX_VALUES = 5_000_000
 MAX_STREAM_ITEMS = 100_000
 
-_PLAIN_TYPES = frozenset({dict, list, tuple, str, int, float, bool, NoneType})
+Level = tuple[list[Any], set[type]]
+"""The values at one depth, and their types."""
+_CONTAINERS = frozenset({dict, list, tuple})
+_PLAIN_TYPES = _CONTAINERS | {str, int, float, bool, NoneType}
+_TOO_LARGE = f"written out, it has more than {MAX_VALUES:,} values"
+
+
+class Unconvertible(ToolError):
+    """A value cannot be written as JSON. The text says why, and holds none of the value."""
 
 
 def jsonable(value: Any) -> Any:
     """Dicts, lists and scalars that any encoder takes. What JSON cannot hold becomes text."""
-    if type(value) in (dict, list) and (found := if_plain(value)):
-        return msgspec.json.decode(found[0])
-    return _Walk(normal=False).visit(value)
+    if type(value) in (dict, list) and (encoded := if_plain(levels(value))):
+        return msgspec.json.decode(encoded)
+    return Walk().visit(value)
 
 
-def canonical(arguments: dict[str, Any]) -> dict[str, Any]:
-    """One spelling for equal arguments: keys and sets are sorted, and 10.0 is 10."""
+def canonical(value: Any) -> Any:
+    """One spelling for equal JSON: keys are sorted, and 10.0 is 10."""
+    if not isinstance(value, dict):
+        return _decode_normally(_encode_sorted(value))
     plain = {}
-    for name in sorted(arguments):
-        value = arguments[name]
-        if (kind := type(value)) is int or kind is bool or (kind is str and value.isascii()):
-            plain[name] = value
-        elif kind in (dict, list) and (found := if_plain(value, order="sorted")):
-            plain[name] = _decode_normally(found[0])
-        else:
-            plain[name] = _Walk(normal=True).visit(value)
+    for name in sorted(value):  # Long text is not copied.
+        kind = type(item := value[name])
+        is_final = kind is str or kind is int or item is None
+        plain[name] = item if is_final else _decode_normally(_encode_sorted(item))
     return plain
 
 
-def if_plain(
-    value: Any, depth: int = MAX_DEPTH, order: Literal["sorted"] | None = None
-) -> tuple[bytes, list[Any]] | None:
-    """The JSON of a value and a list of all that it holds, if it is plain and within `depth`.
+def exact(value: Any) -> Any:
+    """One spelling for equal typed values. Nothing is masked, so it is not for showing."""
+    return canonical(_ExactWalk().visit(value))
 
-    Most large values are, and this spares them a walk in Python.
-    """
-    try:
-        encoded = msgspec.json.encode(value, order=order)
-    except Exception:  # It has a cycle, half a character, or an object of any other kind.
-        return None
-    level, everything = [value], []
+
+def levels(value: Any, depth: int = MAX_DEPTH, most: int = MAX_VALUES) -> list[Level]:
+    """What dicts and lists hold, level by level. Nothing, if that is too deep or too much."""
+    found, items = [], [value]
     for _ in range(depth + 1):
-        kinds = set(map(type, level))
+        found.append((items, kinds := set(map(type, items))))
+        groups: list[Any] = []
+        for kind in kinds.intersection(_CONTAINERS):
+            alike = items if len(kinds) == 1 else filter(kind.__instancecheck__, items)
+            groups += map(dict.values, alike) if kind is dict else alike
+        if not (count := groups and sum(map(len, groups))):
+            return found
+        if (most := most - count) < 0:
+            break
+        items = reduce(iadd, groups, [])
+    return []
+
+
+def if_plain(found: list[Level]) -> bytes | None:
+    """The JSON of the value with these `levels`, if it is plain. That spares most a `Walk`."""
+    for items, kinds in found:
         if not kinds <= _PLAIN_TYPES:
             return None
-        if float in kinds and not math.isfinite(sum(filter(float.__instancecheck__, level))):
-            return None  # msgspec has written it as null.
-        everything += level
-        if not (level := get_referents(*level)):  # The items of every container, in one C call.
-            return encoded, everything
-    return None
+        if float in kinds and not math.isfinite(sum(filter(float.__instancecheck__, items))):
+            return None  # msgspec would write it as null.
+    try:
+        return msgspec.json.encode(found[0][0][0]) if found else None
+    except (TypeError, ValueError):  # It has half a character, or a key that is no scalar.
+        return None
 
 
-def _normal_number(number: str | float) -> int | float:
-    return int(exact) if (exact := float(number)).is_integer() else exact
+def _normal_number(written: str) -> int | float:
+    number = float(written)  # A larger one has lost its last digits.
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
+_encode_sorted = msgspec.json.Encoder(enc_hook=exact, order="sorted").encode
 _decode_normally = msgspec.json.Decoder(float_hook=_normal_number).decode
 
 
-class _Walk:
-    def __init__(self, normal: bool) -> None:
-        self._normal = normal
+class Walk:
+    """Converts one value. Each object in it is converted once, however often it is held."""
+
+    def __init__(self) -> None:
         self._ancestors: set[int] = set()
-        # Kept once a cycle is met: the paths through a graph can be too many to write out.
-        self._written: dict[int, object] | None = None
+        self._done: dict[int, tuple[object, Any, int]] = {}
+        """Each object, so that its id stays its own, with its plain form and the size of that."""
+        self._size = 0
+        self._has_cycle = False
+        self._model_sizes: dict[int, tuple[object, int]] = {}
 
     def visit(self, value: Any) -> Any:
         kind = type(value)
         if kind is str:
             return value if value.isascii() else encodable(value)
-        if value is None or kind is int or kind is bool:
+        if value is None or kind is int or kind is bool or (kind is float and math.isfinite(value)):
             return value
         if kind is float:
-            if not math.isfinite(value):
-                return str(value).replace("nan", "NaN").replace("inf", "Infinity")
-            return _normal_number(value) if self._normal else value
-        identity = id(value)
-        if identity in self._ancestors or (self._written and identity in self._written):
-            self._written = self._written or {}
-            return "[circular reference]" if identity in self._ancestors else "[shown above]"
+            return str(value).replace("nan", "NaN").replace("inf", "Infinity")
+        if (identity := id(value)) in self._ancestors:
+            self._has_cycle = True
+            return "[circular reference]"
+        if done := self._done.get(identity):
+            if self._has_cycle:  # The paths through a graph can be too many to write out.
+                return "[shown above]"
+            self._grow(done[2])
+            return done[1]
         if len(self._ancestors) > MAX_DEPTH:
             return "[nested too deeply]"
         self._ancestors.add(identity)
+        before = self._size
         try:
-            plain = self._contents(value)
-        except Exception as error:  # A user's `__str__`, property or iterator.
-            plain = f"[{kind.__name__} could not be read: {type(error).__name__}]"
+            plain = self._contents(self.simpler(value))
+        except Unconvertible:
+            raise
+        except Exception as error:  # A user's `__str__`, serializer or iterator.
+            why = f"reading {kind.__name__} raised {type(error).__name__}"
+            raise Unconvertible(why) from error
         self._ancestors.remove(identity)
-        if self._written is not None and type(plain) in (dict, list) and plain:
-            self._written[identity] = value
+        if self._size > before:
+            self._done[identity] = value, plain, self._size - before
         return plain
 
+    def _grow(self, size: int) -> None:
+        self._size += size
+        if self._size > MAX_VALUES:
+            raise Unconvertible(_TOO_LARGE)
+
     def _contents(self, value: Any) -> Any:
-        visit = self.visit
-        if self._normal and hasattr(type(value), "get_secret_value"):
-            return visit(value.get_secret_value())
-        if self._normal and hasattr(type(value), "model_dump"):  # A dump may mask a field.
-            return visit(dict(value))
-        if read_fields := _field_reader(type(value)):  # type: ignore[arg-type]
-            value = read_fields(value)
-        if type(value) is dict:
-            pairs = {
-                key if type(key) is str and key.isascii() else self._key(key): visit(item)
-                for key, item in value.items()
-            }
-            return dict(sorted(pairs.items())) if self._normal else pairs
-        if type(value) in (list, tuple):
-            return list(map(visit, value))
-        if isinstance(value, (set, frozenset)):
-            return _in_order(list(map(visit, value)))
-        return visit(value if read_fields else self._simpler(value))
+        if type(value) not in (dict, list, tuple):
+            return self.visit(value)
+        self._grow(len(value))
+        if type(value) is not dict:
+            return list(map(self.visit, value))
+        keys = [key if type(key) is str and key.isascii() else self._key(key) for key in value]
+        return _labelled(keys, list(map(self.visit, value.values())))
 
     def _key(self, key: Any) -> str:
         plain = self.visit(key)
         return plain if type(plain) is str else msgspec.json.encode(plain).decode()
 
-    def _simpler(self, value: Any) -> Any:
+    def simpler(self, value: Any) -> Any:
         """A value that is one step nearer to JSON."""
         kind: Any = type(value)
+        if kind in (dict, list, tuple):
+            return value
+        if read_fields := _field_reader(kind):
+            return read_fields(value)
+        if hasattr(kind, "__pydantic_serializer__"):
+            return self._dumped(value)
         if isinstance(value, Enum):
             return value.value
         if isinstance(value, str):
@@ -142,30 +173,111 @@ class _Walk:
         if isinstance(value, date | time):
             return value.isoformat()
         if isinstance(value, timedelta):
-            return msgspec.to_builtins(value)
+            return msgspec.to_builtins(timedelta(value.days, value.seconds, value.microseconds))
         if isinstance(value, bytes | bytearray | memoryview):
-            return msgspec.to_builtins(value) if self._normal else _readable(bytes(value))
-        if kind.__name__ == "Decimal" and self._normal and abs(value.adjusted()) < 100:
-            digits = format(value, "f")
-            return digits.rstrip("0").rstrip(".") if "." in digits else digits
-        if hasattr(kind, "tolist"):  # NumPy's arrays and scalars
-            return value.tolist()
+            return _readable(bytes(value))
+        if isinstance(value, set | frozenset):
+            return _in_order(list(map(self.visit, value)))
         if isinstance(value, Iterator | range):
             return first_items(list(islice(value, MAX_STREAM_ITEMS + 1)))
-        if isinstance(value, Sequence | Set | MappingView):
-            return list(value)  # type: ignore[arg-type]
-        # The default text holds an address, which differs from one process to the next.
-        described = kind.__str__ is not object.__str__ or kind.__repr__ is not object.__repr__
-        return str(value) if described and not callable(value) else f"<{kind.__name__}>"
+        return self.described(value) if (held := _held_by(value)) is value else held
+
+    def described(self, value: Any) -> Any:
+        """What stands for an object of no known kind. The default text would hold an address."""
+        kind: Any = type(value)
+        has_text = kind.__str__ is not object.__str__ or kind.__repr__ is not object.__repr__
+        return str(value) if has_text and not callable(value) else f"<{kind.__name__}>"
+
+    def _dumped(self, model: Any) -> Any:
+        """As pydantic writes its JSON, so that a mask holds."""
+        if self._dumped_size(model) > MAX_VALUES:
+            raise Unconvertible(_TOO_LARGE)
+        options = {"mode": "json", "by_alias": True, "fallback": self.visit}
+        if hasattr(model, "model_dump"):
+            return model.model_dump(**options)
+        return model.__pydantic_serializer__.to_python(model, **options)
+
+    def _dumped_size(self, value: Any) -> int:
+        """pydantic writes a shared object out each time, and cannot be stopped."""
+        if isinstance(value, str | int | float | None):
+            return 1
+        if id(value) not in self._model_sizes:
+            self._model_sizes[id(value)] = value, 0
+            names = getattr(type(value), "__pydantic_fields__", None)
+            names = names or getattr(value, "__dataclass_fields__", ())
+            # Reading a field also loads it, for a SQLModel row that a commit has expired.
+            held = [getattr(value, name, None) for name in names]
+            if isinstance(value, dict | list | tuple | set | frozenset):
+                held += value.values() if isinstance(value, dict) else value
+            self._model_sizes[id(value)] = value, 1 + sum(map(self._dumped_size, held))
+        return self._model_sizes[id(value)][1]
+
+
+class _ExactWalk(Walk):
+    def simpler(self, value: Any) -> Any:
+        kind = type(value)
+        if hasattr(kind, "get_secret_value"):
+            return value.get_secret_value()
+        if fields := getattr(kind, "__pydantic_fields__", None):  # A dump may mask one.
+            extra = getattr(value, "__pydantic_extra__", None) or {}
+            return {it.alias or name: getattr(value, name) for name, it in fields.items()} | extra
+        if isinstance(value, bytes | bytearray):
+            return value.hex()
+        if isinstance(value, datetime) and value.tzinfo:
+            return value.astimezone(UTC).isoformat()
+        if kind.__name__ == "Decimal" and abs(value.adjusted()) < 100:
+            digits = format(value, "f")
+            return digits.rstrip("0").rstrip(".") if "." in digits else digits
+        return super().simpler(value)
+
+
+def _held_by(value: Any) -> Any:
+    """The rows or items of a table, a series, an array or a query. Else the value itself."""
+    kind = type(value)
+    if names := getattr(getattr(value, "dtype", None), "names", None):  # A structured array
+        return _rows(names, [value[name] for name in names]) if value.shape else _row(value, names)
+    if hasattr(kind, "shape") and hasattr(kind, "columns"):
+        if hasattr(kind, "reset_index") and (
+            value.index.name or list(value.index) != [*range(len(value))]
+        ):
+            value = value.reset_index(allow_duplicates=True)  # Its labels become columns.
+        if hasattr(kind, "items"):
+            return _rows(value.columns, [column.array for _, column in value.items()])
+        names = getattr(value, "column_names", value.columns)
+        return _rows(names, [value[name] for name in names])
+    if hasattr(kind, "keys") and hasattr(kind, "items"):  # A series, or headers that may repeat
+        pairs = list(value.items())
+        return _labelled([key for key, _ in pairs], [item for _, item in pairs])
+    if getattr(getattr(value, "dtype", None), "kind", None) in ("m", "M"):
+        value = value.astype(str)  # NumPy would give its times as numbers.
+    for method in ("tolist", "to_pylist"):  # NumPy's and Arrow's
+        if hasattr(kind, method):
+            return getattr(value, method)()
+    # Not every iterable is a collection: an IP network and an HTTP response are not.
+    is_collection = isinstance(value, Sized) or hasattr(kind, "all")
+    return list(value) if is_collection and isinstance(value, Iterable) else value
+
+
+def _rows(names: Iterable[Any], columns: list[Any]) -> list[Any]:
+    keys = list(names)
+    return [_labelled(keys, row) for row in zip(*map(_held_by, columns), strict=True)]
+
+
+def _row(row: Any, names: Sequence[str]) -> dict[str, Any]:
+    return {name: row[name] for name in names}
+
+
+def _labelled(keys: list[Any], items: Sequence[Any]) -> Any:
+    """A dict or, where labels repeat, a list of one for each."""
+    whole = dict(zip(keys, items, strict=True))
+    return whole if len(whole) == len(keys) else [{k: v} for k, v in zip(keys, items, strict=True)]
 
 
 @lru_cache(256)
 def _field_reader(kind: Any) -> Callable[[Any], Any] | None:
-    """How to get the fields of a mapping or of any kind of record."""
-    if kind is dict or issubclass(kind, Enum):
+    """How to get the fields of a mapping or of any record but pydantic's."""
+    if issubclass(kind, Enum) or hasattr(kind, "__pydantic_serializer__"):
         return None
-    if hasattr(kind, "model_dump"):
-        return _model_fields
     if issubclass(kind, msgspec.Struct):
         return _struct_fields
     if (is_attrs := hasattr(kind, "__attrs_attrs__")) or dataclasses.is_dataclass(kind):
@@ -179,13 +291,6 @@ def _field_reader(kind: Any) -> Callable[[Any], Any] | None:
     if issubclass(kind, Mapping) or (issubclass(kind, Sequence) and hasattr(kind, "keys")):
         return dict
     return None
-
-
-def _model_fields(model: Any) -> Any:
-    try:
-        return model.model_dump(mode="python", by_alias=True)
-    except ValueError:  # It holds itself.
-        return dict(model)
 
 
 def _struct_fields(struct: msgspec.Struct) -> dict[str, Any]:

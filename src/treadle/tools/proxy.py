@@ -8,7 +8,6 @@ from typing import Any, Unpack
 from treadle.errors import ConfigError
 from treadle.tools.base import Arguments, Facts, Parked, Tool
 from treadle.tools.calling import run_body
-from treadle.tools.checking import Checker
 from treadle.tools.context import Context
 from treadle.tools.signature import is_context, parameters_of
 
@@ -19,9 +18,6 @@ class ProxyTool(Tool):
     The callback gets the arguments as a dict, and the `Context` if it takes a second parameter.
     With no callback, a call is parked until a client hands in its result.
     """
-
-    fills_defaults = True
-    """If false, the callback gets only what was given, so that a partial update stays partial."""
 
     def __init__(
         self,
@@ -38,12 +34,6 @@ class ProxyTool(Tool):
         self.parameters = {} if parameters is None else parameters
         self.callback = callback
         self._declare(facts)
-
-    def validate(self, arguments: Arguments) -> Arguments:
-        checker = self._input
-        assert isinstance(checker, Checker)
-        checked: Arguments = (checker.convert if self.fills_defaults else checker.check)(arguments)
-        return checked
 
     async def execute(self, arguments: Arguments, context: Context) -> Any:
         if self.callback is None:

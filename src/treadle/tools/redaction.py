@@ -4,13 +4,14 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import msgspec
 
 from treadle.errors import ConfigError, unknown_name
-from treadle.tools.plain import MAX_DEPTH, if_plain
-from treadle.tools.schemas import subschemas
+from treadle.tools.plain import MAX_DEPTH, if_plain, levels
+from treadle.tools.schemas import fields_in
 
 HIDDEN = "[redacted]"
 
@@ -54,8 +55,8 @@ def check_declared(declared: Sequence[str], schema: dict[str, Any], owner: str) 
         from difflib import get_close_matches
 
         fields = schema.get("properties", {})
-        quoted = map(_letters, re.findall(r"'([^']*)': ", repr(schema)))
-        is_absent = "." not in name and _letters(name) not in quoted
+        known = {_letters(field) for field, _ in fields_in(schema)}
+        is_absent = "." not in name and _letters(name) not in known
         if is_absent and get_close_matches(name, fields, 1, 0.75):
             raise ConfigError(
                 f"{owner}: {unknown_name('field', name, fields)} "
@@ -74,13 +75,6 @@ def is_write_only(schema: Any) -> bool:
         return isinstance(schema, list) and any(map(is_write_only, schema))
     inner = [schema.get(key) for key in ("anyOf", "items", "prefixItems", "additionalProperties")]
     return schema.get("format") == "password" or is_write_only(inner)
-
-
-def secret_fields(schema: dict[str, Any]) -> list[str]:
-    """The names of the fields, at any depth, that the schema marks as secret."""
-    layouts = (part.get("properties") for part in subschemas(schema))
-    fields = (pair for layout in layouts if isinstance(layout, dict) for pair in layout.items())
-    return [name for name, field in fields if is_write_only(field)]
 
 
 def _names(declared: Sequence[str]) -> Sequence[str]:
@@ -130,9 +124,9 @@ class _Hider:
 
     def _if_harmless(self, argument: Any) -> bytes | None:
         """Its JSON, if a look at all its names and all its text at once finds nothing to hide."""
-        if not (found := if_plain(argument)):
+        if not (encoded := if_plain(found := levels(argument))):
             return None
-        encoded, everything = found
+        everything = list(chain.from_iterable(items for items, _ in found))
         names = set().union(*filter(dict.__instancecheck__, everything))
         texts = "\n".join(filter(str.__instancecheck__, everything))
         is_suspect = "value" in names or any(map(self._hides, names)) or _may_name_values(texts)

@@ -1,13 +1,16 @@
 """Whatever a tool returns, as content that can be stored and sent."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from inspect import getattr_static
 from typing import Any
 
 import msgspec
 
-from treadle.tools.plain import if_plain, jsonable
-from treadle.tools.redaction import without_fields
+from treadle.tools.plain import Unconvertible, Walk, if_plain, jsonable, levels
+from treadle.tools.redaction import redacted, without_fields
 from treadle.types.data import encodable
 from treadle.types.messages import Content, File, Image, Text
 from treadle.types.reply import Source
@@ -37,15 +40,17 @@ class ToolReturn:
 
 
 def to_content(value: Any, redact: Sequence[str] = ()) -> tuple[Content, ...]:
-    """Text stays text, data becomes JSON, and the fields in `redact` are hidden. Never raises."""
+    """Text stays text, data becomes JSON, and the fields in `redact` are hidden.
+
+    A value that cannot be converted raises a `ToolError` that says why.
+    """
     if type(value) is str and not redact:
         return (Text(storable(value)),) if value and not value.isspace() else _NOTHING
     try:
         return tuple(_blocks(value, redact)) or _NOTHING
     except Exception as error:
-        # The call has had its effect, so this must not pass for a failure.
-        problem = f"{type(value).__name__} could not be read: {type(error).__name__}"
-        return (Text(f"[The tool finished, but its {problem}]"),)
+        why = error if isinstance(error, Unconvertible) else f"it raised {type(error).__name__}"
+        raise Unconvertible(f"The result cannot be converted: {why}.") from error
 
 
 def clip(text: str, limit: int, note: str = "") -> str:
@@ -60,22 +65,69 @@ def clip(text: str, limit: int, note: str = "") -> str:
 def _blocks(value: Any, redact: Sequence[str]) -> Iterator[Content]:
     if isinstance(value, ToolReturn):
         yield from _blocks(value.value, redact)
-    elif isinstance(value, Image | File):
-        yield _sendable(value)
-    elif isinstance(value, bytes | bytearray) and (media := media_in(value)):
+    elif media := _as_media(value):
         yield media
     elif isinstance(value, list | tuple) and not {Text, Image, File}.isdisjoint(map(type, value)):
+        walk = _ResultWalk()  # One for all, so that the limit on size holds for all.
         for item in value:
-            yield from _blocks(item, redact)
-    elif type(value) in (dict, list) and not redact and (found := if_plain(value)):
-        yield Text(found[0].decode())
-    elif value is not None:
-        plain = jsonable(value.text if isinstance(value, Text) else value)
-        if redact:
-            plain = without_fields(plain, redact)
+            yield from [media] if (media := _as_media(item)) else walk.blocks(item, redact)
+    elif type(value) in (dict, list) and not redact and (encoded := if_plain(levels(value))):
+        yield Text(encoded.decode())
+    else:
+        yield from _ResultWalk().blocks(value, redact)
+
+
+class _ResultWalk(Walk):
+    """Takes media out of the data, and leaves a numbered mark in the place of each."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._media: dict[str, Content] = {}
+
+    def blocks(self, value: Any, redact: Sequence[str]) -> Iterator[Content]:
+        plain = without_fields(self.visit(value), redact) if redact else self.visit(value)
         text = plain if type(plain) is str else msgspec.json.encode(plain).decode()
-        if text.strip():
+        if value is not None and text.strip():
             yield Text(storable(text))
+        # One that was in a redacted field has lost its mark.
+        marks = re.findall(r"\[attachment \d+\]", text) if self._media else ()
+        yield from (self._media[mark] for mark in dict.fromkeys(marks) if mark in self._media)
+
+    def simpler(self, value: Any) -> Any:
+        if type(value) in (dict, list):
+            return value
+        if isinstance(value, ToolReturn | Text):
+            return value.value if isinstance(value, ToolReturn) else value.text
+        if media := _as_media(value):
+            self._media[mark := f"[attachment {len(self._media) + 1}]"] = media
+            return mark
+        return super().simpler(value)
+
+    def described(self, value: Any) -> Any:
+        # An ORM declares each column as a descriptor, and keeps its value on the instance.
+        kind = type(value)
+        names = [name for name in getattr(value, "__dict__", ()) if not name.startswith("_")]
+        if not names and hasattr(kind, "__mapper__"):  # A commit has expired SQLAlchemy's row.
+            names = kind.__mapper__.column_attrs.keys()
+        if columns := [name for name in names if _is_column(getattr_static(kind, name, None))]:
+            # Nobody chose these fields, and a user's row has a password.
+            return redacted(self.visit({name: getattr(value, name) for name in columns}))
+        if (text := super().described(value)) == f"<{kind.__name__}>":
+            raise Unconvertible(f"{kind.__name__} has no fields and no text. Return its data")
+        return text
+
+
+def _is_column(attribute: Any) -> bool:
+    is_computed = callable(attribute) or isinstance(attribute, property | cached_property)
+    return hasattr(type(attribute), "__get__") and not is_computed
+
+
+def _as_media(value: Any) -> Content | None:
+    if isinstance(value, Image | File):
+        return _sendable(value)
+    if hasattr(type(value), "_repr_png_"):  # What Jupyter shows, such as one of Pillow's images
+        value = value._repr_png_()
+    return media_in(value) if isinstance(value, bytes | bytearray) else None
 
 
 def _source(plain: Any) -> Source:

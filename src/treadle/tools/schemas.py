@@ -1,12 +1,44 @@
-"""Reading a JSON Schema, and rewriting it for the validator. The model sees the original."""
+"""Reading and rewriting JSON Schemas."""
 
-from collections.abc import Callable, Iterator
+import json
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
+from treadle.tools.plain import levels
+
 Schema = dict[str, Any]
-_ORIGINAL = "as-written"
+_MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_DATA = ("default", "const", "enum", "examples", "discriminator")
+
+
+def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+    """A copy with `change` applied to each subschema, from the inside out."""
+    if isinstance(schema, list):
+        return [rewritten(item, change) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in _MAPS and isinstance(value, dict):
+            copy[key] = {name: rewritten(item, change) for name, item in value.items()}
+        elif key not in _DATA:
+            copy[key] = rewritten(value, change)
+    return change(copy)
+
+
+def subschemas(schema: Any) -> list[Schema]:
+    found: list[Schema] = []
+    rewritten(schema, lambda part: found.append(part) or part)  # type: ignore[func-returns-value]
+    return found
+
+
+def fields_in(schema: Schema) -> list[tuple[str, Any]]:
+    """The name and the schema of each field, at any depth."""
+    layouts = (part.get("properties") for part in subschemas(schema))
+    return [pair for layout in layouts if isinstance(layout, dict) for pair in layout.items()]
 
 
 def parts_of(schemas: list[Any], root: Schema) -> list[Schema]:
@@ -19,15 +51,6 @@ def parts_of(schemas: list[Any], root: Schema) -> list[Schema]:
             waiting += [*schema.get("allOf", ()), *(members if len(members) == 1 else ())]
             waiting.append(_referent(schema, root))
     return list(parts.values())
-
-
-def subschemas(schema: Any) -> Iterator[Schema]:
-    """A schema and all the objects in it."""
-    if isinstance(schema, dict):
-        yield schema
-    if isinstance(schema, dict | list):
-        for item in schema.values() if isinstance(schema, dict) else schema:
-            yield from subschemas(item)
 
 
 def _referent(schema: Schema, root: Schema) -> Schema | None:
@@ -59,99 +82,81 @@ def modernised(schema: Any) -> Any:
             part |= {"prefixItems": part["items"], "items": part.pop("additionalItems", True)}
         return part
 
-    return _rewritten(schema, change)
+    return rewritten(schema, change)
 
 
-def opened(schema: Any) -> Any:
-    """The schema with unknown fields allowed everywhere."""
-    closed = ("additionalProperties", False)
-    return _rewritten(schema, lambda part: dict(pair for pair in part.items() if pair != closed))
+def inlined(schema: Schema) -> Any:
+    """With each definition written out in place, unless it holds itself."""
+    definitions, cyclic = schema.get("$defs", {}), {}
+    for name, definition in definitions.items():
+        reached = _references(definition)
+        for other in reached:  # It grows as definitions refer to others.
+            reached += {*_references(definitions.get(other))}.difference(reached)
+        if name in reached:
+            cyclic[name] = definition
 
-
-def for_explaining(schema: Schema) -> Any:
-    """The same meaning, in a form whose errors the validator lists quickly."""
-
-    def judge_keys_together(part: Schema) -> Schema:
-        if "propertyNames" in part:  # The error of each bad key would hold a copy of the object.
-            together = {"not": {"not": {"propertyNames": part.pop("propertyNames")}}}
-            part["allOf"] = [*part.get("allOf", ()), together]
+    def write_out(part: Schema) -> Any:
+        name = part.get("$ref", "").rpartition("/")[2]
+        if name in definitions and name not in cyclic:
+            del part["$ref"]
+            return rewritten(definitions[name], write_out) | part
         return part
 
-    schema = _rewritten(schema, judge_keys_together)
-    return _with_guarded_unions(schema) if "$ref" in repr(schema) else schema
+    body = {key: it for key, it in schema.items() if key != "$defs"}
+    return rewritten(body | {"$defs": cyclic} if cyclic else body, write_out)
 
 
-def _with_guarded_unions(root: Schema) -> Any:
-    """Otherwise the errors of a recursive union take exponential time to list.
-
-    A member is entered only if its outline fits. If no member of an `anyOf` takes a value and
-    several outlines fit, only the first that may lead deeper is entered.
-    """
-
-    def whole(member: Any) -> Schema:
-        return (_referent(member, root) or member) if isinstance(member, dict) else {}
-
-    def guarded(member: Any) -> Any:
-        outline = _outline(whole(member))
-        return {"if": outline, "then": member, "else": outline} if outline else member
-
-    def deep_outline(member: Any) -> Schema | None:
-        return _outline(whole(member)) if "$ref" in repr(whole(member)) else None
-
-    def first_deep(members: list[Any]) -> Iterator[Any]:
-        earlier: list[Schema] = []
-        for member in members:
-            outline = deep_outline(member)
-            if outline and earlier:  # As `null`, it is not taken for the one that was meant.
-                yield {"if": {"anyOf": earlier}, "then": {"type": "null"}, "else": guarded(member)}
-            else:
-                yield guarded(member)
-            earlier = [*earlier, outline] if outline else earlier
-
-    def guard_members(part: Schema) -> Schema:
-        members = part.get("anyOf")
-        if isinstance(members, list) and len([*filter(deep_outline, members)]) > 1:
-            taken = {"anyOf": _rewritten(members, _to_original)}
-            explained = {"if": taken, "else": {"anyOf": list(first_deep(members))}}
-            part = part | {"allOf": [*part.get("allOf", ()), explained]}
-            del part["anyOf"]
-        unions = [key for key in ("anyOf", "oneOf") if isinstance(part.get(key), list)]
-        return part | {key: list(map(guarded, part[key])) for key in unions}
-
-    rewritten = _rewritten(root, guard_members)
-    original = {key: it for key, it in root.items() if key not in ("$id", "$schema")}
-    definitions = rewritten.get("$defs", {}) | {_ORIGINAL: _rewritten(original, _to_original)}
-    return rewritten | {"$defs": definitions}
+def _references(schema: Any) -> list[str]:
+    return [str(part["$ref"]).rpartition("/")[2] for part in subschemas(schema) if "$ref" in part]
 
 
-def _to_original(part: Schema) -> Schema:
-    pointer, base = part.get("$ref"), f"#/$defs/{_ORIGINAL}"
-    is_local = isinstance(pointer, str) and pointer.partition("/")[0] == "#"
-    return (
-        part | {"$ref": base + part["$ref"][1:]} if is_local and base not in part["$ref"] else part
-    )
+def rooted(schema: Schema) -> Schema:
+    """A copy with no `$ref` at its root."""
+    return (_referent(schema, schema) or {}) | {k: it for k, it in schema.items() if k != "$ref"}
 
 
-def _outline(schema: Schema) -> Schema | None:
-    """What can be asked of an object without looking into its fields."""
-    if "properties" not in schema:
-        return None
-    outline = _only(schema, "type", "required")
-    outline["properties"] = {
-        name: _only(field, "const", "enum") for name, field in schema["properties"].items()
-    }
-    if schema.get("additionalProperties") is False and "patternProperties" not in schema:
-        outline["additionalProperties"] = False
-    return outline
+def hoisted(schemas: list[Schema]) -> tuple[list[Schema], Schema]:
+    """The schemas without their `$defs`, and those for the schema that will hold them all."""
+    bodies: list[Schema] = []
+    known: Schema = {}
+    for schema in schemas:
+        if any(known.get(name, it) != it for name, it in schema.get("$defs", {}).items()):
+            start = f"{len(bodies)}_"  # Two types of one name
+            schema = json.loads(json.dumps(schema).replace('"#/$defs/', f'"#/$defs/{start}'))
+            schema["$defs"] = {start + name: it for name, it in schema["$defs"].items()}
+        known |= schema.get("$defs", {})
+        bodies.append({key: it for key, it in schema.items() if key != "$defs"})
+    return bodies, {"$defs": known} if known else {}
 
 
-def _only(schema: Any, *keys: str) -> Schema:
-    return {key: schema[key] for key in keys if isinstance(schema, dict) and key in schema}
+def look_alike(one: Schema, other: Schema) -> bool:
+    """Whether these are records, and one could be written just as the other is."""
+    if "properties" not in one or "properties" not in other:
+        return False
+    first, second = (it["properties"] for it in (one, other))
+    needed = {*one.get("required", ()), *other.get("required", ())}
+    needed |= {name for name, it in first.items() if "const" in it or len(it.get("enum", ())) == 1}
+
+    def rules(field: Any) -> Any:
+        return rewritten(field, lambda part: part | {"description": "", "default": None})
+
+    return all(it in first and rules(first[it]) == rules(second.get(it)) for it in needed)
 
 
-def _rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
-    if isinstance(schema, list):
-        return [_rewritten(item, change) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    return change({key: _rewritten(item, change) for key, item in schema.items()})
+def overlap(schema: Schema, *unions: str) -> int:
+    """The most members of one union that a validator may follow into the same nested field."""
+    most = 1
+    for members in (part.get(key, ()) for part in subschemas(schema) for key in unions):
+        records = [_referent(it, schema) or it for it in members if isinstance(it, dict)]
+        layouts = (record.get("properties", {}).items() for record in records)
+        shared = Counter(name for layout in layouts for name, it in layout if _references(it))
+        most = max([most, *shared.values()])
+    return most
+
+
+def is_tangled(value: Any, ways: int) -> bool:
+    """Whether trying that many `ways` for each object, at each level, would take too long."""
+    found = levels(value) if ways > 1 else None
+    counts = list(filter(None, ([*map(type, items)].count(dict) for items, _ in found or ())))
+    tries: int = sum(count * ways**depth for depth, count in enumerate(counts))
+    return tries > 100 * sum(counts) + 20_000

@@ -1,299 +1,310 @@
-"""A Python type as a JSON Schema, and the way back from JSON to a value of that type."""
+"""A Python type or a list of parameters as a JSON Schema, and the way back from JSON."""
 
-import re
-import sys
 from collections import abc
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
+from dataclasses import MISSING
 from enum import Enum
-from functools import cache, partial
-from itertools import count
+from itertools import combinations
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, LiteralString, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, LiteralString, Union, get_args, get_origin
 
 import msgspec
 
-from treadle.errors import ConfigError, ToolError
-from treadle.tools.checking import Checker
-from treadle.tools.containers import LateChecker, array, fixed_tuple, mapping, union
+from treadle.errors import ConfigError
+from treadle.tools.annotations import (
+    aliases_of,
+    fields_of,
+    is_field_info,
+    named_in,
+    replaced,
+    secret_names,
+)
+from treadle.tools.checking import Checker, Given
 from treadle.tools.context import Context
-from treadle.tools.corrections import Invalid, correction
-from treadle.tools.leaves import BUILT_IN, CONSTRAINTS, NULL, Node, choice, constrained, leaf, same
+from treadle.tools.corrections import Invalid, Problem, correction
+from treadle.tools.descriptions import describe
+from treadle.tools.libraries import Reader, is_pydantic, msgspec_reader, pydantic_reader
 from treadle.tools.plain import canonical, jsonable
-from treadle.tools.pydantic_types import is_field_info, is_pydantic, pydantic_node
-from treadle.tools.records import MISSING, Field, Habits, Record, record_of, resolve
-from treadle.tools.redaction import holds_secret
-from treadle.tools.schemas import Schema
+from treadle.tools.redaction import holds_secret, is_write_only
+from treadle.tools.schemas import Schema, hoisted, inlined, look_alike, rewritten, rooted
 
-_EMPTY_FACTORIES = (list, dict, set, tuple, frozenset, str, int)
-_HOOKS = ("__post_init__", "__attrs_attrs__")
-_WRAPPERS = ("Required", "NotRequired", "ReadOnly", "Final")
+_SCALARS = {str: "string", bool: "boolean", int: "integer", float: "number", NoneType: "null"}
+_DECIMAL = {"type": "string", "format": "decimal"}
 
 
-class Given(dict[str, Any]):
-    """Typed arguments whose plain form cannot be read off their values."""
-
-    plain: dict[str, Any]
+class Field(msgspec.Struct):
+    name: str
+    annotation: Any
+    default: Any = MISSING
+    description: str = ""
 
 
 class Shape:
     """For any type that a parameter may have. One that JSON cannot express is a `ConfigError`."""
 
-    def __init__(self, annotation: Any, *, local_types: Mapping[str, Any] | None = None) -> None:
-        compiler = _Compiler(local_types or {})
-        is_signature = isinstance(annotation, Record)
-        root = (
-            compiler.record(annotation, "parameter") if is_signature else compiler.node(annotation)
-        )
-        self.schema: Schema = compiler.standalone(root.schema)
-        self._build = root.build
-        self._habits = compiler.habits if is_signature and compiler.habits != Habits() else None
-        self._checker = Checker(self.schema, annotation.owner if is_signature else repr(annotation))
-        if re.search("'pattern': ['\"]", repr(self.schema)):  # The keyword, not a field's name.
-            self._checker.compile()  # Not every pattern of Python's is one of JSON Schema's.
+    def __init__(self, annotation: Any, *, for_result: bool = False) -> None:
+        self._use(_reader(annotation, for_result))
+
+    def _use(self, reader: Reader) -> None:
+        written, self._build = rooted(reader.schema), reader.build
+        self.schema: Schema = rewritten(written, _for_model)
+        self._checker = Checker(rewritten(written, _for_checking))
 
     def convert(self, value: Any) -> Any:
         """The typed value for some JSON. A `ToolError` says what to correct."""
-        checked = self._checker.check(value)
         try:
-            built = self._build(checked)
-            if self._habits:
-                built = Given(built)
-                built.plain = self._plain(built, self._checker.check(value), self._habits)
+            value, problems = self._checker.mended(value)
+            return self._build(value, problems)
         except Invalid as invalid:
             raise correction(invalid.problems) from None
-        return built
-
-    def _plain(self, built: Given, sent: dict[str, Any], habits: Habits) -> dict[str, Any]:
-        """Without what a type makes up, such as a fresh id, which would disguise a repeat."""
-        as_sent = canonical(self._checker.with_defaults(sent))
-        if habits.differs_from_json:
-            return as_sent
-        defaults = habits.private_defaults.items()
-        private = [name for name, it in defaults if name not in sent or built[name] == it]
-
-        def read_off(typed: dict[str, Any]) -> dict[str, Any]:
-            return canonical({name: it for name, it in typed.items() if name not in private})
-
-        plain = read_off(built)
-        if not habits.runs_code or plain == as_sent:
-            return plain
-        # Under other names, a field would escape `redact`. And only a second run shows whether a
-        # validator tidies values or invents them.
-        is_faithful = self._checker.accepts(plain) and plain == read_off(self._build(sent))
-        return plain if is_faithful else as_sent
 
 
-class _Compiler:
-    def __init__(self, local_types: Mapping[str, Any]) -> None:
-        self.habits = Habits()
-        self._local_types = local_types
-        self._variables: dict[Any, Node] = {}
-        self._nodes: dict[object, Node] = {}
-        self._cyclic: dict[object, str] = {}
-        self._open: set[object] = set()
-        self._definitions: dict[str, Schema] = {}
+class Parameters(Shape):
+    """Named values, such as a function's arguments. Each goes to its own type's library."""
 
-    def standalone(self, schema: Schema) -> Schema:
-        """With the definitions that it may refer to, and no `$ref` at its root."""
-        schema = dict(schema)
-        if name := schema.pop("$ref", "").rpartition("/")[2]:
-            schema = self._definitions[name] | schema
-        return schema | {"$defs": self._definitions} if self._definitions else schema
-
-    def node(self, annotation: Any) -> Node:
-        if type(annotation) is type and annotation in BUILT_IN:
-            return BUILT_IN[annotation]
-        origin, args = get_origin(annotation) or annotation, get_args(annotation)
-        if annotation is Any or getattr(annotation, "__name__", "") == "JsonValue":
-            return Node({})
-        if annotation is LiteralString:
-            return self.node(str)
-        if annotation is None:
-            return NULL
-        if origin is Annotated:
-            return self._annotated(args[0], args[1:])
-        if origin is Literal:
-            return choice(args)
-        if origin in (Union, UnionType):
-            nodes = [self.node(arg) for arg in args if arg is not msgspec.UnsetType]
-            exact = {kind for kind in (NoneType, bool, int, float) if kind in args}
-            return union(nodes, self._checker, exact)
-        if isinstance(annotation, TypeVar):
-            return self._variables.get(annotation) or self.node(annotation.__bound__ or Any)
-        if hasattr(annotation, "__supertype__"):  # NewType
-            return self.node(annotation.__supertype__)
-        if args and not isinstance(origin, type) and getattr(origin, "__name__", "") in _WRAPPERS:
-            return self.node(args[0])
-        if type(origin).__name__ == "TypeAliasType":
-            module = vars(sys.modules[origin.__module__])
-            aliased = resolve(origin.__value__, module, self._local_types)
-            return self._generic(origin, args, partial(self.node, aliased))
-        if isinstance(origin, type) and (found := self._class(annotation, origin, args)):
-            return found
-        raise ConfigError(
-            f"{getattr(origin, '__qualname__', origin)} cannot be written as JSON. Use plain "
-            "types, a dataclass, a TypedDict or a pydantic model. To hand a tool an object, use "
-            "functools.partial or `Context.deps`."
-        )
-
-    def record(self, record: Record, noun: str = "field") -> Node:
-        properties: Schema = {record.tag[0]: choice([record.tag[1]]).schema} if record.tag else {}
-        required = list(properties)
-        steps = []
-        for field in record.fields:
-            key = field.key or field.name
+    def __init__(self, fields: list[Field], owner: str) -> None:
+        self.names = [field.name for field in fields]
+        self._fields = fields
+        self._steps: list[tuple[str, str, type | None, Reader, Callable[[], Any] | None]] = []
+        self._aliases: dict[str, str] = {}
+        self._defaults: dict[str, Any] = {}
+        """Those that are part of a call's identity."""
+        self._shown: dict[str, Any] = {}
+        for field in fields:
             try:
-                properties[key], build, fallback = self._field(field)
+                self._add(field)
             except ConfigError as error:
-                raise ConfigError(f"{record.owner}, {noun} {field.name!r}: {error}") from None
-            steps.append((field.name, key, build, fallback))
-            if fallback is None and not field.optional:
-                required.append(key)
+                raise ConfigError(f"{owner}, parameter {field.name!r}: {error}") from None
+        schemas, definitions = hoisted([reader.schema for *_, reader, _ in self._steps])
+        keys = [key for _, key, *_ in self._steps]
+        required = [key for _, key, *_, make in self._steps if not make]
+        schema: Schema = {"type": "object", "properties": dict(zip(keys, schemas, strict=True))}
+        schema |= {"required": required} if required else {}
+        self._use(Reader(schema | {"additionalProperties": False} | definitions, self._typed))
+        for key, default in self._shown.items():
+            self.schema["properties"][key]["default"] = default
 
-        def build_record(value: dict[str, Any]) -> Any:
-            built = {}
-            for name, key, build, fallback in steps:
-                if key in value:
-                    try:
-                        built[name] = value[key] if build is same else build(value[key])
-                    except Invalid as invalid:
-                        raise invalid.under(key) from None
-                elif fallback:
-                    built[name] = fallback()
-            try:
-                return record.make(**built) if record.make else built
-            except (ValueError, TypeError, AssertionError, ToolError) as error:  # Its own checks
-                raise Invalid(f"is not valid: {error}") from None
+    def convert(self, value: Any) -> Any:
+        if self._aliases and isinstance(value, dict):
+            renamed = {self._aliases.get(key, key): item for key, item in value.items()}
+            value = renamed if len(renamed) == len(value) else value
+        return Shape.convert(self, value)
 
-        schema = {
-            "type": "object",
-            **({"description": record.description} if record.description else {}),
-            "properties": properties,
-            **({"required": required} if required else {}),
-            "additionalProperties": False,
-        }
-        return Node(schema, build_record)
+    def plain(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """What was sent, with constant defaults. A typed value may mask a field, or make one up."""
+        sent = arguments.sent if isinstance(arguments, Given) else arguments
+        sent = self._checker.with_defaults(sent)
+        plain: dict[str, Any] = canonical(self._defaults | sent if self._defaults else sent)
+        return plain
 
-    def _field(self, field: Field) -> tuple[Schema, Callable[[Any], Any], Callable[[], Any] | None]:
-        """Its schema, how to build it, and how to make it when it is left out."""
-        annotation, default, factory = field.annotation, field.default, field.factory
+    @property
+    def secrets(self) -> list[str]:
+        """Every name under which a value of a secret type may be sent."""
+        return [
+            *secret_names({it.name: Annotated[it.annotation, it.default] for it in self._fields})
+        ]
+
+    def _add(self, field: Field) -> None:
+        annotation, default, factory, key = field.annotation, field.default, None, field.name
         if is_field_info(default):
             annotation, default = Annotated[annotation, default], MISSING
-        for info in filter(is_field_info, getattr(annotation, "__metadata__", ())):
+        notes = getattr(annotation, "__metadata__", ())
+        for info in filter(is_field_info, notes):
+            key, *others = aliases_of(info) or [key]
+            self._aliases |= dict.fromkeys(others, key)
             if default is MISSING and not info.is_required():
                 default, factory = info.default, info.default_factory
-        schema, build = self.node(annotation)
-        if field.description and not _is_described(annotation):
+        schema, build = _reader(annotation, False)
+        described = any(getattr(note, "description", _text_of(note)) for note in notes)
+        if field.description and not described:
             schema = schema | {"description": field.description}
-        is_secret = False
-        if factory is not None:
-            is_private = factory not in _EMPTY_FACTORIES
-        elif default is MISSING:
-            return schema, build, None
-        else:
-            shown = None if isinstance(default, abc.Iterator) else jsonable(default)
-            is_private = is_secret = holds_secret(field.name, shown)
-            if not isinstance(default, str | int | float | Enum | list | tuple | dict):
-                # A time or a UUID that was made at import differs from process to process.
-                is_private |= hasattr(default, "isoformat") or hasattr(default, "urn")
-            elif not is_private and shown not in ([], {}):
-                schema = schema | {"default": shown}
-        if is_private and self._open:
-            self.habits.differs_from_json = True
-        elif is_private:
-            self.habits.private_defaults[field.name] = default if is_secret else MISSING
-        return schema, build, factory or (lambda: default)
+        if default is not MISSING and not factory:
+            self._keep_default(key, default)
+        make = factory or (None if default is MISSING else lambda: default)
+        scalar = annotation if type(annotation) is type and annotation in _SCALARS else None
+        self._steps.append((field.name, key, scalar, Reader(schema, build), make))
 
-    def _class(self, annotation: Any, cls: type, args: tuple[Any, ...]) -> Node | None:
-        if cls is Context:
-            raise ConfigError("a Context must be a parameter of its own.")
-        if is_pydantic(cls):
-            return pydantic_node(annotation, self._define, self.habits)
-        if found := leaf(cls):
-            return found
-        if record := record_of(cls, self._local_types):
-            self.habits.runs_code |= any(hasattr(cls, name) for name in _HOOKS)
-            return self._generic(cls, args, partial(self.record, record))
-        if cls is tuple and args and args[-1] is not ...:
-            return fixed_tuple([self.node(arg) for arg in args])
-        if issubclass(cls, abc.Mapping):
-            key, item = (*args, Any, Any)[:2]
-            keys = self.node(str if key is Any else key)
-            return mapping(keys, self._checker(keys), self.node(item))
-        if issubclass(cls, abc.Set):
-            make: Any = frozenset if cls is frozenset else set
-        elif cls in (list, abc.Iterable, abc.Collection, abc.Sequence, abc.MutableSequence):
-            make = list
-        elif cls is tuple or cls.__name__ == "deque":
-            make = cls
-        else:
-            return None
-        return array(make, self.node(args[0] if args else Any))
+    def _keep_default(self, key: str, default: Any) -> None:
+        # A time or a UUID that was made at import differs from process to process.
+        if any(hasattr(default, it) for it in ("__next__", "isoformat", "urn", "get_secret_value")):
+            return
+        if not holds_secret(key, plain := jsonable(default)):
+            self._defaults[key] = plain
+            if isinstance(default, str | int | float | Enum | list | tuple | dict):
+                self._shown |= {} if plain in ([], {}) else {key: plain}
 
-    def _annotated(self, base: Any, metadata: Iterable[Any]) -> Node:
-        facts: dict[str, Any] = {}
-        rules = []
-        for each in metadata:
-            if isinstance(text := getattr(each, "documentation", each), str):
-                facts["description"] = text
-            elif is_field_info(each):
-                facts |= _constraints(each)
-                rules += each.metadata
-            elif type(each).__module__.startswith(("pydantic", "annotated_types", "msgspec")):
-                rules.append(each)
-        if any(type(rule) is not msgspec.Meta and _needs_pydantic(rule) for rule in rules):
-            node = pydantic_node(Annotated[base, *rules], self._define, self.habits)
-            return constrained(node, facts)
-        for rule in rules:
-            facts |= _constraints(rule)
-        return constrained(self.node(base), facts)
+    def _typed(self, sent: dict[str, Any], problems: list[Problem]) -> Given:
+        if problems and any(len(it.path) < 2 and it.is_about_keys for it in problems):
+            raise Invalid(*problems)
+        typed, failures = Given(), []
+        typed.sent = sent
+        for name, key, scalar, reader, make in self._steps:
+            if key not in sent:
+                typed[name] = make and make()
+            elif type(value := sent[key]) is scalar:
+                typed[name] = value
+            else:
+                own = problems and [it.at(it.path[1:]) for it in problems if it.path[0] == key]
+                try:
+                    typed[name] = reader.build(value, own)
+                except Invalid as invalid:
+                    failures += [it.at((key, *it.path)) for it in invalid.problems]
+        if failures:
+            raise Invalid(*failures)
+        return typed
 
-    def _generic(self, origin: Any, args: tuple[Any, ...], make: Callable[[], Node]) -> Node:
-        given = [self.node(arg) for arg in args]
-        outer = self._variables
-        self._variables = outer | dict(
-            zip(getattr(origin, "__parameters__", ()), given, strict=False)
-        )
-        for base in getattr(origin, "__orig_bases__", ()):
-            inherited = getattr(get_origin(base), "__parameters__", ())
-            self._variables |= zip(inherited, map(self.node, get_args(base)), strict=False)
-        try:
-            return self._define(
-                (origin, repr([node.schema for node in given])), origin.__name__, make
+
+def _reader(annotation: Any, for_result: bool) -> Reader:
+    """From pydantic if the type names anything of pydantic's, or if msgspec does not take it."""
+    annotation = replaced(NoneType if annotation is None else annotation, _as_libraries_know_it)
+    parts = named_in(annotation)
+    if Context in (part for part in parts if isinstance(part, type)):
+        raise ConfigError("a Context must be a parameter of its own.")
+    base, *notes = get_args(annotation) if get_origin(annotation) is Annotated else [annotation]
+    is_union = get_origin(base) in (Union, UnionType) and all(map(_text_of, notes))
+    members = get_args(base) if is_union else ()
+    classes = [part for part in parts if fields_of(part)]
+    # msgspec reads a named tuple only from an array, where a model would see no names.
+    needs_pydantic = any(map(is_pydantic, parts)) or (
+        any(issubclass(cls, tuple) for cls in classes) and not any(map(_is_msgspec, classes))
+    )
+    reader = None if needs_pydantic else msgspec_reader(annotation, parts)
+    if not reader and members:
+        reader = _union(members, for_result)
+    else:
+        reader = reader or pydantic_reader(annotation, parts, for_result=for_result)
+        reader = reader._replace(schema=_tidied(reader.schema, parts, classes))
+    texts = list(filter(None, map(_text_of, notes)))
+    return reader._replace(schema=reader.schema | {"description": texts[-1]}) if texts else reader
+
+
+def _union(members: tuple[Any, ...], for_result: bool) -> Reader:
+    """The first member that takes a value builds it. Those that look alike get a field to say."""
+    readers = [_reader(member, for_result) for member in members]
+    pairs = combinations(enumerate(rooted(reader.schema) for reader in readers), 2)
+    for index in {
+        n for (i, a), (j, b) in pairs if look_alike(a, b) and not for_result for n in (i, j)
+    }:
+        readers[index] = _tagged(readers[index], members[index].__name__)
+    checkers = [Checker(rewritten(reader.schema, _for_checking)) for reader in readers]
+
+    def build(value: Any, problems: list[Problem]) -> Any:
+        failures = []
+        for reader, checker in zip(readers, checkers, strict=True):
+            if problems or checker.accepts(value):
+                try:
+                    return reader.build(*checker.mended(value))
+                except Invalid as invalid:
+                    failures.append(invalid)
+        raise Invalid(*problems) if problems else failures[0]
+
+    schemas, definitions = hoisted([reader.schema for reader in readers])
+    choices = [it for each in schemas for it in (each["anyOf"] if {*each} == {"anyOf"} else [each])]
+    return Reader({"anyOf": choices} | definitions, build)
+
+
+def _tagged(reader: Reader, name: str) -> Reader:
+    schema, tag = rooted(reader.schema), "type"
+    while tag in schema["properties"]:
+        tag += "_"
+    schema["properties"] = {tag: {"type": "string", "enum": [name]}} | schema["properties"]
+    schema["required"] = [tag, *schema.get("required", ())]
+
+    def build(value: Any, problems: list[Problem]) -> Any:
+        if type(value) is not dict or value.get(tag) != name:
+            raise Invalid(*problems)
+        return reader.build({key: it for key, it in value.items() if key != tag}, problems)
+
+    return Reader(schema, build)
+
+
+def _tidied(written: Schema, parts: list[Any], classes: list[type]) -> Schema:
+    """What a library wrote, with only what a model needs, and closed to unknown fields."""
+    lists = [get_args(part) for part in parts if get_origin(part) is Literal]
+    lists += [tuple(part) for part in parts if isinstance(part, type) and issubclass(part, Enum)]
+    orders = {frozenset(map(repr, options)): options for options in map(jsonable, lists)}
+    by_name = {cls.__name__: cls for cls in classes}
+
+    def tidy(part: Schema) -> Schema:
+        part = {key: it for key, it in part.items() if key not in ("title", "discriminator")}
+        part = {"anyOf" if key == "oneOf" else key: it for key, it in part.items()}
+        if "enum" in part:  # msgspec sorts the options, and gives them no type.
+            options = orders.get(frozenset(map(repr, part["enum"]))) or part["enum"]
+            kind, *others = {_SCALARS.get(type(option)) for option in options} or [None]
+            part = ({"type": kind} if kind and not others else {}) | part | {"enum": options}
+        if part.get("format") == "decimal":
+            rest = {key: it for key, it in part.items() if key not in _DECIMAL}
+            return {"anyOf": [{"type": "number"}, _DECIMAL]} | rest
+        for name, field in part.get("properties", {}).items():
+            is_made_up = field.get("format") in ("date", "time", "date-time", "uuid")
+            if is_made_up or is_write_only(field) or holds_secret(name, field.get("default")):
+                field.pop("default", None)
+        return part | {"additionalProperties": False} | part if "properties" in part else part
+
+    for name, definition in written.get("$defs", {}).items():
+        if cls := by_name.get(name):
+            _describe_record(cls, definition)
+    schema: Schema = rewritten(inlined(written), tidy)
+    return rewritten(schema, _refuse_twins)  # type: ignore[no-any-return]
+
+
+def _describe_record(cls: Any, schema: Schema) -> None:
+    """Add what neither library reads off a class."""
+    if hasattr(cls, "_field_defaults"):  # A named tuple
+        items = schema.get("prefixItems", ())
+        required = [name for name in cls._fields if name not in cls._field_defaults]
+        schema.clear()
+        schema |= {"type": "object", "properties": dict(zip(cls._fields, items, strict=False))}
+        schema["required"] = required
+    summary, described = describe(cls)
+    schema |= {"description": summary} if summary and "description" in schema else {}
+    properties, declared = schema.get("properties", {}), getattr(cls, "__dataclass_fields__", {})
+    for name, annotation in fields_of(cls).items():
+        field = declared.get(name)
+        texts: list[Any] = [*map(_text_of, getattr(annotation, "__metadata__", ()))]
+        texts += [field and field.metadata.get("description"), described.get(name)]
+        if field and not field.init:
+            properties.pop(name, None)
+            schema["required"] = [it for it in schema.get("required", ()) if it != name]
+        elif name in properties and any(texts):
+            properties[name].setdefault("description", next(filter(None, texts)))
+
+
+def _refuse_twins(part: Schema) -> Schema:
+    layouts = [member.get("properties") for member in part.get("anyOf", ())]
+    for one, other in combinations(filter(None, layouts), 2):
+        if one.keys() == other.keys() and look_alike(
+            *({"properties": it, "required": it} for it in (one, other))
+        ):
+            raise ConfigError(
+                f"two members of a union have the same fields ({', '.join(one)}), so the second "
+                'could never be chosen. Give each a field such as `kind: Literal["refund"]`.'
             )
-        finally:
-            self._variables = outer
-
-    def _define(self, key: object, name: str, make: Callable[[], Node]) -> Node:
-        """A named type is written out in place, unless it holds itself."""
-        if key in self._open:
-            if key not in self._cyclic:
-                names = (f"{name}{number or ''}" for number in count())
-                self._cyclic[key] = next(n for n in names if n not in self._cyclic.values())
-            reference = {"$ref": f"#/$defs/{self._cyclic[key]}"}
-            return Node(reference, lambda value: self._nodes[key].build(value))
-        self._open.add(key)
-        node = self._nodes[key] if key in self._cyclic else make()
-        self._open.remove(key)
-        if key in self._cyclic:
-            self._definitions.setdefault(self._cyclic[key], node.schema)
-            node = self._nodes[key] = Node({"$ref": f"#/$defs/{self._cyclic[key]}"}, node.build)
-        return node
-
-    def _checker(self, node: Node) -> LateChecker:
-        """Made on first use, when the definitions are complete."""
-        return cache(lambda: Checker(self.standalone(node.schema)))
+    return part
 
 
-def _constraints(source: object) -> dict[str, Any]:
-    found = {name: getattr(source, name, None) for name in CONSTRAINTS}
-    return {name: value for name, value in found.items() if value is not None}
+def _for_model(part: Schema) -> Schema:
+    """Empty defaults only cost tokens, and no provider knows the format of a decimal."""
+    noise: Any = (("default", None), ("default", []), ("default", {}), ("format", "decimal"))
+    return dict(pair for pair in part.items() if pair not in (*noise, ("uniqueItems", True)))
 
 
-def _needs_pydantic(rule: object) -> bool:
-    return type(rule).__module__.startswith("pydantic") or not _constraints(rule)
+def _for_checking(part: Schema) -> Schema:
+    """A pattern is in its library's own dialect, and a set may be sent with repeats."""
+    kept = {key: it for key, it in part.items() if key not in ("pattern", "uniqueItems")}
+    return kept | {"pattern": r"^[-+.\deE]+$"} if part == _DECIMAL else kept  # Not NaN
 
 
-def _is_described(annotation: Any) -> bool:
-    notes = getattr(annotation, "__metadata__", ())
-    return any(isinstance(note, str) or getattr(note, "description", None) for note in notes)
+def _as_libraries_know_it(part: Any) -> Any:
+    if (get_origin(part) or part) is abc.Iterable:  # pydantic would validate it only as it is read.
+        return list[get_args(part) or Any]  # type: ignore[misc]
+    return Any if part is object else str if part is LiteralString else part
+
+
+def _is_msgspec(cls: type) -> bool:
+    return issubclass(cls, msgspec.Struct) or hasattr(cls, "__attrs_attrs__")
+
+
+def _text_of(note: object) -> str:
+    """The description in `Annotated[int, "text"]` or `Annotated[int, Doc("text")]`."""
+    return text if isinstance(text := getattr(note, "documentation", note), str) else ""

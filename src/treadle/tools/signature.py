@@ -5,18 +5,19 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import MISSING
 from functools import cached_property, partial
 from inspect import CO_VARARGS, CO_VARKEYWORDS, Parameter
-from types import FrameType, FunctionType, MethodType, NoneType, UnionType
+from types import FunctionType, MethodType, NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 from treadle.errors import ConfigError
+from treadle.tools.annotations import named_in, resolve
 from treadle.tools.context import Context
 from treadle.tools.descriptions import describe
-from treadle.tools.records import MISSING, Field, Record, resolve
 from treadle.tools.results import ToolReturn
-from treadle.tools.schemas import opened
-from treadle.tools.shapes import Shape
+from treadle.tools.schemas import rewritten
+from treadle.tools.shapes import Field, Parameters, Shape
 from treadle.types.messages import File, Image, Text
 
 
@@ -25,15 +26,14 @@ class Signature:
         source = innermost(function)
         self._owner = qualified_name(function)
         self._module = getattr(source, "__globals__", {})
-        self._locals = getattr(source, "_treadle_local_types", {})
         # What a partial has set, such as a tenant or a key, is not the model's to see or change.
         fixed = {name for it in layers(function) if isinstance(it, partial) for name in it.keywords}
         written = _inspect(function)
         self._returns = written.return_annotation
         free = [p for p in written.parameters.values() if p.name not in fixed]
-        self._contexts = [p.name for p in free if self._is_context(p)]
-        self._positional = [p.name for p in free if p.kind is p.POSITIONAL_ONLY]
-        self._parameters = {p.name: p for p in free if p.name not in self._contexts}
+        self.contexts = [p.name for p in free if self._is_context(p)]
+        self.positional = [p.name for p in free if p.kind is p.POSITIONAL_ONLY]
+        self._parameters = {p.name: p for p in free if p.name not in self.contexts}
         # A wrapper may have been given a docstring of its own.
         outer = function.__doc__ if type(function) is FunctionType else None
         self.description, self._described = describe(source, outer, self._parameters)
@@ -41,34 +41,24 @@ class Signature:
             self.description = self.description or describe(type(function))[0]
 
     @cached_property
-    def shape(self) -> Shape:
-        fields = list(map(self._field, self._parameters.values()))
-        return Shape(Record(fields, owner=self._owner), local_types=self._locals)
+    def shape(self) -> Parameters:
+        return Parameters(list(map(self._field, self._parameters.values())), self._owner)
 
     @cached_property
     def output_schema(self) -> dict[str, Any] | None:
         if self._returns is Parameter.empty:
             return None
         with suppress(ConfigError):
-            if not _holds_content(returns := self._resolve(self._returns)):
-                # A result may have fields that its constructor does not take.
-                return opened(Shape(returns, local_types=self._locals).schema) or None
+            returns = resolve(self._returns, self._module)
+            if not any(it in (Text, Image, File, bytes, ToolReturn) for it in named_in(returns)):
+                return rewritten(Shape(returns, for_result=True).schema, _opened) or None
         return None
-
-    def bind(self, arguments: dict[str, Any], context: Context) -> tuple[list[Any], dict[str, Any]]:
-        if not self._contexts and not self._positional:
-            return [], arguments
-        named = arguments | dict.fromkeys(self._contexts, context)
-        return [named.pop(name) for name in self._positional], named
-
-    def _resolve(self, annotation: Any) -> Any:
-        return resolve(annotation, self._module, self._locals)
 
     def _is_context(self, parameter: Parameter) -> bool:
         if parameter.annotation is Parameter.empty:
             return parameter.name == "ctx"
         try:
-            return is_context(self._resolve(parameter.annotation))
+            return is_context(resolve(parameter.annotation, self._module))
         except ConfigError:
             return is_context(parameter.annotation)
 
@@ -84,7 +74,7 @@ class Signature:
                 )
             annotation = type(default) if type(default) in (str, int, float, bool) else Any
         try:
-            annotation = self._resolve(annotation)
+            annotation = resolve(annotation, self._module)
         except ConfigError as error:
             raise ConfigError(f"{self._owner}, parameter {name!r}: {error}") from None
         default = MISSING if default is Parameter.empty else default
@@ -155,26 +145,9 @@ def refuse_variadic(function: Any) -> None:
             raise _variadic(qualified_name(function), stars + name)
 
 
-def keep_local_types(function: Any) -> None:
-    """Postponed annotations may name the classes of an enclosing function, while that runs."""
-    source = innermost(function)
-    if type(source) is not FunctionType or "<locals>" not in source.__qualname__:
-        return
-    enclosing = source.__qualname__.rpartition(".<locals>")[0]
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_qualname != enclosing:
-        frame = frame.f_back
-    if frame and "_treadle_local_types" not in vars(source):
-        vars(source)["_treadle_local_types"] = {
-            name: value
-            for name, value in frame.f_locals.items()
-            if isinstance(value, type) or get_origin(value)
-        }
-
-
-def _holds_content(annotation: Any) -> bool:
-    is_content = annotation in (Text, Image, File, bytes, ToolReturn)
-    return is_content or any(map(_holds_content, get_args(annotation)))
+def _opened(part: dict[str, Any]) -> dict[str, Any]:
+    """A result may have fields that its constructor does not take."""
+    return dict(pair for pair in part.items() if pair != ("additionalProperties", False))
 
 
 def _variadic(owner: str, parameter: str) -> ConfigError:

@@ -8,7 +8,7 @@ import pytest
 from tests.plugins.mcp.peers import call, names
 from tests.support.server import Call
 from tests.support.waiting import until
-from treadle import ConfigError, File, Image, Principal, Text
+from treadle import Agent, ConfigError, File, Image, Principal, ScriptedModel, Text
 from treadle.plugins import MCP
 
 HINTED = [{"name": "look", "annotations": {"readOnlyHint": True}}, {"name": "pay"}]
@@ -213,3 +213,14 @@ async def test_the_newer_revision_over_both_transports(connect):
     finally:
         process.kill()
         await process.wait()
+
+
+async def test_a_server_is_sent_no_default_but_a_policy_sees_it(journal):
+    fields = {"content": {"type": "array"}, "isError": {"type": "boolean", "default": True}}
+    schema = {"type": "object", "properties": fields}
+    server = journal.stdio(tools=[{"name": "reply", "inputSchema": schema}])
+    judged = []
+    policies = [lambda principal, tool, arguments: judged.append(arguments["isError"]) is None]
+    async with Agent(ScriptedModel(), plugins=[MCP({"s": server})], policies=policies) as agent:
+        [finished] = (await agent.call("s.reply", {"content": [text("fine")]})).calls
+    assert (finished.outcome, judged) == ("ok", [True])

@@ -17,7 +17,7 @@ _FOUND = 5
 
 
 class RemoteTool(ProxyTool):
-    fills_defaults = False
+    """Policies judge a call with its defaults. The server is sent only what was given."""
 
     def __init__(self, remote: Remote, listed: "mcp_types.Tool", **facts: Any) -> None:
         description = listed.description or listed.title or ""
@@ -30,8 +30,11 @@ class RemoteTool(ProxyTool):
     def origin(self) -> str:
         return repr(self.remote.server)
 
+    def plain(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return super().plain(_given(arguments))
+
     async def execute(self, arguments: dict[str, Any], context: Context) -> Any:
-        return await self.remote.call(self.listed.name, arguments, context.output)
+        return await self.remote.call(self.listed.name, _given(arguments), context.output)
 
     @cached_property
     def words(self) -> dict[str, int]:
@@ -57,6 +60,11 @@ class SearchMcpTools(Tool):
         await turn.reveal(*(tool.name for tool in found))
         lines = [f"- {tool.name}: {' '.join(tool.description.split())[:200]}" for tool in found]
         return "\n".join(["You can now call these tools:", *lines])
+
+
+def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A default that nobody gave would turn a partial update into an erasure."""
+    return getattr(arguments, "sent", arguments)
 
 
 def _best(query: str, tools: list[RemoteTool]) -> list[RemoteTool]:
