@@ -169,8 +169,8 @@ async def check(cluster, options):
             "DESK_CARELESS": "yes" if options.careless else "",
         }
         faults = Faults(cluster, await cluster.workers(3, REFERENCE), ledger)
-        async with desk(cluster.environment) as agent:
-            agent.dispatcher = Temporal(cluster.temporal.address)
+        temporal = Temporal(cluster.temporal.address)
+        async with desk(cluster.environment).replace(dispatcher=temporal) as agent:
             customers, began = Customers(agent, ledger, faults), time.monotonic()
             gap = options.seconds / options.sessions
             _, *finished = await asyncio.gather(

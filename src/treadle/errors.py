@@ -14,6 +14,7 @@ TreadleError
     └── OutcomeUnknown
 """
 
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -34,6 +35,9 @@ __all__ = [
     "ToolError",
     "TreadleError",
 ]
+
+logger = logging.getLogger("treadle")
+"""Where errors go that have no caller to be raised to."""
 
 
 class TreadleError(Exception):

@@ -213,14 +213,14 @@ async def test_a_retry_that_outwaits_the_busy_timeout_is_told_not_to_repeat(bank
 async def test_a_store_that_fails_after_a_call_does_not_hide_its_result(bank, monkeypatch):
     async with bank.serve() as client:
         await client.call_tool("tip", {"cents": 5})
-        append = bank.agent.runtime.store.append
+        append = bank.agent.open_store.append
 
         async def failing(session, events, **options):
             if isinstance(events[0], PluginEvent):
                 raise StoreError("The disk is full.")
             return await append(session, events, **options)
 
-        monkeypatch.setattr(bank.agent.runtime.store, "append", failing)
+        monkeypatch.setattr(bank.agent.open_store, "append", failing)
         assert outcome(await client.call_tool("tip", {"cents": 5})) == "ok"
 
 

@@ -120,7 +120,9 @@ async def test_a_plugin_can_come_and_go_within_a_turn():
         host.tool(add)
 
     async def switch() -> None:
-        await agent.unload(adder) if "add" in agent.runtime.tools else agent.load(adder)
+        await agent.unload(adder) if "add" in [it.name for it in agent.all_tools()] else agent.load(
+            adder
+        )
 
     flip = ToolCall("2", "switch", {})
     agent = Agent(model := ScriptedModel(flip, ADD, flip, ADD, "Done."), tools=[switch])

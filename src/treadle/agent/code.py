@@ -14,8 +14,8 @@ from types import ModuleType
 from typing import Any
 
 from treadle.agent.failures import users_code
-from treadle.agent.neighbours import check_import, check_neighbours
-from treadle.agent.places import BUILT_IN
+from treadle.agent.import_clashes import check_import, check_imports
+from treadle.agent.locate import BUILT_IN
 from treadle.errors import ConfigError, unknown_name
 from treadle.tools import Tool
 from treadle.tools.function import as_tool
@@ -74,7 +74,7 @@ def import_file(path: Path) -> ModuleType:
         module = sys.modules[name] = module_from_spec(spec)
         try:
             with users_code(f"Cannot load {path}"):
-                check_neighbours(path)
+                check_imports(path)
                 loader.exec_module(module)
         except BaseException:
             del sys.modules[name]

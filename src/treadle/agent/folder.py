@@ -1,33 +1,64 @@
 """An agent from a folder: `system.md`, `tools.py`, `skills/`, `.env` and a stack file."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
-from treadle.agent.agent import Agent, serials
+from treadle.agent.agent import Agent, being_loaded
 from treadle.agent.code import import_file, tools_in
 from treadle.agent.failures import users_code
-from treadle.agent.owning import owner_of
-from treadle.agent.places import STACK_FILES, part_of
+from treadle.agent.locate import STACK_FILES, part_of
 from treadle.errors import ConfigError
 from treadle.models import Model
+from treadle.runtime import Delegate, Host
+
+_owners: WeakKeyDictionary[Agent[Any], WeakSet[Host]] = WeakKeyDictionary()
+"""A file is imported once, so all the agents that were loaded from it share its sub-agents."""
 
 
 def read_agent(path: Path) -> Agent[Any]:
     """A folder, or a stack file. One named `treadle.yml` stands for its whole folder."""
-    first = next(serials)
-    if path.is_dir() or (path.name.lower() in STACK_FILES and path.exists()):
-        arguments = _folder(path if path.is_dir() else path.parent)
-    else:
-        _read_environment(path.parent)
-        arguments = {"name": path.stem} | _stack(path)
-    if arguments["plugins"] or any(hasattr(tool, "runtime") for tool in arguments["tools"]):
-        arguments["plugins"].append(owner_of(range(first, next(serials))))
+    built: list[Agent[Any]] = []
+    loading = being_loaded.set(built)
+    try:
+        if path.is_dir() or (path.name.lower() in STACK_FILES and path.exists()):
+            arguments = _folder(path if path.is_dir() else path.parent)
+        else:
+            _read_environment(path.parent)
+            arguments = {"name": path.stem} | _stack(path)
+    finally:
+        being_loaded.reset(loading)
+    for each in built:
+        _owners[each] = WeakSet()
+    if _owners:
+        arguments["plugins"].append(_own_sub_agents)
     model = arguments.pop("model", None)
     with users_code(str(path)):
         agent: Agent[Any] = Agent(**arguments)
-        # Last, because a plugin may bring its provider.
-        agent.model = Model(**model) if isinstance(model, dict) else model
+        # The model comes last, because a plugin may bring its provider.
+        agent._override(model=Model(**model) if isinstance(model, dict) else model)
     return agent
+
+
+def _own_sub_agents(host: Host) -> None:
+    """A plugin that closes the sub-agents which a loader has built, with the last that has them."""
+
+    async def let_go(agent: Agent[Any]) -> None:
+        _owners[agent].discard(host)
+        if not _owners[agent]:
+            await agent.aclose()
+
+    def own_those_of(parent: Agent[Any]) -> None:
+        for tool in parent.all_tools():
+            agent = tool.runtime.shared.services["agent"] if isinstance(tool, Delegate) else None
+            if agent and agent in _owners and host not in _owners[agent]:
+                _owners[agent].add(host)
+                agent._open_again()
+                host.on_dispose(partial(let_go, agent))
+                own_those_of(agent)
+
+    own_those_of(host.service("agent"))
 
 
 def _folder(folder: Path) -> dict[str, Any]:

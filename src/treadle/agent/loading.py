@@ -21,7 +21,7 @@ def load_agent(
 
     The keywords override what the agent itself sets.
     """
-    from treadle.agent.places import locate  # A program that builds its agent needs none of these.
+    from treadle.agent.locate import locate  # A program that builds its agent needs none of these.
 
     found = locate(reference)
     if isinstance(found, Path):
@@ -31,9 +31,9 @@ def load_agent(
     else:
         agent = _imported(found)
     if model or base_url:
-        agent.model = served_at(base_url, model or agent.model)
+        agent._override(model=served_at(base_url, model or agent.model))
     if store is not None:
-        agent.store = store
+        agent._override(store=store)
     return agent
 
 

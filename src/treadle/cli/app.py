@@ -96,7 +96,7 @@ def _with_command(words: list[str]) -> list[str]:
         return [*words[1:], "--help"]
     from difflib import get_close_matches
 
-    from treadle.agent.places import named_agents
+    from treadle.agent.locate import named_agents
 
     is_agent = words[0] in named_agents() or os.path.exists(words[0])
     return ["run", *words] if is_agent or not get_close_matches(words[0], _COMMANDS) else words

@@ -10,7 +10,7 @@ from treadle.cli.launches import Launch
 from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions
 from treadle.cli.slash_commands import Commands, LeaveChat
 from treadle.cli.turns import TurnPrinter
-from treadle.runtime.host import resolved
+from treadle.concurrency.callbacks import resolved
 
 
 async def chat(
@@ -24,7 +24,7 @@ async def chat(
     loaded = options.load(agent)
     try:
         conversation = await flags.open(loaded, Launch.of(agent, options))
-        conversation.check_principal(loaded.runtime.demanding_tools())
+        conversation.check_principal(loaded.all_tools(below=True))
         if own_chat := loaded.services.get("chat"):
             conversation.remember()
             await resolved(own_chat(conversation.session))

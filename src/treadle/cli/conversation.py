@@ -13,8 +13,7 @@ from treadle.cli.launches import Launch, Launches
 from treadle.cli.options import NotBlank, check_model_choice
 from treadle.cli.stderr import note
 from treadle.errors import ConfigError, StoreError
-from treadle.runtime import Session
-from treadle.runtime.options import Options
+from treadle.runtime import Options, Session
 from treadle.tools import Tool
 from treadle.types import InputQueued, Principal, Settings
 from treadle.types.ids import new_id

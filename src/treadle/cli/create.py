@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from treadle.agent.places import BUILT_IN, tools_root
+from treadle.agent.locate import BUILT_IN, tools_root
 from treadle.cli.text import quoted
 from treadle.errors import ConfigError
 

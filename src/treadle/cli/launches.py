@@ -13,7 +13,7 @@ import msgspec
 
 from treadle.agent import Agent
 from treadle.agent.loading import served_at
-from treadle.agent.places import data_folder, locate, named_agents
+from treadle.agent.locate import data_folder, locate, named_agents
 from treadle.cli.options import AgentOptions, default_store
 from treadle.cli.text import quoted
 from treadle.errors import ConfigError
@@ -48,7 +48,7 @@ class Launch(msgspec.Struct, frozen=True):
 
     def give_model(self, agent: Agent[Any]) -> None:
         if self.model or self.base_url:
-            agent.model = as_model(served_at(self.base_url, self.model or agent.model))
+            agent._override(model=as_model(served_at(self.base_url, self.model or agent.model)))
 
     def load(self, store: str, temporal: str | None) -> Agent[Any]:
         """Load the agent from the launch's folder, since its code may use relative paths."""

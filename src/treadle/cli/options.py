@@ -11,10 +11,9 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from treadle.agent import Agent, load_agent
-from treadle.agent.places import data_folder, is_agent, named_agents
+from treadle.agent.locate import data_folder, is_agent, named_agents
 from treadle.cli.stderr import Warnings, note, prints_to_stderr
 from treadle.errors import ConfigError
-from treadle.runtime.config import UNSHARED
 
 
 def _not_blank(_: object, value: str | None) -> None:
@@ -82,13 +81,11 @@ class AgentOptions:
                 reference, model=self.model, base_url=self.base_url, store=self.store
             )
         if agent.store is None:
-            agent.store = default_store()
+            agent._override(store=default_store())
         if address := self.temporal or os.environ.get("TREADLE_TEMPORAL", "").strip():
             from treadle.workers import Temporal
 
-            agent.dispatcher = Temporal(address)
-        if agent.dispatcher and agent.store == "memory":
-            raise ConfigError(UNSHARED)
+            agent._override(dispatcher=Temporal(address))
         return agent
 
 

@@ -34,7 +34,7 @@ async def run(
     """
     async with options.load(agent) as loaded:
         conversation = await flags.open(loaded, Launch.of(agent, options))
-        conversation.check_principal(loaded.runtime.demanding_tools())
+        conversation.check_principal(loaded.all_tools(below=True))
         content = [*map(attachment, attach)]
         if text := "\n\n".join(filter(str.strip, (piped_text(), " ".join(message).lstrip(" ")))):
             content.append(Text(text))

@@ -10,7 +10,7 @@ from cyclopts import Parameter
 from msgspec.structs import replace
 
 from treadle.agent import Agent
-from treadle.agent.places import locate
+from treadle.agent.locate import locate
 from treadle.cli.conversation import session_of
 from treadle.cli.launches import Launches, absolute
 from treadle.cli.options import (
@@ -37,8 +37,8 @@ class SavedSessions:
 
     @property
     def store(self) -> Store:
-        assert self.agent.runtime.store
-        return self.agent.runtime.store
+        assert self.agent.open_store
+        return self.agent.open_store
 
     @property
     def launches(self) -> Launches:

@@ -8,9 +8,9 @@ from treadle.cli.conversation import Conversation
 from treadle.cli.inputs import attachment
 from treadle.cli.text import tool_list
 from treadle.cli.turns import charges_of, spending
+from treadle.concurrency.callbacks import resolved
 from treadle.errors import ConfigError, unknown_name
 from treadle.models.providers import provider_named
-from treadle.runtime.host import resolved
 from treadle.types import Content, Text
 from treadle.types.ids import new_id
 
@@ -88,7 +88,7 @@ class Commands:
             self.chat.use_model(
                 name, url.strip() or (None if elsewhere else self.chat.launch.base_url)
             )
-        ref = self.chat.agent.runtime.model().ref
+        ref = self.chat.agent.current_model.ref
         return f"The model is {ref.name}{f', at {ref.base_url}' if ref.base_url else ''}."
 
     async def _tools(self, _: str) -> str:

@@ -90,7 +90,7 @@ class TerminalChat:
             return "y allows it, n rejects it, other words say what to do instead, Ctrl-C cancels"
         keys = "a line steers, Ctrl-C cancels" if self._busy_since is not None else ""
         try:
-            model = self.chat.agent.runtime.model().name
+            model = self.chat.agent.current_model.name
         except ConfigError:
             model = "no model: choose one with /model NAME"
         return " · ".join(filter(None, [model, self._spent, keys]))

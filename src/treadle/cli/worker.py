@@ -44,7 +44,7 @@ async def worker(
 
         async def announce() -> None:
             await running.started.wait()
-            note(f"Working for {loaded.name!r} on {loaded.dispatcher}, in {loaded.runtime.store}.")
+            note(f"Working for {loaded.name!r} on {loaded.dispatcher}, in {loaded.open_store}.")
 
         stack.callback(asyncio.create_task(announce()).cancel)
         _on_signals(running.drain, grace)

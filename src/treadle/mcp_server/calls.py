@@ -13,18 +13,18 @@ import anyio
 import msgspec
 
 from treadle.agent import Agent
+from treadle.agent.agent import MCP_PREFIX
 from treadle.errors import SessionBusy, StoreError
 from treadle.mcp_server.memory import Memory
-from treadle.runtime import Session
-from treadle.runtime.turn import Caller
+from treadle.runtime import Options, Session
 from treadle.sessions import SessionState
 from treadle.tools import Tool
-from treadle.types import Content, OutputDelta, Pending, Principal, Result, SessionId, Text
+from treadle.types import Content, OutputDelta, Pending, Principal, Result, Text
 from treadle.types import events as log
-from treadle.types.ids import MCP_PREFIX
 
 Progress = Callable[[str], Awaitable[None]]
-_SURFACE = "mcp"
+_OPTIONS: Options = {"surface": "mcp", "self_approval": False}
+"""An outside caller has no conversation in which a person could have agreed."""
 _HEARD, _MISSED = "mcp.heard", "mcp.missed"
 """Marks on a result: a caller got it, or had left by then."""
 _TOGETHER_SECONDS = 1.0
@@ -107,16 +107,13 @@ class Calls:
         agent, principal, tool = self._agent, call.principal, call.tool
         if not key and (tool.approval or not call.progress):  # Nothing to keep, or to follow.
             return _answer_in(
-                await agent.call(tool.name, call.arguments, principal=principal, surface=_SURFACE)
+                await agent.call(tool.name, call.arguments, principal=principal, **_OPTIONS)
             )
         if ahead:
             await asyncio.wait([ahead.work])
-        if not key or agent.runtime.store is not None:
+        if not key or agent.open_store is not None:
             return await self._in(agent.session(key or None, principal=principal), call, ahead)
-        caller = Caller(approver=agent.approver, can_wait=False)
-        session: Session[Any] = Session(
-            agent.runtime, self._memory.hold(key), SessionId(key), principal, caller
-        )
+        session = agent.session(key, principal=principal, store=self._memory.hold(key))
         in_doubt = False
         try:
             answer = await self._in(session, call, ahead)
@@ -161,11 +158,11 @@ async def _run(call: Call, session: Session[Any], state: SessionState) -> Answer
     # A repeat, in any process, takes the id of the call that is open, and so is one input.
     earlier = state.turn if state.turn and state.turn.input.call else None
     id = earlier.input.id if earlier else f"mcp-{len(state.turns)}"
-    is_retry = earlier and not earlier.requests and call.tool.approval is not True
+    is_retry = earlier and not earlier.approvals and call.tool.approval is not True
     before = state.seq
     relay = call.progress and asyncio.create_task(_relay(session, before, call.progress))
     try:
-        result = await session.call(call.tool.name, call.arguments, surface=_SURFACE, id=id)
+        result = await session.call(call.tool.name, call.arguments, **_OPTIONS | {"id": id})
         if relay and state.stopped_at > before and not call.left:
             await relay
     except SessionBusy:

@@ -14,7 +14,7 @@ from treadle.agent import Agent
 from treadle.errors import ConfigError, unknown_name
 from treadle.mcp_server.calls import Call, Calls, Progress
 from treadle.mcp_server.wire import Listing
-from treadle.runtime.turn import permits
+from treadle.tools import Tool
 from treadle.types import Principal
 
 Request = ServerRequestContext[Any]
@@ -32,7 +32,7 @@ class ToolServer:
         self._agent = agent
         self._caller = caller
         self._calls = Calls(agent, replay_seconds, folder)
-        self._cached: tuple[int, Listing] | None = None
+        self._cached: tuple[list[Tool], Listing] | None = None
         self.sdk: Server[Any] = Server(
             agent.name,
             version=version("treadle"),
@@ -44,9 +44,9 @@ class ToolServer:
 
     @property
     def _listing(self) -> Listing:
-        registry = self._agent.runtime.tools
-        if self._cached is None or self._cached[0] != registry.version:
-            self._cached = registry.version, Listing(list(registry))
+        tools = self._agent.all_tools()
+        if self._cached is None or self._cached[0] != tools:
+            self._cached = tools, Listing(tools)
         return self._cached[1]
 
     def _input_schema(self, name: str) -> dict[str, Any] | None:
@@ -62,14 +62,14 @@ class ToolServer:
         return mcp.ListToolsResult(tools=self._listing.described(usable))
 
     async def _call(self, request: Request, asked: mcp.CallToolRequestParams) -> mcp.CallToolResult:
-        principal, runtime = self._caller(request), self._agent.runtime
-        await runtime.stack.start()
+        principal = self._caller(request)
+        await self._agent.start()
         agent, listing = self._agent.bind(principal), self._listing
         if not (tool := listing.by_name.get(asked.name)):
             names = [listed.name for listed in listing.described(await agent.available_tools())]
             raise MCPError(mcp.INVALID_PARAMS, unknown_name("tool", asked.name[:200], names))
         progress = None if tool.redact_result else _progress(request)
-        allowed = permits(runtime, principal, tool)
+        allowed = agent.may_use(tool)
         call = Call(principal, tool, allowed, asked.arguments or {}, progress)
         return listing.result(tool, await self._calls.make(call))
 
@@ -84,10 +84,9 @@ def _progress(request: Request) -> Progress | None:
 def _check(agent: Agent[Any]) -> None:
     if not isinstance(agent, Agent):
         raise ConfigError(f"Serve an agent, such as Agent(tools=[...]), not {agent!r:.80}.")
-    runtime = agent.runtime
-    runtime.check_scopes(None)
-    gated = [tool.name for tool in runtime.reachable_tools() if tool.approval]
-    if gated and runtime.store is None and not agent.approver:
+    agent.bind(agent.principal or Principal("anyone"))  # This reports mistakes in its scopes.
+    gated = [tool.name for tool in agent.all_tools(below=True) if tool.approval]
+    if gated and agent.store is None and not agent.approver:
         raise ConfigError(
             f"Calls of {', '.join(gated)} need approval, and have nowhere to wait for it. "
             'Give the agent a store, such as store="sessions.db".'

@@ -45,6 +45,7 @@ class Recall:
         except ConfigError:
             return  # The agent has a tool of this name, which a default must not displace.
         host.before_step(_offer)
+        host.on_clip(lambda turn, call_id: f'Read them with {RECALL}(id="{call_id}").')
 
 
 def _offer(turn: Turn) -> Awaitable[None] | None:

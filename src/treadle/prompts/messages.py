@@ -12,9 +12,23 @@ from treadle.prompts.components import flatten
 from treadle.tools.plain import jsonable
 from treadle.tools.results import truly_typed
 from treadle.types.data import encodable
-from treadle.types.messages import File, Image, Message, Part, Role, Text, ToolCall, ToolResult
+from treadle.types.messages import (
+    Content,
+    File,
+    Image,
+    Message,
+    Part,
+    Role,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 
 _ROLES = get_args(Role)
+
+
+Prompt = str | Content | Message | Mapping[str, Any] | Iterable["Prompt | None"]
+"""What a user says: text, a content block, several of those, or a whole `Message`."""
 
 
 def user_message(prompt: object) -> Message:

@@ -145,7 +145,7 @@ class Catalogue(dict[str, Skill]):
         """An agent has one `use_skill`, so a plugin's answers for the instructions' skills too."""
         known: dict[str, Skill] = {
             **self,
-            **(context.turn.instructions.skills if context.turn else {}),
+            **(context.turn.prefix.instructions.skills if context.turn else {}),
         }
         if name not in known:
             raise ToolError(unknown_name("skill", name, known))

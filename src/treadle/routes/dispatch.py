@@ -20,8 +20,9 @@ from starlette.requests import HTTPConnection
 from starlette.types import Message, Scope
 
 from treadle.errors import OutcomeUnknown, ToolError
+from treadle.concurrency.callbacks import resolved
+from treadle.errors import logger
 from treadle.routes.lifespan import watch_lifespan
-from treadle.runtime.host import logger, resolved
 from treadle.tools import Context
 from treadle.tools.redaction import redacted
 from treadle.tools.results import clip

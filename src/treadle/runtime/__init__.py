@@ -1,13 +1,21 @@
-"""The loop, the tool pipeline, the plugin host and `Session`."""
+"""Sessions, turns, the pipeline of calls, and what a plugin can do.
+
+Interfaces import from here only. The names beyond `__all__` are for them, and are not public.
+"""
 
 from treadle.runtime.access import RateLimit
+from treadle.runtime.config import UNSHARED as UNSHARED
+from treadle.runtime.config import Approver as Approver
 from treadle.runtime.config import Dispatcher
-from treadle.runtime.host import Call, Host
-from treadle.runtime.requests import past_request
-from treadle.runtime.session import Session
-from treadle.runtime.stack import Plugin, plugin
-from treadle.runtime.stream import RunStream
-from treadle.runtime.turn import Turn
+from treadle.runtime.config import Options as Options
+from treadle.runtime.hooks import Call, Plugin
+from treadle.runtime.hooks import Hooks as Hooks
+from treadle.runtime.host import Host, plugin
+from treadle.runtime.runtime import Delegate as Delegate
+from treadle.runtime.session.session import Session
+from treadle.runtime.session.stream import RunStream
+from treadle.runtime.turn.setup import past_request
+from treadle.runtime.turn.turn import Turn
 
 __all__ = [
     "Call",

@@ -1,34 +1,27 @@
-"""Everything that can be set on an agent."""
+"""Everything that can be set on an agent, and what one run may override."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Generic, Protocol, get_args
+from typing import Any, Generic, Protocol, TypedDict, get_args
 
 import msgspec
+from typing_extensions import TypeForm, TypeVar
 
+from treadle.concurrency.callbacks import Maybe
 from treadle.errors import ConfigError, unknown_name
 from treadle.models import Model, ModelAdapter
 from treadle.models.strategies import get_strategy
 from treadle.runtime.access import RateLimit
-from treadle.runtime.host import Maybe, Policy
-from treadle.runtime.stack import Plugin
+from treadle.runtime.hooks import Plugin, Policy
 from treadle.sessions import Store
-from treadle.tools.base import Target
+from treadle.tools.base import Target, Tool
 from treadle.types import AgentId, Pending, Principal, Reply, SessionId, Settings
+from treadle.types.settings import Limits, RunOptions
 
-if TYPE_CHECKING:
-    from typing_extensions import TypeForm, TypeVar
-
-    Output = TypeVar("Output", default=str)
-else:
-    from typing import TypeVar
-
-    Output = TypeVar("Output")
-    TypeForm = type
-
+Output = TypeVar("Output", default=str)
+Deps = TypeVar("Deps", default=Any)
 DEFAULT_TOOL_TIMEOUT = 300
-
 Approver = Callable[[Pending], Maybe[bool | str]]
 """Decides in place. Only `True` approves; a string is the reason for rejecting."""
 
@@ -43,8 +36,14 @@ class Dispatcher(Protocol):
         """Return once some worker is sure to look at the session after this moment."""
 
 
-@dataclass(eq=False, repr=False)
-class Config(Generic[Output]):
+class AgentLike(Protocol):
+    def as_tool(self) -> Tool: ...
+
+
+@dataclass(eq=False, repr=False, frozen=True)
+class Config(Generic[Output, Deps]):
+    """The arguments of `Agent`."""
+
     model: Model | ModelAdapter | str | None = None
     """By default `TREADLE_MODEL`, the first provider with a key, or the embedded model."""
     _: KW_ONLY
@@ -53,14 +52,15 @@ class Config(Generic[Output]):
     """What it is for, as another agent is told."""
     instructions: Any = None
     """Text, prompt components, or a function of the run's `Context` that returns them."""
-    tools: Sequence[Any] = ()
+    tools: Sequence[Tool | Callable[..., Any] | AgentLike] = ()
     """Functions, `Tool`s and other agents."""
     plugins: Sequence[Plugin] = ()
-    output: TypeForm[Output] | None = None
+    output: TypeForm[Output] = str  # type: ignore[assignment]
+    """The type of `Result.output`."""
     store: Store | str | PathLike[str] | None = None
     strategy: str | None = None
     settings: Settings | None = None
-    deps: Any = None
+    deps: Deps = None  # type: ignore[assignment]
     """`Context.deps`, unless a run or a session brings its own."""
 
     scopes: Sequence[str] | None = None
@@ -100,7 +100,7 @@ class Config(Generic[Output]):
                 raise ConfigError(f"`{name}` takes a list, not {given!r}.")
         for name in _PLAIN:
             if (given := getattr(self, name)) is not getattr(Config, name):
-                setattr(self, name, checked(name, given, Config.__annotations__[name]))
+                object.__setattr__(self, name, checked(name, given, Config.__annotations__[name]))
         if self.dispatcher and self.store == "memory":
             raise ConfigError(UNSHARED)
         for target in self.allowed_targets or ():
@@ -115,6 +115,47 @@ _PLAIN = [
     for name, kind in Config.__annotations__.items()
     if kind in (int, float, int | None, float | None, Settings | None)
 ]
+
+
+class Options(TypedDict, total=False):
+    id: str | None
+    """Names the input, so that sending it again does not run it again."""
+    force_tool: str | None
+    """The model must call this tool first."""
+    strategy: str | None
+    settings: Settings | None
+    max_steps: int | None
+    max_total_tokens: int | None
+    max_seconds: float | None
+    max_cost: float | None
+    surface: str
+    """Where the input came from, for the audit trail."""
+    self_approval: bool
+    """`False` keeps the run's own principal from approving its calls."""
+
+
+class RunArguments(Options, Generic[Deps], total=False):
+    """These two are not logged, so whoever carries the turn on must bring them again."""
+
+    deps: Deps
+    model: Model | ModelAdapter | str | None
+
+
+_NO_OPTIONS = RunOptions()
+
+
+def logged_options(given: Options) -> RunOptions:
+    if not given:
+        return _NO_OPTIONS
+    if unknown := given.keys() - RunArguments.__annotations__.keys():
+        raise ConfigError(unknown_name("run option", min(unknown), RunArguments.__annotations__))
+    if (strategy := given.get("strategy")) and strategy != "auto":
+        get_strategy(strategy)
+    values: dict[str, Any] = dict(given)
+    limits = Limits(**{name: values.get(name) for name in Limits.__struct_fields__})
+    kept = {name: values[name] for name in RunOptions.__struct_fields__ if name in values}
+    options = RunOptions(limits=limits, **kept)
+    return checked("the run's options", options, RunOptions)  # type: ignore[no-any-return]
 
 
 def checked(name: str, value: Any, kind: Any) -> Any:

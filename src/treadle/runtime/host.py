@@ -1,88 +1,38 @@
 """What a plugin can do. Each registration is undone when the plugin is unloaded."""
 
-import logging
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from inspect import isawaitable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
 
 from treadle import models
+from treadle.concurrency.callbacks import Maybe, without
 from treadle.errors import ConfigError, ContextOverflow
 from treadle.models import Request
-from treadle.tools import Context, Tool, ToolRegistry
-from treadle.types import (
-    AuditRecord,
-    Event,
-    LiveEvent,
-    Pending,
-    Principal,
-    Reminded,
-    Reply,
-    SessionId,
-)
+from treadle.runtime.hooks import AroundCall, Command, Policy, Registrations
+from treadle.runtime.session.session import Session
+from treadle.runtime.turn.turn import Turn
+from treadle.types import AuditRecord, CallId, Event, LiveEvent, Pending, Reminded, Reply, SessionId
 
-if TYPE_CHECKING:
-    from treadle.runtime.session import Session
-    from treadle.runtime.turn import Turn
-
-logger = logging.getLogger("treadle")
 T = TypeVar("T")
-Maybe: TypeAlias = T | Awaitable[T]
-"""A hook may be sync or async. Either way it runs on the event loop."""
+Section = str | Callable[[Turn], Maybe[str | None]]
+AroundTurn = Callable[[Turn, Callable[[], Awaitable[None]]], Awaitable[None]]
+AroundRequest = Callable[[Turn, Request, Callable[[Request], Awaitable[Reply]]], Awaitable[Reply]]
 
 
-class Call(NamedTuple):
-    """A call that has passed every check, and is logged as started."""
+def plugin(*, needs: Sequence[str]) -> Callable[[T], T]:
+    """Declare the services that a function plugin needs."""
 
-    tool: Tool
-    arguments: dict[str, Any]
-    context: Context
+    def declare(function: T) -> T:
+        function.needs = needs  # type: ignore[attr-defined]
+        return function
 
-
-class Command(NamedTuple):
-    run: "Callable[[Session[Any], str], Maybe[str | None]]"
-    help: str
-
-
-Policy = Callable[[Principal | None, Tool, dict[str, Any]], Maybe[bool | str]]
-Section = str | Callable[["Turn"], Maybe[str | None]]
-AroundTurn = Callable[["Turn", Callable[[], Awaitable[None]]], Awaitable[None]]
-AroundRequest = Callable[["Turn", Request, Callable[[Request], Awaitable[Reply]]], Awaitable[Reply]]
-AroundCall = Callable[[Call, Callable[[], Awaitable[Any]]], Awaitable[Any]]
-
-
-@dataclass(slots=True)
-class Hooks:
-    """Tuples, so that a plugin can come or go while they are being called."""
-
-    prompt: tuple[Section, ...] = ()
-    policy: tuple[Policy, ...] = ()
-    before_step: tuple[Callable[["Turn"], Maybe[None]], ...] = ()
-    around_turn: tuple[AroundTurn, ...] = ()
-    around_request: tuple[AroundRequest, ...] = ()
-    around_call: tuple[AroundCall, ...] = ()
-    on_overflow: tuple[Callable[["Turn", ContextOverflow], Maybe[bool]], ...] = ()
-    on_stop: tuple[Callable[["Turn"], Maybe[str | Reminded | None]], ...] = ()
-    on_event: tuple[Callable[[SessionId, Event], None], ...] = ()
-    on_stream: tuple[Callable[[SessionId, LiveEvent], None], ...] = ()
-    on_approval: tuple[Callable[[Pending], Maybe[object]], ...] = ()
-    on_audit: tuple[Callable[[AuditRecord], Maybe[object]], ...] = ()
-    on_flush: tuple[Callable[[], Maybe[object]], ...] = ()
-    on_start: tuple[Callable[[], Maybe[object]], ...] = ()
-
-
-@dataclass(slots=True)
-class Registrations:
-    """What the plugins of one agent share."""
-
-    tools: ToolRegistry
-    hooks: Hooks
-    services: dict[str, Any]
-    commands: dict[str, Command]
+    return declare
 
 
 class Host:
-    """One plugin's handle on its agent. Each hook method also works as a decorator."""
+    """One plugin's handle on its agent. Each hook method also works as a decorator.
+
+    A hook may be sync or async. Either way it runs on the event loop.
+    """
 
     def __init__(self, name: str, needs: tuple[str, ...], shared: Registrations) -> None:
         self.name = name
@@ -117,7 +67,7 @@ class Host:
         return self._shared.services[name]
 
     def command(
-        self, name: str, run: "Callable[[Session[Any], str], Maybe[str | None]]", help: str = ""
+        self, name: str, run: Callable[[Session[Any], str], Maybe[str | None]], help: str = ""
     ) -> None:
         """Add `/name` to chats. `run` gets the session and the rest of the line."""
         self._put("command", self._shared.commands, name, Command(run, help))
@@ -130,7 +80,7 @@ class Host:
         """Judge each call. Only `True` allows it; a string is the reason for refusing it."""
         return self._hook("policy", policy)
 
-    def before_step(self, hook: Callable[["Turn"], Maybe[None]]) -> object:
+    def before_step(self, hook: Callable[[Turn], Maybe[None]]) -> object:
         """Run before each request is built."""
         return self._hook("before_step", hook)
 
@@ -146,11 +96,15 @@ class Host:
         """Wrap each tool's body: `return await run()`."""
         return self._hook("around_call", hook)
 
-    def on_overflow(self, hook: Callable[["Turn", ContextOverflow], Maybe[bool]]) -> object:
+    def on_clip(self, hook: Callable[[Turn, CallId], str]) -> object:
+        """Give a sentence that tells the model how to read the rest of a clipped result."""
+        return self._hook("on_clip", hook)
+
+    def on_overflow(self, hook: Callable[[Turn, ContextOverflow], Maybe[bool]]) -> object:
         """Make room in a request that did not fit, and return whether to try again."""
         return self._hook("on_overflow", hook)
 
-    def on_stop(self, hook: Callable[["Turn"], Maybe[str | Reminded | None]]) -> object:
+    def on_stop(self, hook: Callable[[Turn], Maybe[str | Reminded | None]]) -> object:
         """Run when a turn wants to end. A string is told to the model, and the turn goes on."""
         return self._hook("on_stop", hook)
 
@@ -167,7 +121,7 @@ class Host:
         return self._hook("on_approval", listener)
 
     def on_audit(self, listener: Callable[[AuditRecord], Maybe[object]]) -> object:
-        """Hear of each call that has finished or was refused."""
+        """Hear of each call that asks for approval, starts, ends, is refused or is resolved."""
         return self._hook("on_audit", listener)
 
     def on_flush(self, listener: Callable[[], Maybe[object]]) -> object:
@@ -183,7 +137,7 @@ class Host:
         self.disposers.append(hook)
         return hook
 
-    def unregister(self) -> None:
+    def _unregister(self) -> None:
         while self._undo:
             self._undo.pop()()
 
@@ -207,32 +161,3 @@ class Host:
         setattr(hooks, kind, (*getattr(hooks, kind), hook))
         self._undo.append(lambda: setattr(hooks, kind, without(getattr(hooks, kind), hook)))
         return hook
-
-
-def without(hooks: tuple[T, ...], hook: T) -> tuple[T, ...]:
-    if hook not in hooks:
-        return hooks
-    place = hooks.index(hook)
-    return hooks[:place] + hooks[place + 1 :]
-
-
-async def resolved(value: Maybe[T]) -> T:
-    return await value if isawaitable(value) else value
-
-
-def tell(listeners: tuple[Callable[..., None], ...], *news: object) -> None:
-    """Call sync listeners. One that raises cannot break a run."""
-    for listener in listeners:
-        try:
-            listener(*news)
-        except Exception:
-            logger.exception("The listener %r failed", listener)
-
-
-async def notify(listeners: tuple[Callable[..., Maybe[object]], ...], *news: object) -> None:
-    """Call listeners that may be async. One that raises cannot break a run."""
-    for listener in listeners:
-        try:
-            await resolved(listener(*news))
-        except Exception:
-            logger.exception("The listener %r failed", listener)

@@ -34,8 +34,8 @@ def child_session(call_id: CallId) -> SessionId:
 
 def unfinished(state: SessionState) -> list[log.CallStarted]:
     """The calls that are running, or that were when their process stopped."""
-    calls = state.turn.calls.values() if state.turn else ()
-    return [it.started for it in calls if it.started and not (it.finished or it.resolved)]
+    calls = state.turn.open.values() if state.turn else ()
+    return [it.started for it in calls if it.started and not it.resolved]
 
 
 async def with_open_children(own: Log) -> AsyncIterator[Log]:
@@ -61,7 +61,7 @@ async def guards_to_inherit(
     state = fold(events)
     found = guards_of(state)
     outcomes = {it.call_id: it.outcome for turn in state.turns for it in turn.results}
-    open_calls = state.turn.calls if state.turn else {}
+    open_calls = state.turn.open if state.turn else {}
     for id, started in {it.call_id: it for it in events if type(it) is log.CallStarted}.items():
         if started.read_only or (id in outcomes and started.seq <= seen):
             continue

@@ -7,7 +7,7 @@ whatever others appended while it was under way.
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from treadle.sessions.state import CallState, Guard, RequestState, SessionState, TurnState
+from treadle.sessions.state import ApprovalState, CallState, Guard, SessionState, TurnState
 from treadle.types import events as log
 from treadle.types.ids import CallId
 from treadle.types.messages import Message, ToolCall, ToolResult
@@ -68,7 +68,7 @@ def _dismiss(state: SessionState, input_id: str, by: str) -> None:
 
 
 def _approval_decided(state: SessionState, event: log.ApprovalDecided) -> None:
-    if state.turn and (request := state.turn.requests.get(event.request_id)):
+    if state.turn and (request := state.turn.approvals.get(event.request_id)):
         request.decision = request.decision or event
         if request.decision.approved and request.asked.request.kind == "approval":
             state.approved.add(request.asked.call_id)
@@ -82,7 +82,7 @@ def _call_resolved(state: SessionState, event: log.CallResolved) -> None:
             _replace_result(guard.turn, event)
         if guard.repeatable:
             _drop_attempts(state, guard.started)
-    elif state.turn and (call := state.turn.calls.get(event.call_id)):
+    elif state.turn and (call := state.turn.open.get(event.call_id)):
         call.resolved = event
 
 
@@ -93,7 +93,9 @@ def _replace_result(turn: TurnState, event: log.CallResolved) -> None:
             new = turn.results[place] = log.CallFinished(
                 old.call_id, old.name, event.outcome, event.content, id=event.id, at=event.at
             )
-            if turn.input.call:
+            if call := next((it for it in turn.keyed.values() if it.id == new.call_id), None):
+                call.finished = new
+            elif turn.input.call:
                 turn.text = new.text
 
 
@@ -111,7 +113,8 @@ def _plugin_event(state: SessionState, event: log.PluginEvent) -> None:
 def _turn_started(state: SessionState, event: log.TurnStarted) -> None:
     if state.turns:
         state.turns[-1].resent = False
-    state.turn = TurnState(state.queue[event.input_id], event.seq)
+    queued = state.queue[event.input_id]
+    state.turn = TurnState(queued, event.seq, queued.agent)
     state.turns.append(state.turn)
     if event.input_id in state.cancelled:
         state.turn.stop = "cancelled"
@@ -186,6 +189,7 @@ def _input_taken(state: SessionState, turn: TurnState, event: log.InputTaken) ->
 def _take_call(turn: TurnState, call: ToolCall, event: log.Event) -> None:
     call_id = CallId(f"call_{event.id}")
     turn.calls = {call_id: CallState(call_id, call)}
+    turn.open |= turn.calls
 
 
 def _replied(state: SessionState, turn: TurnState, event: log.Replied) -> None:
@@ -198,7 +202,7 @@ def _replied(state: SessionState, turn: TurnState, event: log.Replied) -> None:
     turn.tokens += reply.usage.total_tokens
     turn.calls = {}
     for id, call in zip(event.call_ids, reply.tool_calls, strict=True):
-        turn.calls[id] = CallState(id, call)
+        turn.calls[id] = turn.open[id] = CallState(id, call)
     turn.answered = not turn.calls and not event.unfinished
     if turn.calls or said.strip() or reply.finish_reason == "pause":
         _add(state, Message("assistant", reply.parts, reply.origin), event)
@@ -220,36 +224,43 @@ def _reminded(state: SessionState, turn: TurnState, event: log.Reminded) -> None
 
 
 def _approval_asked(state: SessionState, turn: TurnState, event: log.ApprovalAsked) -> None:
-    call = turn.calls[event.call_id]
-    request = turn.requests[event.request.id] = RequestState(event)
-    call.requests += (request,)
+    call = turn.open[event.call_id]
+    request = turn.approvals[event.request.id] = ApprovalState(event)
+    call.approvals += (request,)
     call.awaiting = (event.request.id,)
 
 
+def _call_asked(state: SessionState, turn: TurnState, event: log.CallAsked) -> None:
+    call = CallState(event.call_id, event.call, asked=event)
+    turn.keyed[event.key] = turn.open[call.id] = call
+
+
 def _call_started(state: SessionState, turn: TurnState, event: log.CallStarted) -> None:
-    call = turn.calls[event.call_id]
+    call = turn.open[event.call_id]
     call.started, call.parked, call.awaiting = event, False, ()
     if call.resolved and not call.resolved.done:  # That was said of the attempt before this one.
         call.resolved = None
 
 
 def _call_parked(state: SessionState, turn: TurnState, event: log.CallParked) -> None:
-    call = turn.calls[event.call_id]
+    call = turn.open[event.call_id]
     call.parked, call.awaiting = True, event.awaiting
 
 
 def _call_finished(state: SessionState, turn: TurnState, event: log.CallFinished) -> None:
-    call = turn.calls[event.call_id]
+    call = turn.open.pop(event.call_id)
     call.finished = event
     turn.results.append(event)
     turn.paused = ()
     state.hidden |= event.full_text is not None
-    for request in call.requests:
-        del turn.requests[request.asked.request.id]
+    for request in call.approvals:
+        del turn.approvals[request.asked.request.id]
         for id in request.asked.repeats if event.outcome == "ok" else ():
             if (guard := state.guards.get(id)) and guard.kind == "finished":
                 del state.guards[id]  # The model can now see such an effect for itself.
-    if turn.input.message:
+    if call.asked:
+        pass
+    elif turn.input.message:
         _add_results(state, turn)
     else:
         turn.text, turn.answered, turn.calls = event.text, True, {}
@@ -317,6 +328,7 @@ _TURN_CHANGES: dict[type[log.Event], Callable[[SessionState, TurnState, Any], No
     log.Interrupted: _interrupted,
     log.Reminded: _reminded,
     log.ApprovalAsked: _approval_asked,
+    log.CallAsked: _call_asked,
     log.CallStarted: _call_started,
     log.CallParked: _call_parked,
     log.CallFinished: _call_finished,

@@ -1,6 +1,5 @@
 """Whole sessions: fork, export, import, delete, and what waits for a person in them."""
 
-import logging
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
@@ -10,7 +9,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 from msgspec.structs import replace
 
-from treadle.errors import ConfigError, SessionBusy, StoreError
+from treadle.errors import ConfigError, SessionBusy, StoreError, logger
 from treadle.sessions import effects
 from treadle.sessions.fold import fold
 from treadle.sessions.log import Log
@@ -18,8 +17,6 @@ from treadle.sessions.store import SessionInfo, Store
 from treadle.types import events as log
 from treadle.types.ids import CallId, SessionId, new_id
 from treadle.types.messages import Text
-
-logger = logging.getLogger("treadle")
 
 
 class _Open(NamedTuple):
@@ -59,11 +56,10 @@ def _forked(original: SessionId, events: Sequence[log.Event]) -> list[log.Event]
         *(it for it in events[1:] if it.id not in state.queue and type(it) is not log.InputResent),
     ]
     if state.turn:
-        for call in state.turn.calls.values():
-            if not call.finished:
-                text = Text("The conversation was forked before this call had a result.")
-                outcome: log.Outcome = "unknown" if call.started else "not_run"
-                copy.append(log.CallFinished(call.id, call.call.name, outcome, (text,)))
+        text = Text("The conversation was forked before this call had a result.")
+        for call in state.turn.open.values():
+            outcome: log.Outcome = "unknown" if call.started else "not_run"
+            copy.append(log.CallFinished(call.id, call.call.name, outcome, (text,)))
         copy.append(log.TurnEnded("cancelled"))
     return copy
 
@@ -218,7 +214,7 @@ async def _unsettled_in(store: Store, info: SessionInfo) -> list[log.CallStarted
         found |= each.state.unknown
         logs.add(each.id)
         for started in effects.unfinished(each.state):
-            if not (started.read_only or each.state.turns[-1].calls[started.call_id].parked):
+            if not (started.read_only or each.state.turns[-1].open[started.call_id].parked):
                 found[started.call_id] = started
     # The call of a sub-agent is not in doubt itself, since its log says what it did.
     return [started for id, started in found.items() if effects.child_session(id) not in logs]

@@ -11,7 +11,7 @@ from treadle.types.settings import Setup
 
 
 @dataclass(slots=True)
-class RequestState:
+class ApprovalState:
     asked: log.ApprovalAsked
     decision: log.ApprovalDecided | None = None
 
@@ -28,12 +28,14 @@ class RequestState:
 class CallState:
     id: CallId
     call: ToolCall
-    requests: tuple[RequestState, ...] = ()
+    approvals: tuple[ApprovalState, ...] = ()
     awaiting: tuple[str, ...] = ()
     started: log.CallStarted | None = None
     parked: bool = False
     resolved: log.CallResolved | None = None
     finished: log.CallFinished | None = None
+    asked: log.CallAsked | None = None
+    """Set if code asked for it, and not the model or the turn's input."""
 
 
 @dataclass(slots=True)
@@ -60,6 +62,8 @@ class TurnState:
     input: log.InputQueued
     seq: int
     """The number of its first event."""
+    agent: str
+    """The agent whose turn it is."""
     replies: list[log.Replied] = field(default_factory=list)
     results: list[log.CallFinished] = field(default_factory=list)
     spent: list[log.Spent] = field(default_factory=list)
@@ -74,7 +78,11 @@ class TurnState:
     """History ends with a whole reply that calls nothing."""
     calls: dict[CallId, CallState] = field(default_factory=dict)
     """Those of the last reply, until all have finished."""
-    requests: dict[str, RequestState] = field(default_factory=dict)
+    keyed: dict[str, CallState] = field(default_factory=dict)
+    """Those that code has asked for, by their key."""
+    open: dict[CallId, CallState] = field(default_factory=dict)
+    """All that have not finished, whoever asked for them."""
+    approvals: dict[str, ApprovalState] = field(default_factory=dict)
     """Those of calls that have not finished."""
     reminders: dict[str, int] = field(default_factory=dict)
     """How often each source has reminded the model."""
@@ -89,12 +97,12 @@ class TurnState:
     def pending(self) -> list[log.Pending]:
         if self.stop:
             return []
-        return [request.asked.request for request in self.requests.values() if request.open]
+        return [request.asked.request for request in self.approvals.values() if request.open]
 
     @property
     def undecided(self) -> bool:
         """It has a request that a new message would withdraw."""
-        return any(not request.decision for request in self.requests.values())
+        return any(not request.decision for request in self.approvals.values())
 
     @property
     def blocked(self) -> bool:
@@ -102,7 +110,7 @@ class TurnState:
         return self.waits_for(self.paused)
 
     def waits_for(self, ids: tuple[str, ...]) -> bool:
-        return bool(ids) and not self.stop and all(self.requests[id].open for id in ids)
+        return bool(ids) and not self.stop and all(self.approvals[id].open for id in ids)
 
 
 @dataclass(slots=True)
@@ -162,6 +170,10 @@ class SessionState:
     def next_input(self) -> log.InputQueued:
         """The input that a writer sees to next, where the session is not `idle`."""
         return self.turns[-1].input if self.turn or self.resent else next(iter(self.queue.values()))
+
+    @property
+    def next_agent(self) -> str:
+        return self.turns[-1].agent if self.turn or self.resent else self.next_input.agent
 
     @property
     def idle(self) -> bool:

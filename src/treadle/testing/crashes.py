@@ -8,7 +8,7 @@ from typing import Any
 from treadle.agent import Agent
 from treadle.errors import ConfigError
 from treadle.models.adapter import intercept
-from treadle.runtime.config import Approver
+from treadle.runtime import Approver
 from treadle.testing.effects import RESET, Expected
 from treadle.testing.fakes import fake_models
 from treadle.testing.mortal import Boundary

@@ -146,7 +146,7 @@ def _setup(setup: Setup) -> Iterator[str]:
 
 
 def _call(call: CallState) -> Iterator[str]:
-    if any(request.asked.binding for request in call.requests):
+    if any(request.asked.binding for request in call.approvals):
         yield "needs approval"
     if call.started:
         yield from _labelled("arguments", _pretty(call.started.arguments))

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from numbers import Number
 from typing import Any
 
+from treadle.concurrency.callbacks import resolved
 from treadle.errors import ConfigError
-from treadle.runtime.host import resolved
 from treadle.tools.plain import jsonable
 
 Tally = dict[str, Any]

@@ -7,17 +7,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from treadle.agent import Agent
 from treadle.errors import ModelError, ToolError
 from treadle.models import Request
-from treadle.runtime import Session, Turn
-from treadle.runtime.core import Delegate, Runtime
-from treadle.runtime.host import Call
-from treadle.runtime.turn import Caller
+from treadle.runtime import Call, Delegate, Hooks, Turn
 from treadle.sessions.effects import child_session
 from treadle.sessions.state import CallState
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.testing.differences import Logs, outline, was_cut_short
-from treadle.testing.twin import twin_of
 from treadle.tools import ToolReturn
 from treadle.tools.base import Parked
 from treadle.types import Pending, Reply, SessionId, Text
@@ -61,20 +58,21 @@ class Playback:
         for events in saved.values():
             self.store.taken |= {it.input_id: it.id for it in events if type(it) is log.InputTaken}
 
-    async def play(self, agent: Runtime, id: SessionId, deps: Any) -> None:
-        twin = await twin_of(agent, self.store, self._adapt)
+    async def play(self, agent: Agent[Any], id: SessionId, deps: Any) -> None:
+        # Rate limits and a principal's present rights both depend on the moment.
+        agent = await agent.rehearsal(
+            self.store, self._adapt, rate_limits=(), refresh_principal=None
+        )
         state = self.outlines[id].state
         assert state.started
-        session = Session[Any](twin, self.store, id, None, Caller(deps=deps, approver=self._decide))
+        session = agent.session(id, deps=deps, approver=self._decide)
         await self.store.append(id, [replace(state.started, parent=None)], after=0)
         for turn in state.turns:
             inputs = [replace(turn.input, deps=""), *self._steers(id, turn.input.id, 0)]
             await self.store.append(id, inputs, after=(await session.state()).seq)
             await session.work()
 
-    def _adapt(self, twin: Runtime) -> None:
-        config, hooks = twin.config, twin.hooks
-        config.rate_limits, config.refresh_principal = (), None  # Both depend on the moment.
+    def _adapt(self, hooks: Hooks) -> None:
         hooks.on_event = hooks.on_stream = hooks.on_flush = ()
         hooks.before_step = (self._catch_up, *hooks.before_step)
         # The log holds what came out of the agent's own wrappers, so these two go outside them.
@@ -130,7 +128,7 @@ class Playback:
         saved = self.calls[request.call_id]
         if was_cut_short(saved):
             return True  # It gets its saved result, and does not run.
-        for asked in reversed(saved.requests):
+        for asked in reversed(saved.approvals):
             if asked.asked.binding and (decision := asked.decision):
                 if not decision.approved:
                     return decision.reason or False
@@ -149,7 +147,7 @@ class Playback:
             if isinstance(tool, Delegate):
                 if child_session(saved.id) in self._saved:
                     return await run()
-            elif (tool.name in self._run and same) or (tool.read_only and not saved.requests):
+            elif (tool.name in self._run and same) or (tool.read_only and not saved.approvals):
                 with suppress(Parked):  # A client ran it, and there is none now.
                     return await run()
             self.from_log.add(tool.name)

@@ -51,7 +51,7 @@ async def replay(
     for name in names - called:
         raise ConfigError(unknown_name("tool of this session", name, called))
     with intercept(outside := ScriptedModel()):
-        await playback.play(agent.runtime, id, deps)
+        await playback.play(agent, id, deps)
 
     problems: list[str] = []
     steps = 0

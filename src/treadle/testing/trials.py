@@ -8,16 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.agent import Agent
+from treadle.concurrency.callbacks import resolved
 from treadle.errors import ConfigError, LimitReached
-from treadle.runtime import Session
-from treadle.runtime.config import Approver
-from treadle.runtime.core import Delegate, Runtime
-from treadle.runtime.host import Call, resolved
-from treadle.runtime.turn import Caller
+from treadle.runtime import Approver, Call, Delegate, Hooks, Session
 from treadle.sessions import SessionState
 from treadle.testing.effects import Tally, change, tally
 from treadle.testing.mortal import Boundary, Crash, MortalStore
-from treadle.testing.twin import twin_of
 from treadle.testing.understudy import Understudy
 from treadle.tools import Tool
 from treadle.tools.calling import call_maybe_async
@@ -96,22 +92,22 @@ class Scenario:
     ) -> None:
         """Start the agent, and work until that is done, fails, crashes or takes too long."""
 
-        def adapt(twin: Runtime) -> None:
-            twin.hooks.around_request += (self.model.around_request,)
-            twin.hooks.around_call += (trial.watch,)
+        def adapt(hooks: Hooks) -> None:
+            hooks.around_request += (self.model.around_request,)
+            hooks.around_call += (trial.watch,)
 
         agent = self.agent() if callable(self.agent) else self.agent
         if not isinstance(agent, Agent):
             raise ConfigError(f"Give an Agent, or a function that makes one, not {agent!r:.80}.")
         if agent is not self.agent:
             await agents.enter_async_context(agent)
-        twin = await twin_of(agent.runtime, store, adapt)
-        caller = Caller(deps=self.deps, approver=None if self.approver else agent.approver)
-        principal = agent.session(principal=self.principal).principal
+        approver = None if self.approver else agent.approver
+        agent = await agent.rehearsal(store, adapt, approver=approver)
+        session = agent.session(trial.session, principal=self.principal, deps=self.deps)
 
         async def live() -> None:
             try:
-                await work(Session(twin, store, trial.session, principal, caller))
+                await work(session)
             except (Crash, Exception, BaseExceptionGroup) as error:
                 trial.error = error
 

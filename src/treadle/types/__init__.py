@@ -4,6 +4,7 @@ from treadle.types.audit import AuditRecord
 from treadle.types.events import (
     ApprovalAsked,
     ApprovalDecided,
+    CallAsked,
     CallFinished,
     CallParked,
     CallResolved,
@@ -69,6 +70,7 @@ __all__ = [
     "AuditRecord",
     "BlockEnd",
     "BlockStart",
+    "CallAsked",
     "CallFinished",
     "CallId",
     "CallParked",

@@ -188,6 +188,16 @@ class Reminded(Event, frozen=True):
     source: str
 
 
+class CallAsked(Event, frozen=True):
+    """Code asks for a call from inside the turn. Its result does not enter history."""
+
+    call_id: CallId
+    call: ToolCall
+    key: str
+    parent: CallId | None = None
+    """The call whose tool asks."""
+
+
 class CallStarted(Event, frozen=True):
     call_id: CallId
     name: str
@@ -304,6 +314,7 @@ LogEvent = (
     | Replied
     | Interrupted
     | Reminded
+    | CallAsked
     | CallStarted
     | CallParked
     | CallFinished

@@ -9,9 +9,6 @@ SessionId = NewType("SessionId", str)
 CallId = NewType("CallId", str)
 AgentId = NewType("AgentId", str)
 
-MCP_PREFIX = "mcp-"
-"""Begins the id of a session that holds an MCP client's calls, and no conversation."""
-
 
 def new_id() -> str:
     """An id that cannot be guessed and will not recur."""

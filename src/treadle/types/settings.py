@@ -93,3 +93,8 @@ class RunOptions(Data, frozen=True, kw_only=True):
     limits: Limits = Limits()
     surface: str = "agent"
     """Where the input came from, for the audit trail."""
+    self_approval: bool = True
+
+    @property
+    def needs_another_approver(self) -> bool:
+        return not self.self_approval or self.surface == "mcp"  # As format 1 said it.

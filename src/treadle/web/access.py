@@ -14,11 +14,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from treadle.agent import Agent
+from treadle.agent.agent import MCP_PREFIX
+from treadle.concurrency.callbacks import resolved
 from treadle.errors import Forbidden
-from treadle.runtime.host import resolved
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.types import Pending, Principal
-from treadle.types.ids import MCP_PREFIX
 from treadle.web.controller import Action, ChatController
 from treadle.web.guard import read_json
 from treadle.web.snapshot import Show

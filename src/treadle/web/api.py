@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from treadle.errors import ApprovalClosed
-from treadle.runtime.requests import past_request
+from treadle.runtime import past_request
 from treadle.sessions import delete_session
 from treadle.tools import NOT_DONE
 from treadle.tools.plain import jsonable

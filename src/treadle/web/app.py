@@ -146,7 +146,7 @@ def create_app(
 
 
 async def _handle(site: Site, handler: Handler, request: Request) -> Response:
-    if site.agent.runtime.closed:
+    if site.agent.closed:
         return problem(503, "The agent has been closed, as at a shutdown. Try again shortly.")
     visit = await Visit.of(site, request)
     if request.method == "POST" and handler not in (api.stop, api.stop_thread):
@@ -166,7 +166,7 @@ async def _health(request: Request) -> Response:
 
 
 async def _readiness(site: Site, request: Request) -> Response:
-    if site.closing.is_set() or site.agent.runtime.closing:
+    if site.closing.is_set() or site.agent.closing:
         return problem(503, "The server is shutting down.")
     try:
         async with asyncio.timeout(_READY_SECONDS):

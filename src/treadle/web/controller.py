@@ -2,15 +2,18 @@
 
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, Self
 
 import msgspec
 
 from treadle.agent import Agent
-from treadle.errors import ApprovalClosed, ConfigError, LimitReached, ModelError, unknown_name
+from treadle.concurrency.callbacks import resolved
+from treadle.errors import (
+    ApprovalClosed,
+    ConfigError,
+    unknown_name,
+)
 from treadle.runtime import Session
-from treadle.runtime.host import logger, resolved
 from treadle.sessions import SessionState
 from treadle.types import CallId, PluginEvent, Principal
 from treadle.types.ids import new_id
@@ -80,8 +83,6 @@ class ChatController:
         With `seconds`, the client counts as gone unless it claims again within that time. The
         next claim then stops the turn, and the call's outcome is unknown. 0 says so at once.
         """
-        await self.session.state()  # Refuses a stranger.
-        log = self._agent.runtime.open(self.session.store, self.session.id, keep=True).log
         is_repeatable = self.store.transcript.tools.is_repeatable
 
         def grant_if_free(state: SessionState) -> list[PluginEvent]:
@@ -94,8 +95,8 @@ class ChatController:
             new = Grant(client, request.call_id, None if seconds is None else time.time() + seconds)
             return [] if new == held else [PluginEvent(f"claim {id}", msgspec.to_builtins(new))]
 
-        await log.append_if(grant_if_free)
-        grant = _grant_of(log.state, id)
+        await self.session.note(grant_if_free)
+        grant = _grant_of(await self.session.state(), id)
         if grant and grant.lapsed:
             await self.abort()
             return False
@@ -119,7 +120,7 @@ class ChatController:
 
     async def resume(self) -> None:
         """Carry on a turn that failed, or that a crash left open."""
-        self._agent.runtime.spawn(_resume(self.session))
+        self.session.resume_later()
 
     async def act(self, name: str, input: Any = None) -> Any:
         """Run one of the app's actions, or a plugin's slash command, and return what it gives."""
@@ -130,14 +131,6 @@ class ChatController:
         if not isinstance(input, str | None):
             raise ConfigError(f"The command {name!r} takes text.")
         return await resolved(command.run(self.session, input or ""))
-
-
-async def _resume(session: Session[Any]) -> None:
-    try:
-        with suppress(ModelError, LimitReached):  # The chat shows these from the log.
-            await session.resume()
-    except Exception:
-        logger.exception("Session %s could not be resumed", session.id)
 
 
 class Grant(msgspec.Struct):
@@ -153,9 +146,9 @@ class Grant(msgspec.Struct):
         return self.until is not None and time.time() >= self.until
 
     def is_unanswered(self, state: SessionState) -> bool:
-        call = state.turn.calls.get(self.call_id) if state.turn else None
-        if call and not call.finished:
-            return not (call.resolved or call.requests[-1].decision)
+        call = state.turn.open.get(self.call_id) if state.turn else None
+        if call:
+            return not (call.resolved or call.approvals[-1].decision)
         return self.call_id in state.unknown
 
 

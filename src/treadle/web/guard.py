@@ -18,8 +18,8 @@ from treadle.errors import (
     SessionBusy,
     StoreError,
     ToolError,
+    logger,
 )
-from treadle.runtime.host import logger
 
 T = TypeVar("T")
 LOOPBACK = ("localhost", "127.0.0.1", "[::1]")

@@ -9,10 +9,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from treadle.agent import Agent
+from treadle.concurrency.callbacks import tell, without
 from treadle.concurrency.tasks import uninterrupted
-from treadle.errors import StoreError, TreadleError
+from treadle.errors import StoreError, TreadleError, logger
 from treadle.runtime import Session
-from treadle.runtime.host import logger, tell, without
 from treadle.types import Replied, Usage
 from treadle.types.usage import Charge
 from treadle.web.snapshot import Show, Snapshot
@@ -29,7 +29,7 @@ class ChatStore:
     def __init__(
         self, agent: Agent[Any], show: Show | None = None, error_texts: bool = True
     ) -> None:
-        self._transcript_of = partial(Transcript, ToolFacts(agent.runtime), show, error_texts)
+        self._transcript_of = partial(Transcript, ToolFacts(agent), show, error_texts)
         self.transcript = self._transcript_of(None)
         self.failure: str | None = None
         """Why the store has stopped following its session."""
@@ -60,7 +60,7 @@ class ChatStore:
     async def load(self, session: Session[Any], after: int = 0) -> Snapshot | None:
         """Show a session as it is now. Returns the snapshot that it had at event `after`."""
         await self.aclose()
-        await self._agent.runtime.stack.start()  # Plugins find some tools only as they start.
+        await self._agent.start()  # Plugins find some tools only as they start.
         transcript, earlier = self._transcript_of(session.id), None
         for event in await session.events():
             if type(event) is Replied:

@@ -2,7 +2,8 @@
 
 from typing import Any, Literal
 
-from treadle.runtime.core import Delegate, Runtime
+from treadle.agent import Agent
+from treadle.runtime import Delegate
 from treadle.tools import ProxyTool, Tool
 from treadle.tools.redaction import redacted
 
@@ -10,10 +11,8 @@ from treadle.tools.redaction import redacted
 class ToolFacts:
     """An agent's tools and its sub-agents', as they are now. Several may share a name."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._runtimes = [runtime]
-        self._versions: list[int] = []
+    def __init__(self, agent: Agent[Any]) -> None:
+        self._agent = agent
 
     def kind(self, name: str) -> Literal["tool", "agent", "client"]:
         tool = next(iter(self._named(name)), None)
@@ -34,8 +33,4 @@ class ToolFacts:
         return arguments
 
     def _named(self, name: str) -> list[Tool]:
-        if self._versions != [runtime.tools.version for runtime in self._runtimes]:
-            below = (t.runtime for t in self._runtime.reachable_tools() if isinstance(t, Delegate))
-            self._runtimes = list(dict.fromkeys([self._runtime, *below]))
-            self._versions = [runtime.tools.version for runtime in self._runtimes]
-        return [tool for runtime in self._runtimes if (tool := runtime.tools.get(name))]
+        return [tool for tool in self._agent.all_tools(below=True) if tool.name == name]

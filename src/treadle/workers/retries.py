@@ -9,9 +9,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from treadle.errors import LimitReached, StoreError
+from treadle.errors import LimitReached, StoreError, logger
 from treadle.runtime import Session
-from treadle.runtime.host import logger
 from treadle.sessions import SessionState
 
 _TRIES = {"together": 2, "alone": 3, "to end it": 2}

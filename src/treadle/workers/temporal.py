@@ -15,8 +15,7 @@ from temporalio.client import Client
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RetryConfig, RPCError, RPCStatusCode
 
-from treadle.errors import ConfigError, StoreError, unknown_name
-from treadle.runtime.host import logger
+from treadle.errors import ConfigError, StoreError, logger, unknown_name
 from treadle.types import AgentId, SessionId
 from treadle.workers.workflow import HEARTBEAT_TIMEOUT, SessionWorkflow
 

@@ -13,9 +13,8 @@ from temporalio.service import RPCError
 
 from treadle.agent import Agent
 from treadle.concurrency.tasks import uninterrupted
-from treadle.errors import ConfigError, SessionBusy, StoreError
-from treadle.runtime.config import UNSHARED
-from treadle.runtime.host import logger
+from treadle.errors import ConfigError, SessionBusy, StoreError, logger
+from treadle.runtime import UNSHARED
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.workers.retries import Hopeless, Retries
 from treadle.workers.temporal import Temporal, task_queue

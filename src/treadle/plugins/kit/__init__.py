@@ -7,12 +7,14 @@ from treadle.models.failures import failure as api_error
 from treadle.plugins.kit.http import http_request
 from treadle.plugins.kit.processes import supervised
 from treadle.plugins.kit.workspaces import PRIVATE, Private, importable_in
-from treadle.runtime.outcomes import RECALL
 from treadle.tools.base import Parked
 from treadle.tools.calling import call_maybe_async
 from treadle.tools.redaction import redacted
 from treadle.tools.results import clip, storable, to_content
 from treadle.types.messages import text_of
+
+RECALL = "recall"
+"""The tool that reads what was clipped or compacted, where a plugin provides it."""
 
 __all__ = [
     "PRIVATE",

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from treadle.concurrency.callbacks import notify
 from treadle.errors import ConfigError, SessionBusy, unknown_name
-from treadle.runtime.audit import shown_arguments
-from treadle.runtime.core import Runtime
-from treadle.runtime.host import notify
+from treadle.runtime.calls.audit import shown_arguments
+from treadle.runtime.runtime import Runtime
 from treadle.sessions import SessionState
 from treadle.sessions.effects import EffectRecord, unfinished, with_open_children
 from treadle.sessions.log import Log
@@ -17,7 +17,7 @@ from treadle.types.messages import text_of
 
 async def resolve(runtime: Runtime, own: Log, call_id: CallId, result: Any, by: str) -> None:
     """Settle the call in this log, and in that of any sub-agent which is not done with it."""
-    await runtime.stack.start()
+    await runtime.start()
     done = result is not NOT_DONE
     content = to_content(result if done else "This call had no effect.")
     logs = [each async for each in with_open_children(own)]

@@ -10,14 +10,15 @@ from typing import Literal
 
 import msgspec
 
+from treadle.concurrency.callbacks import notify
 from treadle.concurrency.tasks import Bell
-from treadle.errors import ApprovalClosed
-from treadle.runtime.audit import audit, is_audited
-from treadle.runtime.checks import Job, Refusal
+from treadle.errors import ApprovalClosed, logger
+from treadle.runtime.calls.checks import Job, Refusal
 from treadle.runtime.config import Approver
-from treadle.runtime.host import logger, notify
-from treadle.runtime.turn import Turn
+from treadle.runtime.turn.turn import Turn
 from treadle.sessions import SessionState
+from treadle.sessions.state import CallState
+from treadle.tools import Tool
 from treadle.tools.calling import call_maybe_async
 from treadle.tools.redaction import redacted
 from treadle.types import ApprovalAsked, ApprovalDecided, CallId, CallParked, Pending
@@ -28,22 +29,13 @@ EXPIRED = "The request for approval expired, so the call was not run."
 _CENTURY = 100 * 365 * 24 * 3600  # JSON cannot hold infinity.
 
 
-async def why_needed(job: Job) -> str:
-    """Why the call's tool wants it approved, or nothing."""
-    try:
-        needed = await job.tool.needs_approval(job.arguments, job.context)
-    except Exception:
-        logger.exception("The approval test of %s failed, so a person is asked", job.tool.name)
-        needed = True
-    return f"{job.tool.name} needs approval." if needed else ""
-
-
-def gate(turn: Turn, job: Job, reason: str, repeats: tuple[CallId, ...]) -> ApprovalAsked | None:
+def gate(job: Job, tool: Tool, reason: str, repeats: tuple[CallId, ...]) -> ApprovalAsked | None:
     """Let the call pass, refuse it, or give the request that it must wait for."""
-    own = [request for request in job.call.requests if request.asked.binding]
+    turn = job.turn
+    own = [request for request in job.call.approvals if request.asked.binding]
     if not own and not reason:
         return None
-    signed = (job.call.id, turn.principal and turn.principal.id, job.tool.name, job.plain)
+    signed = (job.call.id, turn.principal and turn.principal.id, tool.name, job.plain)
     binding = sha256(msgspec.json.encode(signed, order="sorted")).hexdigest()
     if own:
         request, decision = own[-1], own[-1].decision
@@ -60,14 +52,17 @@ def gate(turn: Turn, job: Job, reason: str, repeats: tuple[CallId, ...]) -> Appr
     if not (root.caller.can_wait or root.caller.approver):
         raise Refusal("denied", f"{reason} Nobody can approve it in this run, so it was not run.")
     reason = reason or "Its arguments have changed since it was approved."
-    return ApprovalAsked(_request(turn, job, "approval", reason), job.call.id, binding, repeats)
+    return ApprovalAsked(_request(job, tool, "approval", reason), job.call.id, binding, repeats)
+
+
+def has_expired(call: CallState) -> bool:
+    last = call.approvals[-1] if call.approvals else None
+    return last is not None and last.expired and (not last.decision or last.decision.approved)
 
 
 async def ask(turn: Turn, asks: Sequence[ApprovalAsked]) -> None:
     """Log requests together, and put whatever is open to an approver who is at hand."""
     if asks:
-        for asked in asks if is_audited(turn) else ():
-            await audit(turn, turn.progress.calls[asked.call_id], "waiting", asked.request.reason)
         await _announce(turn, asks)
     if turn.caller.parent or not (approver := turn.caller.approver):
         return
@@ -101,17 +96,18 @@ async def _ask_in_place(turn: Turn, approver: Approver, request: Pending) -> Non
         await turn.log.append_if(partial(decision, decided))
 
 
-async def park(turn: Turn, job: Job, requests: Sequence[Pending]) -> None:
-    """Park a started call on a sub-agent's requests or, with none, on a client's answer."""
-    requests = requests or [_request(turn, job, "answer", "The client runs this tool.")]
-    known = turn.progress.requests
+async def park(job: Job, tool: Tool, requests: Sequence[Pending]) -> None:
+    """Park a started call on the requests of its own calls or, with none, on a client's answer."""
+    turn = job.turn
+    requests = requests or [_request(job, tool, "answer", "The client runs this tool.")]
+    known = turn.progress.approvals
     asks = [ApprovalAsked(request, job.call.id) for request in requests if request.id not in known]
     await _announce(turn, asks, CallParked(job.call.id, tuple(request.id for request in requests)))
 
 
 def decision(decided: ApprovalDecided, state: SessionState) -> list[ApprovalDecided]:
     """The decision, if its request is open to it."""
-    request = state.turn and state.turn.requests.get(decided.request_id)
+    request = state.turn and state.turn.approvals.get(decided.request_id)
     if not request:
         problem = "is closed, or is not of this session"
     elif request.decision:
@@ -131,17 +127,17 @@ async def _announce(turn: Turn, asks: Sequence[ApprovalAsked], *after: CallParke
     await turn.record(*asks, *after, durable=True)
     if not turn.caller.parent:  # A sub-agent's requests are announced by the root.
         for asked in asks:
-            await notify(turn.hooks.on_approval, asked.request)
+            await notify(turn.runtime.hooks.on_approval, asked.request)
 
 
-def _request(turn: Turn, job: Job, kind: Literal["approval", "answer"], reason: str) -> Pending:
-    now = time.time()
+def _request(job: Job, tool: Tool, kind: Literal["approval", "answer"], reason: str) -> Pending:
+    turn, now = job.turn, time.time()
     return Pending(
         id=new_id(),
         session=turn.lineage[-1].session,
         call_id=job.call.id,
-        tool=job.tool.name,
-        arguments=redacted(job.plain, job.tool.redact) if kind == "approval" else job.plain,
+        tool=tool.name,
+        arguments=redacted(job.plain, tool.redact) if kind == "approval" else job.plain,
         principal=turn.principal.id if turn.principal else None,
         asked_at=now,
         expires_at=now + min(turn.config.approval_ttl, _CENTURY),

@@ -4,11 +4,18 @@ import math
 from contextlib import suppress
 from typing import Any, Unpack
 
-from treadle.errors import ApprovalClosed, OutcomeUnknown, StoreError, ToolError, TreadleError
-from treadle.runtime.core import Delegate, Runtime
-from treadle.runtime.host import logger
-from treadle.runtime.session import Session
-from treadle.runtime.turn import Caller, Turn
+from treadle.errors import (
+    ApprovalClosed,
+    OutcomeUnknown,
+    StoreError,
+    ToolError,
+    TreadleError,
+    logger,
+)
+from treadle.runtime import Session
+from treadle.runtime.runtime import Delegate, Runtime
+from treadle.runtime.session.runners import Sessions
+from treadle.runtime.turn.turn import Caller, Turn
 from treadle.sessions.effects import child_session, guards_of, guards_to_inherit
 from treadle.tools import NOT_DONE, Context, ToolReturn
 from treadle.tools.base import Facts, Parked
@@ -21,13 +28,22 @@ class SubAgent(Delegate):
     timeout = math.inf  # Its own limits, and its parent's, bound it.
 
     def __init__(
-        self, runtime: Runtime, name: str, description: str, max_depth: int, **facts: Unpack[Facts]
+        self,
+        sessions: Sessions,
+        name: str,
+        description: str,
+        max_depth: int,
+        **facts: Unpack[Facts],
     ) -> None:
-        self.runtime = runtime
+        self.sessions = sessions
         self.name = name
         self.description = description
         self._max_depth = max_depth
         self._declare(facts)
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.sessions.runtime
 
     async def run(self, task: str, context: Context) -> ToolReturn:
         """Hand a task to another agent.
@@ -41,7 +57,7 @@ class SubAgent(Delegate):
         if not task.strip():
             raise ToolError("The task is empty. Say what is to be done.")
         child = self._session(turn, context)
-        running = turn.lineage[-1].sub_agents
+        running = turn.sub_agents
         running.append(state := await child.state())
         try:
             await _pass_decisions_down(turn, child, context)
@@ -97,8 +113,8 @@ class SubAgent(Delegate):
             for call in turn.results
             if call.outcome in ("ok", "error", "interrupted", "unknown")
         ]
-        for call in state.turn.calls.values() if state.turn else ():
-            if call.started and not call.finished:
+        for call in state.turn.open.values() if state.turn else ():
+            if call.started:
                 calls.append((call.call.name, "Outcome unknown."))
         lines = "".join(
             f"\n- {name}: {text}"
@@ -110,16 +126,17 @@ class SubAgent(Delegate):
     def _session(self, turn: Turn, context: Context) -> Session[Any]:
         call_id, id = context.call_id, child_session(context.call_id)
         caller = Caller(
+            principal=turn.principal,
             deps=turn.deps,
             can_wait=turn.caller.can_wait,
             parent=turn,
             listener=lambda event: turn.emit(ChildEvent(call_id, self.name, id, event)),
         )
-        return Session(self.runtime, turn.store, id, turn.principal, caller)
+        return Session(self.sessions.runner(turn.store, id, caller))
 
 
 async def _pass_decisions_down(turn: Turn, child: Session[Any], context: Context) -> None:
-    for request in turn.progress.calls[context.call_id].requests:
+    for request in turn.progress.open[context.call_id].approvals:
         if (made := request.decision) and not request.asked.binding:
             with suppress(ApprovalClosed):  # It was passed down on an earlier round.
                 await child.decide(

@@ -11,7 +11,7 @@ from treadle.agent.failures import LIBRARIES
 from treadle.errors import ConfigError
 
 
-def check_neighbours(path: Path) -> None:
+def check_imports(path: Path) -> None:
     """Check a file's plain imports of its neighbours, and theirs."""
     if any(_in_place_of(it.name, path.parent) for it in iter_modules([str(path.parent)])):
         _check_file(path, set())

@@ -2,16 +2,17 @@
 
 import asyncio
 from collections.abc import Collection
+from typing import Any
 
 from treadle.errors import LimitReached
 from treadle.runtime.config import Config
-from treadle.runtime.turn import Turn
+from treadle.runtime.turn.turn import Turn
 from treadle.sessions.state import CallState
 from treadle.types import Reminded
 from treadle.types.settings import Limits
 
 
-def limits_of(config: Config, overrides: Limits) -> Limits:
+def limits_of(config: Config[Any, Any], overrides: Limits) -> Limits:
     return Limits(
         **{
             name: getattr(config, name) if (value := getattr(overrides, name)) is None else value
@@ -20,13 +21,13 @@ def limits_of(config: Config, overrides: Limits) -> Limits:
     )
 
 
-class Budget:
-    """Checked before each request, so a limit never leaves a call without its result."""
+class Allowance:
+    """What a turn may still use. It is checked between steps, so each call gets its result."""
 
     def __init__(self, turn: Turn) -> None:
         self._progress = turn.progress
         self._limits = limits = limits_of(turn.config, turn.progress.input.options.limits)
-        self._parent = turn.caller.parent and Budget(turn.caller.parent)
+        self._parent = turn.caller.parent and Allowance(turn.caller.parent)
         self._now = asyncio.get_running_loop().time
         self.deadline = None if limits.max_seconds is None else self._now() + limits.max_seconds
         self._cost, self._priced_replies, self._priced_spent = 0.0, 0, 0

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from treadle.errors import OutcomeUnknown
-from treadle.runtime.turn import Turn
+from treadle.runtime.calls.checks import Job
+from treadle.runtime.turn.turn import Turn
 from treadle.sessions.state import Guard
 from treadle.tools import Tool
 from treadle.tools.base import Arguments
@@ -47,18 +48,16 @@ def is_mistake(error: BaseException) -> bool:
     return True
 
 
-def find_repeats(
-    turn: Turn, tool: Tool, sent: Arguments, plain: Arguments, effect: str, recorded: list[CallId]
-) -> Repeats:
-    """`effect` is the digest of `once_per`, and `recorded` the other calls that have it."""
-    reasons, key = dict.fromkeys(recorded, _RECORDED), ""
-    for guard in _guards(turn, tool):
+def find_repeats(job: Job, tool: Tool, recorded: list[CallId]) -> Repeats:
+    """`recorded` are the calls of any session that have had the effect which `once_per` names."""
+    reasons, key = {id: _RECORDED for id in recorded if id != job.call.id}, ""
+    for guard in () if tool.read_only else _guards(job.turn, tool):
         started = guard.started
-        identical = plain == started.arguments or sent == guard.sent
-        if effect and started.effect:
-            if effect != started.effect:
+        identical = job.plain == started.arguments or job.call.call.arguments == guard.sent
+        if job.effect and started.effect:
+            if job.effect != started.effect:
                 continue
-        elif not (identical or (guard.kind == "reworded" and _rewords(tool, plain, guard))):
+        elif not (identical or (guard.kind == "reworded" and _rewords(tool, job.plain, guard))):
             continue
         if guard.kind == "finished":
             reasons[started.call_id] = _FINISHED
@@ -74,7 +73,7 @@ def find_repeats(
 
 def _guards(turn: Turn, tool: Tool) -> Iterator[Guard]:
     """Those of the sessions above, and of sub-agents that are running side by side."""
-    for state in (*[above.state for above in turn.lineage], *turn.lineage[-1].sub_agents):
+    for state in (*[above.state for above in turn.lineage], *turn.sub_agents):
         for guard in state.guards.values():
             # What a granted tool changes is in its session, and a fork has left that out too.
             if guard.started.name == tool.name and not (tool.granted and guard.kind == "finished"):

@@ -1,14 +1,14 @@
-"""One step: take in what is new, ask the model, and log its reply."""
+"""One step: take in what is new, ask the model, log its reply, and judge an answer."""
 
 import time
 from inspect import isawaitable
 
 from msgspec.structs import replace
 
-from treadle.errors import ContextOverflow, LimitReached, MediaRefused
+from treadle.concurrency.callbacks import resolved
+from treadle.errors import ContextOverflow, LimitReached, MediaRefused, ModelError, ToolError
 from treadle.models import Request
-from treadle.runtime.host import resolved
-from treadle.runtime.turn import Turn
+from treadle.runtime.turn.turn import Turn, sender
 from treadle.sessions.fold import SETTLED
 from treadle.types import CallId, File, Image, Part, Reply, Text, ToolResult
 from treadle.types import events as log
@@ -22,7 +22,7 @@ _GO_ON = "Your reply was cut off. Go on from exactly where it stopped."
 async def step(turn: Turn) -> None:
     if news := _news(turn):
         await turn.record(*news)
-    for hook in turn.hooks.before_step:
+    for hook in turn.runtime.hooks.before_step:
         if (work := hook(turn)) is not None and isawaitable(work):
             await work
     began = time.perf_counter()
@@ -46,6 +46,35 @@ async def step(turn: Turn) -> None:
                 f"The answer is still not whole after {most} continuations. "
                 "Raise max_tokens or max_continuations."
             )
+
+
+async def objection(turn: Turn) -> log.Reminded | None:
+    """Why the turn may not end on its last reply."""
+    progress = turn.progress
+    reply = progress.replies[-1].reply
+    if reply.finish_reason == "refusal" and (turn.runtime.output or not progress.text.strip()):
+        said = progress.text.strip() or reply.raw_finish_reason
+        raise ModelError(f"The model refused to answer ({said}). Rephrase the request.")
+    if not progress.text.strip():
+        if progress.reminders.get("empty", 0) >= 2:
+            raise ModelError("The model keeps giving empty replies. Try again, or another model.")
+        return log.Reminded("Your reply was empty. Give your answer, or call a tool.", "empty")
+    if turn.runtime.output:
+        try:
+            turn.runtime.output.read(progress.text)
+            progress.text = turn.runtime.output.bare(progress.text)  # As `on_stop` hooks expect it.
+        except ToolError as error:
+            if progress.reminders.get("output", 0) >= turn.config.max_corrections:
+                raise LimitReached(
+                    f"The model's answer still does not fit the output type: {error} "
+                    "Simplify the type, or raise max_corrections."
+                ) from None
+            problem = f"Your answer does not fit the schema. {error} Answer again, with JSON only."
+            return log.Reminded(problem, "output")
+    for hook in turn.runtime.hooks.on_stop:
+        if reason := await resolved(hook(turn)):
+            return reason if isinstance(reason, log.Reminded) else log.Reminded(reason, "stop")
+    return None
 
 
 def steers(turn: Turn) -> list[log.Event]:
@@ -82,29 +111,25 @@ def _goes_on(turn: Turn, reply: Reply) -> bool:
 
 async def _ask(turn: Turn) -> tuple[Request, Reply]:
     """Make the request, and again if it was refused for something that can be mended."""
-    unseen = not (turn.caller.can_wait or turn.caller.listener or turn.hooks.on_stream)
-    send = turn.sender(turn.model, None if unseen else turn.emit)
+    unseen = not (turn.caller.can_wait or turn.caller.listener or turn.runtime.hooks.on_stream)
+    send = sender(turn, turn.model, None if unseen else turn.emit)
     repairs = 0
     while True:
         if turn.setup is not turn.state.setup:
             await turn.record(log.SettingsChanged(turn.setup))
         request = turn.request()
-        turn.streaming = True
         try:
-            reply = await send(request)
+            return request, await send(request)
         except (ContextOverflow, MediaRefused) as error:
             repairs += 1
             if repairs > _MAX_REPAIRS or not await _mend(turn, error):
                 raise
-        else:
-            turn.streaming = False
-            return request, reply
 
 
 async def _mend(turn: Turn, error: ContextOverflow | MediaRefused) -> bool:
     if isinstance(error, MediaRefused):
         return await _drop_media(turn)
-    for hook in turn.hooks.on_overflow:
+    for hook in turn.runtime.hooks.on_overflow:
         if await resolved(hook(turn, error)):
             return True
     return False

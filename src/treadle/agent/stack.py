@@ -1,46 +1,20 @@
 """Loading and unloading an agent's plugins."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from inspect import iscoroutinefunction
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
-from treadle.concurrency.tasks import AnyLoopLock
+from treadle.concurrency.callbacks import Maybe, notify
 from treadle.errors import ConfigError
-from treadle.runtime.host import Hooks, Host, Maybe, Registrations, notify, resolved, without
-from treadle.tools import ToolRegistry
-
-F = TypeVar("F", bound=Callable[..., object])
-
-
-class PluginObject(Protocol):
-    """It may also have `needs`, the names of the services that must be there before it."""
-
-    def setup(self, host: Host) -> None: ...
-
-
-Plugin = PluginObject | Callable[[Host], None]
-
-
-def plugin(*, needs: Sequence[str]) -> Callable[[F], F]:
-    """Declare the services that a function plugin needs."""
-
-    def declare(function: F) -> F:
-        function.needs = needs  # type: ignore[attr-defined]
-        return function
-
-    return declare
+from treadle.runtime import Host, Plugin
+from treadle.runtime.hooks import Registrations
 
 
 class Stack:
-    def __init__(self, agent: object) -> None:
-        self.shared = Registrations(ToolRegistry(), Hooks(), {"agent": agent}, {})
+    def __init__(self, shared: Registrations) -> None:
+        self.shared = shared
         self._loaded: list[tuple[Plugin, Host]] = []
         self._undisposed: list[Callable[[], Maybe[object]]] = []
-        self._starting = AnyLoopLock()
-
-    @property
-    def plugins(self) -> list[Plugin]:
-        return [plugin for plugin, _ in self._loaded]
 
     def load(self, plugins: Iterable[Plugin]) -> None:
         """Load each plugin once the services that it needs are there: all of them, or none."""
@@ -51,7 +25,7 @@ class Stack:
         except BaseException:
             while len(self._loaded) > before:
                 _, host = self._loaded.pop()
-                host.unregister()
+                host._unregister()
                 self._undisposed += host.disposers  # They may be async, and this is not.
             raise
 
@@ -64,18 +38,8 @@ class Stack:
             if (other, theirs) in self._loaded and set(theirs.needs) & set(host.provides):
                 await self.unload(other)
         self._loaded = [entry for entry in self._loaded if entry[1] is not host]
-        host.unregister()
+        host._unregister()
         await notify(tuple(reversed(host.disposers)))
-
-    async def start(self) -> None:
-        """Run the `on_start` hooks that have not yet succeeded."""
-        hooks = self.shared.hooks
-        if hooks.on_start:
-            async with self._starting:
-                while hooks.on_start:
-                    hook = hooks.on_start[0]
-                    await resolved(hook())
-                    hooks.on_start = without(hooks.on_start, hook)
 
     async def aclose(self) -> None:
         await notify(self.shared.hooks.on_flush)

@@ -5,9 +5,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from treadle.runtime.host import notify
-from treadle.runtime.turn import Turn
-from treadle.sessions.state import CallState
+from treadle.concurrency.callbacks import notify
+from treadle.runtime.calls.checks import Job
 from treadle.tools import Tool
 from treadle.tools.redaction import redacted
 from treadle.tools.results import clip
@@ -15,25 +14,20 @@ from treadle.types import AuditRecord
 from treadle.types.events import Outcome
 
 
-def is_audited(turn: Turn) -> bool:
-    return any(above.hooks.on_audit for above in turn.lineage)
-
-
 async def audit(
-    turn: Turn,
-    call: CallState,
+    job: Job,
     outcome: Outcome | Literal["waiting", "started"],
     reason: str = "",
-    *,
-    arguments: dict[str, Any] | None = None,
     duration: float = 0.0,
 ) -> None:
-    arguments = arguments or (call.started.arguments if call.started else call.call.arguments)
-    shown = arguments and shown_arguments(turn.tool_of(call), arguments)
+    turn, call = job.turn, job.call
+    logged = call.started.arguments if call.started else call.call.arguments
+    arguments = getattr(job, "plain", logged)
+    shown = arguments and shown_arguments(job.tool, arguments)
     reason = clip(reason, 2000)
     for secret in _hidden(arguments, shown) if reason else ():  # An error may quote them.
         reason = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", reason)
-    decisions = [asked.decision for asked in call.requests if asked.asked.binding]
+    decisions = [asked.decision for asked in call.approvals if asked.asked.binding]
     root = turn.lineage[-1]
     stopped_by = root.state.dismissed.get(root.progress.input.id) if outcome == "not_run" else None
     record = AuditRecord(
@@ -51,8 +45,7 @@ async def audit(
         duration=duration,
         settled_by=call.resolved.by if call.resolved else stopped_by or None,
     )
-    listeners = [listener for above in turn.lineage for listener in above.hooks.on_audit]
-    await notify(tuple(dict.fromkeys(listeners)), record)
+    await notify(job.auditors, record)
 
 
 def shown_arguments(tool: Tool | None, arguments: dict[str, Any]) -> dict[str, Any]:

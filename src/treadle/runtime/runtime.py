@@ -1,57 +1,43 @@
 """What all the runs of one agent share."""
 
-import asyncio
-from collections import deque
-from collections.abc import Coroutine, Iterator
-from functools import cached_property, partial
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
-from weakref import WeakValueDictionary
 
-from treadle.errors import ConfigError
+from treadle.concurrency.callbacks import resolved, without
+from treadle.concurrency.tasks import AnyLoopLock
+from treadle.errors import ConfigError, unknown_name
 from treadle.models import Model
 from treadle.models.model import as_model
 from treadle.prompts.render import Rendered, render_instructions
-from treadle.runtime.access import scope_problems
+from treadle.runtime.access import grants, scope_problems
 from treadle.runtime.config import Config
-from treadle.runtime.host import tell
+from treadle.runtime.hooks import Registrations
 from treadle.runtime.output import TypedOutput
-from treadle.runtime.stack import Stack
-from treadle.runtime.turn import Caller
 from treadle.sessions import Store, open_store
-from treadle.sessions.log import Log
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.tools import Tool
-from treadle.types import Event, Principal, SessionId, ToolSpec
-
-
-class OpenSession:
-    """What this process keeps of a session between turns. All of it is a cache."""
-
-    def __init__(self, log: Log) -> None:
-        self.log = log
-        self.memo: dict[Any, Any] = {}
-        self.lock = asyncio.Lock()
-        """Lines local writers up, in order, ahead of the store's claim."""
-        self.holder: asyncio.Task[Any] | None = None
-        self.waker: Caller | None = None
-        """The background writer that is waiting for the claim, if any."""
-        self.senders: dict[str, Caller] = {}
-        """The handles behind the inputs that are to run in the background."""
+from treadle.types import Principal, ToolSpec
+from treadle.types.settings import RunOptions
 
 
 class Delegate(Tool):
     """A tool that is another agent."""
 
-    runtime: "Runtime"
+    @property
+    def runtime(self) -> "Runtime":
+        raise NotImplementedError
 
 
 class Runtime:
-    def __init__(self, config: Config[Any]) -> None:
+    """An agent's config and registrations, and all that is derived from the two."""
+
+    def __init__(self, config: Config[Any, Any], shared: Registrations) -> None:
         self.config = config
+        self.shared = shared
+        self.hooks = shared.hooks
+        self.tools = shared.tools
         self.store = None if config.store is None else open_store(config.store)
-        self.stack = Stack(config)
-        self.hooks = self.stack.shared.hooks
-        self.tools = self.stack.shared.tools
         self.output = None if config.output in (None, str) else TypedOutput(config.output)
         self.instructions: Rendered | None = (
             None
@@ -63,14 +49,11 @@ class Runtime:
         """Those that it was built with, which its scopes must grant. Later ones are just hidden."""
         self.offers: dict[object, tuple[ToolSpec, ...]] = {}
         """Equal offers are one object, which the models layer then encodes once."""
-        self.closing = False
         self.closed = False
         self._models: dict[object, Model] = {}
         self._demanding: tuple[int, list[Tool]] = (-1, [])
         self._checked: set[object] = set()
-        self._open: WeakValueDictionary[object, OpenSession] = WeakValueDictionary()
-        self._recent: deque[OpenSession] = deque(maxlen=64)
-        self._background: set[asyncio.Task[None]] = set()
+        self._starting = AnyLoopLock()
 
     def model(self, chosen: Any = None) -> Model:
         """The agent's model, or the one that a run has chosen."""
@@ -94,12 +77,24 @@ class Runtime:
     def reachable_tool(self, name: str) -> Tool | None:
         return next((tool for tool in self.reachable_tools() if tool.name == name), None)
 
-    def demanding_tools(self) -> list[Tool]:
-        """Those that need something of a run: a principal, or someone to approve them."""
-        if self._demanding[0] != self.tools.version:
-            found = [t for t in self.reachable_tools() if t.approval or t.needs_principal]
-            self._demanding = self.tools.version, found
-        return self._demanding[1]
+    def permits(self, principal: Principal | None, tool: Tool) -> bool:
+        """Whether the run target, the agent's scopes and the principal's all allow a tool."""
+        config = self.config
+        return (
+            (config.allowed_targets is None or tool.target in config.allowed_targets)
+            and (config.scopes is None or grants(tuple(config.scopes), tool))
+            and (principal is None or grants(tuple(principal.scopes), tool))
+        )
+
+    async def start(self) -> None:
+        """Run the `on_start` hooks that have not yet succeeded."""
+        hooks = self.hooks
+        if hooks.on_start:
+            async with self._starting:
+                while hooks.on_start:
+                    hook = hooks.on_start[0]
+                    await resolved(hook())
+                    hooks.on_start = without(hooks.on_start, hook)
 
     def check_open(self) -> None:
         if self.closed:
@@ -119,40 +114,40 @@ class Runtime:
         if len(self._checked) < 1024:
             self._checked.add(key)
 
-    def open(self, store: Store, id: SessionId, *, keep: bool) -> OpenSession:
-        key = (asyncio.get_running_loop(), store, id)
-        if (session := self._open.get(key)) is None:
-            session = self._open[key] = OpenSession(Log(store, id, partial(self._appended, id)))
-        if keep and session not in self._recent:
-            self._recent.append(session)
-        return session
+    def check_tools(self, principal: Principal | None, options: RunOptions, attended: bool) -> None:
+        """Raise for a run that lacks what a tool needs: a principal, or someone to approve it."""
+        if self._demanding[0] != self.tools.version:
+            found = [t for t in self.reachable_tools() if t.approval or t.needs_principal]
+            self._demanding = self.tools.version, found
+        for tool in self._demanding[1]:
+            if tool.needs_principal and not principal:
+                raise ConfigError(
+                    f"The tool {tool.name!r} acts for a user. "
+                    "Pass principal=, or use agent.bind(...)."
+                )
+            if tool.approval and not attended and self.permits(principal, tool):
+                raise ConfigError(
+                    f"The tool {tool.name!r} needs approval, and this run could never get it. "
+                    "Give the run a session, or the agent an approver."
+                )
+        if options.force_tool and self.instructions is not None:  # Or they may bring the tool.
+            usable = [tool.name for tool in self.tools if self.permits(principal, tool)]
+            if options.force_tool not in usable:
+                raise ConfigError(unknown_name("tool to force", options.force_tool, usable))
 
-    def hands_over(self, store: Store) -> bool:
-        """Whether workers run the sessions of a store. They see only the agent's own."""
-        return self.config.dispatcher is not None and store is self.store
+    def check_model(self, chosen: Any, options: RunOptions) -> None:
+        if self.instructions is None:
+            return  # They may bring a model of their own.
+        model = self.model(chosen)
+        if (options.limits.max_cost, self.config.max_cost) != (None, None) and not model.has_price:
+            raise ConfigError(
+                f"max_cost cannot be kept, because {model.name!r} has no known price. "
+                "Give it one: Model(..., pricing=Pricing(input=..., output=...))."
+            )
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._background.add(task)
-        task.add_done_callback(self._background.discard)
-
-    async def aclose(self, grace: float) -> None:
-        self.closing, loop = True, asyncio.get_running_loop()
-        deadline = loop.time() + grace
-        while tasks := [task for task in tuple(self._background) if task.get_loop() is loop]:
-            _, late = await asyncio.wait(tasks, timeout=max(deadline - loop.time(), 0))
-            for task in late:
-                task.cancel()
-            await asyncio.wait(tasks)
-        self.closed = True
-        await self.stack.aclose()
+    async def aclose(self) -> None:
         for model in (*self._models.values(), self.config.model):
             if isinstance(model, Model):
                 await model.aclose()
         if self.store and self.store is not self.config.store:
             await self.store.aclose()
-        self._recent.clear()
-
-    def _appended(self, session: SessionId, event: Event) -> None:
-        if self.hooks.on_event:
-            tell(self.hooks.on_event, session, event)

@@ -1,0 +1,163 @@
+"""The pipeline's checks, in order. Each refuses with a text that the model can act on."""
+
+import asyncio
+import math
+from functools import partial
+
+from treadle.concurrency.callbacks import resolved
+from treadle.concurrency.tasks import runs_here
+from treadle.errors import ConfigError, Forbidden, ToolError, logger, unknown_name
+from treadle.runtime.turn.turn import Turn
+from treadle.sessions import Store
+from treadle.sessions.effects import EffectRecord
+from treadle.sessions.state import CallState
+from treadle.tools import Context, Tool
+from treadle.tools.base import Arguments
+from treadle.types import CallId, Event, OutputDelta
+from treadle.types.data import encodable
+from treadle.types.events import Outcome
+
+
+class Refusal(Exception):
+    def __init__(self, outcome: Outcome, text: str) -> None:
+        super().__init__(text)
+        self.outcome: Outcome = outcome
+
+
+class Job:
+    """One call on its way through the pipeline, in this process."""
+
+    __slots__ = ("arguments", "auditors", "call", "context", "effect", "plain", "tool", "turn")
+    arguments: Arguments
+    """Typed, once `validate` has passed."""
+    plain: Arguments
+    """The same as plain JSON, which is the call's identity."""
+
+    def __init__(self, turn: Turn, call: CallState, tool: Tool | None) -> None:
+        self.turn = turn
+        self.call = call
+        self.tool = tool
+        self.effect = call.started.effect if call.started else ""
+        """The digest of what its tool's `once_per` names."""
+        listeners = [it for above in turn.lineage for it in above.runtime.hooks.on_audit]
+        self.auditors = listeners and list(dict.fromkeys(listeners))
+        self.context: Context = Context(
+            principal=turn.principal,
+            deps=turn.deps,
+            session=turn.log.id,
+            call_id=call.id,
+            idempotency_key=call.started.idempotency_key if call.started else call.id,
+            on_output=partial(_show, turn, call.id, asyncio.get_running_loop()),
+            turn=turn,
+        )
+
+    @property
+    def shared_store(self) -> Store:
+        """Where effects are recorded across sessions, also for a run that has none."""
+        return self.turn.lineage[-1].runtime.counters
+
+    async def record(self, *events: Event, durable: bool = False) -> None:
+        """Log events of this call. A `CallAsked` goes with the first, which saves an append."""
+        asked = self.call.asked
+        if not asked or asked.seq:
+            await self.turn.record(*events, durable=durable)
+            return
+        await self.turn.record(asked, *events, durable=durable)
+        self.call = self.turn.progress.keyed[asked.key]
+
+
+def _show(turn: Turn, call_id: CallId, loop: asyncio.AbstractEventLoop, text: str) -> None:
+    if call_id not in turn.progress.open or loop.is_closed():  # A thread can outlive its call.
+        return
+    if runs_here(loop):
+        turn.emit(OutputDelta(call_id, encodable(text)))
+    else:
+        loop.call_soon_threadsafe(_show, turn, call_id, loop, text)
+
+
+def find(job: Job) -> Tool:
+    if job.tool:
+        return job.tool
+    parse(job)  # A call that broke off may lack even its name, and that is what to report.
+    offered = [tool.name for tool in job.turn.prefix.offered_tools(job.turn.state)]
+    raise Refusal("invalid", unknown_name("tool", job.call.call.name[:200], offered))
+
+
+def scope(job: Job, tool: Tool) -> None:
+    if not job.turn.may_use(tool):
+        raise Refusal("denied", f"You are not allowed to use {tool.name}.")
+
+
+def parse(job: Job) -> Arguments:
+    written = job.call.call
+    if written.cut_off:
+        raise Refusal(
+            "invalid",
+            "This call was cut off before its arguments ended, so it was not run. "
+            "Make it again, shorter or in several parts.",
+        )
+    if written.arguments is None:
+        raise Refusal("invalid", "The arguments of this call could not be read, so it was not run.")
+    return written.arguments
+
+
+def validate(job: Job, tool: Tool) -> None:
+    sent = parse(job)
+    try:
+        job.arguments = tool.validate(sent)
+        job.plain = tool.plain(job.arguments)
+    except ToolError as error:
+        raise Refusal("invalid", str(error)) from None
+    except ConfigError:
+        raise  # The tool itself is unusable, which no other arguments would mend.
+    except Exception as error:  # A user's own validator.
+        logger.exception("Validating the arguments of %s failed", tool.name)
+        raise Refusal("invalid", f"The arguments caused a {type(error).__name__}.") from None
+
+
+async def policy(job: Job, tool: Tool) -> None:
+    for above in job.turn.lineage:
+        for judge in above.runtime.hooks.policy:
+            try:
+                verdict = await resolved(judge(job.turn.principal, tool, job.arguments))
+            except (Forbidden, ToolError) as error:
+                verdict = str(error)
+            except Exception:
+                logger.exception("The policy %r failed, so it denies %s", judge, tool.name)
+                verdict = False
+            if verdict is not True:
+                why = f": {verdict}" if isinstance(verdict, str) and verdict else "."
+                raise Refusal("denied", f"A policy denies this call{why}")
+
+
+async def wants_approval(job: Job, tool: Tool) -> str:
+    """Why the tool wants this call approved, or nothing."""
+    try:
+        needed = await tool.needs_approval(job.arguments, job.context)
+    except Exception:
+        logger.exception("The approval test of %s failed, so a person is asked", tool.name)
+        needed = True
+    return f"{tool.name} needs approval." if needed else ""
+
+
+async def name_effect(job: Job, tool: Tool) -> None:
+    try:
+        name = await tool.effect_name(job.arguments, job.context)
+    except Exception:
+        logger.exception("The once_per function of %s failed, so its call is denied", tool.name)
+        raise Refusal("denied", "It cannot be told whether this call is a repeat.") from None
+    job.effect = EffectRecord.digest(tool.name, name)
+
+
+async def rate_limit(job: Job, tool: Tool) -> None:
+    if job.call.approvals or job.call.started:
+        return  # It was counted on its first way through.
+    for above in job.turn.lineage:
+        for limit in above.config.rate_limits:
+            if not limit.covers(tool):
+                continue
+            who = job.turn.principal and job.turn.principal.id
+            key = repr((above.config.name, who, limit.scope, limit.calls, float(limit.seconds)))
+            counters = above.runtime.store or job.shared_store
+            if wait := await counters.take(key, limit.calls, limit.seconds):
+                raise Refusal("rate_limited", f"Rate limit reached. Wait {math.ceil(wait)} s.")

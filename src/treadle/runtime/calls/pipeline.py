@@ -1,0 +1,250 @@
+"""The steps that every call takes, in order.
+
+find → scope → parse → validate → policy → repeats → rate limit → approval → audit, log start →
+run (with time-out) → redact, cap → audit, log result
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+from treadle.concurrency.deadline import Deadline
+from treadle.concurrency.tasks import LoopTask
+from treadle.concurrency.threads import without_caller
+from treadle.errors import OutcomeUnknown, SessionBusy, StoreError, ToolError, logger
+from treadle.runtime.calls import approvals, checks
+from treadle.runtime.calls.audit import audit
+from treadle.runtime.calls.checks import Job, Refusal
+from treadle.runtime.calls.finish import finish
+from treadle.runtime.calls.recovery import CRASH, cut_short, hand_in_late, recover
+from treadle.runtime.calls.repeats import find_repeats, is_mistake
+from treadle.runtime.config import DEFAULT_TOOL_TIMEOUT
+from treadle.runtime.hooks import Call
+from treadle.runtime.runtime import Delegate
+from treadle.runtime.turn.turn import Turn
+from treadle.sessions.effects import EffectRecord
+from treadle.sessions.state import CallState
+from treadle.tools.base import Parked, Tool
+from treadle.tools.plain import jsonable
+from treadle.types import ApprovalAsked, CallAsked, CallFinished, CallId, CallStarted, ToolCall
+from treadle.types.ids import new_id
+
+
+class Pipeline:
+    """Runs one turn's calls, and knows which of them this process has in flight."""
+
+    def __init__(self, turn: Turn) -> None:
+        self.turn = turn
+        self.task: LoopTask | None = None
+        """The task of the turn's driver."""
+        self._entered: dict[CallId, Job] = {}
+        """The calls whose body has begun here, and which have no result yet."""
+        self._unentered: set[CallId] = set()
+        """Those that are being logged as started, whose body has not begun."""
+        turn.pipeline = self
+
+    async def run_asked(self) -> None:
+        """Run the calls of the last reply or of the input, in order. Raise `Parked` to wait."""
+        progress = self.turn.progress
+        while progress.calls and not progress.stop:
+            waiting = [self._job(call) for call in progress.calls.values() if not call.finished]
+            group = waiting if len(waiting) == 1 else self._side_by_side(waiting)
+            asks = [await self._advance(group[0])] if len(group) == 1 else await self._all(group)
+            if not progress.calls or progress.stop or all(job.call.finished for job in group):
+                continue
+            asks += [await _look_ahead(job) for job in waiting if job not in group]
+            await approvals.ask(self.turn, [ask for ask in asks if ask])
+            if all(progress.waits_for(job.call.awaiting) for job in group if not job.call.finished):
+                raise Parked(tuple(progress.pending))
+
+    async def make(
+        self, tool: Tool | str, arguments: dict[str, Any], key: str, parent: CallId | None
+    ) -> CallFinished:
+        """Run a call that code asks for, or give its logged result. See `Turn.call`."""
+        progress = self.turn.progress
+        if not (call := progress.keyed.get(key)):
+            written = ToolCall(
+                "", tool if isinstance(tool, str) else tool.name, jsonable(arguments)
+            )
+            asked = CallAsked(CallId(f"call_{new_id()}"), written, key, parent)
+            call = CallState(asked.call_id, written, asked=asked)
+        while not call.finished:
+            if progress.stop:
+                raise asyncio.CancelledError
+            job = self._job(call, None if isinstance(tool, str) else tool)
+            ask = await self._advance(job)
+            if not (call := job.call).finished:
+                await approvals.ask(self.turn, [ask] if ask else [])
+                if progress.waits_for(call.awaiting):
+                    raise Parked(
+                        tuple(progress.approvals[id].asked.request for id in call.awaiting)
+                    )
+        return call.finished
+
+    async def close(self, why: str, parent: CallId | None = None) -> None:
+        """Give each open call a true result and run none: all, or those that `parent` made."""
+        for call in list(self.turn.progress.open.values()):
+            if (call.asked and call.asked.parent) != parent or call.finished:
+                continue
+            await self.close(why, call.id)
+            job = self._entered.get(call.id) or self._job(call)
+            if not call.started and approvals.has_expired(call):
+                await finish(job, "expired", approvals.EXPIRED)
+            elif not call.started or call.id in self._unentered:
+                await finish(job, "not_run", f"This call was not run: {why}.")
+            else:
+                await cut_short(job, why if call.id in self._entered or call.parked else CRASH)
+
+    def _job(self, call: CallState, tool: Tool | None = None) -> Job:
+        return Job(self.turn, call, tool or self.turn.find(call.call.name))
+
+    async def _advance(self, job: Job) -> ApprovalAsked | None:
+        """Take a call as far as it can go. Return the request that it needs next, if any."""
+        call = job.call
+        if call.awaiting and self.turn.progress.waits_for(call.awaiting):
+            return None
+        if call.started and await recover(job):
+            return None
+        try:
+            tool = checks.find(job)
+            ask = await _admit(job, tool)
+        except Refusal as refusal:
+            if call.started:
+                await self.close("its caller may not go on", call.id)
+                await cut_short(job, f"it may not go on ({refusal})")
+            else:
+                await finish(job, refusal.outcome, str(refusal))
+            return None
+        if not ask:
+            await self._run(job, tool)
+        elif call.asked and not call.asked.seq:
+            await job.record()
+        return ask
+
+    async def _run(self, job: Job, tool: Tool) -> None:
+        turn, id, context = self.turn, job.call.id, job.context
+        if not job.call.started:
+            self._unentered.add(id)
+        if job.auditors:
+            await audit(job, "started")
+        key = None if context.idempotency_key == id else context.idempotency_key
+        started = CallStarted(id, tool.name, job.plain, key, tool.read_only, job.effect)
+        await job.record(started, durable=not tool.read_only)
+        if turn.progress.stop:
+            return
+        body: Callable[[], Awaitable[Any]] = partial(tool.execute, job.arguments, context)
+        for hook in reversed(turn.runtime.hooks.around_call):
+            body = partial(hook, Call(tool, job.arguments, context), body)
+        seconds = turn.config.tool_timeout if tool.timeout is None else tool.timeout
+        if seconds not in (None, math.inf) and (tool.timeout or seconds != DEFAULT_TOOL_TIMEOUT):
+            body = partial(without_caller, body)  # A chosen time-out must free `run_sync` too.
+        deadline = Deadline(asyncio.get_running_loop(), math.inf if seconds is None else seconds)
+        self._unentered.discard(id)
+        self._entered[id], began = job, time.perf_counter()
+        value, failure = None, None
+        try:
+            with deadline:
+                value = await body()
+        except Parked as parked:
+            return await approvals.park(job, tool, parked.requests)
+        except (Exception, asyncio.CancelledError) as error:
+            # A tool's clean-up may turn a cancel into another error, or leak a cancel of its own.
+            if self._is_cancelled:
+                raise asyncio.CancelledError from error
+            if isinstance(error, StoreError) and isinstance(tool, Delegate):
+                raise  # A sub-agent that cannot write its log is in an unknown state.
+            failure = error
+        duration = time.perf_counter() - began
+        if turn.progress.keyed:
+            await self.close("its caller has ended", id)
+        if failure and deadline.expired:
+            await cut_short(job, f"it timed out after {seconds} s", duration=duration)
+        elif failure:
+            await _fail(job, tool, failure, duration)
+        else:
+            await _succeed(job, tool, value, duration)
+        del self._entered[id]
+        if self._is_cancelled:  # The tool swallowed a cancel, and finished.
+            raise asyncio.CancelledError
+
+    @property
+    def _is_cancelled(self) -> bool:
+        """Whether the task that awaits the driver has been cancelled, even if a tool hid that."""
+        return bool(self.task and self.task.awaiter_is_cancelled)
+
+    def _side_by_side(self, jobs: list[Job]) -> list[Job]:
+        """The first call, with those after it that may run at the same time."""
+        if self.turn.config.parallel_tools:
+            # What a crash cut short comes first, since the others may be repeats of it.
+            return [job for job in jobs if job.call.started and not job.call.awaiting] or jobs
+        return list(takewhile(lambda job: job.tool and job.tool.read_only, jobs)) or jobs[:1]
+
+    async def _all(self, jobs: list[Job]) -> list[ApprovalAsked | None]:
+        # With return_exceptions, none of them outlives this, whichever fails or is cancelled.
+        asks = []
+        for done in await asyncio.gather(*map(self._advance, jobs), return_exceptions=True):
+            if isinstance(done, BaseException):
+                raise done
+            asks.append(done)
+        return asks
+
+
+async def _admit(job: Job, tool: Tool, *, only_if_gated: bool = False) -> ApprovalAsked | None:
+    """Every check before a call may start. It passes, needs a request, or raises `Refusal`."""
+    checks.scope(job, tool)  # Ahead of validation, whose corrections would describe the tool.
+    checks.validate(job, tool)
+    await checks.policy(job, tool)
+    reason, record = await checks.wants_approval(job, tool), None
+    if tool.once_per:
+        await checks.name_effect(job, tool)
+        record = EffectRecord(job.shared_store, job.effect)
+    repeats = find_repeats(job, tool, await record.calls() if record else [])
+    if reason or repeats.calls or not only_if_gated:
+        await checks.rate_limit(job, tool)
+    while True:
+        if (reason or repeats.calls or job.call.approvals) and (
+            ask := approvals.gate(job, tool, repeats.reason or reason, repeats.calls)
+        ):
+            if job.auditors:
+                await audit(job, "waiting", ask.request.reason)
+            return ask
+        if repeats.key and not job.call.started:
+            job.context.idempotency_key = repeats.key
+        if only_if_gated or not record or await record.add(job.call.id):
+            return None
+        repeats = find_repeats(job, tool, await record.calls())  # Another call got there first.
+
+
+async def _look_ahead(job: Job) -> ApprovalAsked | None:
+    """The request that a later call will need, so that all are asked together."""
+    if job.call.approvals or job.call.started:
+        return None
+    try:
+        return await _admit(job, checks.find(job), only_if_gated=True)
+    except Refusal:
+        return None  # It is judged again when its turn comes.
+
+
+async def _succeed(job: Job, tool: Tool, value: Any, duration: float) -> None:
+    try:
+        await finish(job, "ok", value, duration=duration)
+    except SessionBusy:
+        await hand_in_late(job, tool, value)
+        raise
+
+
+async def _fail(job: Job, tool: Tool, error: BaseException, duration: float) -> None:
+    """Of all errors, only a plain `ToolError` says what came of a side effect."""
+    text = str(error) if isinstance(error, ToolError) else ""
+    if isinstance(error, ToolError) and not isinstance(error, OutcomeUnknown):
+        return await finish(job, error.outcome, text, duration=duration)
+    if not isinstance(error, ToolError):
+        logger.error("The tool %s failed", tool.name, exc_info=error)
+    text = text or f"The tool failed with {type(error).__name__}."  # Its text may hold secrets.
+    if tool.read_only and (not isinstance(error, OutcomeUnknown) or is_mistake(error)):
+        return await finish(job, "error", text, duration=duration)
+    await cut_short(job, text.rstrip("."), error=error, duration=duration)

@@ -1,0 +1,1 @@
+"""Who runs a session's turns, and how input reaches them."""

@@ -1,0 +1,318 @@
+"""Where a handle's turns run: in this process, inside a parent's turn, or on a worker."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import aclosing, suppress
+from functools import partial
+from typing import Literal
+from weakref import WeakValueDictionary
+
+from treadle.concurrency.callbacks import tell
+from treadle.concurrency.tasks import uninterrupted
+from treadle.errors import ConfigError, SessionBusy, TreadleError
+from treadle.runtime.runtime import Runtime
+from treadle.runtime.session.writer import Background, OpenSession, Writer
+from treadle.runtime.turn.loop import Driver
+from treadle.runtime.turn.turn import Caller
+from treadle.sessions import SessionState, Store
+from treadle.sessions.follow import follow
+from treadle.sessions.log import Log
+from treadle.types import AgentId, SessionId, ToolCall
+from treadle.types import events as log
+from treadle.types.data import encodable
+from treadle.types.live import Listener
+from treadle.types.settings import RunOptions
+
+
+class Sessions:
+    """The sessions that one agent has open in this process."""
+
+    def __init__(self, runtime: Runtime, driver: Driver) -> None:
+        self.runtime = runtime
+        self.driver = driver
+        self.background = Background()
+        self._open: WeakValueDictionary[object, OpenSession] = WeakValueDictionary()
+        self._recent: deque[OpenSession] = deque(maxlen=64)
+
+    def runner(self, store: Store, id: SessionId, caller: Caller) -> "Runner":
+        if caller.parent:
+            return _ChildRunner(self, store, id, caller)
+        # Workers see only the agent's own store.
+        handed_over = self.runtime.config.dispatcher and store is self.runtime.store
+        return (_DispatchingRunner if handed_over else Runner)(self, store, id, caller)
+
+    def open(self, store: Store, id: SessionId) -> OpenSession:
+        key = (asyncio.get_running_loop(), store, id)
+        if (session := self._open.get(key)) is None:
+            own = Log(store, id, partial(self._appended, id))
+            session = self._open[key] = OpenSession(self.runtime, self.driver, self.background, own)
+        if store is self.runtime.store and session not in self._recent:
+            self._recent.append(session)
+        return session
+
+    def forget(self) -> None:
+        self._recent.clear()
+
+    def _appended(self, session: SessionId, event: log.Event) -> None:
+        if listeners := self.runtime.hooks.on_event:
+            tell(listeners, session, event)
+
+
+class Runner:
+    """Runs turns in this process. Each method that runs one gives the error that ended it."""
+
+    def __init__(self, sessions: Sessions, store: Store, id: SessionId, caller: Caller) -> None:
+        self.sessions = sessions
+        self.runtime = sessions.runtime
+        self.store = store
+        self.id = id
+        self.caller = caller
+        self.opened: OpenSession | None = None
+        """What `open` gave last, which stays cached for as long as its handle lives."""
+
+    def open(self) -> OpenSession:
+        self.opened = self.sessions.open(self.store, self.id)
+        return self.opened
+
+    def writer(self, caller: Caller) -> Writer:
+        return Writer(self.open(), caller, wakes=caller.can_wait and not caller.should_yield)
+
+    def deps_source(self, deps: object) -> Literal["", "run", "agent"]:
+        return "run" if deps is not None else "" if self.runtime.config.deps is None else "agent"
+
+    async def ready(self, caller: Caller) -> None:
+        self.runtime.check_open()
+        await self.runtime.start()
+        self.runtime.check_scopes(caller.principal)
+
+    def check_message(self, options: RunOptions, caller: Caller) -> None:
+        """Raise for a message that could not be answered, before it is logged."""
+        attended = bool(caller.can_wait or caller.approver or caller.parent)
+        self.runtime.check_tools(caller.principal, options, attended)
+        if self.runtime.config.model or not caller.parent:  # Or it has its parent's.
+            self.runtime.check_model(caller.model, options)
+
+    async def append_if(self, decide: Callable[[SessionState], Sequence[log.Event]]) -> None:
+        session = self.open()
+        await session.log.refresh()
+        await session.log.append_if(lambda _: decide(session.check_access(self.caller)))
+
+    def queueing(self, queued: log.InputQueued, state: SessionState) -> list[log.Event]:
+        """The events that put an input into the log, or that say it has come again."""
+        if known := state.inputs.get(queued.id):
+            if known.message != queued.message or not self._same_call(known.call, queued.call):
+                raise ConfigError(f"The id {queued.id!r} names another input. Give a new one.")
+            goes_on = state.resend_goes_on(queued.id) and known.agent == queued.agent
+            return [log.InputResent(queued.id)] if goes_on else []
+        if state.started:
+            return [queued]
+        owner = queued.principal.id if queued.principal else None
+        parent = self.caller.parent.session if self.caller.parent else None
+        return [log.SessionStarted(AgentId(queued.agent), owner, parent), queued]
+
+    def lend(self, input_id: str) -> None:
+        """Let a background writer use this handle's `deps` and approver for an input."""
+        self.open().senders[input_id] = self.caller
+
+    async def wake(self, caller: Caller) -> None:
+        """Have whatever can go on do so, and do not wait for it."""
+        session = self.open()
+        if session.log.state.idle:
+            return
+        ahead = session.log.state.next_input
+        lends = caller.deps is not None and ahead.principal == caller.principal
+        if lends and session.lacks_deps(ahead, None):  # Its sender's process may have ended.
+            session.senders.setdefault(ahead.id, caller)
+        session.wake()
+
+    async def run(self, queued: log.InputQueued, caller: Caller) -> Exception | None:
+        """Join the log only when the way is clear, holding the claim.
+
+        So no one else answers this input, this call runs no one else's, and `SessionBusy` leaves
+        no trace.
+        """
+        session, writer, since = self.open(), self.writer(caller), time.monotonic()
+
+        def if_clear(state: SessionState) -> list[log.Event]:
+            events = self.queueing(queued, session.check_access(caller))
+            granted = state.decided and state.turn and not state.turn.undecided
+            clear = state.knows(queued.id) or not (state.queue or state.resent or granted)
+            return events if clear else []
+
+        while True:
+            async with writer.holding(since) as state:
+                resent = state.knows(queued.id)
+                try:
+                    await writer.log.append_if(if_clear, durable=False)
+                    # What `send` has queued runs in the background, whoever else waits for it.
+                    sent = resent and queued.id in state.queue and not caller.parent
+                    if state.knows(queued.id) and (state.idle or not sent):
+                        await writer.answer(queued.id, revive=resent)
+                        return writer.error
+                except asyncio.CancelledError:
+                    if not resent:
+                        await uninterrupted(self._take_back(queued.id))
+                    raise
+                if state.idle:  # This message withdraws the request that the queue stands behind.
+                    await writer.log.append([log.CancelAsked(by=name_of(caller))])
+            if time.monotonic() - since > self.runtime.config.busy_timeout:
+                raise session.busy()
+            await self.wake(caller)
+            await asyncio.sleep(0.02)
+
+    async def go_on(self, input_id: str) -> Exception | None:
+        """Carry on an input's turn after a decision."""
+        writer = self.writer(self.caller)
+        self.open().senders.pop(input_id, None)  # This handle's `deps` hold from here on.
+        async with writer.holding():
+            await writer.answer(input_id, revive=True)
+        return writer.error
+
+    async def resume(self, caller: Caller) -> Exception | None:
+        writer = self.writer(caller)
+        async with writer.holding():
+            await writer.reopen_failed_turn()
+            await writer.drain(revive=True, heard=True)
+        return writer.error
+
+    async def watch(self, input_id: str | None, listener: Listener | None = None) -> None:
+        """Wait while another writer runs an input's turn or, with none, all that there is."""
+        own = self.open().log
+        after = own.state.seq
+        await self.wake(self.caller)
+        await _watch(own, after, input_id, listener, self.runtime.config.busy_timeout)
+
+    async def _take_back(self, input_id: str) -> None:
+        """A run whose caller has gone must not start, or go on, in the background."""
+
+        def if_open(state: SessionState) -> list[log.Event]:
+            turn = state.turn
+            running = turn and turn.input.id == input_id and not (turn.stop or turn.paused)
+            return [log.CancelAsked(input_id)] if running or input_id in state.queue else []
+
+        with suppress(TreadleError):
+            await self.append_if(if_open)
+
+    def _same_call(self, known: ToolCall | None, call: ToolCall | None) -> bool:
+        if known == call or not (known and call) or known.name != call.name:
+            return known == call
+        with suppress(Exception):  # Invalid arguments are the same only to the letter.
+            if tool := self.runtime.tools.get(call.name):
+                first, second = (tool.validate(it.arguments or {}) for it in (known, call))
+                return tool.plain(first) == tool.plain(second)
+        return False
+
+
+class _ChildRunner(Runner):
+    """A sub-agent runs only within its parent's turn, wherever that is, and with its `deps`."""
+
+    def writer(self, caller: Caller) -> Writer:
+        return Writer(self.open(), caller)
+
+    def deps_source(self, deps: object) -> Literal[""]:
+        return ""
+
+    async def wake(self, caller: Caller) -> None:
+        pass
+
+
+class _DispatchingRunner(Runner):
+    """Workers run the turns, with the agent's own `deps` and model. This only waits for them."""
+
+    def writer(self, caller: Caller) -> Writer:
+        return Writer(self.open(), caller)
+
+    def deps_source(self, deps: object) -> Literal[""]:
+        return ""
+
+    def lend(self, input_id: str) -> None:
+        pass
+
+    async def ready(self, caller: Caller) -> None:
+        if caller.model or caller.deps is not None:
+            raise ConfigError(
+                "Workers cannot see a run's `model` or `deps`. Set them on the agent."
+            )
+        await super().ready(caller)
+
+    async def wake(self, caller: Caller) -> None:
+        config = self.runtime.config
+        if config.dispatcher and not self.open().log.state.idle:
+            await config.dispatcher.dispatch(AgentId(config.name), self.id)
+
+    async def run(self, queued: log.InputQueued, caller: Caller) -> None:
+        resent = (await self.open().log.refresh()).knows(queued.id)
+        try:
+            await self.append_if(partial(self.queueing, queued))
+            await self.watch(queued.id, caller.listener)
+        except asyncio.CancelledError:
+            if not resent:
+                await uninterrupted(self._take_back(queued.id))
+            raise
+
+    async def go_on(self, input_id: str) -> None:
+        await self.watch(input_id)
+
+    async def resume(self, caller: Caller) -> None:
+        if not self.open().log.state.turn:
+            writer = self.writer(caller)
+            async with writer.holding():
+                await writer.reopen_failed_turn()
+        await self.watch(None, caller.listener)
+
+    async def _take_back(self, input_id: str) -> None:
+        await super()._take_back(input_id)
+        with suppress(TreadleError):
+            await self.wake(self.caller)
+
+
+def name_of(caller: Caller, given: str | None = None) -> str:
+    """Who is logged as having decided, cancelled or resolved something."""
+    return encodable(given) if given else caller.principal.id if caller.principal else "program"
+
+
+async def _watch(
+    own: Log, after: int, input_id: str | None, listener: Listener | None, patience: float
+) -> None:
+    """Wait for a turn, and give up once nobody has held its session or added to it for a while."""
+    if _has_stopped(own.state, input_id, after):
+        return
+    watching = asyncio.create_task(_until_stopped(own, after, input_id, listener))
+    try:
+        while not (await asyncio.wait([watching], timeout=max(patience, 0.1)))[0]:
+            before, after = after, (await own.refresh()).seq
+            if after == before and (claim := await own.store.claim(own.id)):
+                await own.store.release(claim)
+                raise SessionBusy(
+                    f"Nobody has run session {own.id!r} for {patience} s. Its input is saved. "
+                    "Resume it or, with a dispatcher, check that `treadle worker` has this store."
+                )
+        watching.result()
+    finally:
+        watching.cancel()
+
+
+async def _until_stopped(
+    own: Log, after: int, input_id: str | None, listener: Listener | None
+) -> None:
+    """Follow the log until an input's turn has ended, or nothing can go on."""
+    turn = own.state.turn_of.get(input_id or "")
+    begun = input_id is None or (turn is not None and turn.seq <= after)
+    async with aclosing(follow(own.store, own.id, after)) as events:
+        async for event in events:
+            if isinstance(event, log.TurnStarted | log.InputTaken):
+                begun = begun or event.input_id == input_id
+            if listener and begun:
+                listener(event)
+            if isinstance(event, log.TurnEnded | log.TurnPaused):
+                await own.refresh()
+                if _has_stopped(own.state, input_id, event.seq):
+                    return
+
+
+def _has_stopped(state: SessionState, input_id: str | None, by: int) -> bool:
+    if (turn := state.turn_of.get(input_id or "")) and turn.ended and not turn.resent:
+        return turn.ended.seq <= by
+    return state.idle and state.stopped_at <= by

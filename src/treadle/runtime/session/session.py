@@ -1,0 +1,367 @@
+"""A handle on one conversation. It holds no state of its own, so any process may have one."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
+from typing import Any, Generic, Unpack
+
+from msgspec.structs import replace
+
+from treadle import errors
+from treadle.errors import ConfigError, Forbidden, StoreError, TreadleError, logger
+from treadle.prompts.messages import Prompt, user_message
+from treadle.runtime.calls import approvals
+from treadle.runtime.config import Deps, Options, Output, RunArguments, checked, logged_options
+from treadle.runtime.output import TypedOutput
+from treadle.runtime.session.resolving import resolve
+from treadle.runtime.session.runners import Runner, name_of
+from treadle.runtime.session.stream import RunStream
+from treadle.runtime.turn.turn import Caller, Turn, read_instructions
+from treadle.sessions import SessionState, fork_session
+from treadle.sessions.follow import follow
+from treadle.sessions.state import TurnState
+from treadle.tools.plain import jsonable
+from treadle.tools.results import to_content
+from treadle.types import CallId, LiveEvent, Message, Result, SessionId, Step, ToolCall
+from treadle.types import events as log
+from treadle.types.data import encodable
+from treadle.types.ids import new_id
+from treadle.types.live import Listener
+from treadle.types.result import Status
+
+
+class Session(Generic[Output, Deps]):
+    """A conversation in a store. Get one with `agent.session(id)`."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.id = runner.id
+        self.store = runner.store
+        self.principal = runner.caller.principal
+        self._runner = runner
+        self._caller = runner.caller
+
+    def __repr__(self) -> str:
+        return f"Session({self.id!r})"
+
+    async def run(self, prompt: Prompt, **options: Unpack[RunArguments[Deps]]) -> Result[Output]:
+        """Answer a message, after the turns that are ahead of it."""
+        return await self._run(self._input(options, user_message(prompt)), options)
+
+    def stream(
+        self, prompt: Prompt | None = None, **options: Unpack[RunArguments[Deps]]
+    ) -> RunStream[Output]:
+        """`run` with its events or, with no prompt, `resume` with its events."""
+        if prompt is None:
+            resume = partial(self._resume, options)
+            return RunStream(resume, partial(self._so_far, None, "cancelled"))
+        queued = self._input(options, user_message(prompt))
+        run = partial(self._run, queued, options)
+        return RunStream(run, partial(self._so_far, queued.id, "cancelled"))
+
+    async def call(
+        self,
+        tool: str,
+        arguments: dict[str, Any] | None = None,
+        **options: Unpack[RunArguments[Deps]],
+    ) -> Result[Any]:
+        """Run one tool through the pipeline, with no model. Its outcome is in `result.calls`."""
+        call = ToolCall("", encodable(tool), jsonable(arguments or {}))
+        return await self._run(self._input(options, None, call), options)
+
+    async def send(self, prompt: Prompt, **options: Unpack[Options]) -> str:
+        """Queue a message for the next turn, which runs in the background. Returns its id."""
+        return await self._send(self._input(options, user_message(prompt)))
+
+    async def steer(self, prompt: Prompt, **options: Unpack[Options]) -> str:
+        """Like `send`, but a running turn takes the message at its next step."""
+        return await self._send(self._input(options, user_message(prompt), steer=True))
+
+    async def cancel(self) -> None:
+        """Stop the turn that is running, waiting or about to start. Later messages still run."""
+        asked = log.CancelAsked(by=name_of(self._caller))
+        await self._runner.append_if(lambda state: [asked] if state.turn or not state.idle else [])
+        await self._runner.wake(self._caller)
+
+    async def approve(self, id: str, *, by: str | None = None) -> Result[Output]:
+        """Approve a request, carry its turn on, and return the turn's result."""
+        return await self._go_on_after(id, approved=True, by=by)
+
+    async def reject(self, id: str, reason: str = "", *, by: str | None = None) -> Result[Output]:
+        """Reject a request, and carry its turn on. The model is told the `reason`."""
+        return await self._go_on_after(id, approved=False, by=by, reason=reason)
+
+    async def answer(self, id: str, result: Any) -> Result[Output]:
+        """Hand in the result of a tool that the client runs, and carry the turn on."""
+        return await self._go_on_after(id, approved=True, answer="" if result is None else result)
+
+    async def decide(
+        self,
+        id: str,
+        approved: bool,
+        *,
+        by: str | None = None,
+        reason: str = "",
+        answer: Any = None,
+        go_on: bool = False,
+    ) -> None:
+        """Record a decision or, for a tool that the client runs, its `answer`.
+
+        The turn goes on at the next `resume` or, if `go_on`, in the background.
+        """
+        if not isinstance(approved, bool):
+            raise ConfigError(f"A decision is True or False, not {approved!r}.")
+        content = None if answer is None else to_content(answer)
+        id, reason = checked("id", id, str), encodable(checked("reason", reason or "", str))
+        decided = log.ApprovalDecided(id, approved, name_of(self._caller, by), reason, content)
+        runner = self._runner
+
+        def if_open(state: SessionState) -> list[log.ApprovalDecided]:
+            events, asked = approvals.decision(decided, state), state.turns[-1].input
+            # A decision that is only recorded is carried out by the agent, with its own `deps`.
+            if go_on or asked.deps == "run":
+                runner.open().check_deps(asked, self._caller)
+            asker = asked.principal if asked.options.needs_another_approver else None
+            if approved and not content and asker and (self.principal or by == asker.id):
+                raise Forbidden("This caller cannot approve their own call.")
+            return events
+
+        await runner.append_if(if_open)
+        if go_on:
+            if turn := runner.open().log.state.turn:
+                runner.lend(turn.input.id)
+            await runner.wake(self._caller)
+
+    async def resolve(self, call_id: str, result: Any, *, by: str | None = None) -> None:
+        """Say what came of a call whose outcome is open: its result, or `NOT_DONE`.
+
+        The model hears at its next step.
+        """
+        await self._writable()
+        runner, by = self._runner, name_of(self._caller, by)
+        await resolve(runner.runtime, runner.open().log, CallId(call_id), result, by)
+
+    async def resume(self) -> Result[Output]:
+        """Carry on a turn that crashed, failed or was decided, and then whatever is queued."""
+        return await self._resume({})
+
+    def resume_later(self) -> None:
+        """`resume` in the background."""
+
+        async def resume() -> None:
+            try:
+                with suppress(errors.ModelError, errors.LimitReached):  # The log has these.
+                    await self.resume()
+            except Exception:
+                logger.exception("Session %s could not be resumed", self.id)
+
+        self._runner.sessions.background.spawn(resume())
+
+    async def wait(self) -> Result[Output]:
+        """Wait until nothing runs and nothing is queued, and return the last turn's result."""
+        await self.state()
+        self._runner.open().refuse_own_turn()
+        await self._runner.watch(None)
+        return self._result(None, None)
+
+    async def state(self) -> SessionState:
+        """The folded log. It is shared and live, so do not change it."""
+        session = self._runner.open()
+        await session.log.refresh()
+        return session.check_access(self._caller, write=False)
+
+    async def pending(self) -> list[log.Pending]:
+        """The requests that wait for someone."""
+        return (await self.state()).pending
+
+    async def events(self, after: int = 0) -> list[log.Event]:
+        """The logged events whose number is above `after`."""
+        events = await self.store.read(self.id, after)
+        await self.state()  # Afterwards, in case someone else has begun the session meanwhile.
+        return events
+
+    async def follow(self, after: int = 0) -> AsyncGenerator[log.Event | LiveEvent, None]:
+        """The log past `after`, then the partial reply, then events as they come, without end."""
+        state = await self.state()
+        begun = state.started
+        async with aclosing(follow(self.store, self.id, min(after, state.seq))) as events:
+            async for event in events:
+                begun = begun or (await self.state()).started
+                yield event
+
+    async def fork(
+        self, turns: int | None = None, *, id: str | None = None
+    ) -> "Session[Output, Deps]":
+        """A copy of the first `turns` turns, or of all. `fork(-1)` leaves out the last one."""
+        await self._writable()
+        copy = await fork_session(self.store, self.id, turns=turns, id=id)
+        return Session(self._runner.sessions.runner(self.store, copy, self._caller))
+
+    async def work(self, should_yield: Callable[[], bool] | None = None) -> bool:
+        """For workers: do all that there is to do. `False` if it yielded between two steps."""
+        await self._runner.ready(self._caller)
+        writer = self._runner.writer(replace(self._caller, should_yield=should_yield))
+        async with writer.holding() as state:
+            await writer.drain(revive=True, heard=not should_yield)
+        return state.idle
+
+    async def give_up(self, input_id: str, error: TreadleError) -> None:
+        """For workers: if this input is still the one to answer, end its turn as failed."""
+        writer = self._runner.writer(self._caller)
+        async with writer.holding():
+            await writer.give_up(input_id, error)
+
+    @asynccontextmanager
+    async def hold(self) -> AsyncIterator[Turn]:
+        """For plugins: be the writer between turns, to record a `Compacted`, say."""
+        await self._runner.ready(self._caller)
+        writer = self._runner.writer(self._caller)
+        async with writer.holding() as state:
+            if not state.turns:
+                raise StoreError(f"Session {self.id!r} has had no turn yet.")
+            turn = writer.take_up(state.turns[-1].input).turn
+            await read_instructions(turn)
+            yield turn
+
+    async def note(self, decide: Callable[[SessionState], Sequence[log.PluginEvent]]) -> None:
+        """For plugins: log what `decide` gives for the very state that those events will follow.
+
+        It takes no claim, so it works while a turn runs anywhere.
+        """
+        await self._runner.append_if(decide)
+
+    async def _writable(self) -> SessionState:
+        await self.state()
+        return self._runner.open().check_access(self._caller)
+
+    def _input(
+        self,
+        options: Options,
+        message: Message | None,
+        call: ToolCall | None = None,
+        steer: bool = False,
+    ) -> log.InputQueued:
+        logged, agent = logged_options(options), self._runner.runtime.config.name
+        id = encodable(checked("id", options.get("id"), str | None) or new_id())
+        deps = self._runner.deps_source(options.get("deps", self._caller.deps))
+        return log.InputQueued(message, call, steer, self.principal, logged, agent, deps, id=id)
+
+    def _calling(self, given: RunArguments[Any], listener: Listener | None) -> Caller:
+        caller = replace(self._caller, model=given.get("model"))
+        caller.listener = listener or caller.listener
+        caller.deps = given.get("deps", caller.deps)
+        return caller
+
+    async def _send(self, queued: log.InputQueued) -> str:
+        runner = self._runner
+        await runner.ready(self._caller)
+        runner.check_message(queued.options, self._caller)
+
+        def queueing(state: SessionState) -> list[log.Event]:
+            if events := runner.queueing(queued, state):
+                runner.lend(queued.id)  # Now, since a running writer may take it at once.
+            return events
+
+        await runner.append_if(queueing)
+        await runner.wake(self._caller)
+        return queued.id
+
+    async def _run(
+        self, queued: log.InputQueued, given: RunArguments[Any], listener: Listener | None = None
+    ) -> Result[Output]:
+        caller, runner = self._calling(given, listener), self._runner
+        await runner.ready(caller)
+        if queued.message:
+            runner.check_message(queued.options, caller)
+        if self.principal and caller.can_wait:
+            await self.state()  # A stranger is refused at once, and never joins the line.
+        try:
+            failure = await runner.run(queued, caller)
+        except StoreError as error:
+            error.result = self._so_far(queued.id, "failed")
+            raise
+        return self._result(queued.id, failure)
+
+    async def _go_on_after(self, id: str, **decision: Any) -> Result[Output]:
+        await self._runner.ready(self._caller)
+        session = self._runner.open()
+        session.refuse_own_turn()
+        if turn := (await self._writable()).turn:
+            session.check_agent(turn.agent)
+            session.check_deps(turn.input, self._caller)
+        await self.decide(id, **decision)
+        assert turn  # Or the request would have been closed.
+        return self._result(turn.input.id, await self._runner.go_on(turn.input.id))
+
+    async def _resume(
+        self, given: RunArguments[Any], listener: Listener | None = None
+    ) -> Result[Output]:
+        caller = self._calling(given, listener)
+        await self._runner.ready(caller)
+        await self._writable()
+        return self._result(None, await self._runner.resume(caller))
+
+    def _so_far(self, input_id: str | None, broke_off: Status | None) -> Result[Output]:
+        runner = self._runner
+        state = (runner.opened or runner.open()).check_access(self._caller, write=False)
+        last = state.turns[-1] if state.turns else None
+        turn = state.turn_of.get(input_id) if input_id else last
+        return _result_of(self.id, state, turn, runner.runtime.output, broke_off)
+
+    def _result(self, input_id: str | None, error: Exception | None) -> Result[Output]:
+        result = self._so_far(input_id, None)
+        if result.status != "failed":
+            return result
+        state = self._runner.open().log.state
+        error = error or _logged_error(state.turn_of[input_id] if input_id else state.turns[-1])
+        if isinstance(error, TreadleError):
+            error.result = result
+        raise error
+
+
+def _result_of(
+    session: SessionId,
+    state: SessionState,
+    turn: TurnState | None,
+    typed: TypedOutput | None,
+    broke_off: Status | None,
+) -> Result[Any]:
+    """`broke_off` is the status of a run that stopped before its turn had ended or paused."""
+    if turn is None:  # The session is empty, or the input stands behind a turn that waits.
+        pending = () if broke_off else tuple(state.pending)
+        status = broke_off or ("waiting" if pending else "completed")
+        return Result(status=status, text="", output=None, session=session, pending=pending)
+    if turn.ended:
+        status = turn.ended.status
+    else:
+        status = "waiting" if turn.paused and not turn.stop else broke_off or "waiting"
+    output, text = None, turn.text
+    if status == "completed":
+        output = text
+        if typed and turn.input.message:
+            output, text = typed.read(text), typed.bare(text)
+    results = {result.call_id: result for result in turn.results}
+    steps = [
+        Step(it.reply, tuple([results[id] for id in it.call_ids if id in results]), it.seq, it.at)
+        for it in turn.replies
+    ]
+    return Result(
+        status=status,
+        text=text,
+        output=output,
+        session=session,
+        pending=tuple(turn.pending),
+        steps=tuple(steps),
+        calls=tuple([call for step in steps for call in step.calls] or turn.results),
+        charges=(
+            *[replied.reply.charge(replied.at) for replied in turn.replies],
+            *[spent.charge for spent in turn.spent],
+        ),
+    )
+
+
+def _logged_error(turn: TurnState) -> errors.TreadleError:
+    """The error of a turn that failed in another process or task."""
+    assert turn.ended
+    name = turn.ended.error_type
+    kind = getattr(errors, name) if name in errors.__all__ else errors.TreadleError
+    return kind(turn.ended.error or f"The turn failed with {name}. See its process's logging.")

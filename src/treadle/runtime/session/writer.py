@@ -1,0 +1,332 @@
+"""Holding a session's claim, and moving its turns along."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager, nullcontext, suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from treadle.concurrency.callbacks import notify
+from treadle.concurrency.tasks import runs_within, uninterrupted
+from treadle.errors import ConfigError, Forbidden, SessionBusy, StoreError, TreadleError, logger
+from treadle.runtime.calls.pipeline import Pipeline
+from treadle.runtime.runtime import Runtime
+from treadle.runtime.turn.loop import Driver, abandon, call_directly, run_turn
+from treadle.runtime.turn.turn import Caller, Turn, read_instructions
+from treadle.sessions import Claim, SessionState
+from treadle.sessions.log import Log
+from treadle.types import InputQueued, InputTaken, TurnResumed, TurnStarted
+
+_RETRY_PAUSES = (0, 0.1, 0.5, 2, 10, 30)
+_SHUTDOWN = "The process shut down during this turn. Resume the session to carry it on."
+
+
+class Background:
+    """The tasks of one agent that nobody awaits."""
+
+    def __init__(self) -> None:
+        self.closing = False
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def aclose(self, grace: float) -> None:
+        self.closing, loop = True, asyncio.get_running_loop()
+        deadline = loop.time() + grace
+        while tasks := [task for task in tuple(self._tasks) if task.get_loop() is loop]:
+            _, late = await asyncio.wait(tasks, timeout=max(deadline - loop.time(), 0))
+            for task in late:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+
+class OpenSession:
+    """What one agent keeps of a session in this process, between turns. All of it is a cache."""
+
+    def __init__(self, runtime: Runtime, driver: Driver, background: Background, log: Log) -> None:
+        self.runtime = runtime
+        self.driver = driver
+        self.background = background
+        self.log = log
+        self.memo: dict[Any, Any] = {}
+        self.lock = asyncio.Lock()
+        """Lines local writers up, in order, ahead of the store's claim."""
+        self.holder: asyncio.Task[Any] | None = None
+        self.standing_by: Writer | None = None
+        """The background writer that is waiting for the claim, if any."""
+        self.senders: dict[str, Caller] = {}
+        """The callers behind the inputs that are to run in the background."""
+
+    def wake(self) -> None:
+        """Do what there is to do in the background, once the claim is free."""
+        if not self.standing_by and self.has_work():
+            self.standing_by = writer = _BackgroundWriter(self)
+            self.background.spawn(writer.work())
+
+    def has_work(self) -> bool:
+        """Whether a background writer of this agent could move the session along."""
+        state = self.log.state
+        if not (state.asked_for or state.decided):
+            return False
+        queued = state.next_input
+        to_close = state.turn and (state.turn.stop or not (state.decided or state.resent))
+        if to_close or queued.id in state.cancelled:
+            return True  # Any agent can close a turn.
+        own = state.next_agent == self.runtime.config.name
+        return own and not self.lacks_deps(queued, self.senders.get(queued.id))
+
+    def lacks_deps(self, queued: InputQueued, caller: Caller | None) -> bool:
+        if not queued.deps or (caller and caller.deps is not None):
+            return False
+        return queued.deps == "run" or self.runtime.config.deps is None
+
+    def check_deps(self, queued: InputQueued, caller: Caller) -> None:
+        """Without its `deps`, a turn would spend its approvals on calls that cannot work."""
+        if self.lacks_deps(queued, caller):
+            raise ConfigError(
+                "This turn was begun with `deps`, which are not logged, and this handle has none. "
+                "Use agent.session(id, deps=...), or cancel the turn."
+            )
+
+    def check_agent(self, agent: str) -> None:
+        """Agents may take turns in a session, but each has its own tools and rules."""
+        if agent != (name := self.runtime.config.name):
+            raise ConfigError(
+                f"This turn is for the agent {agent!r}, and this is {name!r}. "
+                "Carry it on with that agent, or cancel it."
+            )
+
+    def check_access(self, caller: Caller, *, write: bool = True) -> SessionState:
+        """A session may begin at any moment, so this is asked again after each read."""
+        state, principal, id = self.log.state, caller.principal, self.log.id
+        if started := state.started:
+            if principal and started.owner != principal.id:
+                raise Forbidden(f"Session {id!r} does not belong to {principal.id!r}.")
+            if write and started.parent and not caller.parent:
+                raise Forbidden(f"Session {id!r} is a sub-agent's. Use {started.parent!r}.")
+        return state
+
+    def refuse_own_turn(self) -> None:
+        if self.holder and runs_within(self.holder):
+            raise ConfigError(
+                f"This code runs inside a turn of session {self.log.id!r}, and would wait for that "
+                "turn to end. Use send, steer or decide, which do not wait."
+            )
+
+    def busy(self) -> SessionBusy:
+        return SessionBusy(
+            f"Session {self.log.id!r} was still running another turn after "
+            f"{self.runtime.config.busy_timeout} s. "
+            "Use send() to queue a message, or raise busy_timeout."
+        )
+
+
+class Writer:
+    """Runs a session's turns for a caller that awaits them. Only a writer takes the claim."""
+
+    _if_cancelled: Exception | None = None
+
+    def __init__(self, session: OpenSession, caller: Caller, *, wakes: bool = False) -> None:
+        """If it `wakes`, whatever came in while it held the claim goes on in the background."""
+        self.log = session.log
+        self.caller = caller
+        self.error: Exception | None = None
+        """What ended the last turn that it ran."""
+        self._session = session
+        self._wakes = wakes
+        self._claim: Claim | None = None
+
+    @asynccontextmanager
+    async def holding(self, since: float | None = None) -> AsyncIterator[SessionState]:
+        await self._acquire(since)
+        wakes = self._wakes
+        try:
+            await self.log.refresh()
+            yield self._session.check_access(self.caller)
+        except BaseException as error:
+            wakes = wakes and self._wakes_after(error)
+            raise
+        finally:
+            leaving = self._release(wakes)
+            await (uninterrupted(leaving) if self.caller.can_wait else leaving)
+
+    async def answer(self, input_id: str, *, revive: bool) -> None:
+        """Close any turn that is in an input's way, and run its own until it ends or waits."""
+        state = self.log.state
+        while not state.idle:
+            if (own := state.turn_of.get(input_id)) and own.ended and not own.resent:
+                return
+            await self._advance(revive=revive and own is not None, fresh=not revive)
+
+    async def drain(self, *, revive: bool, heard: bool = False) -> None:
+        """Run turns until none can go on. Without `revive`, only a message ends a crashed one.
+
+        A turn's error is logged, unless it is the last and will be `heard` by a caller.
+        """
+        state = self.log.state
+        while not (state.idle or self.caller.yields()) and (revive or self._session.has_work()):
+            await self._advance(revive=revive)
+            if self.error and not (heard and state.idle):
+                logger.error("A turn of session %s failed", self.log.id, exc_info=self.error)
+
+    async def give_up(self, input_id: str, error: Exception) -> None:
+        state = self.log.state
+        if not state.idle and (queued := state.next_input).id == input_id:
+            calls = self.take_up(queued)
+            await self._open(calls.turn, queued)
+            await uninterrupted(abandon(calls, error))
+
+    async def reopen_failed_turn(self) -> None:
+        state = self.log.state
+        last = state.turns[-1] if state.turns else None
+        if last and last.ended and last.ended.status == "failed" and not state.queue:
+            self._session.check_agent(last.agent)
+            self._session.check_deps(last.input, self.caller)
+            await self.log.append([TurnResumed()], claim=self._claim, durable=True)
+
+    def take_up(self, queued: InputQueued) -> Pipeline:
+        """A turn for an input, with the `deps` and approver of its sender, if that was here."""
+        assert self._claim
+        session, principal, caller = self._session, queued.principal, self.caller
+        if sender := session.senders.get(queued.id):
+            caller = replace(caller, deps=sender.deps, approver=sender.approver)
+        acting = (sender or caller).principal
+        if caller.parent:
+            principal = caller.parent.principal
+        elif self.log.state.turn and principal and acting and acting.id == principal.id:
+            principal = acting  # Their rights as they are now.
+        caller = caller if caller.principal is principal else replace(caller, principal=principal)
+        return Pipeline(Turn(session.runtime, self.log, self._claim, session.memo, caller))
+
+    async def _advance(self, *, revive: bool, fresh: bool = False) -> None:
+        """Close the open turn, carry it on, or start the next. A `fresh` input has just come."""
+        session = self._session
+        state = session.check_access(self.caller)
+        progress, queued = state.turn, state.next_input
+        calls, self.error = self.take_up(queued), None
+        turn = calls.turn
+        if progress and (progress.stop or not (progress.paused or progress.resent or revive)):
+            # The instructions may bring tools. If they fail, the turn must still be closed.
+            with suppress(Exception):
+                await read_instructions(turn)
+            return await uninterrupted(abandon(calls))
+        if queued.id not in state.cancelled:
+            session.check_agent(state.next_agent)
+            session.check_deps(queued, turn.caller)
+        self.log.listener = turn.caller.listener
+        await self._open(turn, queued)
+        driver = call_directly if queued.call else session.driver
+        refresh = not (turn.caller.parent or (fresh and progress is None))
+        try:
+            await run_turn(calls, driver, refresh=refresh, if_cancelled=self._if_cancelled)
+        except Exception as error:
+            if state.turn:
+                raise  # Not even its end could be logged.
+            self.error = error
+
+    async def _open(self, turn: Turn, queued: InputQueued) -> None:
+        state = turn.state
+        if state.resent or (state.turn and state.turn.paused):
+            await turn.record(TurnResumed())
+        elif not state.turn:
+            await turn.record(TurnStarted(queued.id), InputTaken(queued.id))
+
+    async def _acquire(self, since: float | None) -> None:
+        session, now = self._session, time.monotonic
+        session.refuse_own_turn()
+        deadline = self._deadline(since or now())
+        bounded = deadline is not None and session.lock.locked()
+        try:
+            async with asyncio.timeout((deadline or 0) - now()) if bounded else nullcontext():
+                await session.lock.acquire()
+        except TimeoutError:
+            raise session.busy() from None
+        try:
+            pause = 0.005
+            while not (claim := await self.log.store.claim(self.log.id)):
+                if (deadline is not None and now() >= deadline) or await self._stops_waiting():
+                    raise session.busy()
+                await asyncio.sleep(pause := min(pause * 2, 0.1))
+        except BaseException:
+            session.lock.release()
+            raise
+        self._claim, session.holder = claim, asyncio.current_task()
+
+    def _deadline(self, since: float) -> float | None:
+        return since + self._session.runtime.config.busy_timeout
+
+    async def _stops_waiting(self) -> bool:
+        return self.caller.yields()
+
+    def _wakes_after(self, error: BaseException) -> bool:
+        return not isinstance(error, StoreError)  # Another try at once would end the same way.
+
+    async def _release(self, wakes: bool) -> None:
+        assert self._claim
+        session, state = self._session, self.log.state
+        session.holder = self.log.listener = self.log.channel.current = None
+        if not self.log.channel.followers:
+            self.log.channel.segments.clear()
+        for input_id in [id for id in session.senders if id in state.turn_of]:
+            if state.turn_of[input_id].ended and not state.turn_of[input_id].resent:
+                del session.senders[input_id]
+        try:
+            await self.log.store.release(self._claim)
+        finally:
+            session.lock.release()
+        if listeners := session.runtime.hooks.on_flush:
+            await notify(listeners)
+        if wakes:
+            with suppress(StoreError):  # The turn's end is durable, so its run has succeeded.
+                if (await self.log.refresh()).asked_for:
+                    session.wake()
+
+
+class _BackgroundWriter(Writer):
+    """Nobody awaits its turns. The claim's holder may die, so it waits for as long as it must."""
+
+    def __init__(self, session: OpenSession) -> None:
+        super().__init__(session, Caller(approver=session.runtime.config.approver), wakes=True)
+        # Nobody asked its turn to stop, so that fails, and `resume` can carry it on.
+        self._if_cancelled = TreadleError(_SHUTDOWN)
+
+    async def work(self) -> None:
+        session = self._session
+        broke_off = False  # A turn that the store cut short is this writer's own, and goes on.
+        try:
+            await session.runtime.start()
+            for pause in _RETRY_PAUSES:
+                await asyncio.sleep(pause)
+                try:
+                    async with self.holding():
+                        self._stop_standing_by()
+                        revive, broke_off = broke_off, True
+                        return await self.drain(revive=revive)
+                except SessionBusy:
+                    return None  # Whoever holds the claim looks again on release.
+                except StoreError:
+                    if session.background.closing or pause == _RETRY_PAUSES[-1]:
+                        raise
+        except Exception:
+            logger.exception("Session %s could not go on", self.log.id)
+        finally:
+            self._stop_standing_by()
+
+    def _stop_standing_by(self) -> None:
+        if self._session.standing_by is self:
+            self._session.standing_by = None
+
+    def _deadline(self, since: float) -> None:
+        return None
+
+    async def _stops_waiting(self) -> bool:
+        await self.log.refresh()
+        return self._session.background.closing or not self._session.has_work()
+
+    def _wakes_after(self, error: BaseException) -> bool:
+        return False

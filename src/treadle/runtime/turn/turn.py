@@ -1,0 +1,218 @@
+"""A running turn, as plugins, the loop and the pipeline see it."""
+
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, Protocol
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from treadle.concurrency.callbacks import resolved, tell
+from treadle.errors import ConfigError
+from treadle.models import Model, Request
+from treadle.prompts.render import render_instructions
+from treadle.runtime.config import Approver
+from treadle.runtime.hooks import Hook
+from treadle.runtime.runtime import Runtime
+from treadle.runtime.turn.setup import Prefix, build_request
+from treadle.sessions import Claim, SessionState, Store
+from treadle.sessions.log import Log
+from treadle.sessions.state import TurnState
+from treadle.tools import Context, Tool
+from treadle.types import CallId, LiveEvent, Principal, Reply, SessionId
+from treadle.types import events as log
+from treadle.types.live import Emit, Listener
+from treadle.types.settings import Setup
+from treadle.types.usage import Charge
+
+
+class Caller(Struct, kw_only=True, eq=False):
+    """What the program that runs a turn brings to it, beyond what is in the log."""
+
+    principal: Principal | None = None
+    deps: Any = None
+    approver: Approver | None = None
+    can_wait: bool = True
+    """The session outlives this run, so others can follow it, add to it and decide in it."""
+    parent: "Turn | None" = None
+    model: Any = None
+    listener: Listener | None = None
+    should_yield: Callable[[], bool] | None = None
+
+    def yields(self) -> bool:
+        """Whether a worker wants to stop, and leave the rest to another."""
+        return bool(self.should_yield and self.should_yield())
+
+
+class CallMaker(Protocol):
+    async def make(
+        self, tool: Tool | str, arguments: dict[str, Any], key: str, parent: CallId | None
+    ) -> log.CallFinished: ...
+
+
+class Turn:
+    """The answering of one input, from the moment that a writer takes it up until it stops."""
+
+    pipeline: CallMaker
+
+    def __init__(
+        self, runtime: Runtime, log: Log, claim: Claim, memo: dict[Any, Any], caller: Caller
+    ) -> None:
+        self.runtime = runtime
+        self.config = runtime.config
+        self.log = log
+        self.state = log.state
+        self.caller = caller
+        self.deps = self.config.deps if caller.deps is None else caller.deps
+        self.memo = memo
+        """Scratch space that lasts while this process has the session open. Only a cache."""
+        self._above: tuple[Turn, ...] = caller.parent.lineage if caller.parent else ()
+        self.prefix = Prefix([turn.runtime for turn in self.lineage], caller.principal)
+        self.sub_agents: list[SessionState] = caller.parent.sub_agents if caller.parent else []
+        """The states of all the sub-agents that are running under the topmost turn."""
+        self._claim = claim
+        self._channel = log.channel
+        self._model: Model | None = None
+
+    @staticmethod
+    def of(context: Context) -> "Turn":
+        """The turn that a tool is running in."""
+        if not isinstance(context.turn, Turn):
+            raise ConfigError("This tool works only inside an agent. Give its plugin to an Agent.")
+        return context.turn
+
+    @property
+    def lineage(self) -> tuple["Turn", ...]:
+        """This turn, and those of the agents that it works for."""
+        return (self, *self._above)
+
+    @property
+    def session(self) -> SessionId:
+        return self.log.id
+
+    @property
+    def store(self) -> Store:
+        return self.log.store
+
+    @property
+    def principal(self) -> Principal | None:
+        return self.prefix.principal
+
+    @property
+    def progress(self) -> TurnState:
+        """This turn's part of the state."""
+        return self.state.turns[-1]
+
+    @property
+    def model(self) -> Model:
+        if self._model is None:
+            chosen = self.caller.model or self.config.model or self.prefix.instructions.model
+            parent = self.caller.parent
+            self._model = parent.model if parent and not chosen else self.runtime.model(chosen)
+        return self._model
+
+    @property
+    def setup(self) -> Setup:
+        """What the next request has in front of its history."""
+        return self.prefix.setup(self.state, self.model)
+
+    def request(self) -> Request:
+        """The next request, as history stands now."""
+        progress = self.progress
+        forced = progress.input.options.force_tool
+        if forced and any(result.name == forced for result in progress.results):
+            forced = None  # It has been called, so the model is free to answer.
+        return build_request(self.state, self.setup, forced, self.config.name, self.memo)
+
+    def find(self, name: str) -> Tool | None:
+        return self.prefix.find(name)
+
+    def tools(self) -> list[Tool]:
+        """The tools that this turn may use, deferred ones included."""
+        return self.prefix.tools()
+
+    def may_use(self, tool: Tool) -> bool:
+        return self.prefix.may_use(tool)
+
+    def context(self) -> Context:
+        return Context(principal=self.principal, deps=self.deps, session=self.log.id, turn=self)
+
+    def record(self, *events: log.Event, durable: bool = False) -> Awaitable[object]:
+        return self.log.append(events, claim=self._claim, durable=durable)
+
+    async def call(
+        self,
+        tool: Tool | str,
+        arguments: dict[str, Any],
+        *,
+        key: str,
+        within: Context | None = None,
+    ) -> log.CallFinished:
+        """Make a call of your own, through the whole pipeline. The model does not see it.
+
+        A call that must wait for a person raises `Parked`. Let that through: your code is run
+        again after the decision, and a `key` that has finished then gives its logged result.
+
+        Args:
+            key: Names this call within the turn, or within the tool that makes it.
+            within: The context of the tool that makes the call, if a tool does.
+        """
+        parent = within.call_id if within else None
+        return await self.pipeline.make(tool, arguments, f"{parent or ''}/{key}", parent)
+
+    async def ask(self, request: Request, model: Model | None = None) -> Reply:
+        """Make a plugin's own request, which hooks see and the turn pays for."""
+        model, purpose = model or self.model, request.purpose or "plugin"
+        request = replace(request, agent=self.config.name, purpose=purpose, model=model.ref)
+        reply = await sender(self, model, None)(request)
+        await self.spend(reply.charge(time.time()), purpose)
+        return reply
+
+    async def spend(self, charge: Charge, source: str, *, step: bool = False) -> None:
+        """Count a request that was made on this turn's behalf, here and in those above."""
+        for turn in self.lineage:
+            await turn.record(log.Spent(charge, source, step))
+
+    async def reveal(self, *names: str) -> None:
+        """Offer deferred tools for the rest of the session."""
+        if not self.state.revealed.issuperset(names):
+            await self.record(log.ToolsRevealed(names))
+
+    def emit(self, event: LiveEvent) -> None:
+        """Show a live event. Every token passes through here."""
+        channel = self._channel
+        shown = channel.current
+        if shown is None:
+            shown = channel.begin(self.state.seq)
+        shown.append(event)
+        if channel.followers:
+            for wake in channel.followers:
+                wake()
+        if listener := self.caller.listener:
+            listener(event)
+        if listeners := self.runtime.hooks.on_stream:
+            tell(listeners, self.log.id, event)
+
+
+async def read_instructions(turn: Turn) -> None:
+    """Ask the agent's instructions and its plugins for this turn's system prompt."""
+    if turn.runtime.instructions is None:
+        tree = await resolved(turn.config.instructions(turn.context()))
+        turn.prefix.take_instructions(render_instructions(tree))
+    sections = turn.runtime.hooks.prompt
+    turn.prefix.take_sections(
+        [it if isinstance(it, str) else await resolved(it(turn)) for it in sections]
+    )
+
+
+def sender(turn: Turn, model: Model, emit: Emit | None) -> Callable[[Request], Awaitable[Reply]]:
+    """The way to a model, through the `around_request` hooks."""
+    send: Callable[[Request], Awaitable[Reply]] = partial(model.complete, emit=emit)
+    for hook in reversed(turn.runtime.hooks.around_request):
+        send = partial(_through, hook, turn, send)
+    return send
+
+
+def _through(hook: Hook, turn: Turn, send: Any, request: Request) -> Any:
+    return hook(turn, request, send)
