@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from tests.support.mcp_serving import connected, served
 from treadle import Agent, Principal, RateLimit, ToolCall, tool
 from treadle.mcp_server import mcp_app
-from treadle.models.scripted import ScriptedModel
+from treadle.models.adapter import ScriptedModel
 from treadle.plugins import Audit
 from treadle.routes import expose, principal_of, route_tools
 

@@ -16,7 +16,9 @@ async def refund_all(orders: list[str], context: Context) -> list[str]:
 BOTH = Call("refund_all", {"orders": ["1", "2"]})
 
 
-async def test_a_tool_waits_for_its_own_call_and_repeats_none_that_finished(make_agent, server, bank):
+async def test_a_tool_waits_for_its_own_call_and_repeats_none_that_finished(
+    make_agent, server, bank
+):
     tools = [refund_all, bank.refund(approval=lambda order: order == "2")]
     [request] = (await make_agent(BOTH, tools=tools).run("Go", session="s")).pending
     assert (request.tool, request.arguments["order"], bank.refunds) == ("refund", "2", ["1"])

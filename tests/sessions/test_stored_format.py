@@ -89,4 +89,5 @@ async def test_a_log_of_format_2_opens(tmp_path):
     shutil.copy(STORED.with_name("format_2") / "bob.jsonl", tmp_path)
     async with Agent(ScriptedModel(), name="desk", store=tmp_path) as agent:
         result = await agent.run("Refund 1042", session="bob", id="m1")
-    assert (result.text, result.calls[0].outcome) == ("It may have gone through.", "not_run")
+        inner, _ = (await agent.session("bob").state()).turns[0].results
+    assert (result.text, inner.outcome) == ("It may have gone through.", "not_run")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.support.waiting import until
 from treadle import Agent
-from treadle.models.scripted import ScriptedModel
+from treadle.models.adapter import ScriptedModel
 
 
 class Workbench:

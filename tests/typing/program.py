@@ -33,6 +33,8 @@ async def main() -> None:
     assert_type((await Agent("m", output=Approve | Reject).run("Hi")).output, Approve | Reject)
     assert_type((await Agent(output=Literal["a", "b"]).run("Hi")).output, Literal["a", "b"])
 
+    await plain.run("Hi", deps=Database())
+
     desk = Agent("m", tools=[look_up, plain], deps=Database())
     await desk.run("Hi", deps=Database())
     await desk.run("Hi", deps="a database")  # wrong

@@ -12,7 +12,7 @@ from treadle import (
     ToolError,
     tool,
 )
-from treadle.types.ids import MCP_PREFIX
+from treadle.agent.agent import MCP_PREFIX
 from treadle.web import create_app
 
 JSON = {"content-type": "application/json"}

@@ -30,7 +30,7 @@ from treadle.sessions.stores.memory import MemoryStore
 from treadle.tools import Tool
 from treadle.tools.base import Facts
 from treadle.types import Pending, Principal, Result, SessionId, Unsettled
-from treadle.types.ids import new_id
+from treadle.types.data import new_id
 
 MCP_PREFIX = "mcp-"
 """Begins the id of a session that holds an outside caller's calls, and no conversation."""

@@ -16,7 +16,7 @@ from treadle.errors import ConfigError, StoreError
 from treadle.runtime import Options, Session
 from treadle.tools import Tool
 from treadle.types import InputQueued, Principal, Settings
-from treadle.types.ids import new_id
+from treadle.types.data import new_id
 from treadle.types.messages import text_of
 from treadle.types.settings import Effort
 

@@ -12,7 +12,7 @@ from treadle.concurrency.callbacks import resolved
 from treadle.errors import ConfigError, unknown_name
 from treadle.models.providers import provider_named
 from treadle.types import Content, Text
-from treadle.types.ids import new_id
+from treadle.types.data import new_id
 
 _COMMAND = re.compile(r"/([\w:-]+)(?:\s+(.*))?", re.DOTALL)
 

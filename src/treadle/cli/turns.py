@@ -16,7 +16,7 @@ from treadle.errors import ApprovalClosed, TreadleError
 from treadle.runtime import RunStream, Session
 from treadle.sessions import SessionState
 from treadle.types import CallFinished, Pending, Result, TurnEnded
-from treadle.types.usage import Charge, Usage, total_cost
+from treadle.types.reply import Charge, Usage, total_cost
 
 if TYPE_CHECKING:
     from treadle.cli.display import Display

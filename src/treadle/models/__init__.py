@@ -1,6 +1,6 @@
 """One request to one reply, on any provider, protocol and strategy."""
 
-from treadle.models.adapter import ModelAdapter, register_model
+from treadle.models.adapter import ModelAdapter, ScriptedModel, register_model
 from treadle.models.catalog import KnownModel, known_models
 from treadle.models.http.auth import Auth
 from treadle.models.model import Model, as_model
@@ -10,7 +10,6 @@ from treadle.models.protocols.base import WireProtocol
 from treadle.models.providers import Provider, Quirks, register_provider
 from treadle.models.providers.thinking import ThinkingFields
 from treadle.models.request import PreparedRequest, Request
-from treadle.models.scripted import ScriptedModel
 from treadle.models.strategies import Strategy, register_strategy
 
 __all__ = [

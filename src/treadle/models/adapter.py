@@ -1,14 +1,16 @@
-"""Models that are not behind HTTP."""
+"""Models that are not behind HTTP, such as one that follows a script."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from inspect import isawaitable
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from treadle.errors import ConfigError
+from treadle.errors import ConfigError, ModelError
 from treadle.models.arguments import to_json
 from treadle.models.builder import Block, ReplyBuilder
 from treadle.models.registry import Registry, Undo
@@ -16,8 +18,7 @@ from treadle.models.request import Attempt, Backend, PreparedRequest, Request, a
 from treadle.types import live
 from treadle.types.data import encodable
 from treadle.types.messages import Part, Reasoning, Text, ToolCall
-from treadle.types.reply import Reply, Source
-from treadle.types.usage import Pricing, Usage
+from treadle.types.reply import Pricing, Reply, Source, Usage
 
 Piece = str | live.LiveEvent | Part | Source | Usage | Reply
 
@@ -164,3 +165,36 @@ class _Collector:
 
 def _arguments_text(call: ToolCall) -> str:
     return call.raw_arguments or "?" if call.arguments is None else to_json(call.arguments).decode()
+
+
+Scripted = Piece | Sequence[Piece | BaseException] | BaseException
+
+
+class ScriptedModel(ModelAdapter):
+    """Gives one of `replies` to each request, in order, and keeps the requests.
+
+    A reply is a string, a `ToolCall`, a list of such pieces, a `Reply`, an exception to raise,
+    or a function from the request to one of these, which may be async.
+    """
+
+    name = "scripted"
+
+    def __init__(
+        self, *replies: Scripted | Callable[[Request], Scripted | Awaitable[Scripted]]
+    ) -> None:
+        self.replies = deque(replies)
+        self.requests: list[Request] = []
+
+    async def stream(self, request: Request) -> AsyncIterator[Piece]:
+        self.requests.append(request)
+        if not self.replies:
+            raise ModelError(f"The script has no reply for request {len(self.requests)}.")
+        reply: Any = self.replies.popleft()
+        if callable(reply):
+            reply = reply(request)
+        if isawaitable(reply):
+            reply = await reply
+        for piece in reply if isinstance(reply, list | tuple) else (reply,):
+            if isinstance(piece, BaseException):
+                raise piece
+            yield piece

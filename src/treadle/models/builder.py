@@ -7,8 +7,7 @@ from msgspec import convert
 from msgspec.structs import asdict, astuple, replace
 
 from treadle.models.arguments import agreed, holds, is_deeper, is_whole, read_arguments, to_json
-from treadle.types.data import encodable
-from treadle.types.ids import new_id
+from treadle.types.data import encodable, new_id
 from treadle.types.live import (
     ArgumentsDelta,
     BlockEnd,
@@ -20,8 +19,7 @@ from treadle.types.live import (
     UsageReported,
 )
 from treadle.types.messages import Opaque, Part, Reasoning, Text, ToolCall
-from treadle.types.reply import FinishReason, Reply, Source
-from treadle.types.usage import Pricing, Usage
+from treadle.types.reply import FinishReason, Pricing, Reply, Source, Usage
 
 Kind = Literal["text", "reasoning", "call"]
 _DELTAS: dict[Kind, Callable[[str, int], LiveEvent]] = {

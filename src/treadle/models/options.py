@@ -6,7 +6,7 @@ from typing import Annotated, TypedDict
 from msgspec import Meta
 
 from treadle.models.http.auth import Auth, KeyFunction
-from treadle.types.usage import Pricing
+from treadle.types.reply import Pricing
 
 
 class EndpointOptions(TypedDict, total=False):

@@ -11,7 +11,7 @@ from treadle.models.model import Model, as_model
 from treadle.models.request import Request
 from treadle.prompts.components import Node, as_settings
 from treadle.prompts.render import render
-from treadle.types.ids import SessionId
+from treadle.types.data import SessionId
 from treadle.types.live import LiveEvent, Retrying, TextDelta
 from treadle.types.reply import Reply
 from treadle.types.result import Result, Step

@@ -19,9 +19,8 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import HTTPConnection
 from starlette.types import Message, Scope
 
-from treadle.errors import OutcomeUnknown, ToolError
 from treadle.concurrency.callbacks import resolved
-from treadle.errors import logger
+from treadle.errors import OutcomeUnknown, ToolError, logger
 from treadle.routes.lifespan import watch_lifespan
 from treadle.tools import Context
 from treadle.tools.redaction import redacted

@@ -22,6 +22,8 @@ from treadle.types.settings import Limits, RunOptions
 Output = TypeVar("Output", default=str)
 Deps = TypeVar("Deps", default=Any)
 DEFAULT_TOOL_TIMEOUT = 300
+_NO_DEPS: Any = None
+"""Typed so that a checker lets the runs of an agent with no `deps` bring any."""
 Approver = Callable[[Pending], Maybe[bool | str]]
 """Decides in place. Only `True` approves; a string is the reason for rejecting."""
 
@@ -60,7 +62,7 @@ class Config(Generic[Output, Deps]):
     store: Store | str | PathLike[str] | None = None
     strategy: str | None = None
     settings: Settings | None = None
-    deps: Deps = None  # type: ignore[assignment]
+    deps: Deps = _NO_DEPS
     """`Context.deps`, unless a run or a session brings its own."""
 
     scopes: Sequence[str] | None = None
@@ -141,12 +143,7 @@ class RunArguments(Options, Generic[Deps], total=False):
     model: Model | ModelAdapter | str | None
 
 
-_NO_OPTIONS = RunOptions()
-
-
 def logged_options(given: Options) -> RunOptions:
-    if not given:
-        return _NO_OPTIONS
     if unknown := given.keys() - RunArguments.__annotations__.keys():
         raise ConfigError(unknown_name("run option", min(unknown), RunArguments.__annotations__))
     if (strategy := given.get("strategy")) and strategy != "auto":

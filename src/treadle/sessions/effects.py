@@ -13,7 +13,7 @@ from treadle.sessions.log import Log
 from treadle.sessions.state import SessionState
 from treadle.sessions.store import Store
 from treadle.types import events as log
-from treadle.types.ids import AgentId, CallId, SessionId
+from treadle.types.data import AgentId, CallId, SessionId
 
 _RECORDS = SessionId("once-" + "0" * 64)
 """The parent of every `EffectRecord`, which keeps them out of listings and pruning."""

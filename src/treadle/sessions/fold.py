@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle.sessions.state import ApprovalState, CallState, Guard, SessionState, TurnState
 from treadle.types import events as log
-from treadle.types.ids import CallId
+from treadle.types.data import CallId
 from treadle.types.messages import Message, ToolCall, ToolResult
 from treadle.types.settings import Setup
 

@@ -6,10 +6,9 @@ from math import inf
 
 from treadle.concurrency.tasks import Bell
 from treadle.errors import StoreError
-from treadle.sessions.channel import Segment
-from treadle.sessions.store import Store
+from treadle.sessions.store import Segment, Store
+from treadle.types.data import SessionId
 from treadle.types.events import Event, Interrupted, Replied, TurnEnded
-from treadle.types.ids import SessionId
 from treadle.types.live import LiveEvent
 
 

@@ -6,8 +6,8 @@ from treadle.errors import StoreError
 from treadle.sessions.fold import fold
 from treadle.sessions.state import SessionState
 from treadle.sessions.store import Claim, Store
+from treadle.types.data import SessionId
 from treadle.types.events import Event
-from treadle.types.ids import SessionId
 
 
 class Log:

@@ -15,7 +15,7 @@ from treadle.sessions.fold import fold
 from treadle.sessions.log import Log
 from treadle.sessions.store import SessionInfo, Store
 from treadle.types import events as log
-from treadle.types.ids import CallId, SessionId, new_id
+from treadle.types.data import CallId, SessionId, new_id
 from treadle.types.messages import Text
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from treadle.types import events as log
-from treadle.types.ids import CallId
+from treadle.types.data import CallId
 from treadle.types.messages import Message, ToolCall
 from treadle.types.settings import Setup
 

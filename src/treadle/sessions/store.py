@@ -1,19 +1,77 @@
 """Where logs are kept: the interface that every store implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from heapq import nlargest
 from operator import attrgetter
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
 from treadle.errors import SessionBusy, StoreError
-from treadle.sessions.channel import Channel
 from treadle.types import events as log
-from treadle.types.data import Data
+from treadle.types.data import Data, SessionId, encodable
 from treadle.types.events import Event
-from treadle.types.ids import SessionId
+from treadle.types.live import LiveEvent
+
+MAX_ID = 512
+
+
+class Segment(NamedTuple):
+    """The live events between two appends of the writer."""
+
+    anchor: int
+    """The number of the last logged event before them."""
+    events: list[LiveEvent]
+
+
+class Channel:
+    """Watchers are woken, and then fetch what they lack, so a slow one holds nothing up.
+
+    Any thread may call these methods, and a watcher is called on that thread.
+    """
+
+    __slots__ = ("__weakref__", "current", "followers", "head", "segments", "watchers")
+
+    def __init__(self) -> None:
+        self.head = 0
+        """The last number that the log is known to have."""
+        self.segments: deque[Segment] = deque(maxlen=8)
+        self.current: list[LiveEvent] | None = None
+        """The events of the last segment, until the writer appends again."""
+        self.watchers: tuple[Callable[[], None], ...] = ()
+        self.followers: tuple[Callable[[], None], ...] = ()
+        """Those watchers that want live events too."""
+
+    def grew(self, head: int) -> None:
+        """The log now reaches this number."""
+        if head > self.head:
+            self.head = head
+        for wake in self.watchers:
+            wake()
+
+    def begin(self, anchor: int) -> list[LiveEvent]:
+        """Start a segment. Whoever appends to its events then wakes the `followers`."""
+        events: list[LiveEvent] = []
+        self.current = events
+        if anchor > self.head:
+            self.head = anchor
+        self.segments.append(Segment(anchor, events))
+        return events
+
+    @contextmanager
+    def watch(self, wake: Callable[[], None], *, live: bool = False) -> Iterator[None]:
+        self.watchers += (wake,)
+        if live:
+            self.followers += (wake,)
+        try:
+            yield
+        finally:
+            self.watchers = tuple(other for other in self.watchers if other is not wake)
+            self.followers = tuple(other for other in self.followers if other is not wake)
 
 
 class Claim(Data, frozen=True):
@@ -176,6 +234,15 @@ class Store(ABC):
 
     async def aclose(self) -> None:  # noqa: B027
         """Flush, and free files, threads and connections. Further use opens them again."""
+
+
+def check_id(session: str) -> None:
+    """Refuse the ids that some store could not keep, so that all stores take the same ones."""
+    if not 0 < len(session) <= MAX_ID or "\0" in session or encodable(session) != session:
+        raise StoreError(
+            f"{session[:40]!r} cannot be a session's id. "
+            f"Use 1 to {MAX_ID} characters of valid Unicode, without NUL."
+        )
 
 
 def numbered(

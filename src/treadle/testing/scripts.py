@@ -14,7 +14,7 @@ from treadle.models import Request
 from treadle.models.adapter import Piece
 from treadle.tools.plain import jsonable
 from treadle.types import Part, Pricing, Reply, Source, ToolCall, Usage
-from treadle.types.ids import new_id
+from treadle.types.data import new_id
 
 Script = Sequence[Any] | Mapping[str, Sequence[Any]]
 """Replies in order: one list, or a list for each agent's name."""

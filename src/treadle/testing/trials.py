@@ -18,7 +18,7 @@ from treadle.testing.understudy import Understudy
 from treadle.tools import Tool
 from treadle.tools.calling import call_maybe_async
 from treadle.types import CallFinished, CallId, Principal, SessionId
-from treadle.types.ids import new_id
+from treadle.types.data import new_id
 
 _NEW_MESSAGE = "Are you still there?"
 

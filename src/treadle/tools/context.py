@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic
 
-from treadle.types.ids import CallId, SessionId
+from treadle.types.data import CallId, SessionId
 from treadle.types.principal import Principal
 
 if TYPE_CHECKING:

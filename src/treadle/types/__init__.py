@@ -1,6 +1,7 @@
 """Plain immutable data. Nothing here does I/O."""
 
 from treadle.types.audit import AuditRecord
+from treadle.types.data import AgentId, CallId, SessionId
 from treadle.types.events import (
     ApprovalAsked,
     ApprovalDecided,
@@ -31,7 +32,6 @@ from treadle.types.events import (
     UnknownInherited,
     Unsettled,
 )
-from treadle.types.ids import AgentId, CallId, SessionId
 from treadle.types.live import (
     ArgumentsDelta,
     BlockEnd,
@@ -57,10 +57,9 @@ from treadle.types.messages import (
     ToolResult,
 )
 from treadle.types.principal import Principal
-from treadle.types.reply import Reply, Source
+from treadle.types.reply import Pricing, Reply, Source, Usage, cost
 from treadle.types.result import Result, Step
 from treadle.types.settings import Settings, ToolSpec
-from treadle.types.usage import Pricing, Usage, cost
 
 __all__ = [
     "AgentId",

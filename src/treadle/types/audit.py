@@ -2,9 +2,8 @@
 
 from typing import Any, Literal
 
-from treadle.types.data import Data
+from treadle.types.data import CallId, Data, SessionId
 from treadle.types.events import Outcome
-from treadle.types.ids import CallId, SessionId
 
 
 class AuditRecord(Data, frozen=True, kw_only=True):

@@ -6,13 +6,11 @@ from typing import Any, Literal
 
 from msgspec import field
 
-from treadle.types.data import Data
-from treadle.types.ids import AgentId, CallId, SessionId, next_id
+from treadle.types.data import AgentId, CallId, Data, SessionId, next_id
 from treadle.types.messages import Content, Message, ToolCall, text_of
 from treadle.types.principal import Principal
-from treadle.types.reply import Reply, Source
+from treadle.types.reply import Charge, Reply, Source
 from treadle.types.settings import RunOptions, Setup
-from treadle.types.usage import Charge
 
 Outcome = Literal[
     "ok",

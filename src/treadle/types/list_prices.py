@@ -7,7 +7,7 @@ import genai_prices
 from genai_prices.data_snapshot import get_snapshot
 from genai_prices.types import ModelInfo, Provider
 
-from treadle.types.usage import Usage
+from treadle.types.reply import Usage
 
 _LISTED_AS = {"gemini": "google", "kimi": "moonshotai", "glm": "zai", "xai": "x-ai"}
 

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Literal
 
-from treadle.types.data import Data
+from treadle.types.data import CallId, Data, SessionId
 from treadle.types.events import Event
-from treadle.types.ids import CallId, SessionId
-from treadle.types.usage import Usage
+from treadle.types.reply import Usage
 
 
 class LiveEvent(Data, frozen=True, tag=True):

@@ -1,10 +1,103 @@
-"""One answer of a model."""
+"""One answer of a model, and what it cost."""
 
+from collections.abc import Iterable
+from datetime import UTC, datetime
 from typing import Any, Literal
+
+from msgspec.structs import astuple
 
 from treadle.types.data import Data
 from treadle.types.messages import Part, Reasoning, ToolCall, text_of
-from treadle.types.usage import Charge, Pricing, Usage
+
+
+class Usage(Data, frozen=True):
+    input_tokens: int = 0
+    """Cached ones included."""
+    output_tokens: int = 0
+    """Reasoning included."""
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    web_search_requests: int = 0
+    cache_write_1h_tokens: int = 0
+    """Those of the written tokens that are kept for an hour, at a higher rate."""
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*map(int.__add__, astuple(self), astuple(other)))
+
+
+class Pricing(Data, frozen=True):
+    """USD a million tokens. Left out, `cache_read` and `cache_write` are the input rate."""
+
+    input: float
+    output: float
+    cache_read: float | None = None
+    cache_write: float | None = None
+    web_search: float | None = None
+    """USD a thousand requests."""
+    cache_write_1h: float | None = None
+
+
+def cost(usage: Usage, pricing: Pricing) -> float | None:
+    """The cost in USD, or `None` if something was used that has no rate."""
+    read, written = usage.cache_read_tokens, usage.cache_write_tokens
+    for_an_hour = usage.cache_write_1h_tokens
+    items = (
+        (usage.input_tokens - read - written, pricing.input),
+        (read, pricing.input if pricing.cache_read is None else pricing.cache_read),
+        (
+            written - for_an_hour,
+            pricing.input if pricing.cache_write is None else pricing.cache_write,
+        ),
+        (for_an_hour, pricing.cache_write_1h),
+        (usage.output_tokens, pricing.output),
+        (usage.web_search_requests * 1000, pricing.web_search),
+    )
+    if any(count and rate is None for count, rate in items):
+        return None
+    return sum(count * (rate or 0) for count, rate in items) / 1e6
+
+
+class Charge(Data, frozen=True):
+    """All that it takes to price one request later, in any process."""
+
+    usage: Usage
+    model_id: str = ""
+    provider: str = ""
+    pricing: Pricing | None = None
+    at: float | None = None
+    """When it was made: list prices change, some by the hour."""
+    billed: float | None = None
+    """USD, where the provider said what it charged."""
+    tier: str = ""
+    """The service tier or speed that it was served at, such as `flex` or `fast`."""
+
+    @property
+    def cost(self) -> float | None:
+        if self.billed is not None and not self.pricing:
+            return self.billed
+        if not self.usage.total_tokens:  # No usage was reported, so the cost is unknown.
+            return None
+        if self.pricing:
+            return cost(self.usage, self.pricing)
+        from treadle.types.list_prices import list_cost  # Slow to import.
+
+        at = datetime.fromtimestamp(self.at, UTC) if self.at else None
+        return list_cost(self.usage, self.model_id, self.provider, at, self.tier)
+
+
+def total_cost(charges: Iterable[Charge]) -> float | None:
+    """The sum, or `None` if any part of it is unknown."""
+    total = 0.0
+    for charge in charges:
+        if (part := charge.cost) is None:
+            return None
+        total += part
+    return total
+
 
 FinishReason = Literal["stop", "tool_calls", "length", "refusal", "pause"]
 """`pause`: the provider wants the reply sent back, and will then go on with it."""

@@ -2,11 +2,9 @@
 
 from typing import Any, Generic, Literal, TypeVar
 
-from treadle.types.data import Data
+from treadle.types.data import Data, SessionId
 from treadle.types.events import CallFinished, Pending
-from treadle.types.ids import SessionId
-from treadle.types.reply import FinishReason, Reply, Source
-from treadle.types.usage import Charge, Usage, total_cost
+from treadle.types.reply import Charge, FinishReason, Reply, Source, Usage, total_cost
 
 Output = TypeVar("Output")
 Status = Literal["completed", "waiting", "cancelled", "failed"]

@@ -17,7 +17,7 @@ from treadle.sessions import delete_session
 from treadle.tools import NOT_DONE
 from treadle.tools.plain import jsonable
 from treadle.types import events as log
-from treadle.types.ids import new_id
+from treadle.types.data import new_id
 from treadle.web.access import Visit
 from treadle.web.attachments import IMAGE_TYPES, Upload, check_size, find_attachment
 from treadle.web.controller import ChatController

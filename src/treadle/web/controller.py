@@ -16,7 +16,7 @@ from treadle.errors import (
 from treadle.runtime import Session
 from treadle.sessions import SessionState
 from treadle.types import CallId, PluginEvent, Principal
-from treadle.types.ids import new_id
+from treadle.types.data import new_id
 from treadle.web.snapshot import Show
 from treadle.web.store import ChatStore
 

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from treadle.errors import ApprovalClosed
 from treadle.prompts.messages import user_message
 from treadle.types import ApprovalAsked, ApprovalDecided, Event, Pending, TurnPaused
-from treadle.types.ids import new_id
+from treadle.types.data import new_id
 from treadle.web.access import Visit
 from treadle.web.attachments import check_size
 from treadle.web.snapshot import Snapshot

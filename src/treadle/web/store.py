@@ -14,7 +14,7 @@ from treadle.concurrency.tasks import uninterrupted
 from treadle.errors import StoreError, TreadleError, logger
 from treadle.runtime import Session
 from treadle.types import Replied, Usage
-from treadle.types.usage import Charge
+from treadle.types.reply import Charge
 from treadle.web.snapshot import Show, Snapshot
 from treadle.web.tool_facts import ToolFacts
 from treadle.web.transcript import Transcript

@@ -24,7 +24,7 @@ from treadle.types import (
     ToolCall,
 )
 from treadle.types import events as log
-from treadle.types.usage import Charge
+from treadle.types.reply import Charge
 from treadle.web.attachments import attachments_of
 from treadle.web.snapshot import (
     AssistantMessage,

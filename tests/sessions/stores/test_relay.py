@@ -14,7 +14,7 @@ from treadle.types import live
 from treadle.types.events import CallFinished, PluginEvent
 from treadle.types.live import TextDelta
 from treadle.types.messages import Image
-from treadle.types.usage import Usage
+from treadle.types.reply import Usage
 
 pytestmark = kinds("postgres")
 

@@ -8,7 +8,7 @@ import aiohttp
 from msgspec import DecodeError
 from yarl import URL
 
-from treadle.concurrency.deadline import Deadline
+from treadle.concurrency.tasks import Deadline
 from treadle.errors import ModelError
 from treadle.models.failures import failure, unreadable
 from treadle.models.http.body import Body

@@ -24,9 +24,8 @@ from treadle.models.providers.thinking import CLAUDE
 from treadle.models.request import Request
 from treadle.models.schemas import object_root, strict
 from treadle.types.messages import Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
-from treadle.types.reply import FinishReason
+from treadle.types.reply import FinishReason, Usage
 from treadle.types.settings import ToolSpec
-from treadle.types.usage import Usage
 
 _WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 _MIN_BUDGET = 1024

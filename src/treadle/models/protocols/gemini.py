@@ -26,9 +26,8 @@ from treadle.models.providers.thinking import GEMINI
 from treadle.models.request import Request
 from treadle.models.schemas import object_root
 from treadle.types.messages import Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
-from treadle.types.reply import FinishReason
+from treadle.types.reply import FinishReason, Usage
 from treadle.types.settings import ToolSpec
-from treadle.types.usage import Usage
 
 _PATH_STEP = re.compile(r"""\[(\d+)\]|\[["'](.*?)["']\]|\.([^.\[]+)""")
 _TOKEN = "continuationToken"

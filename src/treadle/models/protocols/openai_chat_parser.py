@@ -11,8 +11,7 @@ from treadle.models.failures import failure
 from treadle.models.protocols.base import Json, Parser, billed, present
 from treadle.models.protocols.openai_chat_calls import Call, Calls
 from treadle.models.protocols.think_tags import OPEN, ThinkTags
-from treadle.types.reply import FinishReason
-from treadle.types.usage import Usage
+from treadle.types.reply import FinishReason, Usage
 
 _FINISH: dict[str, FinishReason] = {
     "length": "length",

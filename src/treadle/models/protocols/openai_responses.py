@@ -34,8 +34,8 @@ from treadle.types.messages import (
     ToolCall,
     ToolResult,
 )
+from treadle.types.reply import Usage
 from treadle.types.settings import ToolSpec
-from treadle.types.usage import Usage
 
 _KINDS: dict[Any, Kind] = {"message": "text", "reasoning": "reasoning", "function_call": "call"}
 _REASONING_DELTAS = (

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from treadle.models.providers.thinking import ThinkingFields
 from treadle.types.data import Data
-from treadle.types.usage import Pricing
+from treadle.types.reply import Pricing
 
 
 class Quirks(Data, frozen=True, kw_only=True):

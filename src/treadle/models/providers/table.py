@@ -8,7 +8,7 @@ from treadle.models.providers import thinking
 from treadle.models.providers.row import Provider, Quirks
 from treadle.models.providers.thinking import ThinkingFields, always, without
 from treadle.models.registry import Registry, Undo
-from treadle.types.usage import Pricing
+from treadle.types.reply import Pricing
 
 _Changes = dict[str, dict[str, Any]]
 

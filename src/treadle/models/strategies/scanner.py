@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from treadle.models.schemas import Schema
-from treadle.types.ids import new_id
+from treadle.types.data import new_id
 from treadle.types.messages import ToolCall
 
 T = TypeVar("T")

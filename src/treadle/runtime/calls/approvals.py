@@ -22,8 +22,7 @@ from treadle.tools import Tool
 from treadle.tools.calling import call_maybe_async
 from treadle.tools.redaction import redacted
 from treadle.types import ApprovalAsked, ApprovalDecided, CallId, CallParked, Pending
-from treadle.types.data import encodable
-from treadle.types.ids import new_id
+from treadle.types.data import encodable, new_id
 
 EXPIRED = "The request for approval expired, so the call was not run."
 _CENTURY = 100 * 365 * 24 * 3600  # JSON cannot hold infinity.

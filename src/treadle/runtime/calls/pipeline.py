@@ -12,8 +12,7 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from treadle.concurrency.deadline import Deadline
-from treadle.concurrency.tasks import LoopTask
+from treadle.concurrency.tasks import Deadline, LoopTask
 from treadle.concurrency.threads import without_caller
 from treadle.errors import OutcomeUnknown, SessionBusy, StoreError, ToolError, logger
 from treadle.runtime.calls import approvals, checks
@@ -21,7 +20,7 @@ from treadle.runtime.calls.audit import audit
 from treadle.runtime.calls.checks import Job, Refusal
 from treadle.runtime.calls.finish import finish
 from treadle.runtime.calls.recovery import CRASH, cut_short, hand_in_late, recover
-from treadle.runtime.calls.repeats import find_repeats, is_mistake
+from treadle.runtime.calls.repeats import Repeats, find_repeats, is_mistake
 from treadle.runtime.config import DEFAULT_TOOL_TIMEOUT
 from treadle.runtime.hooks import Call
 from treadle.runtime.runtime import Delegate
@@ -31,7 +30,9 @@ from treadle.sessions.state import CallState
 from treadle.tools.base import Parked, Tool
 from treadle.tools.plain import jsonable
 from treadle.types import ApprovalAsked, CallAsked, CallFinished, CallId, CallStarted, ToolCall
-from treadle.types.ids import new_id
+from treadle.types.data import new_id
+
+_NO_REPEATS = Repeats()
 
 
 class Pipeline:
@@ -202,7 +203,9 @@ async def _admit(job: Job, tool: Tool, *, only_if_gated: bool = False) -> Approv
     if tool.once_per:
         await checks.name_effect(job, tool)
         record = EffectRecord(job.shared_store, job.effect)
-    repeats = find_repeats(job, tool, await record.calls() if record else [])
+    repeats, turn = _NO_REPEATS, job.turn
+    if record or turn.state.guards or turn.caller.parent or turn.sub_agents:
+        repeats = find_repeats(job, tool, await record.calls() if record else [])
     if reason or repeats.calls or not only_if_gated:
         await checks.rate_limit(job, tool)
     while True:

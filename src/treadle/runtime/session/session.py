@@ -24,10 +24,12 @@ from treadle.tools.plain import jsonable
 from treadle.tools.results import to_content
 from treadle.types import CallId, LiveEvent, Message, Result, SessionId, Step, ToolCall
 from treadle.types import events as log
-from treadle.types.data import encodable
-from treadle.types.ids import new_id
+from treadle.types.data import encodable, new_id
 from treadle.types.live import Listener
 from treadle.types.result import Status
+from treadle.types.settings import RunOptions
+
+_NO_OPTIONS = RunOptions()
 
 
 class Session(Generic[Output, Deps]):
@@ -240,8 +242,9 @@ class Session(Generic[Output, Deps]):
         call: ToolCall | None = None,
         steer: bool = False,
     ) -> log.InputQueued:
-        logged, agent = logged_options(options), self._runner.runtime.config.name
-        id = encodable(checked("id", options.get("id"), str | None) or new_id())
+        logged = logged_options(options) if options else _NO_OPTIONS
+        agent, id = self._runner.runtime.config.name, options.get("id")
+        id = encodable(checked("id", id, str)) if id not in (None, "") else new_id()
         deps = self._runner.deps_source(options.get("deps", self._caller.deps))
         return log.InputQueued(message, call, steer, self.principal, logged, agent, deps, id=id)
 

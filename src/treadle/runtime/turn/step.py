@@ -12,7 +12,7 @@ from treadle.runtime.turn.turn import Turn, sender
 from treadle.sessions.fold import SETTLED
 from treadle.types import CallId, File, Image, Part, Reply, Text, ToolResult
 from treadle.types import events as log
-from treadle.types.ids import new_id
+from treadle.types.data import new_id
 from treadle.types.messages import text_of
 
 _MAX_REPAIRS = 8

@@ -23,8 +23,8 @@ from treadle.tools import Context, Tool
 from treadle.types import CallId, LiveEvent, Principal, Reply, SessionId
 from treadle.types import events as log
 from treadle.types.live import Emit, Listener
+from treadle.types.reply import Charge
 from treadle.types.settings import Setup
-from treadle.types.usage import Charge
 
 
 class Caller(Struct, kw_only=True, eq=False):

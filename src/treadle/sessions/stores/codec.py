@@ -5,13 +5,11 @@ from hashlib import blake2b
 import msgspec
 
 from treadle.errors import StoreError
-from treadle.types.data import encodable
 from treadle.types.events import Event, LogEvent
 
 FORMAT = 2
 """Goes up whenever an older Treadle would misread what this one writes."""
 
-MAX_ID = 512
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(LogEvent).decode
@@ -42,15 +40,6 @@ def check_format(found: int, where: object) -> None:
         raise StoreError(
             f"{where} has format {found}, and this Treadle reads up to {FORMAT}. "
             "It was left as it is. Upgrade Treadle to use it."
-        )
-
-
-def check_id(session: str) -> None:
-    """Refuse the ids that some store could not keep, so that all stores take the same ones."""
-    if not 0 < len(session) <= MAX_ID or "\0" in session or encodable(session) != session:
-        raise StoreError(
-            f"{session[:40]!r} cannot be a session's id. "
-            f"Use 1 to {MAX_ID} characters of valid Unicode, without NUL."
         )
 
 

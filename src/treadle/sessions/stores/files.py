@@ -18,7 +18,7 @@ from treadle.errors import StoreError
 from treadle.sessions.store import Claim, superseded
 from treadle.sessions.stores.codec import digest
 from treadle.sessions.stores.threaded import Append
-from treadle.types.ids import SessionId
+from treadle.types.data import SessionId
 
 LOCK_SECONDS = 30.0
 """How long to wait for another process to finish one write."""

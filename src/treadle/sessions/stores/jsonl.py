@@ -9,9 +9,8 @@ from filelock import unlock_descriptor
 
 from treadle.concurrency.threads import Job, Pool, Ticker
 from treadle.errors import StoreError
-from treadle.sessions.store import Claim, Selection, SessionInfo, Store
+from treadle.sessions.store import Claim, Selection, SessionInfo, Store, check_id
 from treadle.sessions.stores import files
-from treadle.sessions.stores.codec import check_id
 from treadle.sessions.stores.listing import Listing
 from treadle.sessions.stores.logfile import LogFile, Mark, file_name, reading
 from treadle.sessions.stores.threaded import (
@@ -22,8 +21,8 @@ from treadle.sessions.stores.threaded import (
     ThreadedStore,
     Watched,
 )
+from treadle.types.data import SessionId
 from treadle.types.events import Event, SessionStarted
-from treadle.types.ids import SessionId
 
 THREADS = 8
 """Flushes that wait at the same time share a commit of the file system's journal."""

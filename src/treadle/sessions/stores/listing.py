@@ -10,8 +10,8 @@ from treadle.sessions.effects import child_session
 from treadle.sessions.store import SessionInfo
 from treadle.sessions.stores.files import Stamp, stamp
 from treadle.sessions.stores.logfile import file_name, reading
+from treadle.types.data import SessionId
 from treadle.types.events import CallStarted
-from treadle.types.ids import SessionId
 
 MAX_REMEMBERED = 5000
 """Rows that are kept from one listing to the next. Any further files are read each time."""

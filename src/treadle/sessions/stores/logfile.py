@@ -18,8 +18,8 @@ from treadle.errors import StoreError
 from treadle.sessions.store import SessionInfo
 from treadle.sessions.stores import files
 from treadle.sessions.stores.codec import FORMAT, check_format, decode, digest, encode
+from treadle.types.data import SessionId
 from treadle.types.events import ApprovalAsked, Event, InputQueued, SessionStarted, TurnEnded
-from treadle.types.ids import SessionId
 
 _MORE = b',"more":true}'
 _BLANK = b" \t\r\0"

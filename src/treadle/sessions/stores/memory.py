@@ -10,13 +10,13 @@ from treadle.sessions.store import (
     Selection,
     SessionInfo,
     Store,
+    check_id,
     deleted,
     numbered,
     superseded,
 )
-from treadle.sessions.stores.codec import check_id
+from treadle.types.data import SessionId
 from treadle.types.events import Event, SessionStarted
-from treadle.types.ids import SessionId
 
 
 class MemoryStore(Store):

@@ -10,8 +10,8 @@ from treadle.errors import StoreError
 from treadle.sessions.store import Selection, SessionInfo
 from treadle.sessions.stores.codec import FORMAT, check_format, decode, digest, encode
 from treadle.sessions.stores.threaded import Append, Backend, ThreadedStore
+from treadle.types.data import SessionId
 from treadle.types.events import ApprovalAsked, Event, InputQueued, SessionStarted
-from treadle.types.ids import SessionId
 
 MIGRATIONS: dict[int, tuple[str, ...]] = {
     1: (

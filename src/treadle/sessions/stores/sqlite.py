@@ -26,8 +26,8 @@ from treadle.sessions.stores.sql import (
 )
 from treadle.sessions.stores.sqlite_commits import Commits
 from treadle.sessions.stores.threaded import POLL_SECONDS, Append, Poller, Watched
+from treadle.types.data import SessionId
 from treadle.types.events import Event
-from treadle.types.ids import SessionId
 
 _SETTINGS = """
     PRAGMA synchronous = NORMAL;

@@ -10,12 +10,18 @@ from typing import Any, Generic, Protocol, TypeVar
 from treadle.concurrency.tasks import uninterrupted
 from treadle.concurrency.threads import Job, Pool, Ticker, Worker, fork_aware, join
 from treadle.errors import StoreError
-from treadle.sessions.channel import Channel
-from treadle.sessions.store import Claim, Selection, SessionInfo, Store, deleted, numbered
-from treadle.sessions.stores.codec import check_id
-from treadle.types.data import Data
+from treadle.sessions.store import (
+    Channel,
+    Claim,
+    Selection,
+    SessionInfo,
+    Store,
+    check_id,
+    deleted,
+    numbered,
+)
+from treadle.types.data import Data, SessionId
 from treadle.types.events import Event
-from treadle.types.ids import SessionId
 
 POLL_SECONDS = 0.05
 

@@ -24,8 +24,8 @@ from treadle.sessions.stores.sql import (
     minute,
 )
 from treadle.sessions.stores.threaded import Append
+from treadle.types.data import SessionId, next_id
 from treadle.types.events import Event
-from treadle.types.ids import SessionId, next_id
 
 LEASE_SECONDS = 10.0
 

@@ -8,7 +8,7 @@ from treadle.sessions.stores.postgres.database import Database
 from treadle.sessions.stores.postgres.messages import Assembler, Holding
 from treadle.sessions.stores.postgres.relay import Relay
 from treadle.sessions.stores.threaded import POLL_SECONDS, Poller
-from treadle.types.ids import SessionId
+from treadle.types.data import SessionId
 
 CHECK_SECONDS = 1.0
 """How often heads are read anyway, for a writer that died between its commit and its notice."""

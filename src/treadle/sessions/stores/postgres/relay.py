@@ -12,8 +12,7 @@ from itertools import pairwise
 from threading import Lock
 from weakref import WeakKeyDictionary
 
-from treadle.sessions.channel import Channel
-from treadle.sessions.store import Claim
+from treadle.sessions.store import Channel, Claim
 from treadle.sessions.stores.codec import digest
 from treadle.sessions.stores.postgres.messages import (
     Appended,
@@ -27,7 +26,7 @@ from treadle.sessions.stores.postgres.messages import (
 )
 from treadle.sessions.stores.sql import SqlBackend
 from treadle.sessions.stores.threaded import POLL_SECONDS, Watched
-from treadle.types.ids import SessionId
+from treadle.types.data import SessionId
 from treadle.types.live import LiveEvent
 
 ASK_SECONDS = 3.0
