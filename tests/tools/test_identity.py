@@ -7,6 +7,7 @@ import pydantic
 import pytest
 
 from treadle import Agent, Context, ScriptedModel, Tool, tool
+from treadle.plugins.kit import redacted
 from treadle.testing import tool_call
 
 
@@ -92,3 +93,32 @@ async def test_a_made_up_field_does_not_give_an_effect_a_new_name():
     calls = [pay.validate({"payout": {"cents": cents}}) for cents in (5, 5, 6)]
     one, same, other = [await pay.effect_name(call, Context()) for call in calls]
     assert one == same != other
+
+
+def test_a_hidden_field_is_hidden_under_its_aliases():
+    class Payee(pydantic.BaseModel):
+        iban: str = pydantic.Field(validation_alias=pydantic.AliasChoices("iban", "to"))
+        password: str = pydantic.Field(alias="p")
+        name: str = pydantic.Field(alias="n")
+
+    @tool(redact=["iban"])
+    def pay(payee: Payee): ...
+
+    plain = pay.plain(pay.validate({"payee": {"to": "NO93", "p": "plum", "n": "Ada"}}))
+    assert redacted(plain, pay.redact)["payee"] == {
+        "to": "[redacted]",
+        "p": "[redacted]",
+        "n": "Ada",
+    }
+
+
+@pytest.mark.parametrize("extra", ["ignore", "allow"])
+def test_an_approver_sees_no_default_that_an_alias_has_replaced(extra):
+    class Order(pydantic.BaseModel, extra=extra):
+        count: int = pydantic.Field(1, validation_alias=pydantic.AliasChoices("count", "n"))
+
+    @tool
+    def buy(order: Order): ...
+
+    assert buy.plain(buy.validate({"order": {}})) == {"order": {"count": 1}}
+    assert buy.plain(buy.validate({"order": {"n": 90}})) == {"order": {"n": 90}}

@@ -170,6 +170,22 @@ def test_a_json_serializer_masks_at_any_depth():
     assert text({"cards": [Card(number="4242")]}) == '{"cards":[{"number":"42","extra":null}]}'
 
 
+def test_a_plain_dataclass_keeps_pydantics_masks():
+    @dataclass
+    class Annotates:
+        pin: Annotated[str, pydantic.PlainSerializer(lambda _: "?", when_used="json")]
+
+    @dataclass
+    class Decorates:
+        pin: str
+
+        @pydantic.field_serializer("pin")
+        def masked(self, pin):
+            return "?"
+
+    assert text([Annotates("1"), Decorates("2")]) == '[{"pin":"?"},{"pin":"?"}]'
+
+
 def test_media_inside_data_stay_media_unless_they_are_redacted():
     scans = {"front": Image(PNG), "back": Card(number="", extra=File(b"%PDF-1.7"))}
     said, *media = to_content(scans)

@@ -83,11 +83,10 @@ def aliases_of(info: Any) -> list[str]:
     return [key for key in keys if isinstance(key, str)]
 
 
-def secret_names(fields: dict[str, Any]) -> Iterator[str]:
-    """Every spelling of the fields, at any depth, whose type is one of pydantic's secrets."""
+def spellings_in(fields: dict[str, Any]) -> Iterator[tuple[list[str], bool]]:
+    """For each field at any depth: its names, and whether its type is one of pydantic's secrets."""
     inner = (fields_of(part) for annotation in fields.values() for part in named_in(annotation))
     for name, annotation in (pair for layout in (fields, *inner) for pair in layout.items()):
         parts = named_in(annotation, in_fields=False)
-        if any(hasattr(part, "get_secret_value") for part in parts):
-            yield name
-            yield from (key for info in filter(is_field_info, parts) for key in aliases_of(info))
+        aliases = [key for info in filter(is_field_info, parts) for key in aliases_of(info)]
+        yield [name, *aliases], any(hasattr(part, "get_secret_value") for part in parts)

@@ -14,7 +14,7 @@ from treadle.tools.checking import Checker
 from treadle.tools.context import Context
 from treadle.tools.descriptions import describe
 from treadle.tools.plain import exact
-from treadle.tools.redaction import check_declared, is_write_only
+from treadle.tools.redaction import check_declared, is_write_only, redacted
 from treadle.tools.schemas import fields_in
 from treadle.tools.shapes import Parameters
 from treadle.tools.signature import Signature, is_context, parameters_of, signature_of
@@ -270,7 +270,13 @@ class Tool:
     @cached_property
     def _secrets(self) -> list[str]:
         marked = [name for name, field in fields_in(self._input.schema) if is_write_only(field)]
-        return marked + self._input.secrets if isinstance(self._input, Parameters) else marked
+        typed = self._input
+        for names, is_secret in typed.spellings() if isinstance(typed, Parameters) else ():
+            # A field that is hidden under one of its names must not show under another.
+            spelled = dict.fromkeys(names, "")
+            if is_secret or (len(spelled) > 1 and redacted(spelled, self._redact) != spelled):
+                marked += names
+        return marked
 
     @cached_property
     def _approval(self) -> Binding | None:

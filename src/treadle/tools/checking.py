@@ -23,13 +23,16 @@ from treadle.tools.schemas import (
 from treadle.types.data import encodable
 
 MAX_NESTING, MAX_ITEMS = 64, 1_000_000
+MAY_HAVE_ALIASES = "x-aliases"
+"""Marks an object whose library may take other keys for its fields."""
 _MENDING_ROUNDS = 8
-_NOTES = {"description", "default", "title", "examples", "format", "$schema"}
+_NOTES = {"description", "default", "title", "examples", "format", "$schema", MAY_HAVE_ALIASES}
 
 
 class Given(dict[str, Any]):
     """Validated arguments."""
 
+    __slots__ = ("sent",)
     sent: dict[str, Any]
     """The JSON that they were made from: mended, and with no defaults."""
 
@@ -77,7 +80,7 @@ class Checker:
 
     def mended(self, value: Any) -> tuple[Any, list[Problem]]:
         """A copy with its slips mended, and what is still wrong with that."""
-        if self._fits_flat(value):
+        if self.fits_flat(value):
             return dict(value), []
         for _ in range(_MENDING_ROUNDS):
             value = _copied(value)
@@ -94,12 +97,12 @@ class Checker:
         return value, problems
 
     def accepts(self, value: Any) -> bool:
-        return self._fits_flat(value) or bool(self._compiled[0].is_valid(value))
+        return self.fits_flat(value) or bool(self._compiled[0].is_valid(value))
 
     def with_defaults(self, value: Any) -> Any:
         return self._defaults.filled(value) if self._defaults else value
 
-    def _fits_flat(self, value: Any) -> bool:
+    def fits_flat(self, value: Any) -> bool:
         """Most tools take a few scalars, and get them right. They never load the validator."""
         if (fields := self._flat) is None or type(value) is not dict:
             return False
@@ -156,6 +159,7 @@ class _Defaults:
         self._root, self._items = root, [part["items"] for part in parts if "items" in part]
         self._fields: dict[str, list[Any]] = {}
         self._own: dict[str, Any] = {}
+        self._has_aliases = any(part.get(MAY_HAVE_ALIASES) for part in parts)
         self._within: dict[str | None, _Defaults] = {}
         for name, field in (pair for layout in layouts for pair in layout.items()):
             self._fields.setdefault(name, []).append(field)
@@ -173,6 +177,8 @@ class _Defaults:
         for name, item in value.items():
             if (type(item) is dict or type(item) is list) and name in self._fields:
                 filled[name] = self._at(name, self._fields[name]).filled(item)
+        if self._has_aliases and not value.keys() <= self._fields.keys():
+            return filled  # An unknown key may stand for a field, whose default would mislead.
         for name, default in self._own.items():
             if name not in filled:  # A tool may change what it is given.
                 filled[name] = jsonable(default) if type(default) in (dict, list) else default

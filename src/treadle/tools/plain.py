@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from enum import Enum
 from functools import lru_cache, reduce
@@ -13,7 +14,8 @@ from typing import Any
 
 import msgspec
 
-from treadle.errors import ToolError
+from treadle.errors import ConfigError, ToolError
+from treadle.tools.annotations import fields_of, named_in
 from treadle.types.data import encodable
 
 MAX_DEPTH = 100
@@ -160,10 +162,10 @@ class Walk:
         kind: Any = type(value)
         if kind in (dict, list, tuple):
             return value
+        if serializer := _pydantic_serializer(kind):
+            return self._dumped(value, serializer)
         if read_fields := _field_reader(kind):
             return read_fields(value)
-        if hasattr(kind, "__pydantic_serializer__"):
-            return self._dumped(value)
         if isinstance(value, Enum):
             return value.value
         if isinstance(value, str):
@@ -188,14 +190,14 @@ class Walk:
         has_text = kind.__str__ is not object.__str__ or kind.__repr__ is not object.__repr__
         return str(value) if has_text and not callable(value) else f"<{kind.__name__}>"
 
-    def _dumped(self, model: Any) -> Any:
+    def _dumped(self, model: Any, serializer: Any) -> Any:
         """As pydantic writes its JSON, so that a mask holds."""
         if self._dumped_size(model) > MAX_VALUES:
             raise Unconvertible(_TOO_LARGE)
         options = {"mode": "json", "by_alias": True, "fallback": self.visit}
         if hasattr(model, "model_dump"):
             return model.model_dump(**options)
-        return model.__pydantic_serializer__.to_python(model, **options)
+        return serializer.to_python(model, **options)
 
     def _dumped_size(self, value: Any) -> int:
         """pydantic writes a shared object out each time, and cannot be stopped."""
@@ -218,7 +220,9 @@ class _ExactWalk(Walk):
         kind = type(value)
         if hasattr(kind, "get_secret_value"):
             return value.get_secret_value()
-        if fields := getattr(kind, "__pydantic_fields__", None):  # A dump may mask one.
+        if dataclasses.is_dataclass(kind):  # A dump may mask a field.
+            return {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
+        if fields := getattr(kind, "__pydantic_fields__", None):
             extra = getattr(value, "__pydantic_extra__", None) or {}
             return {it.alias or name: getattr(value, name) for name, it in fields.items()} | extra
         if isinstance(value, bytes | bytearray):
@@ -274,9 +278,26 @@ def _labelled(keys: list[Any], items: Sequence[Any]) -> Any:
 
 
 @lru_cache(256)
+def _pydantic_serializer(kind: Any) -> Any:
+    """That of a model, or one for a plain dataclass that uses pydantic's serializers."""
+    if hasattr(kind, "__pydantic_serializer__") or not hasattr(kind, "__dataclass_fields__"):
+        return getattr(kind, "__pydantic_serializer__", None)
+    parts = [it for base in kind.__mro__ for it in vars(base).values()]
+    with suppress(ConfigError):  # Its annotations may name what cannot be found.
+        parts += [
+            it for field in fields_of(kind).values() for it in named_in(field, in_fields=False)
+        ]
+    if not any(hasattr(getattr(it, "decorator_info", it), "when_used") for it in parts):
+        return None
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind).serializer
+
+
+@lru_cache(256)
 def _field_reader(kind: Any) -> Callable[[Any], Any] | None:
     """How to get the fields of a mapping or of any record but pydantic's."""
-    if issubclass(kind, Enum) or hasattr(kind, "__pydantic_serializer__"):
+    if issubclass(kind, Enum):
         return None
     if issubclass(kind, msgspec.Struct):
         return _struct_fields

@@ -17,9 +17,9 @@ from treadle.tools.annotations import (
     is_field_info,
     named_in,
     replaced,
-    secret_names,
+    spellings_in,
 )
-from treadle.tools.checking import Checker, Given
+from treadle.tools.checking import MAY_HAVE_ALIASES, Checker, Given
 from treadle.tools.context import Context
 from treadle.tools.corrections import Invalid, Problem, correction
 from treadle.tools.descriptions import describe
@@ -83,12 +83,20 @@ class Parameters(Shape):
         self._use(Reader(schema | {"additionalProperties": False} | definitions, self._typed))
         for key, default in self._shown.items():
             self.schema["properties"][key]["default"] = default
+        self._needs_no_library = all(
+            name == key and scalar in (str, int, bool) for name, key, scalar, *_ in self._steps
+        )
 
     def convert(self, value: Any) -> Any:
+        is_final = self._needs_no_library and self._checker.fits_flat(value)
+        if is_final and len(value) == len(self._steps):
+            typed = Given(value)
+            typed.sent = value
+            return typed
         if self._aliases and isinstance(value, dict):
             renamed = {self._aliases.get(key, key): item for key, item in value.items()}
             value = renamed if len(renamed) == len(value) else value
-        return Shape.convert(self, value)
+        return super().convert(value)
 
     def plain(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """What was sent, with constant defaults. A typed value may mask a field, or make one up."""
@@ -97,12 +105,10 @@ class Parameters(Shape):
         plain: dict[str, Any] = canonical(self._defaults | sent if self._defaults else sent)
         return plain
 
-    @property
-    def secrets(self) -> list[str]:
-        """Every name under which a value of a secret type may be sent."""
-        return [
-            *secret_names({it.name: Annotated[it.annotation, it.default] for it in self._fields})
-        ]
+    def spellings(self) -> list[tuple[list[str], bool]]:
+        """The names under which each field may be sent, and whether its type is a secret."""
+        fields = {it.name: Annotated[it.annotation, it.default] for it in self._fields}
+        return list(spellings_in(fields))
 
     def _add(self, field: Field) -> None:
         annotation, default, factory, key = field.annotation, field.default, None, field.name
@@ -286,12 +292,17 @@ def _refuse_twins(part: Schema) -> Schema:
 def _for_model(part: Schema) -> Schema:
     """Empty defaults only cost tokens, and no provider knows the format of a decimal."""
     noise: Any = (("default", None), ("default", []), ("default", {}), ("format", "decimal"))
-    return dict(pair for pair in part.items() if pair not in (*noise, ("uniqueItems", True)))
+    return dict(
+        pair
+        for pair in part.items()
+        if pair not in (*noise, ("required", []), ("uniqueItems", True))
+    )
 
 
 def _for_checking(part: Schema) -> Schema:
     """A pattern is in its library's own dialect, and a set may be sent with repeats."""
     kept = {key: it for key, it in part.items() if key not in ("pattern", "uniqueItems")}
+    kept |= {MAY_HAVE_ALIASES: True} if "properties" in part else {}
     return kept | {"pattern": r"^[-+.\deE]+$"} if part == _DECIMAL else kept  # Not NaN
 
 
