@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 
-from benchmarks.cluster.check import check
+from benchmarks.cluster.check import WORKLOADS, check
 from benchmarks.cluster.processes import Cluster
 from benchmarks.cluster.throughput import throughput
 
@@ -42,6 +42,7 @@ def parse():
     add = command(up, "Run two workers and the web app until Ctrl-C. This is the default.")
     add("agent", nargs="?", default="echo", help="as `treadle run` takes it")
     add = command(check, "Kill, freeze and restart things, and count what is lost or repeated.")
+    add("--workload", choices=WORKLOADS, default="desk")
     add("--sessions", type=positive, default=500)
     add("--seconds", type=positive, default=90, help="over which they arrive")
     add("--kills", type=positive, default=4)

@@ -3,11 +3,19 @@
     python -m tests.crashes --store sqlite --kills 1000 --seed 1
 
 The last line is JSON. The exit code is 1 if any promise was broken.
+
+A workload is a module with these names:
+
+    model(seen)                     the model server's answer to a request
+    live(round, seed, ready)        async: call `ready()`, and work until the process is killed
+    inspect(round, server)          async: finish the round's sessions, and return its figures
+    MISTAKES                        what `--careless` can have its app get wrong
 """
 
 import argparse
 import asyncio
 import json
+import logging
 import multiprocessing
 import random
 import signal
@@ -17,71 +25,58 @@ from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tests.crashes.workload import decide, live, make_agent, notes, stubborn_model
+from tests.crashes import conversations
+from tests.crashes.rounds import Round, is_unplanned, run_life
 from tests.support.server import Server
-from treadle import CallFinished, InputQueued
 
+WORKLOADS = {"conversations": conversations}
 KILLS_A_ROUND = 5
 FAULTS = ("repeated", "unapproved", "lost", "stuck", "invalid_history", "died_alone")
 
 
-async def inspect(server, store, folder, sessions, figures):
-    async with make_agent(server.url, store, folder, "anthropic") as agent:
-        for session in map(agent.session, sessions):
-            await session.resume()
-            await session.send("Is that all?")
-            for _ in range(100):
-                if (result := await session.wait()).status != "waiting":
-                    break
-                await decide(session, folder, random.Random(1))
-            figures["stuck"] += result.status != "completed"
-            events = await session.events()
-            heard = " ".join(server.requests[-1].user_texts)
-            acknowledged = notes(folder, f"acknowledged-{session.id}")
-            figures["acknowledged"] += len(acknowledged)
-            figures["lost"] += sum(f"{order};" not in heard for order in acknowledged)
-            figures["unknown_outcomes"] += sum(
-                isinstance(event, CallFinished) and event.outcome == "unknown" for event in events
-            )
-            texts = [event.message.text for event in events if isinstance(event, InputQueued)]
-            gated = {text[len("refund ") : -1] for text in texts if text.startswith("refund")}
-            done = gated.intersection(notes(folder, "effects"))
-            figures["unapproved"] += len(done.difference(notes(folder, "approved")))
-    effects = notes(folder, "effects") + [line.partition(":")[2] for line in notes(folder, "keyed")]
-    figures["effects"] += len(effects)
-    figures["repeated"] += len(effects) - len(set(effects))
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--store", choices=["sqlite", "jsonl"], required=True)
+    parser.add_argument("--workload", choices=WORKLOADS, default="conversations")
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--careless", metavar="MISTAKE", help="have the app make this mistake")
+    options = parser.parse_args()
+    if options.careless not in (None, *(mistakes := WORKLOADS[options.workload].MISTAKES)):
+        parser.error(
+            "A mistake is one of:" + "".join(f"\n  {n}: {it}" for n, it in mistakes.items())
+        )
+    return options
+
+
+def kill_one(processes, workload, round, dice):
+    """Returns whether it was the kill that ended the process."""
+    hear, tell = processes.Pipe(duplex=False)
+    life = (workload.live, round, dice.getrandbits(40), tell)
+    process = processes.Process(target=run_life, args=life)
+    process.start()
+    hear.poll(60)
+    time.sleep(dice.random() * 0.15)
+    process.kill()
+    process.join()
+    return process.exitcode == -signal.SIGKILL
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--store", choices=["sqlite", "jsonl"], required=True)
-    parser.add_argument("--kills", type=int, default=1000)
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument(
-        "--careless", action="store_true", help="call a tool idempotent that is not"
-    )
-    options = parser.parse_args()
-    dice, figures = random.Random(options.seed), Counter()
+    options = parse()
+    workload, dice, figures = WORKLOADS[options.workload], random.Random(options.seed), Counter()
+    logging.getLogger("treadle").addFilter(is_unplanned)
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["tests.crashes.workload"])
-    with Server(default=stubborn_model) as server, TemporaryDirectory() as root:
+    processes.set_forkserver_preload([workload.__name__])
+    with Server(default=workload.model) as server, TemporaryDirectory() as root:
         store = f"{root}/sessions.db" if options.store == "sqlite" else f"{root}/sessions/"
         while figures["kills"] < options.kills:
-            folder = Path(root, str(figures["kills"]))
-            folder.mkdir()
-            sessions = [f"{name}{folder.name}" for name in "ab"]
+            round = Round(server.url, store, Path(root, str(figures["kills"])), options.careless)
+            round.folder.mkdir()
             for _ in range(KILLS_A_ROUND):
-                hear, tell = processes.Pipe(duplex=False)
-                life = (server.url, store, folder, sessions, dice.getrandbits(40), options.careless)
-                process = processes.Process(target=live, args=(*life, tell))
-                process.start()
-                hear.poll(60)
-                time.sleep(dice.random() * 0.15)
-                process.kill()
-                process.join()
+                figures["died_alone"] += not kill_one(processes, workload, round, dice)
                 figures["kills"] += 1
-                figures["died_alone"] += process.exitcode != -signal.SIGKILL
-            asyncio.run(inspect(server, store, folder, sessions, figures))
+            figures.update(asyncio.run(workload.inspect(round, server)))
             server.requests.clear()
         figures["invalid_history"] = len(server.refused)
     print(json.dumps(figures))
