@@ -267,6 +267,13 @@ async def test_a_4xx_tells_the_model_why(status, outcome, text):
     assert (finished.outcome, finished.text) == (outcome, text)
 
 
+async def test_a_408_may_have_come_after_the_commit():
+    async def route():
+        raise HTTPException(408)
+
+    assert (await call(app_with(route), "it")).outcome == "unknown"
+
+
 async def test_a_422_names_the_field_and_does_not_echo_its_value():
     class Payment(BaseModel):
         iban: str

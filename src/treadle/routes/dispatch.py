@@ -214,7 +214,7 @@ def result_of(response: Response, read_only: bool, hidden: Sequence[str]) -> Any
         raise _no_result(f"the route failed, though the app answered {status}", read_only)
     if code < 300:
         return _content(response) if response.body else status
-    if 400 <= code < 500:
+    if 400 <= code < 500 and code != 408:  # A time-out may have come after the commit.
         text = f"{status}: {detail}" if (detail := _detail(response, hidden)) else status
         if wait := response.headers.get(b"retry-after"):
             text += f" (Retry-After: {wait.decode('latin-1')})"

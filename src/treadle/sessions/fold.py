@@ -127,7 +127,7 @@ def _turn_resumed(state: SessionState, event: log.TurnResumed) -> None:
         turn.steps, turn.tokens, turn.counted_from = 0, 0, event.seq
         dismissed = turn.input.id in state.dismissed
         turn.stop = (turn.stop or "cancelled") if dismissed else None
-        unfinished = turn.results and turn.results[0].outcome in ("not_run", "interrupted")
+        unfinished = turn.results and turn.results[-1].outcome in ("not_run", "interrupted")
         if turn.input.call and unfinished and not dismissed:
             turn.results, turn.answered = [], False
             _take_call(turn, turn.input.call, event)

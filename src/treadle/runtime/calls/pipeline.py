@@ -204,7 +204,7 @@ async def _admit(job: Job, tool: Tool, *, only_if_gated: bool = False) -> Approv
         await checks.name_effect(job, tool)
         record = EffectRecord(job.shared_store, job.effect)
     repeats, turn = _NO_REPEATS, job.turn
-    if record or turn.state.guards or turn.caller.parent or turn.sub_agents:
+    if record or turn.state.guards or turn.state.settled or turn.caller.parent or turn.sub_agents:
         repeats = find_repeats(job, tool, await record.calls() if record else [])
     if reason or repeats.calls or not only_if_gated:
         await checks.rate_limit(job, tool)

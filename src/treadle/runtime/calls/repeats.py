@@ -15,6 +15,8 @@ from treadle.types.events import GuardKind
 _OPEN = "call was interrupted earlier, and may already have had its effect."
 _FINISHED = "An identical call has already had its effect, in a turn that is left out here."
 _RECORDED = "An earlier call has had the same effect, or may have had it."
+_MASK = "**********"
+"""What format 1 logged for a `SecretStr`, which may have had any value."""
 
 Schema = dict[str, Any]
 
@@ -78,6 +80,11 @@ def _guards(turn: Turn, tool: Tool) -> Iterator[Guard]:
             # What a granted tool changes is in its session, and a fork has left that out too.
             if guard.started.name == tool.name and not (tool.granted and guard.kind == "finished"):
                 yield guard
+    # A model that wrote its reply before a call was resolved does not know that it was done.
+    for above in turn.lineage:
+        for started, resolved in above.state.settled if above.progress.replies else ():
+            if started.name == tool.name and resolved.done:
+                yield Guard(started, "reworded")
 
 
 def _rewords(tool: Tool, plain: Arguments, earlier: Guard) -> bool:
@@ -87,6 +94,8 @@ def _rewords(tool: Tool, plain: Arguments, earlier: Guard) -> bool:
         for arguments in (earlier.started.arguments, earlier.sent)
         for value in _telling_values(arguments, [root], root)
     }
+    if earlier.sent is None and _MASK in before:
+        return True
     return not before.isdisjoint(_telling_values(plain, [root], root))
 
 

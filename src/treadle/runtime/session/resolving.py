@@ -40,10 +40,10 @@ async def resolve(runtime: Runtime, own: Log, call_id: CallId, result: Any, by: 
             raise ConfigError(f"The call {call_id!r} has just been settled by someone else.")
         return [resolved]
 
+    await notify(runtime.hooks.on_audit, _record(runtime, own, started, resolved))
     for each in logs:
         if call_id in _open_calls(each.state):
             await each.append_if(if_open)
-    await notify(runtime.hooks.on_audit, _record(runtime, own, started, resolved))
     if started.effect and not done:
         await EffectRecord(runtime.counters, started.effect).remove(*attempts)
 
