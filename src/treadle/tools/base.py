@@ -143,6 +143,8 @@ class Tool:
     """It is not offered until `Turn.reveal` names it."""
     remember: Callable[[str], str] | None = None
     """Picks what a compaction keeps of a result's text."""
+    whole_up_to: int = 0
+    """A result of up to this many characters is not clipped, whatever `max_result_chars` is."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -118,13 +118,14 @@ class Checker:
 
     @cached_property
     def _compiled(self) -> tuple[Any, Schema]:
+        schema = rewritten(self.schema, _admit_null)
         try:
-            return _validator_for(self.schema), self.schema
+            return _validator_for(schema), schema
         except ValueError as error:
             # Many schemas are in an older draft without saying so, or refer to other documents.
             # An older draft's validator would take them, and ignore every newer keyword.
             with suppress(ValueError):
-                return _validator_for(modern := modernised(self.schema)), modern
+                return _validator_for(modern := modernised(schema)), modern
             place = "/".join(map(str, getattr(error, "instance_path", ()))) or "its root"
             cause = str(error).partition("\n")[0]
             raise ConfigError(
@@ -188,6 +189,16 @@ class _Defaults:
         if name not in self._within:
             self._within[name] = _Defaults(schemas, self._root)
         return self._within[name]
+
+
+def _admit_null(part: Schema) -> Schema:
+    """OpenAPI's `nullable`, which many schemas carry, as JSON Schema says it."""
+    if part.get("nullable") is True:
+        if type(kind := part.get("type")) is str and kind != "null":
+            part["type"] = [kind, "null"]
+        if type(choices := part.get("enum")) is list and None not in choices:
+            part["enum"] = [*choices, None]
+    return part
 
 
 def _validator_for(schema: Schema) -> Any:

@@ -69,7 +69,10 @@ async def _settle_above(turn: Turn, key: str, content: tuple[Content, ...]) -> N
 
 def _capped(job: Job, content: tuple[Content, ...]) -> tuple[tuple[Content, ...], str | None]:
     turn = job.turn
-    limit, first = turn.config.max_result_chars, content[0]
+    limit, first = (
+        max(turn.config.max_result_chars, job.tool.whole_up_to if job.tool else 0),
+        content[0],
+    )
     if len(content) == 1 and type(first) is Text and len(first.text) <= limit:
         return content, None
     content = tuple(

@@ -57,7 +57,8 @@ async def cut_short(
         except Exception:
             logger.exception("Withdrawing a call of %s failed", tool.name)
     found = None if tool and tool.read_only else await _reconcile(job)
-    stopped = isinstance(tool, Delegate) or (why == CRASH and _has_stopped(job))
+    idle = job.call.parked and not _awaits_client(job.call)  # It waits for a call of its own.
+    stopped = idle or isinstance(tool, Delegate) or (why == CRASH and _has_stopped(job))
     if found is NOT_DONE and not stopped:
         found = None  # Its thread or its request may still be under way.
     await _conclude(job, why, found, error, duration)
@@ -122,8 +123,10 @@ async def _conclude(
     if not isinstance(found, OutcomeUnknown | None):
         return await finish(job, "ok", found, duration=duration)
     tool = job.tool
-    guard = guard_kind(tool, error)
-    outcome: Outcome = "interrupted" if tool and (tool.read_only or tool.idempotent) else "unknown"
+    guard, started = guard_kind(tool, error), job.call.started
+    # A tool that was handed to `Turn.call` is known only by what its start logged.
+    harmless = (tool.read_only or tool.idempotent) if tool else started and started.read_only
+    outcome: Outcome = "interrupted" if harmless else "unknown"
     if outcome == "interrupted":
         text = f"This call did not finish: {why}. It is safe to make the same call again."
     elif guard == "reworded":

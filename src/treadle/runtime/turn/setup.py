@@ -31,11 +31,14 @@ class Prefix:
 
     def take_instructions(self, instructions: Rendered) -> None:
         """Use instructions that were made for this turn, with the tools that they bring."""
-        shared = self._runtime.tools
         self.instructions = instructions
-        if own := instructions.tools_beside(shared):
-            ToolRegistry([*shared, *own])  # Refuses a name that is used twice.
-            self._own_tools = ToolRegistry(own)
+        if own := instructions.tools_beside(self._runtime.tools):
+            self.add_tools(own)
+
+    def add_tools(self, tools: Iterable[Tool]) -> None:
+        own = {tool.name: tool for tool in (*(self._own_tools or ()), *tools)}.values()
+        ToolRegistry([*self._runtime.tools, *own])  # Refuses a name that is used twice.
+        self._own_tools, self._setup = ToolRegistry(own), None
 
     def take_sections(self, sections: Iterable[str | None]) -> None:
         self._system = "\n\n".join(filter(None, [self.instructions.system, *sections]))

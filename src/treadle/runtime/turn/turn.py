@@ -132,6 +132,10 @@ class Turn:
         """The tools that this turn may use, deferred ones included."""
         return self.prefix.tools()
 
+    def add_tools(self, *tools: Tool) -> None:
+        """Give tools to this turn alone, such as its principal's own, until it ends or pauses."""
+        self.prefix.add_tools(tools)
+
     def may_use(self, tool: Tool) -> bool:
         return self.prefix.may_use(tool)
 
