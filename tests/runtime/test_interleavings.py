@@ -1,8 +1,8 @@
-"""Whatever users, operators and crashes do, and in whatever order, history stays sendable."""
+"""Whatever users, operators and crashes do, history stays sendable and no effect repeats."""
 
 import asyncio
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from itertools import count
 
@@ -12,15 +12,19 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from tests.support.server import PROTOCOLS, check
 from treadle import (
+    NOT_DONE,
     Agent,
     ApprovalClosed,
+    ConfigError,
     Context,
     Model,
     ModelError,
     Reasoning,
+    SessionBusy,
     Store,
     StoreError,
     ToolCall,
+    Turn,
     open_store,
     tool,
 )
@@ -75,13 +79,28 @@ class Conversation(RuleBasedStateMachine):
         self.disk, self.id = open_store("memory"), "first"
         self.script, self.faults, self.runs = [], [], Counter()
         self.sent, self.heard, self.numbers = [], "", count()
+        self.given_up, self.resolved, self.answers_lost = [], set(), 0
+        self.unanswered = defaultdict(dict)
+        """By session and call, the effects whose answer was lost."""
         self.start()
 
     def start(self):
         async def work(task: str, context: Context) -> str:
             self.runs[context.call_id] += 1
+            turn = Turn.of(context)
+            call, unanswered = (
+                turn.progress.open[context.call_id],
+                self.unanswered[turn.lineage[-1].session],
+            )
+            still_open = [it for id, it in unanswered.items() if id not in self.resolved]
+            if (call.call.name, task) in still_open and not call.approvals:
+                self.faults.append(("repeated unasked", call))
             for _ in range(5):
                 await asyncio.sleep(0)
+            if self.answers_lost:
+                self.answers_lost -= 1
+                unanswered[call.id] = (call.call.name, task)
+                raise ConnectionResetError
             return "ok"
 
         tools = [tool(work, name="pay"), tool(work, name="refund", approval=True)]
@@ -125,7 +144,48 @@ class Conversation(RuleBasedStateMachine):
     def say(self, how, script, ticks):
         self.script += script
         self.sent.append(f"<{next(self.numbers)}>")
-        self.do(getattr(self.session, how)(self.sent[-1]), ticks)
+        self.do(getattr(self.session, how)(self.sent[-1], id=self.sent[-1]), ticks)
+
+    @rule(script=st.lists(replies, max_size=3), ticks=st.integers(0, 90), again=st.booleans())
+    def give_up(self, script, ticks, again):
+        async def run_for_a_while(text):
+            running = asyncio.create_task(self.session.run(text, id=text))
+            for _ in range(ticks):
+                await asyncio.sleep(0)
+            running.cancel()
+            with suppress(asyncio.CancelledError, ModelError):
+                await running
+
+        self.script += script
+        if not (again and self.given_up):
+            self.given_up.append(f"<{next(self.numbers)}>")
+        self.do(run_for_a_while(self.given_up[-1]))
+
+    @rule(given_up=st.booleans(), place=st.sampled_from([0, -1]), ticks=st.integers(0, 60))
+    def resend(self, given_up, place, ticks):
+        if texts := self.given_up if given_up else self.sent:
+            self.sent.append(text := texts[place])
+            self.do(self.session.send(text, id=text), ticks)
+
+    @rule(call=calls, retry=calls, ticks=st.integers(0, 150))
+    def lose_an_answer(self, call, retry, ticks):
+        self.answers_lost += 1
+        pay = ToolCall("a", "pay", {"task": "1"})
+        self.say("send", [[pay, call], [retry], [pay]], ticks)
+
+    @rule(done=st.booleans(), place=st.sampled_from([0, -1]), ticks=st.integers(0, 30))
+    def resolve(self, done, place, ticks):
+        async def resolve():
+            state = await self.session.state()
+            running = state.turn.open.values() if state.turn else ()
+            if ids := [*state.unknown, *(call.id for call in running if call.started)]:
+                with suppress(ConfigError, SessionBusy):  # It has just ended, or it still runs.
+                    await self.session.resolve(ids[place], "ok" if done else NOT_DONE)
+                    self.resolved.add(ids[place])
+                    if not done:
+                        self.runs[ids[place]] -= 1
+
+        self.do(resolve(), ticks)
 
     @rule()
     def fail(self):
@@ -153,7 +213,9 @@ class Conversation(RuleBasedStateMachine):
     @rule(whole=st.booleans())
     def fork(self, whole):
         turns = len(self.do(self.session.state()).turns)
+        unanswered = dict(self.unanswered[self.id])
         self.id = self.do(self.session.fork(None if whole else turns // 2)).id
+        self.unanswered[self.id] = unanswered
         assert self.do(self.session.pending()) == []
         self.sent = []
 
@@ -169,7 +231,7 @@ class Conversation(RuleBasedStateMachine):
             self.do(self.agent.aclose(grace=0))
             self.start()
             assert self.do(self.session.run("The end.")).status == "completed"
-            assert [text for text in self.sent if text not in self.heard] == []
+            assert [text for text in self.sent if self.heard.count(text) != 1] == []
             self.history_is_valid_and_no_call_has_run_twice()
         finally:
             self.runner.close()
