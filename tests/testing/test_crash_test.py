@@ -3,6 +3,7 @@ import json
 import re
 import uuid
 from dataclasses import dataclass
+from typing import Literal
 
 import pytest
 
@@ -55,7 +56,9 @@ def bank():
 
 async def test_an_undeclared_tool_is_safe_and_its_doubt_is_noted(bank):
     report = await crash_test(bank.agent(), SCRIPT, **bank.watched)
-    assert report.summary == "32 crashes, around 8 appends: 0 problems."
+    assert (
+        report.summary == "32 crashes, around 8 appends, and 1 failure after an effect: 0 problems."
+    )
     assert "outcome of refund unknown" in str(report)
 
 
@@ -74,6 +77,65 @@ def test_a_false_declaration_fails_and_is_named(bank, fact):
         'Repeated effect: "7" came to 2, and to 1 with no crash. '
         f"refund ran again, because it is declared {fact}.",
         "  Crash before append 6 (CallFinished refund), then resume",
+        *["  Failure after effect 1 (refund), then an identical retry"] * (fact == "idempotent"),
+    ]
+
+
+async def test_a_hook_that_retries_after_an_error_is_found(bank):
+    def retrying(host):
+        @host.around_call
+        async def twice(call, run):
+            try:
+                return await run()
+            except OSError:
+                return await run()
+
+    agent = Agent("gpt-5", tools=[bank.refund()], plugins=[retrying])
+    with pytest.raises(AssertionError, match=r"Repeated effect.*\n  Failure after effect 1"):
+        await crash_test(agent, SCRIPT, **bank.watched)
+
+
+POST = [tool_call("post", channel="news", text="We ship on Monday."), "Posted."]
+
+
+def board(posts, channel_type=str, **facts):
+    def post(channel: channel_type, text: str) -> None:
+        posts.append(text)
+
+    return Agent("gpt-5", tools=[tool(post, **facts)], approver=lambda request: True)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {},
+        {"once_per": ["channel"]},
+        {"channel_type": Literal["news", "sales"], "approval": True},
+    ],
+)
+async def test_a_reworded_retry_is_held_back_whatever_the_approver_would_say(how):
+    posts = []
+    report = await crash_test(board(posts, **how), POST, effects=lambda: posts)
+    assert report.summary.endswith("2 failures after an effect: 0 problems.")
+
+
+@pytest.mark.parametrize(
+    "how", [{"channel_type": Literal["news", "sales"]}, {"once_per": ["channel", "text"]}]
+)
+async def test_an_effect_that_only_free_text_names_is_found_and_made_up_text_is_not_sent(how):
+    posts = []
+    [problem] = (await crash_test(board(posts, **how), POST, check=False)).problems
+    assert problem.startswith("Reworded repeat: post would run again unasked")
+    assert problem.endswith("Failure after effect 1 (post), then a reworded retry")
+    assert set(posts) == {"We ship on Monday."}
+
+
+async def test_a_tool_that_has_two_effects_in_a_script_fails_at_each(bank):
+    script = [SCRIPT[0], tool_call("refund", order="8"), "Both are refunded."]
+    report = await crash_test(bank.agent(idempotent=True), script, check=False, **bank.watched)
+    assert [re.findall(r'"\d"|after effect \d', problem) for problem in report.problems] == [
+        ['"7"', "after effect 1"],
+        ['"8"', "after effect 2"],
     ]
 
 

@@ -1,7 +1,8 @@
-"""`crash_test`: a crash at every boundary of the log, and what came of each."""
+"""`crash_test`: a crash at every boundary of the log, and a failure after every effect."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -9,17 +10,17 @@ from treadle.agent import Agent
 from treadle.errors import ConfigError
 from treadle.models.adapter import intercept
 from treadle.runtime import Approver
-from treadle.testing.effects import RESET, Expected
+from treadle.testing.crashing_store import Boundary
 from treadle.testing.fakes import fake_models
-from treadle.testing.mortal import Boundary
+from treadle.testing.replaying_model import ReplayingModel, reword
 from treadle.testing.report import Report, blocking, counted
 from treadle.testing.scripts import Script
-from treadle.testing.trials import Scenario, Trial
-from treadle.testing.understudy import Understudy
+from treadle.testing.trials import TOTAL, Failure, Scenario, Tally, Trial
 from treadle.tools import Tool
 from treadle.types import Principal
 
 _SHOWN = 3
+_RESET = "Pass reset=, a function that puts the world back as it was."
 
 
 async def crash_test(
@@ -37,6 +38,8 @@ async def crash_test(
     check: bool = True,
 ) -> Report:
     """Crash a conversation before and after each append; resume it, or send a new message.
+
+    Then have each side-effect tool fail after its effect, and the model try again.
 
     THE AGENT'S TOOLS REALLY RUN, dozens of times, so point them at fakes. Its store is not used.
 
@@ -57,7 +60,7 @@ async def crash_test(
     for name, given in (("effects", effects), ("reset", reset)):
         if not (given is None or callable(given)):
             raise ConfigError(f"`{name}` takes a function, such as lambda: ..., not {given!r:.80}.")
-    with fake_models(script) as fakes, intercept(model := Understudy(fakes)):
+    with fake_models(script) as fakes, intercept(model := ReplayingModel(fakes)):
         scenario = Scenario(
             agent=agent,
             model=model,
@@ -74,9 +77,8 @@ async def crash_test(
         model.script = None
         expected = _expectation(scenario, clean, await _clean_run(scenario))
         trials = []
-        appends = range(1, clean.appends + 1)
-        for append, written, resume in product(appends, (False, True), (True, False)):
-            trials.append(await scenario.run(Boundary(append, written), resume=resume))
+        for run in _runs(scenario, clean):
+            trials.append(await run())
             if trials[-1].timed_out:
                 break  # Each further one might take as long.
     report = _report(trials, clean, expected)
@@ -86,6 +88,16 @@ async def crash_test(
 
 
 crash_test_sync = blocking(crash_test)
+
+
+def _runs(scenario: Scenario, clean: Trial) -> Iterator[Callable[[], Awaitable[Trial]]]:
+    appends = range(1, clean.appends + 1)
+    for append, written, resume in product(appends, (False, True), (True, False)):
+        yield partial(scenario.run, Boundary(append, written), resume=resume)
+    for effect, call in enumerate(clean.acted, 1):
+        yield partial(scenario.run, failure=Failure(effect, reworded=False))
+        if reword(call.arguments) != call.arguments:
+            yield partial(scenario.run, failure=Failure(effect, reworded=True))
 
 
 async def _clean_run(scenario: Scenario) -> Trial:
@@ -100,40 +112,80 @@ async def _clean_run(scenario: Scenario) -> Trial:
     return trial
 
 
-def _expectation(scenario: Scenario, clean: Trial, again: Trial) -> Expected | None:
+class _Expected:
+    """The effects of a whole run, as two clean runs agree on them."""
+
+    def __init__(self, first: Tally, second: Tally) -> None:
+        self.only_counted = first != second
+        """They hold something new each time, such as an id."""
+        self.effects = _total(first) if self.only_counted else first
+        if _total(first) != _total(second):
+            raise ConfigError(
+                f"Two runs with no crash had different effects: {first}, then {second}. {_RESET}"
+            )
+
+    def problems(self, found: Tally, *, whole: bool) -> list[str]:
+        """Unless the run was `whole`, it may have done less, or stopped at a state in between."""
+        found, expected = _total(found) if self.only_counted else found, self.effects
+        grown = _total(found)[TOTAL] > _total(expected)[TOTAL]
+        problems = []
+        for key in {**expected, **found}:
+            got, due = found.get(key, 0), expected.get(key, 0)
+            if abs(got) > abs(due) and (due or whole or grown):
+                kind = "Repeated" if due else "Unexpected"
+            elif whole and got != due:
+                kind = "Lost"
+            else:
+                continue
+            problems.append(f"{kind} effect: {key:.200} came to {got}, and to {due} with no crash.")
+        return problems
+
+
+def _total(effects: Tally) -> Tally:
+    return {TOTAL: sum(map(abs, effects.values()))}
+
+
+def _expectation(scenario: Scenario, clean: Trial, again: Trial) -> _Expected | None:
     """Runs that differ with no crash, or that find their work done, could prove nothing."""
     if _outcomes(again) != _outcomes(clean):
-        raise ConfigError(f"In a second run with no crash, {_surprises(again, clean)}. {RESET}")
+        raise ConfigError(f"In a second run with no crash, {_surprises(again, clean)}. {_RESET}")
     if not scenario.effects:
         return None
     acted = any(not clean.tools[id].read_only for id in clean.returned)
     if acted and not (clean.effects or scenario.reset):
-        raise ConfigError(f"Tools ran, and `effects` saw nothing new. {RESET}")
-    return Expected(clean.effects, again.effects)
+        raise ConfigError(f"Tools ran, and `effects` saw nothing new. {_RESET}")
+    return _Expected(clean.effects, again.effects)
 
 
-def _report(trials: list[Trial], clean: Trial, expected: Expected | None) -> Report:
+def _report(trials: list[Trial], clean: Trial, expected: _Expected | None) -> Report:
     places: dict[str, list[str]] = {}
     for trial in trials:
         for problem in _problems(trial, clean, expected):
-            sequel = "resume" if trial.resumed else "a new message"
-            places.setdefault(problem, []).append(f"\n  Crash {trial.crash}, then {sequel}")
+            places.setdefault(problem, []).append(f"\n  {trial.fault}")
     problems = [
         problem + "".join(at[:_SHOWN]) + f"\n  and {len(at) - _SHOWN} more" * (len(at) > _SHOWN)
         for problem, at in places.items()
     ]
-    crashes = sum(bool(trial.crash) for trial in trials)
-    summary = f"{crashes} crashes, around {clean.appends} appends: "
-    summary += f"{counted(len(problems), 'problem')}."
+    failures = sum(bool(trial.retry) for trial in trials)
+    crashes = sum(bool(trial.fault) for trial in trials) - failures
+    summary = f"{crashes} crashes, around {clean.appends} appends, and "
+    summary += (
+        f"{counted(failures, 'failure')} after an effect: {counted(len(problems), 'problem')}."
+    )
     return Report(summary, problems, list(_notes(trials, clean, expected)))
 
 
-def _problems(trial: Trial, clean: Trial, expected: Expected | None) -> Iterator[str]:
+def _problems(trial: Trial, clean: Trial, expected: _Expected | None) -> Iterator[str]:
     if trial.timed_out:
         yield "Stuck session: it did not finish within the time-out, so the test stopped there."
     elif trial.error:
         yield f"Stuck session: it failed with {type(trial.error).__name__}: {trial.error}"
-    doubtful = any(result.outcome == "unknown" for result in trial.results)
+    if name := trial.rewording_passed:
+        yield (
+            f"Reworded repeat: {name} would run again unasked, since only free text names its "
+            "effect. Give it a required id or `approval`, and keep such text out of `once_per`."
+        )
+    doubtful = trial.failure or any(result.outcome == "unknown" for result in trial.results)
     whole = trial.resumed and not (doubtful or trial.timed_out or trial.error)
     if whole and _outcomes(trial) != _outcomes(clean):
         yield f"Changed result: {_surprises(trial, clean)}, unlike in a run with no crash."
@@ -154,7 +206,7 @@ def _problems(trial: Trial, clean: Trial, expected: Expected | None) -> Iterator
             )
 
 
-def _notes(trials: list[Trial], clean: Trial, expected: Expected | None) -> Iterator[str]:
+def _notes(trials: list[Trial], clean: Trial, expected: _Expected | None) -> Iterator[str]:
     if not expected:
         yield "Effects were NOT checked: pass effects=, a function that counts or lists them."
         trusted = (it for trial in trials for it in trial.repeated if it.read_only or it.idempotent)

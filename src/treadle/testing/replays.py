@@ -1,23 +1,30 @@
 """`replay`: a saved session as a regression test."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from treadle.agent import Agent
-from treadle.errors import ConfigError, unknown_name
-from treadle.models import ScriptedModel
+from treadle.errors import ConfigError, ModelError, ToolError, unknown_name
+from treadle.models import Request, ScriptedModel
 from treadle.models.adapter import intercept
-from treadle.runtime import Session
+from treadle.runtime import Call, Delegate, Hooks, Session, Turn
 from treadle.sessions import Store, import_session
 from treadle.sessions.effects import child_session
+from treadle.sessions.state import CallState
 from treadle.sessions.stores.memory import MemoryStore
-from treadle.testing.differences import Comparison, outline
-from treadle.testing.playback import Playback
+from treadle.testing.differences import Comparison, Logs, outline, was_cut_short
 from treadle.testing.report import Report, blocking, counted
 from treadle.testing.scripts import name_of
-from treadle.types import Event, SessionId
+from treadle.tools import ToolReturn
+from treadle.tools.base import Parked
+from treadle.types import Pending, Reply, SessionId, Text
+from treadle.types import events as log
 
 
 async def replay(
@@ -44,7 +51,7 @@ async def replay(
         raise ConfigError(f"`run` takes a list of tools or their names, not {run!r:.80}.")
     store, id = await _opened(saved)
     logs, names = await _logs(store, id), set(map(name_of, run))
-    comparison, playback = Comparison(logs, ignore), Playback(logs, names)
+    comparison, playback = Comparison(logs, ignore), _Playback(logs, names)
     if not playback.outlines[id].state.turns:
         raise ConfigError(f"Session {id!r} has no turn to replay. Check its id and its store.")
     called = {call.call.name for call in playback.calls.values()}
@@ -92,7 +99,7 @@ async def _opened(saved: Session[Any] | str | PathLike[str] | bytes) -> tuple[St
     return store, await import_session(store, data)
 
 
-async def _logs(store: Store, id: SessionId) -> dict[SessionId, list[Event]]:
+async def _logs(store: Store, id: SessionId) -> dict[SessionId, list[log.Event]]:
     """A session's log, and those of its sub-agents, in the order of their calls."""
     logs = {id: await store.read(id)}
     for call in outline(logs[id]).calls.values():
@@ -100,3 +107,157 @@ async def _logs(store: Store, id: SessionId) -> dict[SessionId, list[Event]]:
         if call.started and await store.read(child := child_session(call.id)):
             logs |= await _logs(store, child)
     return logs
+
+
+class _SameIds(MemoryStore):
+    """Gives each call the id that it had, and so each sub-agent's session too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.replied: dict[SessionId, log.Replied] = {}
+        """The saved reply that each session is about to log."""
+        self.taken: dict[str, str] = {}
+        """By input, the id of its `InputTaken`, from which a direct call's id derives."""
+
+    async def append(
+        self, session: SessionId, events: Sequence[log.Event], **options: Any
+    ) -> list[log.Event]:
+        return await super().append(session, [self._same(session, it) for it in events], **options)
+
+    def _same(self, session: SessionId, event: log.Event) -> log.Event:
+        if type(event) is log.Replied:
+            saved = self.replied.pop(session)
+            return replace(event, id=saved.id, call_ids=saved.call_ids)
+        if type(event) is log.InputTaken:
+            return replace(event, id=self.taken.get(event.input_id, event.id))
+        return event
+
+
+class _Playback:
+    """Plays a saved session's inputs, replies and decisions to today's agent."""
+
+    def __init__(self, saved: Logs, run: Collection[str]) -> None:
+        self.store = _SameIds()
+        self.outlines = {id: outline(events) for id, events in saved.items()}
+        self.calls = {id: call for it in self.outlines.values() for id, call in it.calls.items()}
+        self.from_log: set[str] = set()
+        """The tools whose results were taken from the log."""
+        self._saved = saved
+        self._run = run
+        self._sessions = {call: id for id, it in self.outlines.items() for call in it.calls}
+        for events in saved.values():
+            self.store.taken |= {it.input_id: it.id for it in events if type(it) is log.InputTaken}
+
+    async def play(self, agent: Agent[Any], id: SessionId, deps: Any) -> None:
+        # Rate limits and a principal's present rights both depend on the moment.
+        agent = await agent.rehearsal(
+            self.store, self._adapt, rate_limits=(), refresh_principal=None
+        )
+        state = self.outlines[id].state
+        assert state.started
+        session = agent.session(id, deps=deps, approver=self._decide)
+        await self.store.append(id, [replace(state.started, parent=None)], after=0)
+        for turn in state.turns:
+            inputs = [replace(turn.input, deps=""), *self._steers(id, turn.input.id, 0)]
+            await self.store.append(id, inputs, after=(await session.state()).seq)
+            await session.work()
+
+    def _adapt(self, hooks: Hooks) -> None:
+        hooks.on_event = hooks.on_stream = hooks.on_flush = ()
+        hooks.before_step = (self._catch_up, *hooks.before_step)
+        # The log holds what came out of the agent's own wrappers, so these two go outside them.
+        hooks.around_request = (self._reply,)
+        hooks.around_call = (self._result, *hooks.around_call)
+
+    def _before(self, session: SessionId, input_id: str, step: int) -> Sequence[log.Event]:
+        """The saved events between a turn's step, counted from 0, and the step before it."""
+        turn = (
+            self.outlines[session].state.turn_of.get(input_id) if session in self._saved else None
+        )
+        if not turn or step >= len(turn.replies):
+            return ()
+        events, end = self._saved[session], turn.replies[step].seq - 1
+        start = end
+        while start and type(events[start - 1]) is not log.Replied:
+            start -= 1
+        return events[start : end + 1]
+
+    def _steers(self, session: SessionId, input_id: str, step: int) -> list[log.Event]:
+        before = self._before(session, input_id, step)
+        taken = {it.input_id for it in before if type(it) is log.InputTaken} - {input_id}
+        if not taken:
+            return []
+        turn_of = self.outlines[session].state.turn_of
+        own = {id for id in taken if turn_of[id] is turn_of[input_id]}
+        return [event for event in self._saved[session] if event.id in own]
+
+    async def _catch_up(self, turn: Turn) -> None:
+        """Repeat what people and compactions did to the session before this step."""
+        for event in self._before(turn.session, turn.progress.input.id, len(turn.progress.replies)):
+            if type(event) in (log.CallResolved, log.UnknownInherited):
+                await turn.record(event)
+            elif type(event) is log.Compacted:  # History is not compared, but tools come of it.
+                await turn.record(log.Compacted(reason="replay"))
+
+    async def _reply(self, turn: Turn, request: Request, send: object) -> Reply:
+        id, input_id, step = turn.session, turn.progress.input.id, len(turn.progress.replies)
+        saved = self.outlines[id].state.turn_of.get(input_id) if id in self._saved else None
+        if saved and step < len(saved.replies):
+            if steers := self._steers(id, input_id, step + 1):
+                await turn.log.append(steers)
+            self.store.replied[id] = saved.replies[step]
+            return saved.replies[step].reply
+        if saved and (not saved.ended or saved.ended.status == "cancelled"):
+            await turn.log.append([log.CancelAsked(input_id)])
+            await asyncio.Future()  # The cancel ends this wait.
+        last = request.messages[-1].text
+        raise ModelError(f"The saved session has no reply to this request. {last:.300}".strip())
+
+    async def _decide(self, request: Pending) -> bool | str:
+        """Only what a person approved then, with the same arguments, is approved now."""
+        saved = self.calls[request.call_id]
+        if was_cut_short(saved):
+            return True  # It gets its saved result, and does not run.
+        for asked in reversed(saved.approvals):
+            if asked.asked.binding and (decision := asked.decision):
+                if not decision.approved:
+                    return decision.reason or False
+                if asked.asked.request.arguments == request.arguments:
+                    return True
+        return "The saved session has no approval for this call."
+
+    async def _result(self, call: Call, run: Callable[[], Awaitable[Any]]) -> Any:
+        tool, saved = call.tool, self.calls[call.context.call_id]
+        turn = Turn.of(call.context)
+        started = turn.progress.calls[saved.id].started
+        if not was_cut_short(saved):
+            if not saved.started:
+                raise ToolError("This call would now be allowed to run.")
+            same = started and started.arguments == saved.started.arguments
+            if isinstance(tool, Delegate):
+                if child_session(saved.id) in self._saved:
+                    return await run()
+            elif (tool.name in self._run and same) or (tool.read_only and not saved.approvals):
+                with suppress(Parked):  # A client ran it, and there is none now.
+                    return await run()
+            self.from_log.add(tool.name)
+        if changes := self._state_changes(saved):
+            await turn.record(*changes)
+        return _saved_result(saved)
+
+    def _state_changes(self, call: CallState) -> list[log.Event]:
+        """What a tool, such as `write_todos`, wrote to its own session."""
+        if not (call.started and call.finished):
+            return []
+        during = self._saved[self._sessions[call.id]][call.started.seq : call.finished.seq]
+        return [event for event in during if type(event) in (log.PluginEvent, log.ToolsRevealed)]
+
+
+def _saved_result(call: CallState) -> ToolReturn:
+    done = call.finished
+    if done and done.outcome == "ok":
+        whole = (Text(done.full_text), *done.content[1:]) if done.full_text else done.content
+        return ToolReturn(whole, done.sources)
+    error = ToolError(done.full_text or done.text if done else "This call had not finished.")
+    error.outcome = done.outcome if done else "not_run"  # type: ignore[assignment]
+    raise error

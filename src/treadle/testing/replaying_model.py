@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextvars import ContextVar
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from treadle.errors import ModelError
 from treadle.models import ModelAdapter, Request
@@ -11,13 +12,40 @@ from treadle.models.adapter import Piece
 from treadle.runtime import Turn
 from treadle.testing.fakes import FakeModels
 from treadle.testing.scripts import pieces_of
-from treadle.types import Reply
+from treadle.types import CallId, Reply, ToolCall
 
 Place = tuple[object, ...]
 _asking: ContextVar[Turn | None] = ContextVar("asking", default=None)
 
 
-class Understudy(ModelAdapter):
+@dataclass
+class Retry:
+    """A call that is off the script: the model makes it if it hears that `failed` went wrong."""
+
+    ID: ClassVar = "crash_test_retry"
+    failed: CallId
+    call: ToolCall
+    reworded: bool
+
+    def reply(self, turn: Turn) -> ToolCall | None:
+        progress = turn.progress
+        heard = any(it.call_id == self.failed and it.is_error for it in progress.results)
+        if not heard or _scripted_steps(turn) < len(progress.replies):
+            return None
+        arguments = reword(self.call.arguments) if self.reworded else self.call.arguments
+        return ToolCall(self.ID, self.call.name, arguments)
+
+
+def reword(value: Any) -> Any:
+    """The arguments with each text of three words or more changed. Ids and amounts stay."""
+    if isinstance(value, dict):
+        return {name: reword(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [reword(item) for item in value]
+    return f"{value} (again)" if isinstance(value, str) and len(value.split()) >= 3 else value
+
+
+class ReplayingModel(ModelAdapter):
     """A reply belongs to a place in the log, so a request that a crash lost gets it again."""
 
     name = "fake"
@@ -29,9 +57,12 @@ class Understudy(ModelAdapter):
         """Several where the first were errors. The last is given as often as it is asked for."""
         self._given: Counter[Place] = Counter()
         self._answers: dict[str, Reply] = {}
+        self._retry: Callable[[], Retry | None] = lambda: None
 
-    def rewind(self) -> None:
+    def rewind(self, retry: Callable[[], Retry | None]) -> None:
+        """Begin another run. `retry` gives the call to make again, once there is one."""
         self._given.clear()
+        self._retry = retry
 
     async def around_request(
         self, turn: Turn, request: Request, send: Callable[[Request], Awaitable[Reply]]
@@ -53,8 +84,10 @@ class Understudy(ModelAdapter):
 
     async def _pieces(self, request: Request) -> list[Piece | BaseException]:
         asker, turn = (request.agent, request.purpose), _asking.get()
+        if turn and (retry := self._retry()) and (call := retry.reply(turn)):
+            return await pieces_of(call, request)
         # A request from inside a tool or a plugin has no place in the log, so its text stands in.
-        places = [step_of(turn)] if turn else [(*asker, repr(request.messages[-1])), asker]
+        places = [_step_of(turn)] if turn else [(*asker, repr(request.messages[-1])), asker]
         if self.script:
             reply = self.script.next_reply(request)
             for place in places:
@@ -73,10 +106,15 @@ class Understudy(ModelAdapter):
         raise ModelError("The script has no reply for this request.")
 
 
-def step_of(turn: Turn) -> Place:
+def _step_of(turn: Turn) -> Place:
     """Names the turn's next step, in the same way in every run."""
     progress, parent = turn.progress, turn.caller.parent
     if not parent:
-        return progress.input.id, len(progress.replies)
+        return progress.input.id, _scripted_steps(turn)
     call = [*map(str, parent.progress.calls)].index(progress.input.id)
-    return (*step_of(parent), call, len(progress.replies))
+    return (*_step_of(parent), call, _scripted_steps(turn))
+
+
+def _scripted_steps(turn: Turn) -> int:
+    calls = (it.reply.tool_calls for it in turn.progress.replies)
+    return sum(not (made and made[0].id == Retry.ID) for made in calls)

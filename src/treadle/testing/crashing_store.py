@@ -1,4 +1,4 @@
-"""The store of a process that dies at a chosen append."""
+"""The store of a process that crashes at a chosen append."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,22 +22,22 @@ class Boundary(NamedTuple):
     written: bool
 
 
-class MortalStore(MemoryStore):
-    def __init__(self, dies_at: Boundary | None = None) -> None:
+class CrashingStore(MemoryStore):
+    def __init__(self, boundary: Boundary | None = None) -> None:
         super().__init__()
         self.appends = 0
         self.dead = False
-        self.last_words = ""
-        """Where it died."""
-        self._dies_at = dies_at
+        self.crashed_at = ""
+        """The boundary at which it crashed, in words."""
+        self._boundary = boundary
 
     @property
     def events(self) -> list[Event]:
         return [event for log in self._logs.values() for event in log]
 
-    def restarted(self) -> "MortalStore":
+    def restarted(self) -> "CrashingStore":
         """What the next process finds: the logs as a disk gives them back, and no claim."""
-        store, decode = MortalStore(), msgspec.json.Decoder(LogEvent).decode
+        store, decode = CrashingStore(), msgspec.json.Decoder(LogEvent).decode
         store._logs = {id: [decode(encode(it)) for it in log] for id, log in self._logs.items()}
         return store
 
@@ -58,8 +58,8 @@ class MortalStore(MemoryStore):
         return news
 
     def _reach(self, boundary: Boundary, events: Sequence[Event]) -> None:
-        if boundary == self._dies_at:
+        if boundary == self._boundary:
             event, when = events[0], "after" if boundary.written else "before"
             what = f"{type(event).__name__} {getattr(event, 'name', '')}".strip()
-            self.dead, self.last_words = True, f"{when} append {boundary.append} ({what})"
+            self.dead, self.crashed_at = True, f"{when} append {boundary.append} ({what})"
             raise Crash
