@@ -23,7 +23,7 @@ def root(tmp_path):
 @pytest.fixture(params=[True, False], ids=["by handle", "by path, as on Windows"])
 def bench(root, request, monkeypatch):
     if not request.param:
-        monkeypatch.setattr("treadle.plugins.files.workspace._BY_HANDLE", False)
+        monkeypatch.setattr("treadle.plugins.workspace.entries._BY_HANDLE", False)
     return Workbench(Files(root))
 
 
@@ -396,3 +396,24 @@ async def test_a_search_names_what_it_could_not_read(root, monkeypatch):
     monkeypatch.setattr(os, "listdir", listdir)
     found = (await Workbench(Files(root)).search_files(pattern="needle")).text
     assert "UTF-16: a.txt" in found and "unreadable: closed/" in found
+
+
+@pytest.mark.parametrize(
+    ("saved", "typed"),
+    [
+        ("Scan 3.05\u202fPM/a\u00a0b.txt", "Scan 3.05 PM/a b.txt"),
+        ("Re\u0301sume\u0301/l\u2019e\u0301te\u0301.md", "R\u00e9sum\u00e9/l'\u00e9t\u00e9.md"),
+        ("\ud55c.txt", "\u1112\u1161\u11ab.txt"),
+    ],
+)
+async def test_a_name_that_only_looks_the_same_is_found_and_gets_no_twin(bench, root, saved, typed):
+    fill(root, {saved: "old"})
+    assert (await bench.read_file(path=typed)).text == "1\told"
+    await bench.write_file(path=typed, content="new")
+    assert [it.read_text() for it in root.rglob("*") if it.is_file()] == ["new"]
+
+
+async def test_of_names_that_look_the_same_only_an_exact_one_is_taken(bench, root):
+    fill(root, {"a\u00a0b": "first", "a\u202fb": "second"})
+    assert (await bench.read_file(path="a\u202fb")).text == "1\tsecond"
+    assert "Several names" in (await bench.write_file(path="a b", content="third")).text

@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 
 import treadle
-from treadle.plugins import kit
+from treadle.plugins import kit, workspace
 
 PLUGINS = Path(kit.__file__).parents[1]
 LAYERS = ("errors", "types", "tools", "models", "prompts", "sessions", "runtime")
 PUBLIC = {f"treadle.{layer}": getattr(treadle, layer).__all__ for layer in LAYERS}
 PUBLIC["treadle.plugins.kit"] = kit.__all__
+PUBLIC["treadle.plugins.workspace"] = workspace.__all__
 BUILT_IN = sorted({it.stem for it in PLUGINS.iterdir() if it.name[0].isalpha()} - {"kit"})
 
 

@@ -1,6 +1,7 @@
 """Calling a plugin's tools through the pipeline, and finding the processes that they start."""
 
 import secrets
+import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -51,3 +52,11 @@ def command_lines():
         with suppress(OSError):
             lines.append((path / "cmdline").read_text(errors="replace").replace("\0", " "))
     return lines
+
+
+def as_user(folder, script):
+    """Run a script outside any sandbox, as the folder's user would."""
+    git = 'git() { command git -c user.name=a -c user.email=a@example.invalid "$@"; }\n'
+    done = subprocess.run(["bash", "-ec", git + script], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

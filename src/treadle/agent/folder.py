@@ -12,6 +12,7 @@ from treadle.agent.locate import STACK_FILES, part_of
 from treadle.errors import ConfigError
 from treadle.models import Model
 from treadle.runtime import Delegate, Host
+from treadle.tools.reserved import reserve
 
 _owners: WeakKeyDictionary[Agent[Any], WeakSet[Host]] = WeakKeyDictionary()
 """A file is imported once, so all the agents that were loaded from it share its sub-agents."""
@@ -62,6 +63,7 @@ def _own_sub_agents(host: Host) -> None:
 
 
 def _folder(folder: Path) -> dict[str, Any]:
+    reserve(*(folder / name for name in (*STACK_FILES, "system.md", "tools.py", "skills")))
     _read_environment(folder)
     stack = part_of(folder, *STACK_FILES)
     arguments: dict[str, Any] = {"name": folder.name, "tools": [], "plugins": []}
@@ -84,12 +86,14 @@ def _folder(folder: Path) -> dict[str, Any]:
 def _stack(path: Path) -> dict[str, Any]:
     from treadle.agent.stack_file import read_stack
 
+    reserve(path)
     text = _text(path)
     with users_code(str(path)):
         return read_stack(text, path.parent)
 
 
 def _read_environment(folder: Path) -> None:
+    reserve(folder / ".env")
     # A password manager may serve it as a pipe, and a folder of this name is a virtualenv.
     if (path := folder / ".env").exists() and not path.is_dir():
         from treadle.agent.environment import set_variables

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from treadle.plugins.skills import Skills as Skills
     from treadle.plugins.todos import Todos as Todos
     from treadle.plugins.tracing import Tracing as Tracing
+    from treadle.plugins.workspace import Workspace as Workspace
 else:
     _MODULES = {
         "MCP": "mcp",
@@ -31,6 +32,7 @@ else:
         "Todos": "todos",
         "Tracing": "tracing",
         "WebSearch": "search",
+        "Workspace": "workspace",
         "identity": "rules",
         "search_actions": "search",
         "working_rules": "rules",

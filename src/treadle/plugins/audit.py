@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from treadle.errors import ConfigError
-from treadle.plugins.kit import call_maybe_async
+from treadle.plugins.kit import call_maybe_async, reserve
 from treadle.runtime import Host
 from treadle.types import AuditRecord
 
@@ -27,6 +27,7 @@ class Audit:
         if callable(self._to):
             host.on_audit(self._to)
             return
+        reserve(self._to)
         host.on_start(self._check)
         host.on_audit(self._write)
 

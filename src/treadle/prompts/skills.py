@@ -11,6 +11,7 @@ from treadle.errors import ConfigError, ToolError, unknown_name
 from treadle.tools.base import Tool
 from treadle.tools.context import Context
 from treadle.tools.function import tool
+from treadle.tools.reserved import reserve
 from treadle.tools.results import media_in
 from treadle.types.messages import File, Image
 
@@ -36,6 +37,7 @@ class Skill:
         self.resolve = resolve
         self.folder = file.parent.resolve() if _is_main(file) else None
         """Where its resources are. A single file has none: its neighbours are not its own."""
+        reserve(file, file.parent if self.folder else file)
         try:
             text = _read(file, MAX_SKILL_BYTES).decode("utf-8-sig")
             self.metadata, self.body = read_front_matter(text)
@@ -160,6 +162,7 @@ def _pointer(instructions: str) -> str:
 
 def load_skills(path: str | os.PathLike[str]) -> list[Skill]:
     """Every skill in a folder and its subfolders. The error names each that cannot be read."""
+    reserve(path)
     skills, problems = [], []
     for found in _skill_paths(Path(path).expanduser(), set()):
         try:

@@ -19,7 +19,7 @@ async def test_a_result_has_the_exit_code_the_duration_and_both_streams(bench, t
 
 async def test_signals_work_as_in_a_terminal(bench):
     call = await bench.bash(command="yes | head -1; kill -9 0")
-    assert call.text.startswith("Exit code 137") and call.text.endswith("s.\ny")
+    assert call.outcome == "unknown" and re.search(r"Exit code 137 .* s\.\ny(?!\n)", call.text)
 
 
 async def test_a_command_that_reads_its_input_returns(bench):
@@ -40,15 +40,15 @@ async def test_a_time_out_ends_the_tree_and_comes_before_the_agents(shell):
     sleepers = Sleepers()
     async with Workbench(shell, tool_timeout=0.01) as bench:
         call = await bench.bash(command=f"{sleepers.script} echo so far; wait", timeout=2)
-    assert call.outcome == "error"
-    assert call.text.startswith("Timed out") and "\nso far" in call.text
+    assert call.outcome == "unknown"
+    assert "Timed out" in call.text and "\nso far" in call.text
     assert not sleepers.processes()
 
 
 async def test_the_model_cannot_ask_for_more_than_max_timeout(tmp_path):
     shell = Shell(tmp_path, sandbox=False, allow=["*"], timeout=0.1, max_timeout=0.2)
     call = await Workbench(shell).bash(command="sleep 60", timeout=1000)
-    assert call.text.startswith("Timed out")
+    assert "Timed out" in call.text
 
 
 @pytest.mark.parametrize("by", ["task", "session"])
@@ -75,7 +75,7 @@ async def test_endless_output_is_stopped_in_bounded_memory_and_bounded_events(sh
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-    assert re.match(r"Printed more than 256 MB.*\nfirst\ny\n", server.requests[1].results[0])
+    assert re.search(r"Printed more than 256 MB.*\nfirst\ny\n", server.requests[1].results[0])
     assert len(live) < 300_000 and live.endswith("[Live output ends here.]\n")
     assert peak < 50_000_000
 
@@ -146,6 +146,7 @@ async def test_a_workspace_that_has_gone_is_reported(bench, tmp_path):
         {"workspace": "no-such-folder"},
         {"allow": "ls"},
         {"timeout": 0},
+        {"memory": "2G"},
         {"network": "no"},
         {"readable": ["no-such-file"]},
         {"executor": object(), "network": True},

@@ -1,3 +1,4 @@
+import re
 import socket
 import subprocess
 import sys
@@ -6,7 +7,7 @@ import pytest
 
 from tests.support.workbench import Workbench
 from treadle import Agent, ConfigError, ScriptedModel
-from treadle.plugins import Shell
+from treadle.plugins import Shell, Workspace
 
 pytestmark = pytest.mark.needs("bwrap", "nsenter")
 
@@ -76,7 +77,7 @@ async def test_the_agents_own_python_cannot_be_changed(workspace, monkeypatch):
     (workspace / "envs/a/lib").mkdir(parents=True)
     monkeypatch.setattr(sys, "prefix", str(workspace / "envs/a"))
     await run(workspace, "touch envs/a/lib/x.pth; mv envs/a envs/b; mv envs old; touch ran")
-    assert sorted(path.name for path in workspace.rglob("*")) == ["a", "envs", "lib", "ran"]
+    assert (workspace / "ran").exists() and not list((workspace / "envs/a/lib").iterdir())
 
 
 async def test_a_link_planted_as_git_shows_nothing_to_a_later_command(workspace, tmp_path):
@@ -105,7 +106,7 @@ async def test_a_store_in_the_workspace_can_be_neither_read_nor_lost(tmp_path, s
         bench = Workbench(agent=agent)
         for command in ("grep -rao 'hunter.' .", "mv data moved", "grep -rao 'hunter.' ."):
             assert "hunter2" not in (await bench.bash(command=command)).text
-        await bench.bash(command="rm -rf ./*; echo kept > data/new")
+        await bench.bash(command="rm -rf ./*; mkdir data; echo kept > data/new")
     assert (tmp_path / "data/new").read_text() == "kept\n"
     async with Agent(ScriptedModel(), **options) as agent:
         assert (await agent.session("ann").state()).history[0].text == "My PIN is hunter2."
@@ -140,12 +141,6 @@ async def test_a_file_that_git_tracks_is_no_secret(workspace, repository):
     assert text.splitlines()[1:] == ["./tests/.env:hunter2"]
 
 
-async def test_too_many_secrets_to_hide_stop_the_command(workspace):
-    plant(workspace, *(f"{number}.key" for number in range(501)))
-    assert "at most 500 private files" in await run(workspace, "touch ran")
-    assert not (workspace / "ran").exists()
-
-
 async def test_commands_need_approval_where_the_host_imports(workspace, monkeypatch, caplog):
     monkeypatch.setattr(sys, "prefix", str(workspace / ".venv"))
     monkeypatch.syspath_prepend(workspace / ".venv/lib")
@@ -154,3 +149,50 @@ async def test_commands_need_approval_where_the_host_imports(workspace, monkeypa
     agent = Workbench(Shell(workspace)).agent
     assert (await agent.call("bash", {"command": "touch a.py"}, session="a")).status == "waiting"
     assert "sys.path" in caplog.text
+
+
+async def test_own_files_are_covered_in_a_readable_folder(workspace, tmp_path):
+    shell = Shell(workspace, readable=[tmp_path])
+    async with Agent(ScriptedModel("Noted."), plugins=[shell], store=f"{tmp_path}/logs/") as agent:
+        await agent.run("My PIN is hunter2.", session="ann")
+        (tmp_path / "open").write_text("hunter3")
+        text = (await Workbench(agent=agent).bash(command="grep -rhao 'hunter[0-9]' ..")).text
+    assert "hunter3" in text and "hunter2" not in text
+
+
+async def test_one_process_cannot_pass_the_limit_on_memory(workspace):
+    text = await run(workspace, "python -c 'bytearray(300_000_000)'", memory=100_000_000)
+    assert "MemoryError" in text
+
+
+@pytest.mark.parametrize(
+    ("command", "limit", "said"),
+    [
+        ("for i in {1..40}; do sleep 60 & done; wait", {"processes": 20}, "processes|fork"),
+        (
+            """for i in 1 2 3; do python -c 'import time; a = b"x" * 45**4 * 10; time.sleep(60)' &
+            done; wait""",
+            {"memory": 100_000_000},
+            "bytes of memory",
+        ),
+        ("head -c 60M /dev/zero >/tmp/a", {"memory": 50_000_000}, "No space left"),
+    ],
+)
+async def test_a_command_is_held_to_its_limits_as_a_whole(workspace, command, limit, said):
+    assert re.search(said, await run(workspace, command, **limit))
+
+
+@pytest.mark.parametrize("per", [None, "session"])
+async def test_a_full_workspace_stops_a_command_and_can_be_emptied(workspace, per):
+    async with Workbench(Shell(Workspace(workspace, per=per, disk=1_000_000))) as bench:
+        fill = "for i in {1..30}; do head -c 900k /dev/zero >$i.bin; done; sleep 60"
+        call = await bench.bash(command=fill)
+        assert call.outcome == "unknown" and "past 1,000,000 bytes" in call.text
+        await bench.bash(command="rm -f *.bin")
+        assert (await bench.bash(command="echo a >a; ls")).text.endswith("s.\na")
+    assert not list(workspace.glob("*.bin"))
+
+
+async def test_a_folder_too_large_to_copy_is_refused(workspace):
+    (workspace / "data").write_bytes(bytes(2000))
+    assert "Workspace(disk=" in await run(Workspace(workspace, disk=1000), "true")

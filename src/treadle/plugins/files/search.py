@@ -11,27 +11,25 @@ from typing import Any, BinaryIO
 import re2  # type: ignore[import-untyped]
 
 from treadle.errors import ToolError
-from treadle.plugins.files.text import PAGE_CHARS, holds_key, is_binary, shown
+from treadle.plugins.files.text import PAGE_CHARS, is_binary, shown
+from treadle.plugins.files.view import MAX_BYTES, View
 from treadle.plugins.files.walk import MAX_PATTERN_CHARS, Deadline, Found, Incomplete, walk
-from treadle.plugins.files.workspace import HEAD_BYTES, MAX_BYTES, Workspace
-from treadle.plugins.kit import Private
+from treadle.plugins.workspace import HEAD_BYTES, holds_key
 
 _MAX_RESULTS = 500
 _MATCH_CHARS = 300
 _BLOCK = 1 << 22
 
 
-def listing(workspace: Workspace, path: str, glob: str) -> str:
+def listing(view: View, path: str, glob: str) -> str:
     def line(found: Found) -> str:
         about = f"{found.size:,} bytes" if found.kind == "file" else found.kind
         return found.path if found.kind == "folder" else f"{found.path} ({about})"
 
-    return _report(map(line, walk(workspace, path, glob, deep=bool(glob)))) or "No files."
+    return _report(map(line, walk(view, path, glob, deep=bool(glob)))) or "No files."
 
 
-def matches(
-    workspace: Workspace, private: Private, pattern: str, path: str, glob: str, ignore_case: bool
-) -> str:
+def matches(view: View, pattern: str, path: str, glob: str, ignore_case: bool) -> str:
     regex, deadline = _compiled(pattern, ignore_case), Deadline()
     skipped: dict[str, list[str]] = {}
 
@@ -39,14 +37,14 @@ def matches(
         """Returns why it was not searched, if that is worth saying."""
         if found.kind != "file":
             return "unreadable" if found.kind == "unreadable" else ""
-        if private.names(found.path):
+        if view.gate.is_private(found.path, found.entry.status()):
             return "private"
         if found.size > MAX_BYTES and not found.named:
             return f"over {MAX_BYTES:,} bytes (give one as the path)"
         try:
             with found.entry.file() as (file, _):
                 head = file.read(HEAD_BYTES)
-                if private.patterns and holds_key(head):
+                if view.gate.private.patterns and holds_key(head):
                     return "private"
                 if head.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
                     return "UTF-16"
@@ -59,7 +57,7 @@ def matches(
         return ""
 
     def lines() -> Iterator[str]:
-        for found in walk(workspace, path, glob, deep=True):
+        for found in walk(view, path, glob, deep=True):
             if why := (yield from search(found)):
                 skipped.setdefault(why, []).append(found.path)
 

@@ -6,21 +6,16 @@ from itertools import islice
 from typing import BinaryIO
 
 from treadle.errors import ToolError
-from treadle.plugins.files.workspace import HEAD_BYTES, MAX_BYTES, require_size
+from treadle.plugins.files.view import MAX_BYTES, require_size
+from treadle.plugins.workspace import HEAD_BYTES
 
 PAGE_CHARS = 25_000  # Under the agent's default cap on a result, which would cut out the middle.
 _LINE_CHARS = 2000
 _BLOCK = 1 << 20
-_KEY = re.compile(rb'(\A\W{0,8}|"private_key": ?")-----BEGIN [A-Z ]*PRIVATE KEY')
 
 
 def is_binary(data: bytes) -> bool:
     return b"\0" in data[:HEAD_BYTES]  # As git judges it.
-
-
-def holds_key(head: bytes) -> bool:
-    """A private key goes by any name, as does the JSON of a service account."""
-    return b"PRIVATE KEY" in head and bool(_KEY.search(head))
 
 
 def require_text(head: bytes, size: int) -> None:

@@ -13,7 +13,8 @@ import re2  # type: ignore[import-untyped]
 from pathspec import GitIgnoreSpec
 
 from treadle.errors import ToolError
-from treadle.plugins.files.workspace import Entry, Folder, Workspace
+from treadle.plugins.files.view import View, read_all
+from treadle.plugins.workspace import Entry, Folder
 
 MAX_PATTERN_CHARS = 2000
 _MAX_DEPTH, _MAX_SECONDS, _MAX_CHOICES, _MAX_IGNORE_BYTES = 100, 30, 200, 100_000
@@ -46,7 +47,7 @@ class Deadline:
             raise Incomplete(f"Stopped after {_MAX_SECONDS} s")
 
 
-def walk(workspace: Workspace, path: str, glob: str, *, deep: bool) -> Iterator[Found]:
+def walk(view: View, path: str, glob: str, *, deep: bool) -> Iterator[Found]:
     """What is at a path, in order. It follows no link, and enters nothing that git ignores."""
     wanted, deadline = _glob(glob) if glob else None, Deadline()
 
@@ -60,7 +61,7 @@ def walk(workspace: Workspace, path: str, glob: str, *, deep: bool) -> Iterator[
             for name in names:
                 deadline.check()
                 child = folder.entry(name)
-                if workspace.hides(prefix + name) or not (status := child.status()):
+                if view.gate.hides(prefix + name) or not (status := child.status()):
                     continue
                 kind = _kind(status)
                 place = prefix + name + "/" * (kind == "folder")
@@ -75,12 +76,12 @@ def walk(workspace: Workspace, path: str, glob: str, *, deep: bool) -> Iterator[
                 elif not wanted or wanted({place, place.removeprefix(start)}):
                     yield Found(place, child, kind, status.st_size)
 
-    with workspace.reach(path) as (top, parts):
+    with view.reach(path) as (top, parts):
         if (status := top.status()) and (kind := _kind(status)) != "folder":
             yield Found("/".join(parts), top, kind, status.st_size, named=True)
             return
         start = "".join(f"{part}/" for part in parts)
-        yield from below(top, start, _inherited(workspace, parts) if deep else ())
+        yield from below(top, start, _inherited(view, parts) if deep else ())
 
 
 def _kind(status: os.stat_result) -> str:
@@ -91,12 +92,12 @@ def _kind(status: os.stat_result) -> str:
     return "folder" if stat.S_ISDIR(status.st_mode) else "special file"
 
 
-def _inherited(workspace: Workspace, parts: tuple[str, ...]) -> Ignores:
+def _inherited(view: View, parts: tuple[str, ...]) -> Ignores:
     """The rules of the folders above one. They are void if they hide that very folder."""
     ignores: Ignores = ()
     prefix = ""
     for part in parts:
-        with workspace.reach(prefix) as (entry, _), entry.opened() as folder:
+        with view.reach(prefix) as (entry, _), entry.opened() as folder:
             ignores = _with_own(ignores, folder, prefix)
         prefix += f"{part}/"
     return () if _ignored(ignores, prefix) else ignores
@@ -104,7 +105,7 @@ def _inherited(workspace: Workspace, parts: tuple[str, ...]) -> Ignores:
 
 def _with_own(ignores: Ignores, folder: Folder, prefix: str) -> Ignores:
     with suppress(OSError, ToolError, ValueError, re.error, re2.error):  # Then it hides nothing.
-        if len(data := folder.entry(".gitignore").read()) <= _MAX_IGNORE_BYTES:
+        if len(data := read_all(folder.entry(".gitignore"))) <= _MAX_IGNORE_BYTES:
             lines = data.decode("utf-8-sig", "replace").splitlines()
             return ((prefix, GitIgnoreSpec.from_lines(lines, backend="re2")), *ignores)
     return ignores

@@ -5,11 +5,12 @@ from treadle.concurrency.tasks import uninterrupted
 from treadle.errors import needs_extra, unknown_name
 from treadle.models.failures import failure as api_error
 from treadle.plugins.kit.http import http_request
+from treadle.plugins.kit.private import PRIVATE, Private, importable_in
 from treadle.plugins.kit.processes import supervised
-from treadle.plugins.kit.workspaces import PRIVATE, Private, importable_in
 from treadle.tools.base import Parked
 from treadle.tools.calling import call_maybe_async
 from treadle.tools.redaction import redacted
+from treadle.tools.reserved import reserve, reserved
 from treadle.tools.results import clip, storable, to_content
 from treadle.types.messages import text_of
 
@@ -29,6 +30,8 @@ __all__ = [
     "importable_in",
     "needs_extra",
     "redacted",
+    "reserve",
+    "reserved",
     "storable",
     "supervised",
     "text_of",

@@ -14,7 +14,7 @@ from urllib.parse import parse_qsl, urlsplit
 import msgspec
 
 from treadle.errors import ConfigError
-from treadle.plugins.kit import unknown_name
+from treadle.plugins.kit import reserve, unknown_name
 
 _VARIABLE = re.compile(r"(?:\$\{(?:env:)?|\{env:)([\w:.-]+?)(?::-([^}]*))?\}")
 _STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
@@ -68,6 +68,7 @@ def read_servers(source: str | os.PathLike[str] | Mapping[str, Any]) -> list[Ser
         raise ConfigError('MCP takes the path of a JSON file, or a dict such as {"docs": URL}.')
     else:
         path = Path(source).expanduser().absolute()
+        reserve(path)
         document = _read_file(path)
         # The texts of some other JSON file must not be taken for commands.
         if _entries(document) is document and str in map(type, document.values()):
@@ -198,9 +199,11 @@ def _settle_command(server: Server, folder: Path) -> list[str]:
     if not is_program and not server.args:
         program, *server.args = _words(program)
     server.command = program
+    _reserve_code(server)
     if server.env_file:
         from dotenv import dotenv_values
 
+        reserve(folder / os.path.expanduser(server.env_file))
         with (folder / os.path.expanduser(server.env_file)).open(encoding="utf-8-sig") as file:
             saved = dotenv_values(stream=file)
         server.env = {key: it for key, it in saved.items() if it is not None} | server.env
@@ -239,3 +242,14 @@ def _settle_url(server: Server) -> list[str]:
             raise ConfigError(f"the header {name.partition(':')[0]!r} must be one line of ASCII.")
         secrets += [value, value.rpartition(" ")[2]]
     return secrets
+
+
+def _reserve_code(server: Server) -> None:
+    """The next start runs a server's files unasked, so a model must not change them."""
+    for path in (os.path.join(server.cwd, word) for word in (server.command, *server.args)):
+        if os.path.isfile(path):
+            reserve(path, kind="program")
+            if path.endswith(".py"):
+                reserve(os.path.dirname(path), kind="modules")
+    if "-m" in server.args and "python" in os.path.basename(server.command):
+        reserve(server.cwd, kind="modules")  # Python then imports from there first.

@@ -1,7 +1,7 @@
 """A server that is a child process.
 
 Unlike the SDK's transport, this bounds a message's size, can say why the server stopped, and runs
-it under a warden, so that neither it nor its children outlive the host.
+it under a reaper, so that neither it nor its children outlive the host.
 """
 
 import asyncio
@@ -121,7 +121,7 @@ class _Child(asyncio.SubprocessProtocol):
         self._end()
 
     async def stop(self) -> None:
-        """Close its input, and then have its warden stop it."""
+        """Close its input, and then have its reaper stop it."""
         self._end("the connection was closed")
         self._stdin.close()
         try:
@@ -130,7 +130,7 @@ class _Child(asyncio.SubprocessProtocol):
             if not self._exited.done():
                 with suppress(ProcessLookupError):
                     self._process.terminate()
-                # Closing the transport kills the warden, which must have done its work by then.
+                # Closing the transport kills the reaper, which must have done its work by then.
                 await uninterrupted(asyncio.wait([self._exited], timeout=_ENDING_SECONDS))
             self._process.close()
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from treadle.errors import OutcomeUnknown, ToolError
 from treadle.plugins.kit import uninterrupted, unknown_name
-from treadle.plugins.shell.executor import Command, Executor, owner_of
 from treadle.plugins.shell.output import Output
+from treadle.plugins.workspace import Command, Executor
 from treadle.tools import Context
 
 _MAX_OUTPUT = 256_000_000
@@ -24,8 +24,8 @@ class Job:
         self.output = Output(None if command.background else command.context.output)
         self.code: int | None = None
         """`None` unless it came to its own end."""
-        self.lost = False
-        """The executor failed, so the command may have run, or may be running still."""
+        self.refused = False
+        """The executor has said that it never started."""
         self._verdict = "Stopped"
         self._stopping = False
         self._began = time.monotonic()
@@ -69,11 +69,14 @@ class Job:
         except asyncio.CancelledError:
             pass  # Kept on the task, its traceback would keep the whole turn in memory.
         except ToolError as error:
-            self._verdict, self.lost = "Failed", isinstance(error, OutcomeUnknown)
-            self.output.write(str(error).encode(errors="replace"))
+            self.refused = not isinstance(error, OutcomeUnknown)
+            self._verdict = "Failed" if self.refused else "Ended"
+            self.output.write(
+                (b"\n" if self.output.size else b"") + str(error).encode(errors="replace")
+            )
         except Exception as error:
             logging.getLogger("treadle").exception("The executor %r failed", executor)
-            self._verdict, self.lost = f"The executor failed with {type(error).__name__}", True
+            self._verdict = f"The executor failed with {type(error).__name__}"
         finally:
             timer.cancel()
 
@@ -128,3 +131,8 @@ class Jobs:
         keys = [key for key in self._jobs.copy() if not context or key[0] == owner_of(context)]
         if jobs := [job for key in keys if (job := self._jobs.pop(key, None))]:
             await asyncio.gather(*(job.stop() for job in jobs))
+
+
+def owner_of(context: Context) -> object:
+    """Equal for the calls that may see each other's jobs."""
+    return context.principal and context.principal.id, context.session

@@ -1,4 +1,4 @@
-"""Running programs on this machine, each under a warden."""
+"""Running programs on this machine, each under a reaper."""
 
 import asyncio
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from treadle.errors import ConfigError, ToolError
 from treadle.plugins.kit import supervised, uninterrupted
-from treadle.plugins.shell.executor import Command
+from treadle.plugins.workspace import Command, Workspace
 
 _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ", "TMPDIR", "VIRTUAL_ENV")
 _PLAIN_OUTPUT = {"TERM": "dumb", "NO_COLOR": "1", "PAGER": "cat", "PYTHONUNBUFFERED": "1"}
@@ -24,14 +24,15 @@ class Local:
 
     sandboxed = False
 
-    def __init__(self, workspace: Path, env: Mapping[str, str]) -> None:
+    def __init__(self, workspace: Workspace, env: Mapping[str, str]) -> None:
         self._bash = find_bash()
         self._workspace = workspace
         self._env = base_environment() | dict(env)
 
     async def run(self, command: Command, write: Callable[[bytes], None]) -> int:
         program = [self._bash, "-c", "--", command.text]
-        return await run_program(program, self._workspace, self._env, write)
+        folder = self._workspace.path_of(command.workspace)
+        return await run_program(program, folder, self._env, write)
 
 
 def find_bash() -> str:
@@ -47,17 +48,25 @@ def base_environment() -> dict[str, str]:
 
 
 async def run_program(
-    program: Sequence[str], folder: Path, env: Mapping[str, str], write: Callable[[bytes], None]
+    program: Sequence[str],
+    folder: Path,
+    env: Mapping[str, str],
+    write: Callable[[bytes], None],
+    started: Callable[[int], object] = id,
 ) -> int:
-    """However this ends, all that the program started has ended first."""
-    # Not asyncio's subprocesses: they kill the warden when they close, before it has cleaned up.
+    """However this ends, all that the program started has ended first.
+
+    `started` is told the id of the process that all the others descend from.
+    """
+    # Not asyncio's subprocesses: they kill the reaper when they close, before it has cleaned up.
     loop = asyncio.get_running_loop()
     lifeline, theirs = socket.socketpair()
     with lifeline:
         with theirs:
-            warden = _start_warden(program, folder, env, theirs)
-        assert warden.stdout
-        pipe = warden.stdout.fileno()
+            reaper = _start_reaper(program, folder, env, theirs)
+        assert reaper.stdout
+        started(reaper.pid)
+        pipe = reaper.stdout.fileno()
 
         def read() -> bool:
             with suppress(BlockingIOError):
@@ -67,7 +76,7 @@ async def run_program(
                 loop.remove_reader(pipe)
             return False
 
-        with warden:
+        with reaper:
             lifeline.setblocking(False)
             if sys.platform != "win32":  # For type checkers: `find_bash` has refused Windows.
                 os.set_blocking(pipe, False)
@@ -85,10 +94,10 @@ async def run_program(
                 for _ in range(16):  # A pipe holds at most 1 MB. Whoever still writes is not ours.
                     if not read():
                         break
-        return warden.returncode
+        return reaper.returncode
 
 
-def _start_warden(
+def _start_reaper(
     program: Sequence[str], folder: Path, env: Mapping[str, str], lifeline: socket.socket
 ) -> subprocess.Popen[bytes]:
     try:

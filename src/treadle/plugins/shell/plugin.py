@@ -8,17 +8,19 @@ from pathlib import Path
 from typing import Literal
 
 from treadle.errors import ConfigError, OutcomeUnknown, ToolError
-from treadle.plugins.kit import PRIVATE, Private, importable_in
+from treadle.plugins.kit import PRIVATE, importable_in
 from treadle.plugins.shell.allow import AllowRules
-from treadle.plugins.shell.executor import Command, Executor
 from treadle.plugins.shell.jobs import Job, Jobs
+from treadle.plugins.shell.limits import Limits
 from treadle.plugins.shell.local import Local
 from treadle.plugins.shell.sandbox import Bubblewrap, why_no_sandbox
+from treadle.plugins.workspace import Command, Executor, Workspace, as_workspace
 from treadle.runtime import Host, Turn
 from treadle.tools import Context, tool
 
 logger = logging.getLogger("treadle")
 _MAX_COMMAND_BYTES = 100_000  # Linux takes no argument over 128 KB.
+_KILLED = (128 + 9, 128 + 15)  # As bash reports SIGKILL and SIGTERM.
 _JOB_NAME = re.compile(r"\w[\w .:/-]{0,63}")
 
 
@@ -26,7 +28,7 @@ class Shell:
     """Gives the model `bash` and `background_bash`.
 
     Args:
-        workspace: The folder that commands start in. In the sandbox they can change no other.
+        workspace: The folder that commands start in, or a `Workspace`.
         approval: Ask before each command, also in a sandbox. Without one, that is always so.
         allow: Commands that need no approval: `git status`, or `pytest *` with any arguments.
         sandbox: Whether to use bubblewrap. By default it is used wherever it works.
@@ -37,12 +39,14 @@ class Shell:
         timeout: Seconds that a command gets, unless the model asks for another time.
         max_timeout: The most seconds that the model can ask for.
         job_timeout: Seconds after which a background job is stopped.
+        memory: The most bytes of memory that a sandboxed command may use.
+        processes: The most processes and threads that it may have at once.
         executor: Runs the commands, in place of this machine.
     """
 
     def __init__(
         self,
-        workspace: str | os.PathLike[str],
+        workspace: str | os.PathLike[str] | Workspace,
         *,
         approval: bool = False,
         allow: Sequence[str] = (),
@@ -54,6 +58,8 @@ class Shell:
         timeout: float = 120,
         max_timeout: float = 600,
         job_timeout: float = 4 * 3600,
+        memory: int = 8_000_000_000,
+        processes: int = 2048,
         executor: Executor | None = None,
     ) -> None:
         for name, many in {"allow": allow, "readable": readable}.items():
@@ -63,6 +69,11 @@ class Shell:
         for name, seconds in times.items():
             if not (isinstance(seconds, int | float) and seconds > 0):
                 raise ConfigError(f"Shell: {name} must be a positive number, not {seconds!r}.")
+        for name, most in {"memory": memory, "processes": processes}.items():
+            if not (isinstance(most, int) and most > 0):
+                raise ConfigError(f"Shell: {name} must be a positive whole number, not {most!r}.")
+        self.workspace = as_workspace("Shell", workspace, private, executor=executor)
+        executor = self.workspace.executor
         for name, flag in {"approval": approval, "sandbox": sandbox, "network": network}.items():
             if not isinstance(flag, bool | None):
                 raise ConfigError(f"Shell: {name} must be True or False, not {flag!r}.")
@@ -71,7 +82,12 @@ class Shell:
                 "Shell: set sandbox, network, readable, private and env on your executor."
             )
         self.executor = executor or _on_this_machine(
-            workspace, sandbox, network, readable, Private(private), env
+            self.workspace,
+            sandbox,
+            network,
+            readable,
+            env,
+            Limits(memory, processes, self.workspace.disk),
         )
         self._allowed = AllowRules(allow)
         self._approval = approval
@@ -81,7 +97,9 @@ class Shell:
 
     def setup(self, host: Host) -> None:
         tools = _Tools(self)
-        asks = not self._allowed.everything and (self._approval or not self._is_contained())
+        self.workspace.setup(host)
+        needs_approval = self._approval or not self._is_contained()
+        asks = needs_approval and not self._allowed.everything
         backstop = self._max_timeout + 30  # A command's own time-out can say what happened.
         bash = tool(
             tools.bash,
@@ -91,9 +109,12 @@ class Shell:
         )
         bash.description += f" It gets {self._timeout:g} s by default."
         if isinstance(self.executor, Bubblewrap):
+            self.executor.guard_imports = not needs_approval
+            host.on_dispose(self.executor.close)
             bash.description += (
-                " It runs in a sandbox: only the workspace is writable, its .git is read-only, "
-                "the user's secrets are unreadable, and /tmp is new for each command."
+                " It runs in a sandbox: only the workspace is writable, the user's secrets are "
+                "left out, and /tmp is new for each command."
+                + ("" if self.workspace.per else " .git is read-only.")
                 + ("" if self._network else " There is no internet.")
             )
         host.tool(bash)
@@ -110,7 +131,8 @@ class Shell:
 
     def _is_contained(self) -> bool:
         executor = self.executor
-        if isinstance(executor, Bubblewrap) and (folders := importable_in(executor.workspace)):
+        is_shared = isinstance(executor, Bubblewrap) and not self.workspace.per
+        if is_shared and (folders := importable_in(self.workspace.folder)):
             logger.warning(
                 "Commands need approval, since they could leave code in %s, from which this "
                 "program imports. Give Shell a workspace that holds no folder of sys.path.",
@@ -146,13 +168,13 @@ class _Tools:
         if timeout is not None and not timeout > 0:
             raise ToolError("The timeout must be a positive number of seconds.")
         seconds = min(timeout or shell._timeout, shell._max_timeout)
-        job = Job(shell.executor, Command(_checked(command), context), seconds)
+        job = Job(shell.executor, await self._command(command, context), seconds)
         await job.wait()
         report = f"{job.status}\n{job.output.text()}".rstrip()
-        if job.lost:
-            raise OutcomeUnknown(f"its executor failed ({report})")
-        if job.code is None:
+        if job.refused:
             raise ToolError(report)
+        if job.code is None or job.code < 0 or job.code in _KILLED:
+            raise OutcomeUnknown(report)
         return report
 
     async def background_bash(
@@ -182,7 +204,7 @@ class _Tools:
         if action == "start":
             if not _JOB_NAME.fullmatch(name):
                 raise ToolError("Give the job a name of 1 to 64 letters, digits, - and _.")
-            started = Command(_checked(command), context, background=True)
+            started = await self._command(command, context, background=True)
             job = self.jobs.start(name, shell.executor, started, shell._job_timeout)
         else:
             job = self.jobs.find(context, name)
@@ -191,11 +213,18 @@ class _Tools:
         if action == "stop":
             await job.stop()
         await job.watch(min(wait, shell._max_timeout), lambda: bool(until) and until in job.output)
+        if isinstance(shell.executor, Bubblewrap):  # The model may look at its files next.
+            await shell.executor.settle()
         if action == "status":
             return f"{name}: {job.status}"
         printed, lines = job.output.text().rstrip().split("\n"), max(lines, 1)
         gap = ["[Earlier lines left out.]"] if len(printed) > lines else []
         return "\n".join((f"{name}: {job.status}", *gap, *printed[-lines:])).rstrip()
+
+    async def _command(self, text: str, context: Context, background: bool = False) -> Command:
+        return Command(
+            _checked(text), context, background, await self._shell.workspace.enter(context)
+        )
 
     async def end_unreachable_jobs(self, turn: Turn, run: Callable[[], Awaitable[None]]) -> None:
         """A run with no session, or a sub-agent's, has no later turn that could stop its jobs."""
@@ -217,25 +246,22 @@ def _checked(command: str) -> str:
 
 
 def _on_this_machine(
-    workspace: str | os.PathLike[str],
+    workspace: Workspace,
     sandbox: bool | None,
     network: bool,
     readable: Sequence[str | os.PathLike[str]],
-    private: Private,
     env: Mapping[str, str] | None,
+    limits: Limits,
 ) -> Executor:
-    folder = Path(workspace).expanduser().resolve()
-    if not folder.is_dir():
-        raise ConfigError(f"Shell: the workspace {folder} is not a folder. Create it first.")
     paths = [Path(os.path.abspath(os.path.expanduser(path))) for path in readable]
     if missing := [str(path) for path in paths if not path.exists()]:
         raise ConfigError(f"Shell: `readable` names what does not exist: {', '.join(missing)}.")
     variables = {name: str(value) for name, value in (env or {}).items()}
     if sandbox is False:
-        return Local(folder, variables)
+        return Local(workspace, variables)
     if not (problem := why_no_sandbox()):
-        return Bubblewrap(folder, variables, paths, network, private)
+        return Bubblewrap(workspace, variables, paths, network, limits)
     if sandbox:
         raise ConfigError(f"Shell has no sandbox: {problem}. Mend that, or leave `sandbox` unset.")
     logger.warning("No sandbox, so commands need approval: %s", problem)
-    return Local(folder, variables)
+    return Local(workspace, variables)

@@ -1,78 +1,158 @@
 """The default executor: bubblewrap, showing a command only what it needs."""
 
+import asyncio
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from functools import cache
-from glob import glob
+from functools import cache, lru_cache
 from pathlib import Path
 
-from treadle.plugins.kit import Private, call_maybe_async
-from treadle.plugins.shell.covers import covers, private_files
-from treadle.plugins.shell.executor import Command, owner_of
+from treadle.errors import OutcomeUnknown
+from treadle.plugins.kit import call_maybe_async, uninterrupted
+from treadle.plugins.shell.hidden_mounts import mount_options, shown
+from treadle.plugins.shell.jobs import owner_of
+from treadle.plugins.shell.limits import DiskUse, Limits
 from treadle.plugins.shell.local import base_environment, find_bash, run_program
-from treadle.runtime import Turn
+from treadle.plugins.shell.working_copy import WorkingCopy
+from treadle.plugins.workspace import Command, Gate, Workspace
 
-_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
-# Not all of /etc, which holds keys and passwords that the host's user may be able to read.
-_SETTINGS = (
-    *("alternatives", "ld.so.*", "passwd", "group", "nsswitch.conf", "hosts", "resolv.conf"),
-    *("localtime", "os-release", "mime.types", "protocols", "services", "fonts", "java*"),
-    *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "ca-certificates"),
-    *("pki/ca-trust", "pki/tls/certs", "pki/tls/cert.pem", "crypto-policies"),
-)
 _ISOLATED = (
     *("--unshare-all", "--cap-drop", "ALL", "--new-session", "--die-with-parent"),
     *("--proc", "/proc", "--dev", "/dev"),
 )
+_TICK_SECONDS = 0.25
 
 
 class Bubblewrap:
-    """Each command has a sandbox of its own. A session's running commands share a loopback."""
+    """Each command has a sandbox of its own. A session's running commands share a loopback.
+
+    No sandbox holds the user's folder. In its place is a copy, or the caller's own workspace.
+    """
 
     sandboxed = True
 
     def __init__(
         self,
-        workspace: Path,
+        workspace: Workspace,
         env: Mapping[str, str],
         readable: Sequence[Path],
         network: bool,
-        private: Private,
+        limits: Limits,
     ) -> None:
-        self.workspace = workspace
-        self._private = private
-        self._secrets: list[Path] | None = None
-        self._network = network
+        self.guard_imports = True
+        self._workspace, self._readable = workspace, readable
+        self._network, self._limits = network, limits
         self._loopbacks: dict[object, _Loopback] = {}
         self._bash = os.path.realpath(find_bash())
         self._env = base_environment() | {"HOME": "/tmp", "TMPDIR": "/tmp"}
         self._env["PATH"] = f"{Path(sys.executable).parent}:{self._env['PATH']}"
         self._env |= env
         self._bwrap = _program("bwrap")
-        shown, self._protected = _places(workspace, [*_python(), Path(self._bash), *readable])
-        self._options = [
-            *("--tmpfs", "/tmp"),
-            *(word for it in shown for word in ("--ro-bind-try", str(it.resolve()), str(it))),
-            *("--bind", str(workspace), str(workspace)),
-            *(word for it in self._protected for word in ("--ro-bind-try", str(it), str(it))),
-            *_ISOLATED,
-            *("--remount-ro", "/", "--chdir", str(workspace)),
-        ]
+        self._shown = shown(workspace.folder, [Path(self._bash), *readable])
+        self._copy: WorkingCopy | None = None
+        self._making = threading.Lock()
+        self._disk_use = lru_cache(1024)(lambda folder: DiskUse(folder, limits.disk))
 
     async def run(self, command: Command, write: Callable[[bytes], None]) -> int:
-        if self._secrets is None:  # Once: the .env that a command makes is its own to read.
-            self._secrets = await call_maybe_async(private_files, self.workspace, self._private)
-        store = Turn.of(command.context).store.files
-        masks = covers(self.workspace, store, self._secrets, self._protected)
+        if command.workspace:
+            return await self._run_in(self._workspace.path_of(command.workspace), command, write)
+        copy, token = await call_maybe_async(self._working_copy), object()
+        try:
+            await uninterrupted(call_maybe_async(copy.begin, token))
+            code = await self._run_in(copy.path, command, write, copy)
+        finally:
+            try:
+                await uninterrupted(call_maybe_async(self._bring_back, copy))
+            finally:
+                if held := copy.end(token):
+                    write(_held_back(held).encode(errors="replace"))
+        if held:
+            raise OutcomeUnknown(f"Its exit code was {code}. Its other changes were kept.")
+        return code
+
+    async def settle(self) -> None:
+        """Bring back what the running jobs have written so far."""
+        if self._copy:
+            await call_maybe_async(self._bring_back, self._copy)
+
+    async def close(self) -> None:
+        """Remove the copy, unless another agent's command is using it."""
+        if (copy := self._copy) and copy.is_idle:
+            self._copy = None
+            await call_maybe_async(copy.remove)
+
+    def _working_copy(self) -> WorkingCopy:
+        with self._making:
+            if not self._copy or self._copy.pid != os.getpid() or not self._copy.path.exists():
+                self._copy = WorkingCopy(self._workspace, self._gate)
+            return self._copy
+
+    def _gate(self, copy: Path) -> Gate:
+        return self._workspace.gate(copy, kept=self._readable, guard_imports=self.guard_imports)
+
+    def _bring_back(self, copy: WorkingCopy) -> None:
+        if self._disk_use(copy.path).is_over(idle=True):
+            copy.report({".": "The workspace is over its limit of disk space."})
+        else:
+            copy.sync(back=True)
+
+    async def _run_in(
+        self,
+        folder: Path,
+        command: Command,
+        write: Callable[[bytes], None],
+        copy: WorkingCopy | None = None,
+    ) -> int:
+        disk = self._disk_use(folder)
+        full = await call_maybe_async(disk.is_over, idle=True)  # Then it can only delete.
+        reapers: list[int] = []
+
+        def passed_limit() -> str:
+            if not full and disk.is_over(idle=running.done()):
+                return f"It filled the workspace past {self._limits.disk:,} bytes"
+            if running.done():
+                return ""
+            if copy:  # Only a job's changes come back early: a command's may be half made.
+                copy.sync(back=command.background)
+            return self._limits.passed_by(reapers[0]) if reapers else ""
+
         async with self._loopback(command) as enter:
             shared = ["--share-net"] if enter or self._network else []
-            sandbox = [*enter, self._bwrap, *self._options, *masks, *shared]
-            program = [*sandbox, self._bash, "-c", "--", command.text]
-            return await run_program(program, self.workspace, self._env, write)
+            options = self._options(folder, copy.read_only if copy else ())
+            bash = [self._bash, "-c", self._limits.script(full=full), self._bash, command.text]
+            program = [*enter, self._bwrap, *options, *shared, *bash]
+            running = asyncio.create_task(
+                run_program(program, folder, self._env, write, reapers.append)
+            )
+            try:
+                while True:
+                    ended, _ = await asyncio.wait([running], timeout=_TICK_SECONDS)
+                    if why := await call_maybe_async(passed_limit):
+                        raise OutcomeUnknown(f"{why}. That is the limit, so it was stopped.")
+                    if ended:
+                        return running.result()
+            finally:
+                running.cancel()
+                await uninterrupted(asyncio.wait([running]))
+
+    def _options(self, folder: Path, read_only: Sequence[str]) -> list[str]:
+        place = self._workspace.folder  # So that absolute paths, as in a virtualenv, still hold.
+        before, after = mount_options(self._shown, place)
+        size = ["--size", str(self._limits.memory)] if _takes_sizes(self._bwrap) else []
+        return [
+            *(*size, "--tmpfs", "/tmp", *before, "--bind", str(folder), str(place)),
+            *(
+                word
+                for it in read_only
+                for word in ("--ro-bind", f"{folder}/{it}", f"{place}/{it}")
+            ),
+            *(*_ISOLATED, *size, "--tmpfs", "/dev/shm", *after),
+            *("--remount-ro", "/dev", "--remount-ro", "/", "--chdir", str(place)),
+        ]
 
     @asynccontextmanager
     async def _loopback(self, command: Command) -> AsyncIterator[Sequence[str]]:
@@ -147,27 +227,18 @@ def _program(name: str) -> str:
     return os.path.abspath(found) if found else ""
 
 
-def _python() -> Iterator[Path]:
-    """The Python that runs this program, with its packages."""
-    executable = Path(sys.executable)
-    base = executable.parent / executable.readlink() if executable.is_symlink() else executable
-    for prefix in sorted({Path(sys.prefix), Path(sys.base_prefix), base.parent.parent}):
-        yield from (prefix / part for part in ("bin", "lib", "lib64", "pyvenv.cfg"))
+@cache
+def _takes_sizes(bwrap: str) -> bool:
+    """Bubblewrap can bound a folder in memory since its version 0.7."""
+    return b"--size" in subprocess.run([bwrap, "--help"], capture_output=True).stdout
 
 
-def _places(workspace: Path, readable: Sequence[Path]) -> tuple[list[Path], list[Path]]:
-    """What is read-only outside the workspace, and inside it.
-
-    Decided once, before any command has had the chance to plant a link.
-    """
-    shown: list[Path] = []
-    protected = {workspace / ".git"}  # Git runs what its hooks and settings name, unsandboxed.
-    settings = [path for pattern in _SETTINGS for path in glob(f"/etc/{pattern}")]
-    for path in (*map(Path, (*_SYSTEM, *settings)), *sorted(readable)):
-        real = path.resolve()
-        if inside := [each for each in (path, real) if workspace in each.parents]:
-            # From the top, or a command could swap a folder on the way to it for a link.
-            protected.add(workspace / inside[0].relative_to(workspace).parts[0])
-        elif real.exists() and not any(map(path.is_relative_to, shown)):
-            shown.append(path)
-    return shown, [path for path in sorted(protected) if path.exists() and not path.is_symlink()]
+def _held_back(held: dict[str, str]) -> str:
+    reasons: dict[str, list[str]] = {}
+    for place, why in held.items():
+        reasons.setdefault(why, []).append(place)
+    lines = ["\n[These changes did not reach the user's folder.]"]
+    for why, places in reasons.items():
+        more = f" and {len(places) - 5:,} more" if places[5:] else ""
+        lines.append(f"{', '.join(places[:5])}{more}: {why}")
+    return "\n".join(lines)

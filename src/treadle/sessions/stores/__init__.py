@@ -6,6 +6,7 @@ from weakref import WeakValueDictionary
 
 from treadle.errors import ConfigError
 from treadle.sessions.store import Store
+from treadle.tools.reserved import reserve
 
 __all__ = ["open_store"]
 
@@ -15,6 +16,13 @@ _servers: WeakValueDictionary[str, Store] = WeakValueDictionary()
 
 def open_store(store: str | os.PathLike[str] | Store) -> Store:
     """The store that a `store=` setting names. Nothing is opened or made until its first use."""
+    opened = _named(store)
+    if opened.files:  # By the name that was given too, since that may lead through a link.
+        reserve(*opened.files, *([] if isinstance(store, Store) else [store]))
+    return opened
+
+
+def _named(store: str | os.PathLike[str] | Store) -> Store:
     if isinstance(store, Store):
         return store
     if not isinstance(store, str | os.PathLike):

@@ -14,6 +14,8 @@ class Command:
     context: Context
     """Who asks for it: the principal, the session and the app's dependencies."""
     background: bool = False
+    workspace: str = ""
+    """With `Workspace(per=...)`, the name of the session's or principal's own workspace."""
 
 
 class Executor(Protocol):
@@ -27,8 +29,3 @@ class Executor(Protocol):
 
         Call `write` on the event loop. When cancelled, end every process that the command started.
         """
-
-
-def owner_of(context: Context) -> object:
-    """Equal for the calls that may see each other's jobs."""
-    return context.principal and context.principal.id, context.session

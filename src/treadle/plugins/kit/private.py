@@ -17,10 +17,17 @@ if TYPE_CHECKING:
 PRIVATE = (
     *(".env", ".env.*", "*.env", "!*.env/"),  # A folder of that name is a virtual environment.
     *(".envrc", ".netrc", ".npmrc", ".pypirc", ".pgpass", ".git-credentials", "*.tfstate"),
-    *("*.tfstate.backup", "*.pem", "*.key", "id_rsa", "id_ecdsa", "id_ed25519", "**/.ssh/*"),
+    *("*.tfstate.backup", "*.tfvars", "*.tfvars.json", ".dev.vars", ".dev.vars.*"),
+    *("credentials.json", "client_secret*.json", "secrets.*", ".secrets", ".htpasswd"),
+    *("*.pem", "*.key", "*.p12", "*.pfx", "*.jks", "*.keystore", "*.ppk", "*.kdbx"),
+    *("id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "**/.ssh/*"),
     *("**/.git/config", "**/.aws/credentials", "**/.docker/config.json", "**/.kube/config"),
     *("!*.example", "!*.sample", "!*.template", "!*.pub"),
+    # Installed packages cannot do without these.
+    *("!cacert.pem", "!**/site-packages/**/secrets.*", "!**/node_modules/**/secrets.*"),
 )
+# What editors and people put around the name of a copy: `.env~`, `#.env#`, `.id_rsa.swp`.
+_COPY = re.compile(r"#(.+)#|(.+?)(?:\.~\d+~|~|\.(?:bak|backup|old|orig|save|tmp|sw[a-p]|un~))")
 
 
 class Private:
@@ -40,8 +47,16 @@ class Private:
             ) from None
 
     def names(self, path: str) -> bool:
-        """Whether it covers that path from the workspace's root, in any letter case."""
-        return self._spec.match_file(_plain(os.path.normpath(path)))
+        """Whether it covers that path from the workspace's root, or what that is a backup of."""
+        path = _plain(os.path.normpath(path))
+        if self._spec.match_file(path):
+            return True
+        folder, _, name = path.replace(os.sep, "/").rpartition("/")
+        if not (copy := _COPY.fullmatch(name)):
+            return False
+        original = copy[1] or copy[2]
+        names = (original, original.removeprefix("."))  # Vim hides its swap files with a dot.
+        return any(self._spec.match_file(f"{folder}/{it}") for it in names)
 
     @cached_property
     def _spec(self) -> "GitIgnoreSpec":
@@ -60,7 +75,7 @@ def importable_in(workspace: Path) -> list[Path]:
     installed = [prefix for prefix in prefixes if workspace in prefix.parents]
     return [
         folder
-        for folder in (Path(os.path.realpath(entry)) for entry in sys.path)
+        for folder in map(Path, map(os.path.realpath, sys.path))
         if folder.is_relative_to(workspace) and not any(map(folder.is_relative_to, installed))
     ]
 

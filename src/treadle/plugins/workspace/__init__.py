@@ -1,0 +1,31 @@
+"""What `Shell` and `Files` share: the folder, whose it is, and the gate that guards it."""
+
+from treadle.plugins.workspace.entries import (
+    HEAD_BYTES,
+    Entry,
+    Folder,
+    holds_key,
+    reach,
+)
+from treadle.plugins.workspace.executor import Command, Executor
+from treadle.plugins.workspace.gate import Gate
+from treadle.plugins.workspace.mirror import Mirror, size_of
+from treadle.plugins.workspace.own import OwnFolder, remove_tree
+from treadle.plugins.workspace.workspace import Workspace, as_workspace
+
+__all__ = [
+    "HEAD_BYTES",
+    "Command",
+    "Entry",
+    "Executor",
+    "Folder",
+    "Gate",
+    "Mirror",
+    "OwnFolder",
+    "Workspace",
+    "as_workspace",
+    "holds_key",
+    "reach",
+    "remove_tree",
+    "size_of",
+]

@@ -1,0 +1,221 @@
+"""The `Workspace`: which folder a call works in, and how long that is kept."""
+
+import os
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from treadle.errors import ConfigError, ToolError
+from treadle.plugins.kit import PRIVATE, Private, call_maybe_async, reserve, uninterrupted
+from treadle.plugins.workspace.executor import Executor
+from treadle.plugins.workspace.gate import Gate
+from treadle.plugins.workspace.mirror import size_of
+from treadle.plugins.workspace.own import OwnFolder
+from treadle.plugins.workspace.secrets import Secrets
+from treadle.runtime import Host, Session, Turn
+from treadle.sessions import SessionState, Store
+from treadle.tools import Context
+from treadle.types import PluginEvent, Principal, SessionId
+
+
+class Workspace:
+    """Where `Shell` and `Files` work. Give both the same one.
+
+    Args:
+        folder: The folder to work in or, with `per`, the one that each workspace starts from.
+        per: Give each session, or each principal, a workspace of its own. `folder` stays as it is.
+        home: Where those are kept. By default it is in Treadle's data folder.
+        private: Files that hold secrets, as in .gitignore. By default .env files and keys.
+        disk: The most bytes that a workspace may hold, for commands to work in it.
+        executor: Runs the commands elsewhere. The file tools then act there too.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        per: Literal["session", "principal"] | None = None,
+        home: str | os.PathLike[str] | None = None,
+        private: Sequence[str] = PRIVATE,
+        disk: int = 10_000_000_000,
+        executor: Executor | None = None,
+    ) -> None:
+        from platformdirs import user_data_path
+
+        self.folder = Path(folder).expanduser().resolve()
+        if not (executor or self.folder.is_dir()):
+            raise ConfigError(f"There is no folder {self.folder}. Create the workspace first.")
+        if per not in (None, "session", "principal"):
+            raise ConfigError(f'Workspace: `per` is "session" or "principal", not {per!r}.')
+        if home is not None and (executor or not per):
+            raise ConfigError("Workspace: `home` needs `per`, and no executor.")
+        if not (isinstance(disk, int) and disk > 0):
+            raise ConfigError(f"Workspace: `disk` is a positive number of bytes, not {disk!r}.")
+        self.per, self.disk, self.executor = per, disk, executor
+        self.private = Private(private)
+        data = user_data_path("treadle", appauthor=False)
+        usual = data / "workspaces" / _digest(str(self.folder))
+        self._home = Path(home or usual).expanduser().resolve()
+        config = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "treadle")
+        reserve(data, config, self._home)
+        self._secrets = Secrets(self.folder, self.private)
+        self._turns: Counter[str] = Counter()
+        self._stores: set[Store] = set()
+
+    async def of(self, owner: Session[Any] | Principal | str) -> OwnFolder:
+        """The workspace of a session, or of a principal or its id."""
+        if not self.per or self.executor:
+            raise ConfigError("Only a Workspace with `per`, and no executor, keeps folders.")
+        if isinstance(owner, Session):
+            return self._own(self._name(await owner.state()))
+        if self.per == "session":
+            raise ConfigError("These workspaces belong to sessions. Give agent.session(id).")
+        return self._own(_digest("principal", owner if isinstance(owner, str) else owner.id))
+
+    def setup(self, host: Host) -> None:
+        """`Shell` and `Files` call this."""
+        if self.per and not self.executor:
+            host.around_turn(self._tidy_around)
+            host.on_dispose(self._prune_known_stores)
+
+    def gate(
+        self, copy: Path | None = None, *, kept: Iterable[Path] = (), guard_imports: bool = True
+    ) -> Gate:
+        """The judge of the folder, as it is now."""
+        return Gate(
+            self.folder,
+            self.private,
+            self._secrets,
+            copy=copy,
+            kept=kept,
+            guard_imports=guard_imports,
+        )
+
+    def own_gate(self, path: Path) -> Gate:
+        """The judge of an owner's folder, from which this program imports nothing."""
+        return Gate(self.folder, self.private, None, copy=path, guard_imports=False)
+
+    def require_room(self) -> None:
+        """Refuse a folder that is too large to be copied."""
+        if size_of(self.folder, self.disk) > self.disk:
+            raise ToolError(
+                f"{self.folder} holds more than {self.disk:,} bytes, and commands work on a copy "
+                "of it. The user can choose a smaller folder, or raise Workspace(disk=...)."
+            )
+
+    async def enter(self, context: Context) -> str:
+        """The name of the caller's own workspace, which is ready and logged; or "" if shared."""
+        turn = _outermost(Turn.of(context))
+        if not self.per:
+            return ""
+        name = self._name(turn.state)
+        home = None if self.executor else self._own(name).home
+        owned = self.per == "principal" and _owner(turn.state)
+        record = {"name": name, "per": "principal" if owned else "session"}
+        record |= {"path": str(home)} if home else {}
+        # Logged first, so that no folder is ever kept that the log does not name.
+        if turn.state.plugin_data.get("workspace") != record:
+            await turn.record(PluginEvent("workspace", record))
+        if home and not home.exists():
+            started = turn.state.started
+            note = [] if owned or not started else [turn.store.files, turn.session, started.at]
+            await uninterrupted(call_maybe_async(self._seed, name, msgspec.json.encode(note)))
+        return name
+
+    def path_of(self, name: str) -> Path:
+        """The folder that `enter` named."""
+        return self._own(name).path if name else self.folder
+
+    def _own(self, name: str) -> OwnFolder:
+        return OwnFolder(self._home / name, self.own_gate)
+
+    def _name(self, state: SessionState) -> str:
+        if self.per == "principal" and (owner := _owner(state)):
+            return _digest("principal", owner)
+        # Not the session's id, which another store may use too, or a later session.
+        return _digest("session", state.started.id if state.started else "")
+
+    def _seed(self, name: str, note: bytes) -> None:
+        self.require_room()
+        self._own(name).seed(self.gate(), self.disk, note)
+
+    async def _prune_known_stores(self) -> None:
+        while self._stores:
+            await self.prune(self._stores.pop())
+
+    async def _tidy_around(self, turn: Turn, run: Callable[[], Awaitable[None]]) -> None:
+        """Remove what deleted sessions have left, and afterwards that of a run with no session."""
+        top = _outermost(turn)
+        # Only its files tell a store from another, whose sessions would seem deleted.
+        if top.store.files and top.store not in self._stores:
+            self._stores.add(top.store)
+            await self.prune(top.store)
+        if top.caller.can_wait or (self.per == "principal" and _owner(top.state)):
+            return await run()
+        name = self._name(top.state)
+        self._turns[name] += 1
+        try:
+            await run()
+        finally:
+            self._turns[name] -= 1
+            if not self._turns[name]:
+                del self._turns[name]
+                await uninterrupted(self._own(name).remove())
+
+    async def prune(self, store: Store) -> None:
+        """Remove the workspaces of the sessions that have been deleted from a store.
+
+        An agent on SQLite or JSON Lines does this at its first turn, and as it closes. Before you
+        do it for a store of another kind, give that store's workspaces a `home` of their own.
+        """
+        noted = await call_maybe_async(self._sessions_of, store)
+        # Listed second, so that a session which begins meanwhile is not taken for deleted.
+        listed = {info.id: info.created_at for info in await store.sessions()} if noted else {}
+        for name, (session, created_at) in noted.items():
+            if listed.get(session) != created_at:
+                first = (await store.read(session))[:1]
+                if not first or name != _digest("session", first[0].id):
+                    await self._own(name).remove()
+
+    def _sessions_of(self, store: Store) -> dict[str, tuple[SessionId, float]]:
+        noted = {}
+        for path in self._home.glob("[!.]*/session"):
+            with suppress(OSError, ValueError):
+                files, session, created_at = msgspec.json.decode(path.read_bytes())
+                if files == list(store.files):
+                    noted[path.parent.name] = session, created_at
+        return noted
+
+
+def as_workspace(
+    plugin: str, given: str | os.PathLike[str] | Workspace, private: Sequence[str], **more: Any
+) -> Workspace:
+    """The workspace that a plugin's own arguments describe."""
+    if not isinstance(given, Workspace):
+        try:
+            return Workspace(given, private=private, **more)
+        except ConfigError as error:
+            raise ConfigError(f"{plugin}: {error}") from None
+    if private != PRIVATE or any(more.values()):
+        raise ConfigError(f"{plugin}: give `private` and `executor` to the Workspace.")
+    return given
+
+
+def _outermost(turn: Turn) -> Turn:
+    """A sub-agent works in the workspace of the session that it works for."""
+    while turn.caller.parent:
+        turn = turn.caller.parent
+    return turn
+
+
+def _owner(state: SessionState) -> str | None:
+    return state.started.owner if state.started else None
+
+
+def _digest(*words: str) -> str:
+    return sha256(ascii(words).encode()).hexdigest()[:32]
