@@ -16,8 +16,19 @@ if TYPE_CHECKING:
     from treadle.sessions import *  # noqa: F403
     from treadle.tools import *  # noqa: F403
     from treadle.types import *  # noqa: F403
+    from treadle.workflows import *  # noqa: F403
 else:
-    _LAYERS = ("errors", "types", "tools", "models", "prompts", "sessions", "runtime", "agent")
+    _LAYERS = (
+        "errors",
+        "types",
+        "tools",
+        "models",
+        "prompts",
+        "sessions",
+        "runtime",
+        "agent",
+        "workflows",
+    )
     _PACKAGES = ("cli", "mcp_server", "plugins", "routes", "testing", "web", "workers")
 
     def __getattr__(name: str) -> object:

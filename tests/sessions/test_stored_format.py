@@ -14,7 +14,7 @@ from typing import get_args
 import msgspec
 import pytest
 
-from treadle import Agent, ScriptedModel, import_session, open_store
+from treadle import Agent, ScriptedModel, Workflow, import_session, open_store
 from treadle.types.events import LogEvent
 
 STORED = Path(__file__).with_name("format_1")
@@ -91,3 +91,16 @@ async def test_a_log_of_format_2_opens(tmp_path):
         result = await agent.run("Refund 1042", session="bob", id="m1")
         inner, _ = (await agent.session("bob").state()).turns[0].results
     assert (result.text, inner.outcome) == ("It may have gone through.", "not_run")
+
+
+async def test_a_waiting_workflow_of_format_2_goes_on(tmp_path):
+    def pay(cents: int) -> dict[str, int]:
+        raise AssertionError("It has been paid.")
+
+    async def billing(flow, cents: int) -> str:
+        receipt = await flow.call(pay, cents=cents)
+        return f"{receipt} {await flow.receive('first')} {await flow.receive('second')}"
+
+    shutil.copy(STORED.with_name("format_2") / "run.jsonl", tmp_path)
+    async with Workflow(billing, store=tmp_path) as workflow:
+        assert (await workflow.session("run").signal("second", 2)).output == "{'paid': 5} 1 2"

@@ -19,7 +19,7 @@ from treadle import (
     TurnEnded,
     tool,
 )
-from treadle.workers.retries import Hopeless, Retries
+from treadle.runtime import Hopeless, Retries
 
 
 class Notes:

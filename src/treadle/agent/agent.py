@@ -1,8 +1,9 @@
 """The public `Agent`."""
 
+import asyncio
 import dataclasses
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from copy import copy
 from inspect import signature
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
@@ -21,7 +22,8 @@ from treadle.runtime.config import Config, Deps, Output, RunArguments
 from treadle.runtime.hooks import Command, Registrations
 from treadle.runtime.runtime import Runtime
 from treadle.runtime.session.runners import Sessions
-from treadle.runtime.turn.loop import converse
+from treadle.runtime.session.waking import Waker, Woken
+from treadle.runtime.turn.loop import Driver
 from treadle.runtime.turn.turn import Caller
 from treadle.sessions import SessionInfo, Store, open_store, pending_requests
 from treadle.sessions.effects import check_session_id
@@ -67,6 +69,7 @@ class Agent(_Configured[Output, Deps]):
     """
 
     _principal: Principal | None = None
+    _driver = Driver()
 
     def __repr__(self) -> str:
         return f"Agent({self.model!r}, name={self.name!r})"
@@ -234,27 +237,48 @@ class Agent(_Configured[Output, Deps]):
                 session=info.id,
                 call_id=call.call_id,
                 tool=call.name,
-                arguments=shown_arguments(self._runtime.reachable_tool(call.name), call.arguments),
+                arguments=shown_arguments(self._runtime, call),
                 principal=info.owner,
                 started_at=call.at,
             )
             for info, call in found
         ]
 
+    async def wake(self) -> Woken:
+        """Carry on every turn that is due, or that a crash has left, and wait for them.
+
+        Any number of processes may do so at once. `keep_waking` does it all the time.
+        """
+        self._runtime.check_open()
+        owner = self.principal.id if self.principal else None
+        return await Waker(self._sessions, self._store()).wake(owner)
+
+    def keep_waking(self) -> None:
+        """From now until the agent closes, start each turn in the background when it is due."""
+        background = self._sessions.background
+        if not (background.closing or (background.waker and not background.waker.done())):
+            waker = Waker(self._sessions, self._store())
+            background.waker = asyncio.create_task(waker.keep_waking(), context=Context())
+
     def as_tool(
         self,
         name: str | None = None,
         description: str | None = None,
         *,
+        input: Any = str,
         max_depth: int = 3,
         **facts: Unpack[Facts],
     ) -> Tool:
-        """This agent as a sub-agent. Putting an agent in `tools` does the same."""
+        """This agent as a sub-agent. Putting an agent in `tools` does the same.
+
+        Args:
+            input: The type of its task. It is given any but a string as JSON.
+        """
         if self.principal:
             raise ConfigError("A sub-agent acts for its parent's principal. Pass it unbound.")
         name = name or self.name
         description = description or self.description or f"Hand a task to the {name} agent."
-        return SubAgent(self._sessions, name, description, max_depth, **facts)
+        return SubAgent(self._sessions, name, description, input, max_depth, **facts)
 
     @property
     def services(self) -> Mapping[str, Any]:
@@ -318,7 +342,7 @@ class Agent(_Configured[Output, Deps]):
         if (built := being_loaded.get()) is not None:
             built.append(self)
         shared = Registrations(services={"agent": self})
-        self._sessions = Sessions(Runtime(config, shared), converse)
+        self._sessions = Sessions(Runtime(config, shared), self._driver)
         self._stack = Stack(shared)
         self._set_up()
 

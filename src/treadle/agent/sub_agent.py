@@ -19,7 +19,8 @@ from treadle.runtime.turn.turn import Caller, Turn
 from treadle.sessions.effects import child_session, guards_of, guards_to_inherit
 from treadle.tools import NOT_DONE, Context, ToolReturn
 from treadle.tools.base import Facts, Parked
-from treadle.types import ChildEvent, Result, UnknownInherited
+from treadle.tools.results import to_content
+from treadle.types import CallId, CallStarted, ChildEvent, Result, UnknownInherited
 
 
 class SubAgent(Delegate):
@@ -32,6 +33,7 @@ class SubAgent(Delegate):
         sessions: Sessions,
         name: str,
         description: str,
+        input: Any,
         max_depth: int,
         **facts: Unpack[Facts],
     ) -> None:
@@ -39,30 +41,41 @@ class SubAgent(Delegate):
         self.name = name
         self.description = description
         self._max_depth = max_depth
+
+        async def run(task: Any, context: Context) -> ToolReturn:
+            """Hand a task to another agent.
+
+            Args:
+                task: All that it needs to know. It sees nothing else of this conversation.
+            """
+            raise NotImplementedError  # `execute` runs it, also on a copy with other sessions.
+
+        run.__annotations__["task"], self.run = input, run
         self._declare(facts)
 
     @property
     def runtime(self) -> Runtime:
         return self.sessions.runtime
 
-    async def run(self, task: str, context: Context) -> ToolReturn:
-        """Hand a task to another agent.
+    def prompt(self, task: Any) -> Any:
+        if not self.sessions.driver.converses:
+            return task
+        if isinstance(task, str) and not task.strip():
+            raise ToolError("The task is empty. Say what is to be done.")
+        return task if isinstance(task, str) else to_content(task)
 
-        Args:
-            task: All that it needs to know. It sees nothing else of this conversation.
-        """
+    async def execute(self, arguments: dict[str, Any], context: Context) -> ToolReturn:
         turn = Turn.of(context)
         if len(turn.lineage) > self._max_depth:
             raise ToolError(f"Sub-agents nest only {self._max_depth} deep. Do this task yourself.")
-        if not task.strip():
-            raise ToolError("The task is empty. Say what is to be done.")
-        child = self._session(turn, context)
+        task = self.prompt(arguments["task"])
+        child = self.session(turn, context.call_id)
         running = turn.sub_agents
         running.append(state := await child.state())
         try:
             await _pass_decisions_down(turn, child, context)
             result: Result[Any] = await child.run(task, id=context.call_id)
-            while result.status == "waiting" and not result.pending:  # It has just expired.
+            while result.status == "waiting" and not result.waiting_for:  # It has just expired.
                 result = await child.run(task, id=context.call_id)
         except StoreError:
             raise
@@ -77,7 +90,7 @@ class SubAgent(Delegate):
             raise await self._failure(turn, child, f"{self.name} was cancelled.")
         await _pass_guards_up(turn, guards_of(state))
         if result.status == "waiting":
-            raise Parked(result.pending)
+            raise Parked(result.waiting_for)
         return ToolReturn(result.output, result.sources)
 
     async def _failure(self, turn: Turn, child: Session[Any], why: str) -> ToolError:
@@ -87,7 +100,7 @@ class SubAgent(Delegate):
 
     async def withdraw(self, context: Context) -> None:
         turn = Turn.of(context)
-        child = self._session(turn, context)
+        child = self.session(turn, context.call_id)
         try:
             await child.cancel()
             if (await child.state()).started:
@@ -96,10 +109,10 @@ class SubAgent(Delegate):
             await _pass_guards_up(turn, await guards_to_inherit(child.store, await child.events()))
 
     async def find_outcome(self, arguments: dict[str, Any], context: Context) -> Any:
-        child = self._session(Turn.of(context), context)
+        child = self.session(Turn.of(context), context.call_id)
         turns = (await child.state()).turns
         if turns and turns[-1].ended and turns[-1].ended.status == "completed":
-            return turns[-1].text
+            return (await child.result()).output
         if effects := await self._effects(child):
             raise OutcomeUnknown(effects)
         return NOT_DONE
@@ -107,24 +120,18 @@ class SubAgent(Delegate):
     async def _effects(self, child: Session[Any]) -> str:
         """Tell of the child's calls that may have changed something."""
         state = await child.state()
-        calls = [
-            (call.name, call.text[:300])
-            for turn in state.turns
-            for call in turn.results
-            if call.outcome in ("ok", "error", "interrupted", "unknown")
-        ]
-        for call in state.turn.open.values() if state.turn else ():
-            if call.started:
-                calls.append((call.call.name, "Outcome unknown."))
-        lines = "".join(
-            f"\n- {name}: {text}"
-            for name, text in calls
-            if not ((tool := self.runtime.tools.get(name)) and tool.read_only)
-        )
+        started = {it.call_id: it for it in await child.events() if type(it) is CallStarted}
+        ends = {it.call_id: it for turn in state.turns for it in turn.results}
+        lines = ""
+        for id, call in started.items():
+            tool, end = self.runtime.tools.get(call.name), ends.get(id)
+            had_none = end and end.outcome not in ("ok", "interrupted", "unknown")
+            if not (call.read_only or (tool and tool.read_only) or had_none):
+                lines += f"\n- {call.name}: {end.text[:300] if end else 'Outcome unknown.'}"
         return lines and f"It had already made these calls, so do not repeat them:{lines}"
 
-    def _session(self, turn: Turn, context: Context) -> Session[Any]:
-        call_id, id = context.call_id, child_session(context.call_id)
+    def session(self, turn: Turn, call_id: CallId) -> Session[Any]:
+        id = child_session(call_id)
         caller = Caller(
             principal=turn.principal,
             deps=turn.deps,
@@ -145,6 +152,7 @@ async def _pass_decisions_down(turn: Turn, child: Session[Any], context: Context
                     by=made.by,
                     reason=made.reason,
                     answer=made.answer,
+                    keep=made.keep,
                 )
 
 

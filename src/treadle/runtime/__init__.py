@@ -12,8 +12,11 @@ from treadle.runtime.hooks import Call, Plugin
 from treadle.runtime.hooks import Hooks as Hooks
 from treadle.runtime.host import Host, plugin
 from treadle.runtime.runtime import Delegate as Delegate
+from treadle.runtime.session.retries import Hopeless as Hopeless
+from treadle.runtime.session.retries import Retries as Retries
 from treadle.runtime.session.session import Session
 from treadle.runtime.session.stream import RunStream
+from treadle.runtime.session.waking import Woken
 from treadle.runtime.turn.setup import past_request
 from treadle.runtime.turn.turn import Turn
 
@@ -26,6 +29,7 @@ __all__ = [
     "RunStream",
     "Session",
     "Turn",
+    "Woken",
     "past_request",
     "plugin",
 ]

@@ -65,6 +65,9 @@ class Config(Generic[Output, Deps]):
     deps: Deps = _NO_DEPS
     """`Context.deps`, unless a run or a session brings its own."""
 
+    deps_for: Callable[[Principal | None], Maybe[Deps]] | None = None
+    """Gives `deps` for a turn's principal, wherever the turn runs or goes on."""
+
     scopes: Sequence[str] | None = None
     """The most that any run may use. A principal's scopes narrow it further."""
     policies: Sequence[Policy] = ()

@@ -45,6 +45,8 @@ class Runtime:
             else render_instructions(config.instructions or "")
         )
         """`None` where they depend on the run."""
+        self.lists_its_tools = self.instructions is not None
+        """No turn brings tools of its own, so a scope that matches none is a mistake."""
         self.first_tools: list[Tool] = []
         """Those that it was built with, which its scopes must grant. Later ones are just hidden."""
         self.offers: dict[object, tuple[ToolSpec, ...]] = {}
@@ -103,7 +105,7 @@ class Runtime:
     def check_scopes(self, principal: Principal | None) -> None:
         """Report every mistake in the agent's and the principal's scopes at once."""
         declared, held = self.config.scopes, principal.scopes if principal else ()
-        complete = self.instructions is not None and not self.hooks.on_start
+        complete = self.lists_its_tools and not self.hooks.on_start
         key = (held, self.tools.version, complete)
         limits = self.config.rate_limits
         if (declared is None and not held and not limits) or key in self._checked:

@@ -7,14 +7,17 @@ whatever others appended while it was under way.
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import msgspec
+
 from treadle.sessions.state import ApprovalState, CallState, Guard, SessionState, TurnState
 from treadle.types import events as log
 from treadle.types.data import CallId
-from treadle.types.messages import Message, ToolCall, ToolResult
+from treadle.types.messages import Message, Text, ToolCall, ToolResult
 from treadle.types.settings import Setup
 
 SETTLED = "settled"
 """The source of the reminder that tells the model of `SessionState.settled`."""
+_SCHEDULED = "[The program scheduled this message earlier. The user has not just written it.]\n"
 
 
 def fold(events: Iterable[log.Event], state: SessionState | None = None) -> SessionState:
@@ -36,9 +39,35 @@ def _session_started(state: SessionState, event: log.SessionStarted) -> None:
 
 def _input_queued(state: SessionState, event: log.InputQueued) -> None:
     state.queue[event.id] = state.inputs[event.id] = event
+    state.scheduled.pop(event.id, None)
     if (turn := state.turn) and turn.undecided:
         turn.stop = turn.stop or "withdrawn"
         _dismiss(state, turn.input.id, event.principal.id if event.principal else "program")
+
+
+def _input_scheduled(state: SessionState, event: log.InputScheduled) -> None:
+    state.scheduled[event.input.id], state.inputs[event.input.id] = event, event.input
+
+
+def _signalled(state: SessionState, event: log.Signalled) -> None:
+    state.signals[event.id] = state.unread_signals[event.id] = event
+    _end_waits(state, "signal", lambda request: request.arguments["name"] == event.name)
+
+
+def _signal_taken(state: SessionState, event: log.SignalTaken) -> None:
+    state.received[event.step] = state.unread_signals.pop(event.signal_id)
+
+
+def _end_waits(state: SessionState, kind: str, test: Callable[[log.Pending], bool]) -> None:
+    """What these requests wait for has come, which counts as their decision."""
+    for each in state.turn.approvals.values() if state.turn else ():
+        if (request := each.asked.request).kind == kind and not each.decision and test(request):
+            each.decision = log.ApprovalDecided(request.id, True, kind)
+
+
+def _restarted(state: SessionState, turn: TurnState, event: log.Restarted) -> None:
+    turn.restarted, turn.keyed = event, {}
+    turn.steps, turn.tokens, turn.counted_from = 0, 0, event.seq
 
 
 def _input_resent(state: SessionState, event: log.InputResent) -> None:
@@ -51,13 +80,15 @@ def _input_resent(state: SessionState, event: log.InputResent) -> None:
 def _cancel_asked(state: SessionState, event: log.CancelAsked) -> None:
     turn = state.turn
     done_for = turn and turn.paused and turn.stop == "withdrawn"
-    if turn and not done_for and event.input_id in (None, turn.input.id):
+    if event.input_id and state.scheduled.pop(event.input_id, None):
+        input_id = event.input_id
+    elif turn and not done_for and event.input_id in (None, turn.input.id):
         turn.stop, input_id = "cancelled", turn.input.id
     elif state.resent and not event.input_id:
         input_id = state.next_input.id
     elif input_id := event.input_id or next(iter(state.queue), ""):
         state.cancelled.add(input_id)
-    if input_id and not event.input_id:
+    if input_id and (event.by or not event.input_id):
         _dismiss(state, input_id, event.by)
 
 
@@ -75,6 +106,7 @@ def _approval_decided(state: SessionState, event: log.ApprovalDecided) -> None:
 
 
 def _call_resolved(state: SessionState, event: log.CallResolved) -> None:
+    _end_waits(state, "outcome", lambda request: request.call_id == event.call_id)
     if guard := state.guards.pop(event.call_id, None):
         if event.by:  # With no name, a sub-agent's repeat has finished, and the model knows.
             state.settled.append((guard.started, event))
@@ -181,7 +213,10 @@ def _input_taken(state: SessionState, turn: TurnState, event: log.InputTaken) ->
     state.turn_of[queued.id] = turn
     turn.answered = False
     if queued.message:
-        _add(state, queued.message, queued)
+        message = queued.message
+        if queued.scheduled:
+            message = Message("user", (Text(_SCHEDULED), *message.parts))
+        _add(state, message, queued)
     elif queued.call:
         _take_call(turn, queued.call, event)
 
@@ -224,8 +259,18 @@ def _reminded(state: SessionState, turn: TurnState, event: log.Reminded) -> None
 
 
 def _approval_asked(state: SessionState, turn: TurnState, event: log.ApprovalAsked) -> None:
-    call = turn.open[event.call_id]
     request = turn.approvals[event.request.id] = ApprovalState(event)
+    if event.request.kind == "signal":  # It may have come while this was being written.
+        names = {signal.name for signal in state.unread_signals.values()}
+        _end_waits(state, "signal", lambda it: it.arguments["name"] in names)
+    elif event.request.kind == "outcome" and event.call_id == event.request.call_id:
+        if event.call_id not in state.guards:
+            _end_waits(state, "outcome", lambda it: it.call_id == event.call_id)
+        return  # Its call has finished.
+    call = turn.open[event.call_id]
+    if event.request.call_id == call.id and event.request.kind != "approval" and call.approvals:
+        last = call.approvals[-1]  # A wait whose time has been changed replaces the one before it.
+        last.decision = last.decision or log.ApprovalDecided(last.asked.request.id, False, "")
     call.approvals += (request,)
     call.awaiting = (event.request.id,)
 
@@ -302,6 +347,9 @@ def _turn_paused(state: SessionState, turn: TurnState, event: log.TurnPaused) ->
 
 def _turn_ended(state: SessionState, turn: TurnState, event: log.TurnEnded) -> None:
     turn.ended, turn.paused = event, ()
+    if event.value:
+        name, plain = event.value
+        turn.text = msgspec.json.decode(plain) if name == "str" else plain
     turn.resent &= event.status != "completed"
     state.turn, state.stopped_at = None, event.seq
 
@@ -310,6 +358,10 @@ _SESSION_CHANGES: dict[type[log.Event], Callable[[SessionState, Any], None]] = {
     log.SessionStarted: _session_started,
     log.InputQueued: _input_queued,
     log.InputResent: _input_resent,
+    log.InputScheduled: _input_scheduled,
+    log.Signalled: _signalled,
+    log.SignalTaken: _signal_taken,
+    log.DueNoted: lambda state, event: None,
     log.CancelAsked: _cancel_asked,
     log.ApprovalDecided: _approval_decided,
     log.CallResolved: _call_resolved,
@@ -328,6 +380,7 @@ _TURN_CHANGES: dict[type[log.Event], Callable[[SessionState, TurnState, Any], No
     log.Interrupted: _interrupted,
     log.Reminded: _reminded,
     log.ApprovalAsked: _approval_asked,
+    log.Restarted: _restarted,
     log.CallAsked: _call_asked,
     log.CallStarted: _call_started,
     log.CallParked: _call_parked,

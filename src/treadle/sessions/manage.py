@@ -18,6 +18,8 @@ from treadle.types import events as log
 from treadle.types.data import CallId, SessionId, new_id
 from treadle.types.messages import Text
 
+_NOT_FORKED = (log.InputResent, log.InputScheduled, log.DueNoted)
+
 
 class _Open(NamedTuple):
     """What a session had open as of a row of the index, so that only changed logs are read."""
@@ -26,6 +28,8 @@ class _Open(NamedTuple):
     pending: list[log.Pending]
     unknown: list[log.CallStarted]
     unfinished: bool
+    ongoing: bool
+    """A workflow is under way in it, or a message is scheduled."""
 
 
 _open: WeakKeyDictionary[Store, dict[SessionId, _Open]] = WeakKeyDictionary()
@@ -53,7 +57,7 @@ def _forked(original: SessionId, events: Sequence[log.Event]) -> list[log.Event]
     assert state.started
     copy: list[log.Event] = [
         log.SessionStarted(state.started.agent, state.started.owner, forked_from=original),
-        *(it for it in events[1:] if it.id not in state.queue and type(it) is not log.InputResent),
+        *(it for it in events[1:] if it.id not in state.queue and type(it) not in _NOT_FORKED),
     ]
     if state.turn:
         text = Text("The conversation was forked before this call had a result.")
@@ -139,7 +143,7 @@ async def delete_session(store: Store, session: str) -> None:
 async def delete_idle_sessions(store: Store, seconds: float) -> list[SessionId]:
     """Remove sessions with no event for this long.
 
-    It spares those that run, await a decision, have a call that is unsettled, or are damaged.
+    It spares those that run, wait, are damaged, or have a scheduled message or unsettled call.
     """
     if not seconds >= 0:
         raise ConfigError(f"`seconds` is an age of zero or more, not {seconds}.")
@@ -148,7 +152,7 @@ async def delete_idle_sessions(store: Store, seconds: float) -> list[SessionId]:
         if info.created_at >= cutoff:  # A new fork, whose copied events keep their times.
             continue
         async with _costing_only(store, info.id):
-            if (await _open_in(store, info)).pending or await _unsettled_in(store, info):
+            if (await _open_in(store, info)).ongoing or await _unsettled_in(store, info):
                 continue
             async with _claimed(store, info.id):
                 last = await store.read(info.id, info.seq - 1)
@@ -225,7 +229,8 @@ async def _open_in(store: Store, info: SessionInfo) -> _Open:
     if not (known := cache.get(info.id)) or known.info != info:
         state = await Log(store, info.id).refresh()
         unknown, unfinished = list(state.unknown.values()), bool(effects.unfinished(state))
-        known = cache[info.id] = _Open(info, state.pending, unknown, unfinished)
+        ongoing = bool(state.scheduled or (state.turn and (state.turn.keyed or state.turn.waits)))
+        known = cache[info.id] = _Open(info, state.pending, unknown, unfinished, ongoing)
     return known
 
 

@@ -80,6 +80,7 @@ class TurnState:
     """Those of the last reply, until all have finished."""
     keyed: dict[str, CallState] = field(default_factory=dict)
     """Those that code has asked for, by their key."""
+    restarted: log.Restarted | None = None
     open: dict[CallId, CallState] = field(default_factory=dict)
     """All that have not finished, whoever asked for them."""
     approvals: dict[str, ApprovalState] = field(default_factory=dict)
@@ -94,10 +95,15 @@ class TurnState:
     ended: log.TurnEnded | None = None
 
     @property
-    def pending(self) -> list[log.Pending]:
-        if self.stop:
+    def waits(self) -> list[log.Pending]:
+        """All that it is waiting for."""
+        if self.stop or self.ended:
             return []
         return [request.asked.request for request in self.approvals.values() if request.open]
+
+    @property
+    def pending(self) -> list[log.Pending]:
+        return [request for request in self.waits if request.asks_someone]
 
     @property
     def undecided(self) -> bool:
@@ -131,6 +137,12 @@ class SessionState:
     """Something in the log has been clipped or compacted out of the model's sight."""
     revealed: frozenset[str] = frozenset()
     queue: dict[str, log.InputQueued] = field(default_factory=dict)
+    scheduled: dict[str, log.InputScheduled] = field(default_factory=dict)
+    signals: dict[str, log.Signalled] = field(default_factory=dict)
+    """By id, in order."""
+    unread_signals: dict[str, log.Signalled] = field(default_factory=dict)
+    received: dict[str, log.Signalled] = field(default_factory=dict)
+    """The signal that each step of a workflow has taken last."""
     cancelled: set[str] = field(default_factory=set)
     """Inputs that were cancelled before their turn had started."""
     dismissed: dict[str, str] = field(default_factory=dict)
@@ -179,6 +191,19 @@ class SessionState:
     def idle(self) -> bool:
         """No writer has anything to do."""
         return self.turn.blocked if self.turn else not (self.queue or self.resent)
+
+    @property
+    def due(self) -> float | None:
+        """When a writer next has something to do, if nothing new comes."""
+        if not self.idle:
+            return 0.0
+        if self.turn:
+            return min(self.turn.approvals[id].asked.request.expires_at for id in self.turn.paused)
+        return self.next_scheduled
+
+    @property
+    def next_scheduled(self) -> float | None:
+        return min([it.due for it in self.scheduled.values()]) if self.scheduled else None
 
     @property
     def asked_for(self) -> bool:

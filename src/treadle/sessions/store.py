@@ -18,6 +18,20 @@ from treadle.types.events import Event
 from treadle.types.live import LiveEvent
 
 MAX_ID = 512
+MAKE_DUE = frozenset(
+    {
+        log.InputQueued,
+        log.InputResent,
+        log.TurnStarted,
+        log.TurnResumed,
+        log.ApprovalDecided,
+        log.CancelAsked,
+        log.CallResolved,
+        log.Signalled,
+    }
+)
+"""After one of these events, a writer may have something to do at once."""
+SET_DUE = (log.TurnPaused, log.TurnEnded, log.DueNoted)
 
 
 class Segment(NamedTuple):
@@ -96,6 +110,8 @@ class SessionInfo(Data, frozen=True, kw_only=True):
     seq: int = 0
     waiting: bool = False
     """Its open turn has asked for a decision, so it may have pending requests."""
+    due: float | None = None
+    """When a writer may next have something to do. It is never too late, and 0 while one works."""
 
     def after(self, events: Sequence[Event]) -> "SessionInfo":
         """The row once these numbered events are appended."""
@@ -113,11 +129,28 @@ class SessionInfo(Data, frozen=True, kw_only=True):
                 text = event.message.text if event.message else event.call and event.call.name
                 words = (text or "")[:400].replace("\0", "").split()
                 info = replace(info, title=" ".join(words)[:80])
-            elif type(event) is log.ApprovalAsked:
+            elif type(event) is log.ApprovalAsked and event.request.asks_someone:
                 info = replace(info, waiting=True)
-            elif type(event) is log.TurnEnded and info.waiting:
-                info = replace(info, waiting=False)
-        return replace(info, seq=events[-1].seq, updated_at=events[-1].at) if events else info
+            elif isinstance(event, log.TurnEnded | log.TurnPaused):
+                info = replace(info, waiting=type(event) is log.TurnPaused and event.asks_someone)
+        if not events:
+            return info
+        due = due_after(self.due, events)
+        return replace(info, seq=events[-1].seq, updated_at=events[-1].at, due=due)
+
+
+def due_after(due: float | None, events: Sequence[Event]) -> float | None:
+    for event in events:
+        if type(event) in MAKE_DUE:
+            due = 0.0
+        elif type(event) is log.InputScheduled:
+            due = event.due if due is None else min(due, event.due)
+        elif isinstance(event, SET_DUE):
+            if event.seq == event.seen + 1:
+                due = event.due
+            elif type(event) is log.TurnEnded and not event.seen:  # Format 1 has no due times.
+                due = None
+    return due
 
 
 class Selection(Data, frozen=True):
@@ -213,6 +246,10 @@ class Store(ABC):
         It lists the children of `parent` or, by default, sessions that have none; and of those,
         only an `owner`'s, only the `waiting`, or only those last updated `before` a time.
         """
+
+    async def due(self, by: float) -> list[SessionInfo]:
+        """The sessions with no parent that are `due` by a time. An index can do better."""
+        return [info for info in await self.sessions() if info.due is not None and info.due <= by]
 
     async def children(self, parent: SessionId) -> list[SessionId]:
         """The sessions of its sub-agents. A store whose listing is slow can do better."""

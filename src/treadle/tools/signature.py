@@ -45,6 +45,16 @@ class Signature:
         return Parameters(list(map(self._field, self._parameters.values())), self._owner)
 
     @cached_property
+    def returns(self) -> Any:
+        """The type of its result, or `Any` if it does not say."""
+        if self._returns is Parameter.empty:
+            return Any
+        return resolve(self._returns, self._module) or NoneType
+
+    def type_of(self, parameter: str) -> Any:
+        return self._field(self._parameters[parameter]).annotation
+
+    @cached_property
     def output_schema(self) -> dict[str, Any] | None:
         if self._returns is Parameter.empty:
             return None

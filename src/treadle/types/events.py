@@ -24,6 +24,14 @@ Outcome = Literal[
     "interrupted",  # Started and never finished, and harmless to repeat.
     "unknown",  # Started, and did not say how it ended: it may have had its effect.
 ]
+WaitKind = Literal[
+    "approval",
+    "answer",  # The client runs the tool, and hands in its result.
+    "question",  # A person answers. `arguments` has the `question` and the answer's `schema`.
+    "timer",  # Until `expires_at`.
+    "signal",  # `arguments` has its `name`.
+    "outcome",  # Until the call is resolved.
+]
 GuardKind = Literal[
     "reworded",  # Its outcome is open, and a reworded call may repeat it too.
     "identical",  # Its outcome is open, but it looks like a mistake that other arguments mend.
@@ -49,10 +57,15 @@ class Pending:
     principal: str | None
     asked_at: float
     expires_at: float
-    kind: Literal["approval", "answer"] = "approval"
-    """`answer`: the client runs the tool, and hands in its result."""
+    kind: WaitKind = "approval"
     reason: str = ""
     agent: str = ""
+    replaces: dict[str, Any] | None = None
+    """For a workflow's changed step: the `call_id`, `tool` and `arguments` of the logged one."""
+
+    @property
+    def asks_someone(self) -> bool:
+        return self.kind in ("approval", "answer", "question")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -96,6 +109,32 @@ class InputQueued(Event, frozen=True):
     agent: str = ""
     deps: Literal["", "run", "agent"] = ""
     """Where its `deps` came from. They are not logged, and its turn goes on only with some."""
+    own_model: bool = False
+    """Its run chose a model, which is not logged either."""
+    scheduled: bool = False
+    """The program set it for this time, so no user has just said it."""
+
+
+class InputScheduled(Event, frozen=True):
+    """An input is to be queued at a time, or as soon after as the session has no open turn."""
+
+    input: InputQueued
+    due: float
+
+
+class Signalled(Event, frozen=True):
+    """Something has happened that a workflow waits for, now or later."""
+
+    name: str
+    payload: Any = None
+
+
+class DueNoted(Event, frozen=True):
+    """Tells the store's index when a writer next has something to do. It changes no state."""
+
+    due: float | None = None
+    seen: int = 0
+    """The number of the event before it, as its writer knew. If it is another, `due` is void."""
 
 
 class InputResent(Event, frozen=True):
@@ -106,8 +145,9 @@ class InputResent(Event, frozen=True):
 
 class CancelAsked(Event, frozen=True):
     input_id: str | None = None
-    """This input's caller has gone. With none, a person stops the turn that runs or is next."""
+    """By default, the input whose turn runs or is next."""
     by: str = ""
+    """Who asks. With an `input_id` and no name, that input's caller has gone."""
 
 
 class ApprovalDecided(Event, frozen=True):
@@ -116,7 +156,9 @@ class ApprovalDecided(Event, frozen=True):
     by: str
     reason: str = ""
     answer: tuple[Content, ...] | None = None
-    """The client's result, for a request of kind `answer`."""
+    """For a request of kind `answer` or `question`."""
+    keep: bool = False
+    """A workflow's changed step is not run, and gets the result of the one that it replaces."""
 
 
 class CallResolved(Event, frozen=True):
@@ -194,6 +236,20 @@ class CallAsked(Event, frozen=True):
     key: str
     parent: CallId | None = None
     """The call whose tool asks."""
+    redact: tuple[str, ...] | None = None
+    """The fields to hide, where its tool is not one of the agent's own."""
+
+
+class SignalTaken(Event, frozen=True):
+    signal_id: str
+    step: str
+    """The session and the key of the step that has received it."""
+
+
+class Restarted(Event, frozen=True):
+    """A workflow begins afresh, and its steps so far are no longer replayed."""
+
+    message: Message
 
 
 class CallStarted(Event, frozen=True):
@@ -206,6 +262,8 @@ class CallStarted(Event, frozen=True):
     read_only: bool = False
     effect: str = ""
     """The digest of what its tool's `once_per` names."""
+    redact: tuple[str, ...] | None = None
+    """As in `CallAsked`."""
 
     @property
     def idempotency_key(self) -> str:
@@ -231,6 +289,8 @@ class CallFinished(Event, frozen=True):
     duration: float = 0.0
     guard: GuardKind | None = None
     """Which later calls may repeat it, if its outcome is `unknown` or `interrupted`."""
+    value: tuple[str, str] | None = None
+    """For a workflow's step: the class of what it returned, and that value's exact JSON."""
 
     @property
     def text(self) -> str:
@@ -285,6 +345,10 @@ class Compacted(Event, frozen=True):
 
 class TurnPaused(Event, frozen=True):
     awaiting: tuple[str, ...]
+    asks_someone: bool = True
+    due: float | None = None
+    """As in `DueNoted`, like `seen`."""
+    seen: int = 0
 
 
 class TurnResumed(Event, frozen=True):
@@ -295,12 +359,22 @@ class TurnEnded(Event, frozen=True):
     status: Literal["completed", "cancelled", "failed"]
     error_type: str = ""
     error: str = ""
+    value: tuple[str, str] | None = None
+    """The turn's output, as in `CallFinished`, where that is not its last reply."""
+    due: float | None = None
+    """As in `DueNoted`, like `seen`."""
+    seen: int = 0
 
 
 LogEvent = (
     SessionStarted
     | InputQueued
     | InputResent
+    | InputScheduled
+    | Signalled
+    | DueNoted
+    | SignalTaken
+    | Restarted
     | CancelAsked
     | ApprovalDecided
     | CallResolved

@@ -38,6 +38,9 @@ class Result(Data, Generic[Output], frozen=True, kw_only=True, gc=True):
     """The typed answer, or `text` if the agent has no type. `None` until it has completed."""
     session: SessionId
     pending: tuple[Pending, ...] = ()
+    """The requests that someone must decide or answer."""
+    waiting_for: tuple[Pending, ...] = ()
+    """Those, and a workflow's timers, signals and unknown outcomes."""
     steps: tuple[Step, ...] = ()
     calls: tuple[CallFinished, ...] = ()
     charges: tuple[Charge, ...] = ()

@@ -70,7 +70,9 @@ class ProtocolRun:
         events = await self.chat.session.events(turn.seq) if turn else []
         asked = {it.request.id: it.request for it in events if type(it) is ApprovalAsked}
         approved = {it.request_id for it in events if type(it) is ApprovalDecided and it.approved}
-        given = {(response.kind, response.id): response for response in responses}
+        given: dict[tuple[str, str], Any] = {
+            (response.kind, response.id): response for response in responses
+        }
         unanswered, named = {request.id for request in state.pending}, {}
         for id, request in asked.items():
             said = given.get((request.kind, id)) or given.get((request.kind, request.call_id))

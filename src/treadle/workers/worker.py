@@ -14,9 +14,8 @@ from temporalio.service import RPCError
 from treadle.agent import Agent
 from treadle.concurrency.tasks import uninterrupted
 from treadle.errors import ConfigError, SessionBusy, StoreError, logger
-from treadle.runtime import UNSHARED
+from treadle.runtime import UNSHARED, Hopeless, Retries
 from treadle.sessions.stores.memory import MemoryStore
-from treadle.workers.retries import Hopeless, Retries
 from treadle.workers.temporal import Temporal, task_queue
 from treadle.workers.workflow import ACTIVITY, HEARTBEAT_TIMEOUT, SessionWorkflow
 

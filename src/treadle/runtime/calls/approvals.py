@@ -2,17 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from hashlib import sha256
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 from treadle.concurrency.callbacks import notify
 from treadle.concurrency.tasks import Bell
-from treadle.errors import ApprovalClosed, logger
+from treadle.errors import ApprovalClosed, ConfigError, ToolError, logger
 from treadle.runtime.calls.checks import Job, Refusal
 from treadle.runtime.config import Approver
 from treadle.runtime.turn.turn import Turn
@@ -20,12 +20,15 @@ from treadle.sessions import SessionState
 from treadle.sessions.state import CallState
 from treadle.tools import Tool
 from treadle.tools.calling import call_maybe_async
+from treadle.tools.checking import Checker
 from treadle.tools.redaction import redacted
 from treadle.types import ApprovalAsked, ApprovalDecided, CallId, CallParked, Pending
 from treadle.types.data import encodable, new_id
+from treadle.types.messages import text_of
 
 EXPIRED = "The request for approval expired, so the call was not run."
-_CENTURY = 100 * 365 * 24 * 3600  # JSON cannot hold infinity.
+_ANSWERED = ("answer", "question")
+CENTURY = 100 * 365 * 24 * 3600  # JSON cannot hold infinity.
 
 
 def gate(job: Job, tool: Tool, reason: str, repeats: tuple[CallId, ...]) -> ApprovalAsked | None:
@@ -56,13 +59,15 @@ def gate(job: Job, tool: Tool, reason: str, repeats: tuple[CallId, ...]) -> Appr
 
 def has_expired(call: CallState) -> bool:
     last = call.approvals[-1] if call.approvals else None
-    return last is not None and last.expired and (not last.decision or last.decision.approved)
+    if not last or last.asked.request.kind != "approval":
+        return False
+    return last.expired and (not last.decision or last.decision.approved)
 
 
 async def ask(turn: Turn, asks: Sequence[ApprovalAsked]) -> None:
     """Log requests together, and put whatever is open to an approver who is at hand."""
     if asks:
-        await _announce(turn, asks)
+        await announce(turn, asks)
     if turn.caller.parent or not (approver := turn.caller.approver):
         return
     for request in turn.progress.pending:
@@ -101,11 +106,13 @@ async def park(job: Job, tool: Tool, requests: Sequence[Pending]) -> None:
     requests = requests or [_request(job, tool, "answer", "The client runs this tool.")]
     known = turn.progress.approvals
     asks = [ApprovalAsked(request, job.call.id) for request in requests if request.id not in known]
-    await _announce(turn, asks, CallParked(job.call.id, tuple(request.id for request in requests)))
+    await announce(turn, asks, CallParked(job.call.id, tuple(request.id for request in requests)))
 
 
-def decision(decided: ApprovalDecided, state: SessionState) -> list[ApprovalDecided]:
-    """The decision, if its request is open to it."""
+def decision(
+    decided: ApprovalDecided, state: SessionState, passed_down: bool = False
+) -> list[ApprovalDecided]:
+    """The decision, if its request is open to it. One that is `passed_down` is a parent's."""
     request = state.turn and state.turn.approvals.get(decided.request_id)
     if not request:
         problem = "is closed, or is not of this session"
@@ -115,18 +122,49 @@ def decision(decided: ApprovalDecided, state: SessionState) -> list[ApprovalDeci
         problem = "has expired"
     elif state.turn and state.turn.stop:
         problem = f"was {state.turn.stop}"
-    elif decided.approved and (request.asked.request.kind == "answer") != bool(decided.answer):
-        problem = "takes an approval" if decided.answer else "takes the client's answer"
+    elif not (request.asked.request.asks_someone or passed_down):
+        problem = "waits for no decision"
+    elif decided.approved and (request.asked.request.kind in _ANSWERED) != bool(decided.answer):
+        problem = "takes an approval" if decided.answer else "takes an answer"
+    elif decided.keep and not request.asked.request.replaces:
+        problem = "is not for a changed step, so there is no logged result to keep"
     else:
+        if decided.answer and request.asked.request.kind == "question":
+            check_reply(request.asked.request, decided.answer)
         return [decided]
     raise ApprovalClosed(f"The request {decided.request_id!r} {problem}.")
 
 
-async def _announce(turn: Turn, asks: Sequence[ApprovalAsked], *after: CallParked) -> None:
+def check_reply(request: Pending, reply: Any) -> None:
+    """Refuse an answer, a resolution or a signal that does not fit what a workflow waits for."""
+    if schema := request.arguments.get("schema"):
+        check = Checker(schema).check
+        try:
+            check(reply) if request.kind == "signal" else read_reply(text_of(reply), check, schema)
+        except ToolError as error:
+            raise ConfigError(f"This does not fit what the workflow waits for. {error}") from None
+
+
+def read_reply(text: str, convert: Callable[[Any], Any], schema: dict[str, Any]) -> Any:
+    """What someone has handed in is logged as text, which may be JSON or a plain string."""
+    if schema.get("type") == "string":
+        return convert(text)
+    try:
+        return convert(msgspec.json.decode(text))
+    except msgspec.DecodeError:
+        return convert(text)
+    except ToolError:
+        with suppress(ToolError):  # "42" may be meant for `str | None`.
+            return convert(text)
+        raise
+
+
+async def announce(turn: Turn, asks: Sequence[ApprovalAsked], *after: CallParked) -> None:
     await turn.record(*asks, *after, durable=True)
     if not turn.caller.parent:  # A sub-agent's requests are announced by the root.
         for asked in asks:
-            await notify(turn.runtime.hooks.on_approval, asked.request)
+            if asked.request.asks_someone:
+                await notify(turn.runtime.hooks.on_approval, asked.request)
 
 
 def _request(job: Job, tool: Tool, kind: Literal["approval", "answer"], reason: str) -> Pending:
@@ -139,8 +177,9 @@ def _request(job: Job, tool: Tool, kind: Literal["approval", "answer"], reason: 
         arguments=redacted(job.plain, tool.redact) if kind == "approval" else job.plain,
         principal=turn.principal.id if turn.principal else None,
         asked_at=now,
-        expires_at=now + min(turn.config.approval_ttl, _CENTURY),
+        expires_at=now + min(turn.config.approval_ttl, CENTURY),
         kind=kind,
         reason=reason,
         agent=turn.config.name,
+        replaces=job.terms.replaces,
     )

@@ -2,15 +2,15 @@
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from treadle.concurrency.callbacks import notify
 from treadle.runtime.calls.checks import Job
-from treadle.tools import Tool
+from treadle.runtime.runtime import Runtime
 from treadle.tools.redaction import redacted
 from treadle.tools.results import clip
-from treadle.types import AuditRecord
+from treadle.types import AuditRecord, CallStarted
 from treadle.types.events import Outcome
 
 
@@ -23,7 +23,7 @@ async def audit(
     turn, call = job.turn, job.call
     logged = call.started.arguments if call.started else call.call.arguments
     arguments = getattr(job, "plain", logged)
-    shown = arguments and shown_arguments(job.tool, arguments)
+    shown = arguments and _shown(arguments, job.redact)
     reason = clip(reason, 2000)
     for secret in _hidden(arguments, shown) if reason else ():  # An error may quote them.
         reason = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", reason)
@@ -48,9 +48,14 @@ async def audit(
     await notify(job.auditors, record)
 
 
-def shown_arguments(tool: Tool | None, arguments: dict[str, Any]) -> dict[str, Any]:
-    """With no tool to say which fields are secret, all of them are."""
-    return redacted(arguments, tool.redact if tool else tuple(arguments))
+def shown_arguments(runtime: Runtime, call: CallStarted) -> dict[str, Any]:
+    tool = runtime.reachable_tool(call.name)
+    return _shown(call.arguments, tool.redact if tool and call.redact is None else call.redact)
+
+
+def _shown(arguments: dict[str, Any], secret: Sequence[str] | None) -> dict[str, Any]:
+    """With nothing to say which fields are secret, all of them are."""
+    return redacted(arguments, tuple(arguments) if secret is None else secret)
 
 
 def _hidden(value: Any, shown: Any) -> Iterator[str]:

@@ -2,7 +2,9 @@
 
 import asyncio
 import math
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 from treadle.concurrency.callbacks import resolved
 from treadle.concurrency.tasks import runs_here
@@ -13,7 +15,7 @@ from treadle.sessions.effects import EffectRecord
 from treadle.sessions.state import CallState
 from treadle.tools import Context, Tool
 from treadle.tools.base import Arguments
-from treadle.types import CallId, Event, OutputDelta
+from treadle.types import CallFinished, CallId, Event, OutputDelta
 from treadle.types.data import encodable
 from treadle.types.events import Outcome
 
@@ -24,16 +26,47 @@ class Refusal(Exception):
         self.outcome: Outcome = outcome
 
 
+class StepTerms(NamedTuple):
+    """What a workflow adds to a call of its own."""
+
+    encode: Callable[[Any], tuple[str, str]] | None = None
+    """Gives `CallFinished.value`."""
+    hold: bool = False
+    """A result may wait for the next append."""
+    reason: str = ""
+    """Why it needs approval, whatever its tool says."""
+    replaces: dict[str, Any] | None = None
+
+
+NO_TERMS = StepTerms()
+
+
 class Job:
     """One call on its way through the pipeline, in this process."""
 
-    __slots__ = ("arguments", "auditors", "call", "context", "effect", "plain", "tool", "turn")
+    __slots__ = (
+        "arguments",
+        "auditors",
+        "call",
+        "context",
+        "effect",
+        "held",
+        "plain",
+        "terms",
+        "tool",
+        "turn",
+    )
     arguments: Arguments
     """Typed, once `validate` has passed."""
     plain: Arguments
     """The same as plain JSON, which is the call's identity."""
 
-    def __init__(self, turn: Turn, call: CallState, tool: Tool | None) -> None:
+    def __init__(
+        self, turn: Turn, call: CallState, tool: Tool | None, terms: StepTerms = NO_TERMS
+    ) -> None:
+        self.terms = terms
+        self.held: CallFinished | None = None
+        """Its result, while that waits for the next append."""
         self.turn = turn
         self.call = call
         self.tool = tool
@@ -55,6 +88,13 @@ class Job:
     def shared_store(self) -> Store:
         """Where effects are recorded across sessions, also for a run that has none."""
         return self.turn.lineage[-1].runtime.counters
+
+    @property
+    def redact(self) -> Sequence[str] | None:
+        """The fields of its arguments to hide, or `None` if that is not known."""
+        return (
+            self.tool.redact if self.tool else self.call.asked.redact if self.call.asked else None
+        )
 
     async def record(self, *events: Event, durable: bool = False) -> None:
         """Log events of this call. A `CallAsked` goes with the first, which saves an append."""

@@ -20,11 +20,20 @@ _MAX_MEDIA_BYTES = 20_000_000
 
 
 async def finish(
-    job: Job, outcome: Outcome, value: Any, *, duration: float = 0.0, guard: GuardKind | None = None
+    job: Job,
+    outcome: Outcome,
+    value: Any,
+    *,
+    duration: float = 0.0,
+    guard: GuardKind | None = None,
+    told: bool = False,
 ) -> None:
-    call, tool = job.call, job.tool
+    """With `told`, the value is content that someone has handed in."""
+    call, tool, encode, exact = job.call, job.tool, job.terms.encode, None
     try:
         content = to_content(value, tool.redact_result if tool else ())
+        if encode and outcome == "ok" and not (told or (tool and tool.redact_result)):
+            exact = encode(value)
     except ToolError as error:
         logger.error("The result of %s cannot be converted", call.call.name, exc_info=error)
         if tool and tool.read_only:
@@ -35,10 +44,13 @@ async def finish(
     content, full_text = _capped(job, content)
     sources = tuple(value.sources) if isinstance(value, ToolReturn) else ()
     finished = CallFinished(
-        call.id, call.call.name, outcome, content, full_text, sources, duration, guard
+        call.id, call.call.name, outcome, content, full_text, sources, duration, guard, exact
     )
     if job.auditors or (tool and tool.once_per):  # A cancel must not come between the writes.
         await uninterrupted(_record_everywhere(job, finished))
+    elif job.terms.hold and outcome == "ok" and call.started and not call.started.key:
+        job.held = finished
+        job.turn.held.append(finished)
     else:
         await job.record(finished)
     if outcome == "ok" and call.started and call.started.key:

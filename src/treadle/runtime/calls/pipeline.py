@@ -10,14 +10,14 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, cast
 
 from treadle.concurrency.tasks import Deadline, LoopTask
 from treadle.concurrency.threads import without_caller
 from treadle.errors import OutcomeUnknown, SessionBusy, StoreError, ToolError, logger
 from treadle.runtime.calls import approvals, checks
 from treadle.runtime.calls.audit import audit
-from treadle.runtime.calls.checks import Job, Refusal
+from treadle.runtime.calls.checks import NO_TERMS, Job, Refusal, StepTerms
 from treadle.runtime.calls.finish import finish
 from treadle.runtime.calls.recovery import CRASH, cut_short, hand_in_late, recover
 from treadle.runtime.calls.repeats import Repeats, find_repeats, is_mistake
@@ -26,7 +26,7 @@ from treadle.runtime.hooks import Call
 from treadle.runtime.runtime import Delegate
 from treadle.runtime.turn.turn import Turn
 from treadle.sessions.effects import EffectRecord
-from treadle.sessions.state import CallState
+from treadle.sessions.state import CallState, TurnState
 from treadle.tools.base import Parked, Tool
 from treadle.tools.plain import jsonable
 from treadle.types import ApprovalAsked, CallAsked, CallFinished, CallId, CallStarted, ToolCall
@@ -42,6 +42,9 @@ class Pipeline:
         self.turn = turn
         self.task: LoopTask | None = None
         """The task of the turn's driver."""
+        self.tools: dict[CallId, Tool] = {}
+        """The tools of open calls that code has made, which need not be the agent's own."""
+        self._asking = asyncio.Lock()
         self._entered: dict[CallId, Job] = {}
         """The calls whose body has begun here, and which have no result yet."""
         self._unentered: set[CallId] = set()
@@ -59,49 +62,64 @@ class Pipeline:
                 continue
             asks += [await _look_ahead(job) for job in waiting if job not in group]
             await approvals.ask(self.turn, [ask for ask in asks if ask])
-            if all(progress.waits_for(job.call.awaiting) for job in group if not job.call.finished):
-                raise Parked(tuple(progress.pending))
+            blocked = [job.call for job in group if not job.call.finished]
+            if all(progress.waits_for(call.awaiting) for call in blocked):
+                raise _parked(progress, blocked)
 
     async def make(
-        self, tool: Tool | str, arguments: dict[str, Any], key: str, parent: CallId | None
+        self,
+        tool: Tool | str,
+        arguments: dict[str, Any],
+        key: str,
+        parent: CallId | None,
+        terms: StepTerms = NO_TERMS,
     ) -> CallFinished:
         """Run a call that code asks for, or give its logged result. See `Turn.call`."""
-        progress = self.turn.progress
+        progress, name = self.turn.progress, tool if isinstance(tool, str) else tool.name
+        own = None if isinstance(tool, str) else tool
         if not (call := progress.keyed.get(key)):
-            written = ToolCall(
-                "", tool if isinstance(tool, str) else tool.name, jsonable(arguments)
-            )
-            asked = CallAsked(CallId(f"call_{new_id()}"), written, key, parent)
+            written = ToolCall("", name, jsonable(arguments))
+            redact = tuple(own.redact) if own else None
+            asked = CallAsked(CallId(f"call_{new_id()}"), written, key, parent, redact)
             call = CallState(asked.call_id, written, asked=asked)
         while not call.finished:
             if progress.stop:
                 raise asyncio.CancelledError
-            job = self._job(call, None if isinstance(tool, str) else tool)
+            if own:
+                self.tools[call.id] = own
+            job = self._job(call, terms)
             ask = await self._advance(job)
-            if not (call := job.call).finished:
+            if job.held or (call := job.call).finished:
+                self.tools.pop(call.id, None)
+                return job.held or cast(CallFinished, call.finished)
+            async with self._asking:  # An approver who is at hand is asked each request once.
                 await approvals.ask(self.turn, [ask] if ask else [])
-                if progress.waits_for(call.awaiting):
-                    raise Parked(
-                        tuple(progress.approvals[id].asked.request for id in call.awaiting)
-                    )
+            if progress.waits_for(call.awaiting):
+                raise _parked(progress, [call])
         return call.finished
 
     async def close(self, why: str, parent: CallId | None = None) -> None:
         """Give each open call a true result and run none: all, or those that `parent` made."""
+        if self.turn.held:
+            await self.turn.record()
         for call in list(self.turn.progress.open.values()):
-            if (call.asked and call.asked.parent) != parent or call.finished:
-                continue
-            await self.close(why, call.id)
-            job = self._entered.get(call.id) or self._job(call)
-            if not call.started and approvals.has_expired(call):
-                await finish(job, "expired", approvals.EXPIRED)
-            elif not call.started or call.id in self._unentered:
-                await finish(job, "not_run", f"This call was not run: {why}.")
-            else:
-                await cut_short(job, why if call.id in self._entered or call.parked else CRASH)
+            if _parent(call) == parent and not call.finished:
+                await self.close_call(call, why)
 
-    def _job(self, call: CallState, tool: Tool | None = None) -> Job:
-        return Job(self.turn, call, tool or self.turn.find(call.call.name))
+    async def close_call(self, call: CallState, why: str) -> None:
+        if call.started:
+            await self.close(why, call.id)
+        job = self._entered.get(call.id) or self._job(call)
+        if not call.started and approvals.has_expired(call):
+            await finish(job, "expired", approvals.EXPIRED)
+        elif not call.started or call.id in self._unentered:
+            await finish(job, "not_run", f"This call was not run: {why}.")
+        else:
+            await cut_short(job, why if call.id in self._entered or call.parked else CRASH)
+
+    def _job(self, call: CallState, terms: StepTerms = NO_TERMS) -> Job:
+        tool = self.tools.get(call.id) or self.turn.find(call.call.name)
+        return Job(self.turn, call, tool, terms)
 
     async def _advance(self, job: Job) -> ApprovalAsked | None:
         """Take a call as far as it can go. Return the request that it needs next, if any."""
@@ -133,7 +151,8 @@ class Pipeline:
         if job.auditors:
             await audit(job, "started")
         key = None if context.idempotency_key == id else context.idempotency_key
-        started = CallStarted(id, tool.name, job.plain, key, tool.read_only, job.effect)
+        redact = job.call.asked.redact if job.call.asked else None
+        started = CallStarted(id, tool.name, job.plain, key, tool.read_only, job.effect, redact)
         await job.record(started, durable=not tool.read_only)
         if turn.progress.stop:
             return
@@ -160,7 +179,7 @@ class Pipeline:
                 raise  # A sub-agent that cannot write its log is in an unknown state.
             failure = error
         duration = time.perf_counter() - began
-        if turn.progress.keyed:
+        if turn.progress.keyed and any(_parent(it) == id for it in turn.progress.open.values()):
             await self.close("its caller has ended", id)
         if failure and deadline.expired:
             await cut_short(job, f"it timed out after {seconds} s", duration=duration)
@@ -194,12 +213,20 @@ class Pipeline:
         return asks
 
 
+def _parked(progress: TurnState, calls: list[CallState]) -> Parked:
+    return Parked(tuple(progress.approvals[id].asked.request for it in calls for id in it.awaiting))
+
+
+def _parent(call: CallState) -> CallId | None:
+    return call.asked.parent if call.asked else None
+
+
 async def _admit(job: Job, tool: Tool, *, only_if_gated: bool = False) -> ApprovalAsked | None:
     """Every check before a call may start. It passes, needs a request, or raises `Refusal`."""
     checks.scope(job, tool)  # Ahead of validation, whose corrections would describe the tool.
     checks.validate(job, tool)
     await checks.policy(job, tool)
-    reason, record = await checks.wants_approval(job, tool), None
+    reason, record = job.terms.reason or await checks.wants_approval(job, tool), None
     if tool.once_per:
         await checks.name_effect(job, tool)
         record = EffectRecord(job.shared_store, job.effect)

@@ -92,9 +92,9 @@ async def _finish_as_told(job: Job) -> bool:
     call = job.call
     answer = call.approvals[-1].decision if _awaits_client(call) else None
     if call.resolved:
-        await finish(job, call.resolved.outcome, call.resolved.content)
+        await finish(job, call.resolved.outcome, call.resolved.content, told=True)
     elif answer and answer.approved:
-        await finish(job, "ok", answer.answer)
+        await finish(job, "ok", answer.answer, told=True)
     elif answer:
         await finish(job, "error", answer.reason or "The client could not run this tool.")
     return call.finished is not None

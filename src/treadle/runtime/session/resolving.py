@@ -4,6 +4,7 @@ from typing import Any
 
 from treadle.concurrency.callbacks import notify
 from treadle.errors import ConfigError, SessionBusy, unknown_name
+from treadle.runtime.calls.approvals import check_reply
 from treadle.runtime.calls.audit import shown_arguments
 from treadle.runtime.runtime import Runtime
 from treadle.sessions import SessionState
@@ -24,6 +25,9 @@ async def resolve(runtime: Runtime, own: Log, call_id: CallId, result: Any, by: 
     calls = {id: started for each in logs for id, started in _open_calls(each.state).items()}
     if not (started := calls.get(call_id)):
         raise ConfigError(unknown_name("open call", call_id, calls))
+    for request in own.state.turn.waits if own.state.turn and done else ():
+        if request.kind == "outcome" and request.call_id == call_id:
+            check_reply(request, content)
     if not done and not any(call_id in each.state.guards for each in logs):
         if not (claim := await own.store.claim(own.id)):
             raise SessionBusy(f"The call {call_id!r} may still be running. Cancel its turn first.")
@@ -63,7 +67,7 @@ def _record(runtime: Runtime, own: Log, call: CallStarted, resolved: CallResolve
         session=own.id,
         call_id=call.call_id,
         tool=call.name,
-        arguments=shown_arguments(runtime.reachable_tool(call.name), call.arguments),
+        arguments=shown_arguments(runtime, call),
         outcome=resolved.outcome,
         reason=clip(text_of(resolved.content), 2000),
         approver=None,

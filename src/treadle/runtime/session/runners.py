@@ -32,6 +32,7 @@ class Sessions:
     def __init__(self, runtime: Runtime, driver: Driver) -> None:
         self.runtime = runtime
         self.driver = driver
+        runtime.lists_its_tools &= driver.converses
         self.background = Background()
         self._open: WeakValueDictionary[object, OpenSession] = WeakValueDictionary()
         self._recent: deque[OpenSession] = deque(maxlen=64)
@@ -43,12 +44,12 @@ class Sessions:
         handed_over = self.runtime.config.dispatcher and store is self.runtime.store
         return (_DispatchingRunner if handed_over else Runner)(self, store, id, caller)
 
-    def open(self, store: Store, id: SessionId) -> OpenSession:
+    def open(self, store: Store, id: SessionId, *, keep: bool = True) -> OpenSession:
         key = (asyncio.get_running_loop(), store, id)
         if (session := self._open.get(key)) is None:
             own = Log(store, id, partial(self._appended, id))
             session = self._open[key] = OpenSession(self.runtime, self.driver, self.background, own)
-        if store is self.runtime.store and session not in self._recent:
+        if keep and store is self.runtime.store and session not in self._recent:
             self._recent.append(session)
         return session
 
@@ -91,7 +92,8 @@ class Runner:
         """Raise for a message that could not be answered, before it is logged."""
         attended = bool(caller.can_wait or caller.approver or caller.parent)
         self.runtime.check_tools(caller.principal, options, attended)
-        if self.runtime.config.model or not caller.parent:  # Or it has its parent's.
+        inherits = caller.parent and not self.runtime.config.model
+        if self.sessions.driver.converses and not inherits:
             self.runtime.check_model(caller.model, options)
 
     async def append_if(self, decide: Callable[[SessionState], Sequence[log.Event]]) -> None:
@@ -99,18 +101,28 @@ class Runner:
         await session.log.refresh()
         await session.log.append_if(lambda _: decide(session.check_access(self.caller)))
 
-    def queueing(self, queued: log.InputQueued, state: SessionState) -> list[log.Event]:
+    def queueing(
+        self, queued: log.InputQueued, state: SessionState, at: float | None = None
+    ) -> list[log.Event]:
         """The events that put an input into the log, or that say it has come again."""
         if known := state.inputs.get(queued.id):
             if known.message != queued.message or not self._same_call(known.call, queued.call):
+                if not self.sessions.driver.converses:
+                    raise ConfigError(f"Session {self.id!r} holds a run with another input.")
                 raise ConfigError(f"The id {queued.id!r} names another input. Give a new one.")
             goes_on = state.resend_goes_on(queued.id) and known.agent == queued.agent
             return [log.InputResent(queued.id)] if goes_on else []
+        if state.inputs and not self.sessions.driver.converses:
+            raise ConfigError(f"Session {self.id!r} is in use. A workflow's run needs its own.")
+        return self.opening(state, queued if at is None else log.InputScheduled(queued, at))
+
+    def opening(self, state: SessionState, event: log.Event) -> list[log.Event]:
+        """An event, after the one that begins the session if that is still to come."""
         if state.started:
-            return [queued]
-        owner = queued.principal.id if queued.principal else None
-        parent = self.caller.parent.session if self.caller.parent else None
-        return [log.SessionStarted(AgentId(queued.agent), owner, parent), queued]
+            return [event]
+        principal, parent = self.caller.principal, self.caller.parent
+        owner, above = principal.id if principal else None, parent.session if parent else None
+        return [log.SessionStarted(AgentId(self.runtime.config.name), owner, above), event]
 
     def lend(self, input_id: str) -> None:
         """Let a background writer use this handle's `deps` and approver for an input."""
@@ -173,7 +185,7 @@ class Runner:
     async def resume(self, caller: Caller) -> Exception | None:
         writer = self.writer(caller)
         async with writer.holding():
-            await writer.reopen_failed_turn()
+            await writer.reopen()
             await writer.drain(revive=True, heard=True)
         return writer.error
 
@@ -239,7 +251,7 @@ class _DispatchingRunner(Runner):
 
     async def wake(self, caller: Caller) -> None:
         config = self.runtime.config
-        if config.dispatcher and not self.open().log.state.idle:
+        if config.dispatcher and (not (state := self.open().log.state).idle or state.scheduled):
             await config.dispatcher.dispatch(AgentId(config.name), self.id)
 
     async def run(self, queued: log.InputQueued, caller: Caller) -> None:
@@ -256,10 +268,9 @@ class _DispatchingRunner(Runner):
         await self.watch(input_id)
 
     async def resume(self, caller: Caller) -> None:
-        if not self.open().log.state.turn:
-            writer = self.writer(caller)
+        if (writer := self.writer(caller)).can_reopen:
             async with writer.holding():
-                await writer.reopen_failed_turn()
+                await writer.reopen()
         await self.watch(None, caller.listener)
 
     async def _take_back(self, input_id: str) -> None:

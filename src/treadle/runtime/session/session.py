@@ -1,7 +1,9 @@
 """A handle on one conversation. It holds no state of its own, so any process may have one."""
 
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Generic, Unpack
 
@@ -9,20 +11,20 @@ from msgspec.structs import replace
 
 from treadle import errors
 from treadle.errors import ConfigError, Forbidden, StoreError, TreadleError, logger
-from treadle.prompts.messages import Prompt, user_message
+from treadle.prompts.messages import Prompt
 from treadle.runtime.calls import approvals
 from treadle.runtime.config import Deps, Options, Output, RunArguments, checked, logged_options
-from treadle.runtime.output import TypedOutput
 from treadle.runtime.session.resolving import resolve
 from treadle.runtime.session.runners import Runner, name_of
 from treadle.runtime.session.stream import RunStream
-from treadle.runtime.turn.turn import Caller, Turn, read_instructions
+from treadle.runtime.turn.turn import Caller, Turn, prepare
 from treadle.sessions import SessionState, fork_session
 from treadle.sessions.follow import follow
 from treadle.sessions.state import TurnState
+from treadle.tools.lossless import lossless
 from treadle.tools.plain import jsonable
 from treadle.tools.results import to_content
-from treadle.types import CallId, LiveEvent, Message, Result, SessionId, Step, ToolCall
+from treadle.types import CallId, LiveEvent, Message, Result, Step, ToolCall
 from treadle.types import events as log
 from treadle.types.data import encodable, new_id
 from treadle.types.live import Listener
@@ -30,6 +32,7 @@ from treadle.types.result import Status
 from treadle.types.settings import RunOptions
 
 _NO_OPTIONS = RunOptions()
+_THE_RUN = "run"
 
 
 class Session(Generic[Output, Deps]):
@@ -47,7 +50,7 @@ class Session(Generic[Output, Deps]):
 
     async def run(self, prompt: Prompt, **options: Unpack[RunArguments[Deps]]) -> Result[Output]:
         """Answer a message, after the turns that are ahead of it."""
-        return await self._run(self._input(options, user_message(prompt)), options)
+        return await self._run(self._input(options, self._message(prompt)), options)
 
     def stream(
         self, prompt: Prompt | None = None, **options: Unpack[RunArguments[Deps]]
@@ -56,7 +59,7 @@ class Session(Generic[Output, Deps]):
         if prompt is None:
             resume = partial(self._resume, options)
             return RunStream(resume, partial(self._so_far, None, "cancelled"))
-        queued = self._input(options, user_message(prompt))
+        queued = self._input(options, self._message(prompt))
         run = partial(self._run, queued, options)
         return RunStream(run, partial(self._so_far, queued.id, "cancelled"))
 
@@ -70,18 +73,39 @@ class Session(Generic[Output, Deps]):
         call = ToolCall("", encodable(tool), jsonable(arguments or {}))
         return await self._run(self._input(options, None, call), options)
 
-    async def send(self, prompt: Prompt, **options: Unpack[Options]) -> str:
-        """Queue a message for the next turn, which runs in the background. Returns its id."""
-        return await self._send(self._input(options, user_message(prompt)))
+    async def send(
+        self, prompt: Prompt, *, at: datetime | timedelta | None = None, **options: Unpack[Options]
+    ) -> str:
+        """Queue a message for the next turn, which runs in the background. Returns its id.
+
+        With `at`, a time or a delay, it is queued by the first `wake` after that.
+        """
+        queued = self._input(options, self._message(prompt))
+        if at is None:
+            return await self._send(queued)
+        if not isinstance(at, datetime | timedelta):
+            raise ConfigError(f"`at` is a datetime or a timedelta, not {at!r:.80}.")
+        when = time.time() + at.total_seconds() if isinstance(at, timedelta) else at.timestamp()
+        return await self._send(replace(queued, scheduled=True), when)
 
     async def steer(self, prompt: Prompt, **options: Unpack[Options]) -> str:
         """Like `send`, but a running turn takes the message at its next step."""
-        return await self._send(self._input(options, user_message(prompt), steer=True))
+        return await self._send(self._input(options, self._message(prompt), steer=True))
 
-    async def cancel(self) -> None:
-        """Stop the turn that is running, waiting or about to start. Later messages still run."""
-        asked = log.CancelAsked(by=name_of(self._caller))
-        await self._runner.append_if(lambda state: [asked] if state.turn or not state.idle else [])
+    async def cancel(self, id: str | None = None) -> None:
+        """Stop the turn that is running, waiting or about to start. Later messages still run.
+
+        With the `id` that `send` gave, cancel that message, whether it is scheduled or under way.
+        """
+
+        def if_open(state: SessionState) -> list[log.Event]:
+            if id is not None and not state.knows(id):
+                raise ConfigError(f"Session {self.id!r} has no message with the id {id!r:.100}.")
+            is_current = (state.turn or not state.idle) and id in (None, state.next_input.id)
+            is_open = is_current or id in state.queue or id in state.scheduled
+            return [log.CancelAsked(id, name_of(self._caller))] if is_open else []
+
+        await self._runner.append_if(if_open)
         await self._runner.wake(self._caller)
 
     async def approve(self, id: str, *, by: str | None = None) -> Result[Output]:
@@ -96,6 +120,37 @@ class Session(Generic[Output, Deps]):
         """Hand in the result of a tool that the client runs, and carry the turn on."""
         return await self._go_on_after(id, approved=True, answer="" if result is None else result)
 
+    async def keep(self, id: str, *, by: str | None = None) -> Result[Output]:
+        """Decide that a workflow's changed step gets the logged result, and is not run."""
+        reason = "the result of the step that it replaces is kept"
+        return await self._go_on_after(id, approved=False, by=by, reason=reason, keep=True)
+
+    async def signal(
+        self, name: str, payload: Any = None, *, id: str | None = None
+    ) -> Result[Output]:
+        """Tell a workflow that something has happened, carry its run on, and return its result.
+
+        A signal that comes before its `receive` is kept. One whose `id` is known counts once.
+        """
+        runner, name = self._runner, encodable(checked("name", name, str))
+        key = f"signal:{encodable(checked('id', id, str)) if id else new_id()}"
+        signal = log.Signalled(name, lossless(payload), id=key)
+
+        def if_new(state: SessionState) -> list[log.Event]:
+            if known := state.signals.get(key):
+                if (known.name, known.payload) != (name, signal.payload):
+                    raise ConfigError(f"The id {id!r} names another signal. Give a new one.")
+                return []
+            for request in state.turn.waits if state.turn else ():
+                if request.kind == "signal" and request.arguments["name"] == name:
+                    approvals.check_reply(request, signal.payload)
+            return runner.opening(state, signal)
+
+        turn = await self._turn_to_carry_on()
+        await runner.append_if(if_new)
+        turn = turn or runner.open().log.state.turn
+        return self._result(None, await runner.go_on(turn.input.id) if turn else None)
+
     async def decide(
         self,
         id: str,
@@ -104,6 +159,7 @@ class Session(Generic[Output, Deps]):
         by: str | None = None,
         reason: str = "",
         answer: Any = None,
+        keep: bool = False,
         go_on: bool = False,
     ) -> None:
         """Record a decision or, for a tool that the client runs, its `answer`.
@@ -114,16 +170,19 @@ class Session(Generic[Output, Deps]):
             raise ConfigError(f"A decision is True or False, not {approved!r}.")
         content = None if answer is None else to_content(answer)
         id, reason = checked("id", id, str), encodable(checked("reason", reason or "", str))
-        decided = log.ApprovalDecided(id, approved, name_of(self._caller, by), reason, content)
+        decided = log.ApprovalDecided(
+            id, approved, name_of(self._caller, by), reason, content, keep
+        )
         runner = self._runner
 
         def if_open(state: SessionState) -> list[log.ApprovalDecided]:
-            events, asked = approvals.decision(decided, state), state.turns[-1].input
+            events = approvals.decision(decided, state, bool(self._caller.parent))
+            asked = state.turns[-1].input
             # A decision that is only recorded is carried out by the agent, with its own `deps`.
             if go_on or asked.deps == "run":
                 runner.open().check_deps(asked, self._caller)
             asker = asked.principal if asked.options.needs_another_approver else None
-            if approved and not content and asker and (self.principal or by == asker.id):
+            if (approved or keep) and not content and asker and (self.principal or by == asker.id):
                 raise Forbidden("This caller cannot approve their own call.")
             return events
 
@@ -164,6 +223,11 @@ class Session(Generic[Output, Deps]):
         self._runner.open().refuse_own_turn()
         await self._runner.watch(None)
         return self._result(None, None)
+
+    async def result(self) -> Result[Output]:
+        """The last turn's result as it stands. This runs nothing, and waits for nothing."""
+        await self.state()
+        return self._so_far(None, None)
 
     async def state(self) -> SessionState:
         """The folded log. It is shared and live, so do not change it."""
@@ -221,7 +285,7 @@ class Session(Generic[Output, Deps]):
             if not state.turns:
                 raise StoreError(f"Session {self.id!r} has had no turn yet.")
             turn = writer.take_up(state.turns[-1].input).turn
-            await read_instructions(turn)
+            await prepare(turn)
             yield turn
 
     async def note(self, decide: Callable[[SessionState], Sequence[log.PluginEvent]]) -> None:
@@ -235,6 +299,9 @@ class Session(Generic[Output, Deps]):
         await self.state()
         return self._runner.open().check_access(self._caller)
 
+    def _message(self, prompt: Any) -> Message:
+        return self._runner.sessions.driver.message(prompt)
+
     def _input(
         self,
         options: Options,
@@ -245,8 +312,13 @@ class Session(Generic[Output, Deps]):
         logged = logged_options(options) if options else _NO_OPTIONS
         agent, id = self._runner.runtime.config.name, options.get("id")
         id = encodable(checked("id", id, str)) if id not in (None, "") else new_id()
+        if not self._runner.sessions.driver.converses:
+            id = _THE_RUN  # So whatever else is sent is a resend of it, or a mistake.
         deps = self._runner.deps_source(options.get("deps", self._caller.deps))
-        return log.InputQueued(message, call, steer, self.principal, logged, agent, deps, id=id)
+        model = bool(options.get("model"))
+        return log.InputQueued(
+            message, call, steer, self.principal, logged, agent, deps, model, id=id
+        )
 
     def _calling(self, given: RunArguments[Any], listener: Listener | None) -> Caller:
         caller = replace(self._caller, model=given.get("model"))
@@ -254,13 +326,13 @@ class Session(Generic[Output, Deps]):
         caller.deps = given.get("deps", caller.deps)
         return caller
 
-    async def _send(self, queued: log.InputQueued) -> str:
+    async def _send(self, queued: log.InputQueued, at: float | None = None) -> str:
         runner = self._runner
         await runner.ready(self._caller)
         runner.check_message(queued.options, self._caller)
 
         def queueing(state: SessionState) -> list[log.Event]:
-            if events := runner.queueing(queued, state):
+            if events := runner.queueing(queued, state, at):
                 runner.lend(queued.id)  # Now, since a running writer may take it at once.
             return events
 
@@ -284,13 +356,18 @@ class Session(Generic[Output, Deps]):
             raise
         return self._result(queued.id, failure)
 
-    async def _go_on_after(self, id: str, **decision: Any) -> Result[Output]:
+    async def _turn_to_carry_on(self) -> TurnState | None:
+        """The open turn. If this handle could not run it, nothing is to be decided through it."""
         await self._runner.ready(self._caller)
         session = self._runner.open()
         session.refuse_own_turn()
         if turn := (await self._writable()).turn:
             session.check_agent(turn.agent)
             session.check_deps(turn.input, self._caller)
+        return turn
+
+    async def _go_on_after(self, id: str, **decision: Any) -> Result[Output]:
+        turn = await self._turn_to_carry_on()
         await self.decide(id, **decision)
         assert turn  # Or the request would have been closed.
         return self._result(turn.input.id, await self._runner.go_on(turn.input.id))
@@ -308,7 +385,7 @@ class Session(Generic[Output, Deps]):
         state = (runner.opened or runner.open()).check_access(self._caller, write=False)
         last = state.turns[-1] if state.turns else None
         turn = state.turn_of.get(input_id) if input_id else last
-        return _result_of(self.id, state, turn, runner.runtime.output, broke_off)
+        return _result_of(runner, state, turn, broke_off)
 
     def _result(self, input_id: str | None, error: Exception | None) -> Result[Output]:
         result = self._so_far(input_id, None)
@@ -322,16 +399,13 @@ class Session(Generic[Output, Deps]):
 
 
 def _result_of(
-    session: SessionId,
-    state: SessionState,
-    turn: TurnState | None,
-    typed: TypedOutput | None,
-    broke_off: Status | None,
+    runner: Runner, state: SessionState, turn: TurnState | None, broke_off: Status | None
 ) -> Result[Any]:
     """`broke_off` is the status of a run that stopped before its turn had ended or paused."""
+    session, driver = runner.id, runner.sessions.driver
     if turn is None:  # The session is empty, or the input stands behind a turn that waits.
         pending = () if broke_off else tuple(state.pending)
-        status = broke_off or ("waiting" if pending else "completed")
+        status = broke_off or ("waiting" if pending or not driver.converses else "completed")
         return Result(status=status, text="", output=None, session=session, pending=pending)
     if turn.ended:
         status = turn.ended.status
@@ -339,9 +413,9 @@ def _result_of(
         status = "waiting" if turn.paused and not turn.stop else broke_off or "waiting"
     output, text = None, turn.text
     if status == "completed":
-        output = text
-        if typed and turn.input.message:
-            output, text = typed.read(text), typed.bare(text)
+        output, value = text, turn.ended and turn.ended.value
+        if not turn.input.call:
+            output, text = driver.output(runner.runtime, text, value or None)
     results = {result.call_id: result for result in turn.results}
     steps = [
         Step(it.reply, tuple([results[id] for id in it.call_ids if id in results]), it.seq, it.at)
@@ -352,7 +426,8 @@ def _result_of(
         text=text,
         output=output,
         session=session,
-        pending=tuple(turn.pending),
+        pending=tuple(turn.pending) if turn.approvals else (),
+        waiting_for=tuple(turn.waits) if turn.approvals else (),
         steps=tuple(steps),
         calls=tuple([call for step in steps for call in step.calls] or turn.results),
         charges=(

@@ -10,17 +10,17 @@ from msgspec.structs import replace
 
 from treadle.concurrency.callbacks import notify
 from treadle.concurrency.tasks import runs_within, uninterrupted
-from treadle.errors import ConfigError, Forbidden, SessionBusy, StoreError, TreadleError, logger
+from treadle.errors import ConfigError, Forbidden, SessionBusy, StoreError, logger
 from treadle.runtime.calls.pipeline import Pipeline
 from treadle.runtime.runtime import Runtime
-from treadle.runtime.turn.loop import Driver, abandon, call_directly, run_turn
-from treadle.runtime.turn.turn import Caller, Turn, read_instructions
+from treadle.runtime.turn.loop import DirectCall, Driver, Shutdown, abandon, run_turn
+from treadle.runtime.turn.turn import Caller, Turn, prepare
 from treadle.sessions import Claim, SessionState
 from treadle.sessions.log import Log
 from treadle.types import InputQueued, InputTaken, TurnResumed, TurnStarted
 
 _RETRY_PAUSES = (0, 0.1, 0.5, 2, 10, 30)
-_SHUTDOWN = "The process shut down during this turn. Resume the session to carry it on."
+_DIRECT = DirectCall()
 
 
 class Background:
@@ -28,6 +28,8 @@ class Background:
 
     def __init__(self) -> None:
         self.closing = False
+        self.waker: asyncio.Task[None] | None = None
+        """The task that looks for turns that are due. It runs none itself."""
         self._tasks: set[asyncio.Task[None]] = set()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -37,6 +39,8 @@ class Background:
 
     async def aclose(self, grace: float) -> None:
         self.closing, loop = True, asyncio.get_running_loop()
+        if self.waker and self.waker.get_loop() is loop and self.waker.cancel():
+            await asyncio.wait([self.waker])
         deadline = loop.time() + grace
         while tasks := [task for task in tuple(self._tasks) if task.get_loop() is loop]:
             _, late = await asyncio.wait(tasks, timeout=max(deadline - loop.time(), 0))
@@ -81,7 +85,7 @@ class OpenSession:
         return own and not self.lacks_deps(queued, self.senders.get(queued.id))
 
     def lacks_deps(self, queued: InputQueued, caller: Caller | None) -> bool:
-        if not queued.deps or (caller and caller.deps is not None):
+        if not queued.deps or (caller and caller.deps is not None) or self.runtime.config.deps_for:
             return False
         return queued.deps == "run" or self.runtime.config.deps is None
 
@@ -90,7 +94,7 @@ class OpenSession:
         if self.lacks_deps(queued, caller):
             raise ConfigError(
                 "This turn was begun with `deps`, which are not logged, and this handle has none. "
-                "Use agent.session(id, deps=...), or cancel the turn."
+                "Use agent.session(id, deps=...), give the agent `deps_for`, or cancel the turn."
             )
 
     def check_agent(self, agent: str) -> None:
@@ -129,7 +133,8 @@ class OpenSession:
 class Writer:
     """Runs a session's turns for a caller that awaits them. Only a writer takes the claim."""
 
-    _if_cancelled: Exception | None = None
+    if_cancelled: type[Exception] | None = None
+    """If nobody has asked its turn to stop, a cancel of its task makes that fail with this."""
 
     def __init__(self, session: OpenSession, caller: Caller, *, wakes: bool = False) -> None:
         """If it `wakes`, whatever came in while it held the claim goes on in the background."""
@@ -169,7 +174,11 @@ class Writer:
         A turn's error is logged, unless it is the last and will be `heard` by a caller.
         """
         state = self.log.state
-        while not (state.idle or self.caller.yields()) and (revive or self._session.has_work()):
+        while True:
+            if revive and state.scheduled:
+                await self.log.append_if(_scheduled_input)
+            if state.idle or self.caller.yields() or not (revive or self._session.has_work()):
+                return
             await self._advance(revive=revive)
             if self.error and not (heard and state.idle):
                 logger.error("A turn of session %s failed", self.log.id, exc_info=self.error)
@@ -181,10 +190,18 @@ class Writer:
             await self._open(calls.turn, queued)
             await uninterrupted(abandon(calls, error))
 
-    async def reopen_failed_turn(self) -> None:
+    @property
+    def can_reopen(self) -> bool:
+        """Whether the last turn has failed, or is a waiting workflow, whose code may be new."""
         state = self.log.state
-        last = state.turns[-1] if state.turns else None
-        if last and last.ended and last.ended.status == "failed" and not state.queue:
+        if state.turn:
+            return state.turn.blocked and not self._session.driver.converses
+        ended = state.turns[-1].ended if state.turns else None
+        return bool(ended and ended.status == "failed" and not state.queue)
+
+    async def reopen(self) -> None:
+        if self.can_reopen:
+            last = self.log.state.turns[-1]
             self._session.check_agent(last.agent)
             self._session.check_deps(last.input, self.caller)
             await self.log.append([TurnResumed()], claim=self._claim, durable=True)
@@ -213,17 +230,18 @@ class Writer:
         if progress and (progress.stop or not (progress.paused or progress.resent or revive)):
             # The instructions may bring tools. If they fail, the turn must still be closed.
             with suppress(Exception):
-                await read_instructions(turn)
+                await prepare(turn)
+                await session.driver.before_closing(calls)
             return await uninterrupted(abandon(calls))
         if queued.id not in state.cancelled:
             session.check_agent(state.next_agent)
             session.check_deps(queued, turn.caller)
         self.log.listener = turn.caller.listener
         await self._open(turn, queued)
-        driver = call_directly if queued.call else session.driver
+        driver = _DIRECT if queued.call else session.driver
         refresh = not (turn.caller.parent or (fresh and progress is None))
         try:
-            await run_turn(calls, driver, refresh=refresh, if_cancelled=self._if_cancelled)
+            await run_turn(calls, driver, refresh=refresh, if_cancelled=self.if_cancelled)
         except Exception as error:
             if state.turn:
                 raise  # Not even its end could be logged.
@@ -287,13 +305,20 @@ class Writer:
                     session.wake()
 
 
+def _scheduled_input(state: SessionState) -> list[InputQueued]:
+    """The next that is due. It waits for an open turn to end, so that it withdraws no request."""
+    first = min(state.scheduled.values(), key=lambda it: it.due, default=None)
+    is_due = first and first.due <= time.time() and state.idle and not state.turn
+    return [replace(first.input, at=time.time())] if first and is_due else []
+
+
 class _BackgroundWriter(Writer):
     """Nobody awaits its turns. The claim's holder may die, so it waits for as long as it must."""
 
+    if_cancelled = Shutdown
+
     def __init__(self, session: OpenSession) -> None:
         super().__init__(session, Caller(approver=session.runtime.config.approver), wakes=True)
-        # Nobody asked its turn to stop, so that fails, and `resume` can carry it on.
-        self._if_cancelled = TreadleError(_SHUTDOWN)
 
     async def work(self) -> None:
         session = self._session

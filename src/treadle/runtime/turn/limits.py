@@ -27,6 +27,7 @@ class Allowance:
     def __init__(self, turn: Turn) -> None:
         self._progress = turn.progress
         self._limits = limits = limits_of(turn.config, turn.progress.input.options.limits)
+        self.max_steps = limits.max_steps
         self._parent = turn.caller.parent and Allowance(turn.caller.parent)
         self._now = asyncio.get_running_loop().time
         self.deadline = None if limits.max_seconds is None else self._now() + limits.max_seconds

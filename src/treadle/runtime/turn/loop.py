@@ -1,61 +1,92 @@
 """Running a turn. A driver reads its next move from the log, so resuming is just running."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing, suppress
 from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
 
 from treadle.concurrency.callbacks import resolved
 from treadle.concurrency.tasks import Bell, LoopTask, uninterrupted
 from treadle.concurrency.threads import without_caller
 from treadle.errors import StoreError, TreadleError
+from treadle.prompts.messages import user_message
 from treadle.runtime.calls.pipeline import Pipeline
+from treadle.runtime.runtime import Runtime
 from treadle.runtime.turn.limits import Allowance, Watchdog
 from treadle.runtime.turn.step import objection, steers, step
-from treadle.runtime.turn.turn import Turn, read_instructions
+from treadle.runtime.turn.turn import Turn, prepare
 from treadle.tools.base import Parked
-from treadle.types import Principal, Retrying, TextDelta
+from treadle.types import Message, Principal, Retrying, TextDelta
 from treadle.types import events as log
 from treadle.types.data import encodable
-
-Driver = Callable[[Pipeline, Allowance], Awaitable[log.TurnEnded | None]]
-"""Decides what a turn does. It returns the turn's end, or `None` if it was told to stop.
-
-It raises `Parked` when the turn must wait, and is called afresh when the turn goes on.
-"""
 
 _WHY = {"cancelled": "the turn was cancelled", "withdrawn": "the user sent a new message"}
 
 
-async def converse(calls: Pipeline, allowance: Allowance) -> log.TurnEnded | None:
-    """The usual driver: ask the model and run its calls, until it has answered."""
-    turn = calls.turn
-    progress, watchdog = turn.progress, Watchdog(turn.config.max_corrections)
-    while not progress.stop:
-        if asked := progress.calls:
-            await calls.run_asked()
-            if not progress.stop and (warning := watchdog.review(asked.values())):
-                await turn.record(warning)
-        elif progress.answered and not steers(turn):
-            if not (reminder := await objection(turn)):
-                return log.TurnEnded("completed")
-            await turn.record(reminder)
-        elif turn.caller.yields():
-            break
-        else:
-            allowance.check()
-            await step(turn)
-    return None
+class Shutdown(TreadleError):
+    """A turn that fails with this is resent at once, so that the next process carries it on."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The process shut down during this turn. `wake` or `resume` carries it on."
+        )
 
 
-async def call_directly(calls: Pipeline, allowance: Allowance) -> log.TurnEnded | None:
+class Driver:
+    """Decides what a turn does. This one asks the model and runs its calls, until it answers."""
+
+    converses = True
+    """Otherwise no model drives the turn, and a session holds just one."""
+
+    async def drive(self, calls: Pipeline, allowance: Allowance) -> log.TurnEnded | None:
+        """Return the turn's end, or `None` if told to stop. Raise `Parked` to wait.
+
+        It is called afresh each time that the turn goes on.
+        """
+        turn = calls.turn
+        progress, watchdog = turn.progress, Watchdog(turn.config.max_corrections)
+        while not progress.stop:
+            if asked := progress.calls:
+                await calls.run_asked()
+                if not progress.stop and (warning := watchdog.review(asked.values())):
+                    await turn.record(warning)
+            elif progress.answered and not steers(turn):
+                if not (reminder := await objection(turn)):
+                    return log.TurnEnded("completed")
+                await turn.record(reminder)
+            elif turn.caller.yields():
+                break
+            else:
+                allowance.check()
+                await step(turn)
+        return None
+
+    def message(self, prompt: Any) -> Message:
+        """What a run is given, as the log keeps it."""
+        return user_message(prompt)
+
+    def output(self, runtime: Runtime, text: str, value: tuple[str, str] | None) -> tuple[Any, str]:
+        """The output and the text of a turn that has completed with this text."""
+        typed = runtime.output
+        return (typed.read(text), typed.bare(text)) if typed else (text, text)
+
+    async def before_closing(self, calls: Pipeline) -> None:
+        """A turn that this process has not driven is about to be closed."""
+
+
+class DirectCall(Driver):
     """The driver of a turn whose input is one call."""
-    await calls.run_asked()
-    return None if calls.turn.progress.stop else log.TurnEnded("completed")
+
+    async def drive(self, calls: Pipeline, allowance: Allowance) -> log.TurnEnded | None:
+        await calls.run_asked()
+        return None if calls.turn.progress.stop else log.TurnEnded("completed")
 
 
 async def run_turn(
-    calls: Pipeline, driver: Driver, *, refresh: bool, if_cancelled: Exception | None = None
+    calls: Pipeline, driver: Driver, *, refresh: bool, if_cancelled: type[Exception] | None = None
 ) -> None:
     """Carry the open turn on until it ends or pauses. However it stops, the log says so.
 
@@ -78,7 +109,8 @@ async def run_turn(
         raise  # Nothing more can be logged. The turn stays open, as after a crash.
     except asyncio.CancelledError:
         if turn.progress.stop or not turn.progress.paused:
-            await uninterrupted(abandon(calls, None if turn.progress.stop else if_cancelled))
+            why = if_cancelled() if if_cancelled and not turn.progress.stop else None
+            await uninterrupted(abandon(calls, why))
         raise
     except Exception as error:
         await uninterrupted(abandon(calls, error))
@@ -97,11 +129,29 @@ async def abandon(calls: Pipeline, error: Exception | None = None) -> None:
     if error:
         # Only our own messages are known to hold no secrets.
         text = encodable(str(error)) if isinstance(error, TreadleError) else ""
-        events.append(log.TurnEnded("failed", type(error).__name__, text))
+        events += [log.InputResent(progress.input.id)] if isinstance(error, Shutdown) else ()
+        await _end(turn, log.TurnEnded("failed", type(error).__name__, text), events)
     else:  # Steers that were meant for a cancelled turn are kept, and start no new one.
         events += steers(turn) if progress.stop == "cancelled" else ()
-        events.append(log.TurnEnded("cancelled"))
-    await turn.record(*events, durable=True)
+        await _end(turn, log.TurnEnded("cancelled"), events)
+
+
+def _end(turn: Turn, ended: log.TurnEnded, before: list[log.Event]) -> Awaitable[object]:
+    """Log a turn's end, with the time at which its session next has something to do."""
+    state = turn.state
+    goes_on = state.queue or turn.progress.resent or ended.error_type == Shutdown.__name__
+    due = 0.0 if goes_on else state.next_scheduled
+    seen = state.seq + len(turn.held) + len(before)
+    return turn.record(*before, replace(ended, due=due, seen=seen), durable=True)
+
+
+def _pause(turn: Turn, requests: Sequence[log.Pending]) -> Awaitable[object]:
+    """One of `requests` that has closed meanwhile lets the turn go on at once."""
+    progress = turn.progress
+    waits = {request.id: request for request in (*progress.waits, *requests)}
+    due = min(it.expires_at for it in waits.values()) if progress.waits_for(tuple(waits)) else 0.0
+    asks, seen = bool(progress.pending), turn.state.seq + len(turn.held)
+    return turn.record(log.TurnPaused(tuple(waits), asks, due, seen), durable=True)
 
 
 def _shown_text(turn: Turn) -> str:
@@ -117,17 +167,16 @@ def _shown_text(turn: Turn) -> str:
 
 async def _drive(calls: Pipeline, driver: Driver, allowance: Allowance) -> None:
     turn = calls.turn
-    await read_instructions(turn)
+    await prepare(turn)
     try:
-        ended = await driver(calls, allowance)
-    except Parked:
-        waiting = tuple(request.id for request in turn.progress.pending)
-        await turn.record(log.TurnPaused(waiting or tuple(turn.progress.approvals)), durable=True)
+        ended = await driver.drive(calls, allowance)
+    except Parked as parked:
+        await _pause(turn, parked.requests)
         return
     if ended:
         if turn.progress.open:
             await calls.close("the turn ended")
-        await turn.record(ended, durable=True)
+        await _end(turn, ended, [])
 
 
 async def _interruptible(calls: Pipeline, driver: Driver) -> None:

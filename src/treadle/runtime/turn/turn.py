@@ -20,7 +20,7 @@ from treadle.sessions import Claim, SessionState, Store
 from treadle.sessions.log import Log
 from treadle.sessions.state import TurnState
 from treadle.tools import Context, Tool
-from treadle.types import CallId, LiveEvent, Principal, Reply, SessionId
+from treadle.types import CallId, Event, LiveEvent, Principal, Reply, SessionId
 from treadle.types import events as log
 from treadle.types.live import Emit, Listener
 from treadle.types.reply import Charge
@@ -57,7 +57,7 @@ class Turn:
     pipeline: CallMaker
 
     def __init__(
-        self, runtime: Runtime, log: Log, claim: Claim, memo: dict[Any, Any], caller: Caller
+        self, runtime: Runtime, log: Log, claim: Claim | None, memo: dict[Any, Any], caller: Caller
     ) -> None:
         self.runtime = runtime
         self.config = runtime.config
@@ -71,6 +71,8 @@ class Turn:
         self.prefix = Prefix([turn.runtime for turn in self.lineage], caller.principal)
         self.sub_agents: list[SessionState] = caller.parent.sub_agents if caller.parent else []
         """The states of all the sub-agents that are running under the topmost turn."""
+        self.held: list[Event] = []
+        """Events that go into the log ahead of the next that are recorded, to save an append."""
         self._claim = claim
         self._channel = log.channel
         self._model: Model | None = None
@@ -143,6 +145,8 @@ class Turn:
         return Context(principal=self.principal, deps=self.deps, session=self.log.id, turn=self)
 
     def record(self, *events: log.Event, durable: bool = False) -> Awaitable[object]:
+        if self.held:
+            events, self.held = (*self.held, *events), []
         return self.log.append(events, claim=self._claim, durable=durable)
 
     async def call(
@@ -199,8 +203,10 @@ class Turn:
             tell(listeners, self.log.id, event)
 
 
-async def read_instructions(turn: Turn) -> None:
-    """Ask the agent's instructions and its plugins for this turn's system prompt."""
+async def prepare(turn: Turn) -> None:
+    """Find the turn's `deps`, and ask its instructions and plugins for its system prompt."""
+    if (deps_for := turn.config.deps_for) and turn.caller.deps is None:
+        turn.deps = await resolved(deps_for(turn.principal))
     if turn.runtime.instructions is None:
         tree = await resolved(turn.config.instructions(turn.context()))
         turn.prefix.take_instructions(render_instructions(tree))

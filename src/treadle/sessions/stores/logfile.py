@@ -9,17 +9,25 @@ import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from treadle.errors import StoreError
-from treadle.sessions.store import SessionInfo
+from treadle.sessions.store import MAKE_DUE, SET_DUE, SessionInfo
 from treadle.sessions.stores import files
 from treadle.sessions.stores.codec import FORMAT, check_format, decode, digest, encode
 from treadle.types.data import SessionId
-from treadle.types.events import ApprovalAsked, Event, InputQueued, SessionStarted, TurnEnded
+from treadle.types.events import (
+    ApprovalAsked,
+    Event,
+    InputQueued,
+    InputScheduled,
+    SessionStarted,
+    TurnEnded,
+    TurnPaused,
+    TurnStarted,
+)
 
 _MORE = b',"more":true}'
 _BLANK = b" \t\r\0"
@@ -164,21 +172,26 @@ class LogFile:
         for event in self._search(self._forwards(self._start), SessionStarted, InputQueued):
             if (info := info.after([event])).title:
                 break
-        latest = islice(self._search(self._backwards(), ApprovalAsked, TurnEnded), 1)
-        return info.after([*latest, last])
+        latest = {last.seq: last}
+        kinds: tuple[Any, ...] = (ApprovalAsked, InputScheduled, *MAKE_DUE, *SET_DUE)
+        for event in self._search(self._backwards(), *kinds):
+            latest[event.seq] = event
+            # Nothing before this event bears on whether the session waits, or when it is due.
+            stops = isinstance(event, TurnPaused | TurnEnded) and event.seen in (0, event.seq - 1)
+            if stops or type(event) is TurnStarted:
+                break
+        return info.after([*reversed(latest.values())])
 
-    def _search(
-        self, lines: Iterator[tuple[int, bytes]], one: type[Event], other: type[Event]
-    ) -> Iterator[Event]:
+    def _search(self, lines: Iterator[tuple[int, bytes]], *kinds: type[Event]) -> Iterator[Event]:
         """The committed events of these kinds. Lines that do not name one are not decoded."""
-        first, second = (f'"{kind.__name__}"'.encode() for kind in (one, other))
+        named = re.compile("|".join(f'"{kind.__name__}"' for kind in kinds).encode())
         for end, line in lines:
-            if end <= self._end and (first in line or second in line):
+            if end <= self._end and named.search(line):
                 try:
                     event = _event(line.strip(_BLANK))
                 except StoreError as error:
                     raise self._damage(end, error) from error
-                if type(event) in (one, other):
+                if type(event) in kinds:
                     yield event
 
     def write(self, session: SessionId, events: Sequence[Event]) -> Mark:

@@ -7,11 +7,18 @@ from typing import Any
 from msgspec.structs import astuple
 
 from treadle.errors import StoreError
-from treadle.sessions.store import Selection, SessionInfo
+from treadle.sessions.store import Selection, SessionInfo, due_after
 from treadle.sessions.stores.codec import FORMAT, check_format, decode, digest, encode
 from treadle.sessions.stores.threaded import Append, Backend, ThreadedStore
 from treadle.types.data import SessionId
-from treadle.types.events import ApprovalAsked, Event, InputQueued, SessionStarted
+from treadle.types.events import (
+    ApprovalAsked,
+    Event,
+    InputQueued,
+    SessionStarted,
+    TurnEnded,
+    TurnPaused,
+)
 
 MIGRATIONS: dict[int, tuple[str, ...]] = {
     1: (
@@ -34,19 +41,25 @@ MIGRATIONS: dict[int, tuple[str, ...]] = {
             PRIMARY KEY (key, n))""",
         "CREATE INDEX treadle_expiry ON treadle_uses (expires)",
     ),
-    2: (),
+    2: (
+        "ALTER TABLE treadle_sessions ADD COLUMN due DOUBLE PRECISION",
+        """UPDATE treadle_sessions SET due = 0 WHERE parent IS NULL AND NOT EXISTS (
+            SELECT 1 FROM treadle_events last WHERE session = id AND last.seq = treadle_sessions.seq
+            AND substr(event, 1, 19) = '{"type":"TurnEnded"')""",
+        "CREATE INDEX treadle_due ON treadle_sessions (due) WHERE due IS NOT NULL",
+    ),
 }
 """The statements that reach each `FORMAT` from the one before."""
 
-_COLUMNS = ("id", "agent", "owner", "parent", "title", "created_at", "updated_at", "seq", "waiting")
+_COLUMNS = SessionInfo.__struct_fields__
 INFO = ", ".join(_COLUMNS)
 _SAVE_INFO = (
     f"INSERT INTO treadle_sessions ({INFO}, minute) VALUES ({'?, ' * len(_COLUMNS)}?) "
     "ON CONFLICT (id) DO UPDATE SET "
     + ", ".join(f"{column} = excluded.{column}" for column in (*_COLUMNS[1:], "minute"))
 )
-ONLY_GROWS = "id = ? AND seq = ? AND NOT waiting AND (title <> '' OR ?)"
-"""Finds a session whose row the next events will change in nothing but its number and time."""
+ONLY_GROWS = "id = ? AND seq = ? AND (NOT waiting OR ?) AND (title <> '' OR ?)"
+"""Finds a session whose row the next events will change in only its number and times."""
 _PAGE = 500
 _LARGE = 100_000
 """An event of this many bytes is fetched alone, since a value cannot hold more than 1 GB."""
@@ -72,8 +85,8 @@ class SqlBackend(Backend):
     def query(self, sql: str, values: Sequence[Any] = ()) -> list[Row]: ...
 
     @abstractmethod
-    def _grow(self, asked: Append, new: list[Event], where: Row) -> bool:
-        """Check the claim and write these events, if `ONLY_GROWS` finds a row with `where`."""
+    def _grow(self, asked: Append, new: list[Event], due: list[Any], where: Row) -> bool:
+        """Check the claim, and write these events and any `due`, if `ONLY_GROWS` finds a row."""
 
     @abstractmethod
     def _has_tables(self) -> bool: ...
@@ -158,7 +171,12 @@ class SqlBackend(Backend):
         usual = 0 < len(asked.events) <= _AT_ONCE and not kinds & {SessionStarted, ApprovalAsked}
         if usual and asked.after:
             new = asked.numbered(asked.after, ())
-            if self._grow(asked, new, (asked.session, asked.after, InputQueued not in kinds)):
+            # The due time is either left as it is, or set to one value whatever it was.
+            due, if_due = due_after(None, new), due_after(-1, new)
+            stays_waiting = TurnEnded not in kinds and TurnPaused not in kinds
+            where = (asked.session, asked.after, stays_waiting, InputQueued not in kinds)
+            simple = due == if_due or (due is None and if_due == -1)
+            if simple and self._grow(asked, new, [due] if due == if_due else [], where):
                 return new
         self._begin()
         self._check_claim(asked)
@@ -201,6 +219,10 @@ class SqlBackend(Backend):
         )
         return [as_info(row) for row in rows]
 
+    def due(self, by: float) -> list[SessionInfo]:
+        sql = f"SELECT {INFO} FROM treadle_sessions WHERE due <= ? AND parent IS NULL ORDER BY due"
+        return [as_info(row) for row in self.query(sql, (min(by, 1e300),))]
+
     def delete(self, session: SessionId, head: int | None) -> bool:
         self._begin()
         seq = self._lock_session(session).seq
@@ -233,21 +255,15 @@ def minute(at: float) -> int:
 
 
 def as_info(row: Row) -> SessionInfo:
-    id, agent, owner, parent, title, created_at, updated_at, seq, waiting = row
-    return SessionInfo(
-        id=id,
-        agent=agent,
-        owner=owner,
-        parent=parent,
-        title=title,
-        created_at=created_at,
-        updated_at=updated_at,
-        seq=seq,
-        waiting=bool(waiting),
-    )
+    fields = dict(zip(_COLUMNS, row, strict=True))
+    fields["waiting"] = bool(fields["waiting"])
+    return SessionInfo(**fields)
 
 
 class SqlStore(ThreadedStore[SqlBackend]):
+    async def due(self, by: float) -> list[SessionInfo]:
+        return await self._run(lambda backend: backend.due(by))
+
     async def take(self, key: str, limit: int, seconds: float) -> float:
         if limit < 1:
             return seconds

@@ -35,7 +35,11 @@ _SETTINGS = """
     PRAGMA secure_delete = ON;            -- What is deleted does not linger in free pages.
     PRAGMA journal_size_limit = 16777216; -- One huge append does not leave a huge journal.
 """
-_GROW = f"UPDATE treadle_sessions SET seq = ?, updated_at = ? WHERE minute = ? AND {ONLY_GROWS}"
+_GROW = [
+    f"UPDATE treadle_sessions SET {due}seq = ?, updated_at = ? WHERE minute = ? AND {ONLY_GROWS}"
+    for due in ("", "due = ?, ")
+]
+"""Naming `due` rewrites its index, so most appends leave it out."""
 _text = partial(str, encoding="utf-8", errors="replace")
 """A bad byte in one session's title must not fail a listing."""
 _creating = Lock()
@@ -186,11 +190,12 @@ class _Database(SqlBackend):
         finally:
             db.text_factory = _text
 
-    def _grow(self, asked: Append, new: list[Event], where: Row) -> bool:
+    def _grow(self, asked: Append, new: list[Event], due: list[Any], where: Row) -> bool:
         values, last = event_values(asked.session, new), new[-1]
         db = self._begin()
         self._check_claim(asked)
-        if grows := db.execute(_GROW, (last.seq, last.at, minute(last.at), *where)).rowcount:
+        row = (*due, last.seq, last.at, minute(last.at), *where)
+        if grows := db.execute(_GROW[len(due)], row).rowcount:
             self._insert(values)
         return bool(grows)
 

@@ -46,7 +46,7 @@ _RENEW = (
 )
 # It commits by itself, so it waits for no other writer: it must not land after its caller gave up.
 _GROW = f"""WITH held AS ({{held}}), grown AS (
-    UPDATE treadle_sessions SET seq = ?, updated_at = ?, minute = ? WHERE id = (
+    UPDATE treadle_sessions SET {{due}}seq = ?, updated_at = ?, minute = ? WHERE id = (
         SELECT id FROM treadle_sessions WHERE {ONLY_GROWS} AND EXISTS (SELECT FROM held)
         FOR NO KEY UPDATE SKIP LOCKED)
     RETURNING 1)
@@ -138,12 +138,13 @@ class Database(SqlBackend):
             cursor.execute(sql, prepare=False)
         return [] if cursor.rownumber is None else cursor.fetchall()
 
-    def _grow(self, asked: Append, new: list[Event], where: Row) -> bool:
+    def _grow(self, asked: Append, new: list[Event], due: list[Any], where: Row) -> bool:
         session, claim, last = asked.session, asked.claim, new[-1]
         marks = ", ".join(["(?, ?, ?)"] * len(new))
         values = [self._lease, session, claim.epoch] if claim else []
-        values += [last.seq, last.at, minute(last.at), *where, *event_values(session, new)]
-        self.query(_GROW.format(held=_RENEW if claim else "SELECT", marks=marks), values)
+        values += [*due, last.seq, last.at, minute(last.at), *where, *event_values(session, new)]
+        held = _RENEW if claim else "SELECT"
+        self.query(_GROW.format(held=held, due="due = ?, " * len(due), marks=marks), values)
         return bool(self._cursor and self._cursor.rowcount)
 
     def _has_tables(self) -> bool:

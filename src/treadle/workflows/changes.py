@@ -1,0 +1,211 @@
+"""Noticing that a new step may be a logged side effect, which the code now asks for otherwise."""
+
+import asyncio
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
+
+from treadle.sessions.effects import EffectRecord, child_session, guards_to_inherit
+from treadle.sessions.state import CallState
+from treadle.tools import Tool
+from treadle.tools.redaction import redacted
+from treadle.tools.results import clip
+from treadle.types import ApprovalDecided, CallFinished, CallId, PluginEvent, Text
+from treadle.workflows.replay import Replay
+
+if TYPE_CHECKING:
+    from treadle.workflows.steps import CallStep
+
+_MAX_GUESSES = 1000
+
+
+class Stop(NamedTuple):
+    """Why a step needs approval, and the logged one that it may replace."""
+
+    reason: str
+    replaces: dict[str, Any]
+
+
+@dataclass(slots=True)
+class _Asked:
+    """A request in the log about an old step."""
+
+    step: str
+    change: str
+    decision: ApprovalDecided | None
+    ran: bool
+
+
+class Changes:
+    def __init__(self, replay: Replay) -> None:
+        self.stops: list[Stop] = []
+        """In a dry run, the steps that would stop."""
+        self.guessed: str | None = None
+        """In a dry run, the first new step that was given a made-up result."""
+        self.open_steps: list[CallStep] = []
+        """In a dry run, the steps that had begun, and have not ended."""
+        self._replay = replay
+        self._calls = list(replay.progress.keyed.values())
+        self._paired: dict[CallId, str] = {}
+        self._guesses = 0
+        self._lock = asyncio.Lock()
+
+    def kept(self, call: CallState) -> CallFinished | None:
+        """The logged result that a person has chosen in place of this call."""
+        last = call.approvals[-1] if call.approvals else None
+        if last and last.decision and last.decision.keep and (old := last.asked.request.replaces):
+            return self._result_of(self._by_id[old["call_id"]])
+        return None
+
+    async def judge(
+        self, tool: Tool, arguments: dict[str, Any], key: str
+    ) -> Stop | CallFinished | None:
+        """Whether a new step needs approval, has a result decided for it already, or may run."""
+        if not self._unmatched():
+            return None
+        async with self._lock:  # Steps side by side each get an old one of their own.
+            for old in self._like(tool, arguments, key):
+                change, asked = self._change(old, tool, arguments), self._asked.get(old.id)
+                decision = asked and asked.decision
+                if (
+                    asked
+                    and asked.step != key
+                    and (asked.ran or asked.step in self._replay.matched)
+                ):
+                    continue  # It has been paired with another step.
+                if decision and not (asked and asked.change == change and self._is_unused(old)):
+                    continue  # Any decision settles the old step.
+                if not await self._had_effect(old):
+                    continue
+                self._paired[old.id] = key
+                if decision:
+                    return self._as_decided(old, tool, decision)
+                if await self._is_kept_for_all(old, change):
+                    return self._result_of(old)
+                return self._stop(old, tool, arguments, change)
+        return None
+
+    async def preview(self, step: "CallStep") -> CallFinished | None:
+        """In a dry run, note what would stop. Go past new steps while logged ones are ahead."""
+        if (last := step.last) and not last.finished:
+            self.open_steps.append(step)
+            return self.guess(step.name)
+        verdict = (
+            None if step.tool.read_only else await self.judge(step.tool, step.arguments, step.key)
+        )
+        if isinstance(verdict, Stop):
+            self.stops.append(verdict)
+        return verdict if isinstance(verdict, CallFinished) else self.guess(step.name)
+
+    def guess(self, name: str) -> CallFinished | None:
+        self._guesses += 1
+        ahead = any(old.id not in self._paired for old in self._unmatched())
+        if not ahead or self._guesses > _MAX_GUESSES:
+            return None
+        self.guessed = self.guessed or name
+        return CallFinished(CallId(""), name, "ok", ())
+
+    def _unmatched(self) -> list[CallState]:
+        """The side effects that were in the log when this replay began, and that it has not met."""
+        matched = self._replay.matched
+        self._effects[:] = [call for call in self._effects if _step_of(call) not in matched]
+        return self._effects
+
+    @cached_property
+    def _effects(self) -> list[CallState]:
+        prefix = f"{self._replay.prefix}/"
+        return [
+            call
+            for call in self._calls
+            if call.started and not call.started.read_only and _step_of(call).startswith(prefix)
+            if not call.finished or call.finished.outcome in ("ok", "unknown", "interrupted")
+        ]
+
+    @cached_property
+    def _by_id(self) -> dict[CallId, CallState]:
+        return {call.id: call for call in self._calls}
+
+    @cached_property
+    def _asked(self) -> dict[CallId, _Asked]:
+        """The last request about each old step."""
+        found, ran = {}, {_step_of(call) for call in self._calls if call.started}
+        for call in self._calls:
+            step = _step_of(call)
+            for each in call.approvals:
+                if (old := each.asked.request.replaces) and each.asked.request.call_id == call.id:
+                    found[old["call_id"]] = _Asked(step, old["change"], each.decision, step in ran)
+        return found
+
+    def _like(self, tool: Tool, arguments: dict[str, Any], key: str) -> list[CallState]:
+        """The unmatched effects of this tool, or with these arguments: the most alike first."""
+        found = [
+            old
+            for old in self._unmatched()
+            if self._paired.get(old.id, key) == key
+            if old.call.name == tool.name or old.call.arguments == arguments
+        ]
+        return sorted(found, key=lambda old: len(_differing(old, arguments)))
+
+    def _change(self, old: CallState, tool: Tool, arguments: dict[str, Any]) -> str:
+        """Names the change, the same in every run that it touches."""
+        what = (old.call.name, tool.name, _differing(old, arguments))
+        return EffectRecord.digest(f"changed step of {self._replay.turn.config.name}", what)
+
+    async def _had_effect(self, old: CallState) -> bool:
+        """A step that is an agent or a workflow had one only if something in it did."""
+        store = self._replay.turn.store
+        events = await store.read(child_session(old.id))
+        return not events or bool(await guards_to_inherit(store, events))
+
+    def _is_unused(self, old: CallState) -> bool:
+        return f"{old.id} replaced" not in self._replay.turn.state.plugin_data
+
+    def _as_decided(
+        self, old: CallState, tool: Tool, decision: ApprovalDecided
+    ) -> CallFinished | None:
+        """An argument that is new on each replay makes a step other than the one that was asked."""
+        if decision.keep:
+            return self._result_of(old)
+        if not decision.approved:
+            text = Text(f"This changed step was rejected. {decision.reason}".strip())
+            return CallFinished(old.id, tool.name, "rejected", (text,))
+        if not self._replay.dry:  # An approval is used once.
+            self._replay.turn.held.append(PluginEvent(f"{old.id} replaced", True))
+        return None
+
+    async def _is_kept_for_all(self, old: CallState, change: str) -> bool:
+        """`Workflow.keep_all` records when it was called. That covers what was logged by then."""
+        assert old.started
+        store = self._replay.turn.lineage[-1].runtime.counters
+        times = await EffectRecord(store, change).calls()
+        return bool(old.finished) and any(old.started.at <= float(at) for at in times)
+
+    def _result_of(self, old: CallState) -> CallFinished:
+        unknown = Text("The step whose result was to be kept has none: its outcome is unknown.")
+        return old.finished or CallFinished(old.id, old.call.name, "unknown", (unknown,))
+
+    def _stop(self, old: CallState, tool: Tool, arguments: dict[str, Any], change: str) -> Stop:
+        secret = [*tool.redact, *((old.asked and old.asked.redact) or ())]
+        before, now = redacted(old.call.arguments or {}, secret), redacted(arguments, secret)
+        reason = (
+            f"The workflow has changed. Its log has {_spelled(old.call.name, before)}, which the "
+            f"code has not asked for, and the code now asks for {_spelled(tool.name, now)}."
+        )
+        replaces = {"call_id": old.id, "tool": old.call.name, "arguments": before, "change": change}
+        return Stop(reason, replaces)
+
+
+def _step_of(call: CallState) -> str:
+    return call.asked.key.rpartition("~")[0] if call.asked else ""
+
+
+def _differing(old: CallState, arguments: dict[str, Any]) -> list[str]:
+    before = old.call.arguments or {}
+    return sorted(name for name in {*before, *arguments} if before.get(name) != arguments.get(name))
+
+
+def _spelled(name: str, arguments: dict[str, Any]) -> str:
+    given = ", ".join(f"{key}={msgspec.json.encode(it).decode()}" for key, it in arguments.items())
+    return f"{name}({clip(given, 300)})"

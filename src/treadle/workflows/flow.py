@@ -1,0 +1,248 @@
+"""What a workflow's function can do."""
+
+import math
+import random
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from copy import copy
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache, partial
+from typing import Any, Generic, NoReturn, Self, TypeVar, overload
+
+import msgspec
+from typing_extensions import TypeForm
+
+from treadle.agent import Agent
+from treadle.agent.sub_agent import SubAgent
+from treadle.errors import ConfigError, ToolError, unknown_name
+from treadle.runtime.calls.approvals import read_reply
+from treadle.runtime.config import Deps
+from treadle.tools import Tool, ToolReturn
+from treadle.tools.function import as_tool
+from treadle.tools.lossless import loader, lossless
+from treadle.tools.shapes import Shape
+from treadle.tools.signature import signature_of
+from treadle.types import CallFinished, Message, Principal, Result, SessionId
+from treadle.workflows.changes import Changes
+from treadle.workflows.replay import Replay, Step
+from treadle.workflows.steps import CallStep, QuestionStep, Retry, SignalStep, WaitStep
+
+T = TypeVar("T")
+Duration = timedelta | float
+_ANYTHING: Any = Any
+_shape_of: Callable[[Any], Shape] = lru_cache(256)(Shape)
+_loader_of = lru_cache(256)(loader)
+
+
+class Restart(BaseException):
+    """Raised by `Flow.restart`. No `except Exception` stops it."""
+
+    def __init__(self, input: Any) -> None:
+        self.input = input
+
+
+class Flow(Generic[Deps]):
+    """The first argument of a workflow's function. Whatever is awaited on it is a step.
+
+    The function is run again each time that its run goes on. So all that it does to the world,
+    and all that it reads from it, must be a step.
+    """
+
+    def __init__(self, replay: Replay, changes: Changes) -> None:
+        self._replay = replay
+        self._changes = changes
+        self._retry = Retry()
+        self._tools: dict[Any, Tool] = {}
+
+    @property
+    def session(self) -> SessionId:
+        return self._replay.turn.session
+
+    @property
+    def principal(self) -> Principal | None:
+        return self._replay.turn.principal
+
+    @property
+    def deps(self) -> Deps:
+        return self._replay.turn.deps  # type: ignore[no-any-return]
+
+    @overload
+    async def call(self, tool: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T: ...
+    @overload
+    async def call(self, tool: type[Tool] | str, /, *args: Any, **kwargs: Any) -> Any: ...
+    @overload
+    async def call(self, tool: Callable[..., T], /, *args: Any, **kwargs: Any) -> T: ...
+    @overload
+    async def call(self, tool: Tool, /, *args: Any, **kwargs: Any) -> Any: ...
+    async def call(self, tool: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a tool, or one of the workflow's own by its name, and give its typed result.
+
+        It raises `ToolError` if the call fails, or is denied or rejected.
+        """
+        found = self._tool(tool)
+        if self._retry.attempts > 1 and not (found.read_only or found.idempotent):
+            raise ConfigError(f"{found.name} cannot be retried: it is not read_only or idempotent.")
+        if args:
+            names = list(found.spec.parameters.get("properties", ()))[: len(args)]
+            if len(names) < len(args) or kwargs.keys() & names:
+                raise ConfigError(f"{found.name} has been given too many arguments, or one twice.")
+            kwargs = dict(zip(names, args, strict=True)) | kwargs
+        kind = _result_type(found)
+        load = _loader_of(kind)  # A type that the log cannot give back shows before the effect.
+        end = await self._call(found, lossless(kwargs), kind)
+        try:
+            return load(*end.value) if end.value else _from_text(end, kind)
+        except (ValueError, ToolError) as error:
+            raise ConfigError(
+                f"The logged result of {found.name} does not fit its return type: {error}"
+            ) from None
+
+    async def run(self, agent: Agent[T, Any], prompt: Any = None) -> Result[T]:
+        """Run one turn of an agent, or a whole workflow, in a session of its own."""
+        if (tool := self._tools.get(agent)) is None:
+            tool = self._tools[agent] = _AgentStep.of(agent)
+        assert isinstance(tool, _AgentStep)
+        task = lossless(tool.sessions.driver.message(prompt).content)
+        end = await self._call(tool, {"task": task}, tool.output_type)
+        return await tool.result(self._replay.turn, end)  # type: ignore[no-any-return]
+
+    @overload
+    async def ask(self, question: str, *, timeout: Duration | None = None) -> str: ...
+    @overload
+    async def ask(
+        self, question: str, answer: TypeForm[T], *, timeout: Duration | None = None
+    ) -> T: ...
+    async def ask(
+        self, question: str, answer: Any = str, *, timeout: Duration | None = None
+    ) -> Any:
+        """Put a question to a person, who replies with `session.answer`.
+
+        It raises `TimeoutError` after `timeout`, and `ToolError` if the question is rejected.
+        """
+        shape, shown = _shape_of(answer), {"question": str(question)}
+        end = await self._take(QuestionStep(self._replay, "ask", shown, _seconds(timeout), shape))
+        return end.content and read_reply(end.text, shape.convert, shape.schema)
+
+    async def receive(
+        self, name: str, payload: TypeForm[T] = _ANYTHING, *, timeout: Duration | None = None
+    ) -> T:
+        """Wait for the next `session.signal` of this name. After `timeout`, `TimeoutError`."""
+        shape, shown = _shape_of(payload), {"name": name}
+        end = await self._take(SignalStep(self._replay, "receive", shown, _seconds(timeout), shape))
+        return end.content and shape.convert(msgspec.json.decode(end.text))  # type: ignore[return-value]
+
+    async def sleep(self, duration: Duration) -> None:
+        """Wait for a `timedelta`, or so many seconds. The run holds no process meanwhile."""
+        await self._take(WaitStep(self._replay, "sleep", {}, _seconds(duration) or 0))
+
+    def now(self) -> datetime:
+        """The time, in UTC, at which the run first came here."""
+        return datetime.fromtimestamp(self._noted("now", time.time), UTC)
+
+    def random(self) -> float:
+        """A number from 0 up to 1, which is the same on each replay."""
+        return self._noted("random", random.SystemRandom().random)
+
+    def retry(self, attempts: int, wait: Duration = 1, longest_wait: Duration = 3600) -> Self:
+        """A view whose steps are tried so often in all. The wait doubles after each failure.
+
+        It is for tools that are `read_only` or `idempotent`, and for agents.
+        """
+        if not isinstance(attempts, int) or attempts < 1:
+            raise ConfigError(f"`attempts` is a whole number from 1, not {attempts!r}.")
+        view = copy(self)
+        view._retry = Retry(attempts, _seconds(wait) or 0, _seconds(longest_wait) or 0)
+        return view
+
+    def restart(self, input: Any = None) -> NoReturn:
+        """Go on afresh with a new input, and no steps to replay. Signals are kept."""
+        raise Restart(input)
+
+    def _noted(self, name: str, make: Callable[[], float]) -> float:
+        return self._replay.noted(self._replay.key_for(name, None), make)
+
+    def _tool(self, source: Any) -> Tool:
+        turn = self._replay.turn
+        if isinstance(source, Agent):
+            raise ConfigError(f"Run the agent {source.name!r} with flow.run, not flow.call.")
+        if isinstance(source, str):
+            if not (named := turn.find(source)):
+                raise ConfigError(unknown_name("tool", source, [it.name for it in turn.tools()]))
+            return named
+        if isinstance(source, Tool):
+            return source
+        made = as_tool(source)
+        # A function that the workflow lists as a tool keeps the facts that it is given there.
+        listed = turn.find(made.name)
+        return listed if listed and getattr(listed, "run", None) == source else made
+
+    def _call(self, tool: Tool, arguments: dict[str, Any], kind: Any) -> Awaitable[CallFinished]:
+        schema = partial(_schema, kind)
+        return self._take(
+            CallStep(self._replay, tool, arguments, self._changes, self._retry, schema)
+        )
+
+    async def _take(self, step: Step) -> CallFinished:
+        if isinstance(step, WaitStep):
+            step.changes = self._changes
+        end = await self._replay.take(step)
+        if end.outcome == "ok":
+            return end
+        if end.outcome == "expired" and isinstance(step, WaitStep):
+            raise TimeoutError(f"Nothing came for {step.name}{step.shown} in time.")
+        raise ToolError(end.text)
+
+
+class _AgentStep(SubAgent):
+    """Its task is the content of a message, as the log has it."""
+
+    @classmethod
+    def of(cls, agent: Agent[Any, Any]) -> "_AgentStep":
+        plain = agent.as_tool()
+        assert isinstance(plain, SubAgent)
+        return cls(plain.sessions, agent.name, plain.description, Any, 10)
+
+    @property
+    def output_type(self) -> Any:
+        return getattr(self.sessions.driver, "output_type", self.runtime.config.output or str)
+
+    def prompt(self, task: Any) -> Any:
+        return msgspec.convert({"role": "user", "content": task}, Message)
+
+    async def result(self, turn: Any, end: CallFinished) -> Any:
+        """The result of its turn or, where a person has resolved it, one made of their words."""
+        if not end.call_id:
+            return None
+        if end.value:
+            return await self.session(turn, end.call_id).result()
+        output, text = self.sessions.driver.output(self.runtime, end.text, None)
+        return Result(status="completed", text=text, output=output, session=turn.session)
+
+
+def _result_type(tool: Tool) -> Any:
+    if tool.parameters is not None or tool.redact_result or not hasattr(tool, "run"):
+        return Any
+    kind = signature_of(tool.run).returns
+    return Any if kind is ToolReturn else kind
+
+
+def _schema(kind: Any) -> dict[str, Any] | None:
+    with suppress(ConfigError):
+        return None if kind is type(None) else Shape(kind, for_result=True).schema
+    return None
+
+
+def _from_text(end: CallFinished, kind: Any) -> Any:
+    """A result that someone has handed in, or that is logged only in its redacted form."""
+    if not end.content or kind is type(None):
+        return None
+    shape = Shape(kind, for_result=True)
+    return read_reply(end.full_text or end.text, shape.convert, shape.schema)
+
+
+def _seconds(duration: Duration | None) -> float | None:
+    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if not isinstance(seconds, int | float | None) or (seconds and math.isnan(seconds)):
+        raise ConfigError(f"A duration is a timedelta or a number of seconds, not {duration!r}.")
+    return seconds

@@ -1,0 +1,286 @@
+"""Running a function whose steps are answered from the log, or else carried out.
+
+The function gets one result at a time, and runs as far as it can before it gets the next. No
+step is carried out while the log still has an answer for another. So a replay takes the same
+path as the first run, and has matched all that it can before it does anything new.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from hashlib import blake2b
+from heapq import heappop, heappush
+from itertools import count
+from math import inf
+from typing import Any, TypeVar
+
+import msgspec
+
+from treadle.concurrency.tasks import Bell, uninterrupted
+from treadle.runtime.calls.pipeline import Pipeline
+from treadle.sessions.state import CallState
+from treadle.tools.base import Parked
+from treadle.types import CallFinished, CallId, Pending, PluginEvent
+
+T = TypeVar("T")
+_SETTLE_TICKS = 12
+"""Rounds of the event loop with no new step, after which tasks count as having gone their way."""
+_POLL_SECONDS = 0.1
+_FLUSH_SECONDS = 0.002
+_UNWIND_SECONDS = 5
+
+
+class Yielded(Exception):
+    """A worker is stopping, and leaves the rest of the run to another."""
+
+
+class Step(ABC):
+    """One thing that the function awaits. Each attempt at it is a call in the log."""
+
+    def __init__(self, replay: "Replay", name: str, identity: Any = None) -> None:
+        self.replay = replay
+        self.name = name
+        self.key = replay.key_for(name, identity)
+        self.attempts: list[CallState] = []
+        self.waits_for: tuple[Pending, ...] = ()
+        self.answer: asyncio.Future[CallFinished] = asyncio.get_running_loop().create_future()
+
+    @property
+    def last(self) -> CallState | None:
+        """Its newest attempt."""
+        keyed = self.replay.progress.keyed
+        while call := keyed.get(f"{self.key}~{len(self.attempts)}"):
+            self.attempts.append(call)
+        return self.attempts[-1] if self.attempts else None
+
+    @property
+    def attempt_key(self) -> str:
+        """The key of its open attempt, or else of a new one."""
+        is_open = (last := self.last) is not None and not last.finished
+        return f"{self.key}~{len(self.attempts) - is_open}"
+
+    def result(self) -> CallFinished | None:
+        """How it has ended, if the log has that."""
+        end = last.finished if (last := self.last) else None
+        return None if end is None or end.outcome == "not_run" else end
+
+    @abstractmethod
+    async def advance(self) -> None:
+        """Take it towards a result, or raise `Parked`."""
+
+    async def preview(self) -> CallFinished | None:
+        """In a dry run, in place of `advance`: a result to go on with, or `None` to stop here."""
+        return None
+
+
+class Replay:
+    """One run of the function, from its start until it ends or can only wait."""
+
+    def __init__(
+        self, calls: Pipeline, prefix: str, parent: CallId | None = None, *, dry: bool = False
+    ) -> None:
+        """The keys of its steps begin with `prefix`. A `dry` run logs and carries out nothing."""
+        self.calls = calls
+        self.turn = calls.turn
+        self.progress = calls.turn.progress
+        self.prefix = prefix
+        self.parent = parent
+        self.dry = dry
+        self.matched: set[str] = set()
+        """The keys of the steps that the function has asked for."""
+        self.concurrent = False
+        """The function has asked for a step from a second task."""
+        self.check_limits: Callable[[], None] = lambda: None
+        """Raises if no new step may begin."""
+        self._counts: Counter[str] = Counter()
+        self._order = count()
+        self._delivered = 0
+        self._ready: list[tuple[float, int, Step, CallFinished]] = []
+        self._new: list[Step] = []
+        self._running: dict[asyncio.Task[None], Step] = {}
+        self._parked: list[Step] = []
+        self._failure: BaseException | None = None
+        self._main: asyncio.Future[Any] | None = None
+        self._bell = Bell()
+        self._stirred = False
+        self._has_started = False
+        self._over = False
+
+    def key_for(self, name: str, identity: Any) -> str:
+        """A step is known by its name, its arguments and its count among equals."""
+        if self._over:  # Its `finally` blocks run as it is put aside, and must do nothing.
+            raise asyncio.CancelledError
+        self.concurrent |= asyncio.current_task() is not self._main
+        if identity is not None:
+            plain = msgspec.json.encode(identity, order="sorted")
+            name = f"{name}:{blake2b(plain, digest_size=12).hexdigest()}"
+        self._counts[name] += 1
+        return f"{self.prefix}/{name}#{self._counts[name]}"
+
+    def noted(self, key: str, make: Callable[[], T]) -> T:
+        """A value that is made once. It is in the log before anything that it can lead to."""
+        data = self.turn.state.plugin_data
+        if key in data:
+            return data[key]  # type: ignore[no-any-return]
+        value = make()
+        if not self.dry:
+            self.turn.held.append(PluginEvent(key, value))
+        return value
+
+    def take(self, step: Step) -> Awaitable[CallFinished]:
+        self.matched.add(step.key)
+        if end := step.result():
+            self._queue(step, end)
+        else:
+            self._new.append(step)
+        self._stirred = True
+        self._bell.ring()
+        return step.answer
+
+    async def run(self, function: Callable[[], Awaitable[T]]) -> T:
+        """The function's value. It raises what the function does, or `Parked`, or `Yielded`."""
+
+        async def call() -> T:
+            return await function()
+
+        main = asyncio.create_task(call())
+        self._main = main
+        main.add_done_callback(lambda _: self._bell.ring())
+        try:
+            await self._bell.wait()
+            while not (main.done() or self._failure):
+                await self._move_on(main)
+            if self._running:  # A side effect that has begun is left to finish.
+                await asyncio.wait(self._running)
+            if self._failure:
+                raise self._failure
+            return main.result()
+        finally:
+            self._over = True
+            if self._running or self._parked or self._new or not main.done():
+                await uninterrupted(self._unwind(main))
+
+    async def _move_on(self, main: asyncio.Future[Any]) -> None:
+        if self.concurrent or self._parked or (self._new and not self._has_started):
+            await self._settle()
+        if self._failure or main.done():
+            return
+        if self._ready:
+            self._deliver()
+            if self.concurrent:
+                return
+        elif self._new and not self.turn.caller.yields():
+            if await self._start():
+                return
+        elif self._parked and self._reopen():
+            return
+        elif not self._running and (self._new or self._parked):
+            await self._stop()
+            return
+        await self._wait()
+
+    async def _settle(self) -> None:
+        ticks = 0
+        while ticks < _SETTLE_TICKS:
+            self._stirred = False
+            await asyncio.sleep(0)
+            ticks = 0 if self._stirred else ticks + 1
+
+    def _queue(self, step: Step, end: CallFinished) -> None:
+        place = self.turn.state.plugin_data.get(f"{step.key} seen", inf) if self.concurrent else 0
+        heappush(self._ready, (place, next(self._order), step, end))
+
+    def _deliver(self) -> None:
+        *_, step, end = heappop(self._ready)
+        if step.answer.done():  # The function has stopped waiting for it.
+            return
+        self._delivered += 1
+        if self.concurrent:
+            self.noted(f"{step.key} seen", lambda: self._delivered)
+        step.answer.set_result(end)
+
+    async def _start(self) -> bool:
+        """Begin the new steps. Say whether there is more to do at once."""
+        new, self._new = [step for step in self._new if not step.answer.done()], []
+        self._has_started = True
+        if self.dry:
+            for step in new:
+                if end := await step.preview():
+                    self._queue(step, end)
+                else:
+                    self._parked.append(step)
+            return True
+        if self.concurrent and self.turn.held:
+            await self.turn.record()
+        for step in new:
+            self._running[asyncio.create_task(self._work(step))] = step
+        return not new
+
+    async def _work(self, step: Step) -> None:
+        try:
+            if not step.last:
+                self.check_limits()
+            while not (end := step.result()):
+                await step.advance()
+            self._queue(step, end)
+        except Parked as parked:
+            step.waits_for = parked.requests
+            self._parked.append(step)
+        except BaseException as error:
+            self._failure = self._failure or error
+        finally:
+            del self._running[asyncio.current_task()]  # type: ignore[arg-type]
+            self._bell.ring()
+
+    def _reopen(self) -> bool:
+        """Take up the parked steps that can go on, and forget those that nobody awaits."""
+        parked, self._parked = self._parked, []
+        for step in parked:
+            if not step.answer.done():
+                blocked = self.dry or self.progress.waits_for(tuple(it.id for it in step.waits_for))
+                (self._parked if blocked else self._new).append(step)
+        return bool(self._new) and not self.turn.caller.yields()
+
+    async def _stop(self) -> None:
+        """Nothing runs, and nothing more can begin."""
+        if self._new:
+            raise Yielded
+        awaited = {request.id for step in self._parked for request in step.waits_for}
+        for call in [] if self.dry else list(self.progress.open.values()):
+            asked = call.asked
+            if asked and asked.parent == self.parent and awaited.isdisjoint(call.awaiting):
+                await self.calls.close_call(call, "the code no longer waits for it")
+        raise Parked(tuple(request for step in self._parked for request in step.waits_for))
+
+    async def _wait(self) -> None:
+        """Until a step ends, the function asks for one, or a parked one may be able to go on."""
+        loop = asyncio.get_running_loop()
+        unlogged = self.turn.held and not self._running
+        if not (unlogged or self._parked):
+            return await self._bell.wait()
+        timer = loop.call_later(_FLUSH_SECONDS if unlogged else _POLL_SECONDS, self._bell.ring)
+        self._stirred = False
+        await self._bell.wait()
+        timer.cancel()
+        main = self._main
+        if unlogged and not (self._stirred or (main and main.done())):
+            await self.turn.record()  # The function is waiting for something else than a step.
+
+    async def _unwind(self, main: asyncio.Future[Any]) -> None:
+        """Put the function aside, with the tasks that it has left waiting for steps."""
+        tasks: list[asyncio.Future[Any]] = [main, *self._running]
+        waiting = (
+            *self._running.values(),
+            *self._parked,
+            *self._new,
+            *(it[2] for it in self._ready),
+        )
+        for future in (*tasks, *(step.answer for step in waiting)):
+            future.cancel()
+        if self._running:
+            await asyncio.wait(self._running)
+        await asyncio.wait([main], timeout=_UNWIND_SECONDS)
+        with suppress(asyncio.CancelledError, asyncio.InvalidStateError):
+            main.exception()  # What it raises as it is put aside is of no account.
