@@ -89,8 +89,7 @@ class Temporal:
 
         async def connected() -> Client:
             client = await Client.connect(**self._options)
-            request = DescribeNamespaceRequest(namespace=client.namespace)
-            await client.workflow_service.describe_namespace(request)
+            await describe_namespace(client)
             return client
 
         return await self._persist(connected)
@@ -156,6 +155,12 @@ def _cause(error: Exception) -> str:
     text = " ".join(str(error).split())
     found = re.search(r'.*message: "([^"]+)"', text)
     return (found[1] if found else text).rstrip(".")
+
+
+async def describe_namespace(client: Client) -> None:
+    """Check the connection. An API key may do this, and may be denied the health service."""
+    request = DescribeNamespaceRequest(namespace=client.namespace)
+    await client.workflow_service.describe_namespace(request)
 
 
 def task_queue(agent: str) -> str:

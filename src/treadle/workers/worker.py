@@ -16,7 +16,7 @@ from treadle.concurrency.tasks import uninterrupted
 from treadle.errors import ConfigError, SessionBusy, StoreError, logger
 from treadle.runtime import UNSHARED, Hopeless, Retries
 from treadle.sessions.stores.memory import MemoryStore
-from treadle.workers.temporal import Temporal, task_queue
+from treadle.workers.temporal import Temporal, describe_namespace, task_queue
 from treadle.workers.workflow import ACTIVITY, HEARTBEAT_TIMEOUT, SessionWorkflow
 
 _HEARTBEAT = HEARTBEAT_TIMEOUT / 4
@@ -87,8 +87,8 @@ class Worker:
             async with asyncio.timeout(_PROBE_SECONDS):
                 await self._read_store()
                 part = "Temporal"
-                if await self._client.service_client.check_health():
-                    return None
+                await describe_namespace(self._client)
+                return None
         except (StoreError, RPCError, TimeoutError):
             pass
         return f"{part} is not available."
