@@ -12,6 +12,7 @@ from tests.models.conversations import ask, chat_stream, read, said, sse
 from tests.support.server import PROTOCOLS, Answer, Call, Fail, Server, Verbatim
 from treadle.errors import ContextOverflow, MediaRefused, ModelError
 from treadle.models import Model
+from treadle.models.model import _DEFAULTS
 from treadle.types import Image, Message, Retrying, TextDelta
 
 every_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -19,7 +20,7 @@ every_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
 
 @pytest.fixture(autouse=True)
 def short_delays(monkeypatch):
-    monkeypatch.setattr("treadle.models.model.FIRST_DELAY", 0.001)
+    monkeypatch.setitem(_DEFAULTS, "retry_delay", 0.001)
 
 
 @every_protocol

@@ -20,6 +20,13 @@ def ollama(paths, pulled):
             windows = {"small:8b": 9000, "small:latest": 2048}
             loaded = [{"name": name, "context_length": size} for name, size in windows.items()]
             return web.json_response({"models": loaded if "/api/generate" in paths else []})
+        if request.path == "/api/chat":  # Here, a word is a token.
+            trial = await request.json()
+            words = sum(len((each["content"] or "").split()) for each in trial["messages"])
+            if words > 2048 and trial["truncate"] is False:
+                problem = {"error": "the input length exceeds the context length"}
+                return web.json_response(problem, status=400)
+            return web.json_response({})
         return web.Response(text=chat_stream({"content": "Hi"}))
 
     app = web.Application()
@@ -27,15 +34,16 @@ def ollama(paths, pulled):
     return TestServer(app)
 
 
-async def test_the_window_is_asked_for_once_and_a_request_far_past_it_is_not_sent():
+async def test_the_window_is_asked_for_once_and_a_request_just_past_it_is_not_sent():
     paths = []
     async with ollama(paths, pulled=True) as server:
         model = Model("ollama:Small", base_url=str(server.make_url("/v1")))
         with pytest.raises(ContextOverflow, match="OLLAMA_CONTEXT_LENGTH"):
-            await model.complete(ask(Message("user", "word " * 3000)))
+            await model.complete(ask(Message("user", "a " * 2049)))
         assert (await model.complete(ask())).text == "Hi"
+        assert (await model.complete(ask(Message("user", "considerable " * 2000)))).text == "Hi"
     assert model.context_window == 2048
-    assert paths == ["/api/generate", "/api/ps", "/v1/chat/completions"]
+    assert paths == [*("/api/generate", "/api/ps"), *("/api/chat", "/v1/chat/completions") * 2]
 
 
 async def test_the_window_is_asked_for_again_while_the_model_is_missing():

@@ -135,7 +135,7 @@ def in_gemini(**fields):
         ("claude-opus-5-6", "on", {"thinking": {"type": "adaptive", "display": "summarized"}}),
         ("claude-haiku-4-5", "low", {"thinking": {"type": "enabled", "budget_tokens": 2048}}),
         ("gemini-4-neon", "minimal", in_gemini(includeThoughts=True, thinkingLevel="LOW")),
-        ("gemini-2.5-flash", "off", in_gemini(thinkingBudget=0)),
+        ("gemini-2.5-flash-lite", "off", in_gemini(thinkingBudget=0)),
         ("openai/gpt-6.1-sol", "max", {"reasoning": {"enabled": True, "effort": "xhigh"}}),
         ("kimi-k3", "off", {"reasoning_effort": "low"}),
         ("kimi-k2.6", "off", {"thinking": {"type": "disabled"}}),
@@ -154,7 +154,8 @@ def test_thinking_is_put_in_each_providers_terms(name, thinking, fields):
 def test_a_model_behind_a_gateway_thinks_in_its_own_terms(name, protocol):
     request, options = ask(tools=(ADD,), forced_tool="add"), {"thinking": "low", "max_tokens": 9000}
     relayed = body_of(name, request, protocol=protocol, base_url="https://a.test/v1", **options)
-    assert relayed == body_of(name, request, **options)
+    direct = body_of(name, request, **options)
+    assert relayed | {"tools": None} == direct | {"tools": None}
 
 
 def test_a_thinking_budget_stays_below_the_users_cap():

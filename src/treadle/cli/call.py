@@ -15,7 +15,7 @@ from treadle.cli.stderr import prints_to_stderr
 from treadle.cli.text import inert, tool_list
 from treadle.cli.turns import TurnPrinter, print_outcome
 from treadle.errors import ConfigError, unknown_name
-from treadle.tools.schemas import Schema
+from treadle.types.schemas import Schema
 
 
 async def call(

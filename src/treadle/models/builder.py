@@ -7,6 +7,7 @@ from msgspec import convert
 from msgspec.structs import asdict, astuple, replace
 
 from treadle.models.arguments import agreed, holds, is_deeper, is_whole, read_arguments, to_json
+from treadle.models.schemas import renamed
 from treadle.types.data import encodable, new_id
 from treadle.types.live import (
     ArgumentsDelta,
@@ -85,12 +86,15 @@ class ReplyBuilder:
         tool_names: Mapping[str, str] | None = None,
         searching: bool = False,
         parameterless: Container[str] = (),
+        property_names: Mapping[str, str] | None = None,
     ) -> None:
         self.emit = emit
         self.listener_error: Exception | None = None
         """What `emit` raised. The response is not to blame for it."""
         self.tool_names = tool_names or {}
         """The real names of the tools that go by another on the wire."""
+        self.property_names = property_names
+        """Likewise for the properties of their arguments."""
         self.searching = searching
         """The request asked for a web search."""
         self.parameterless = parameterless
@@ -141,7 +145,8 @@ class ReplyBuilder:
         return self.start("call", name, id)
 
     def real_name(self, name: str) -> str:
-        return self.tool_names.get(name, name)
+        """Some servers leave a token of the template on it, as in `find<|channel|>commentary`."""
+        return self.tool_names.get(name) or self.tool_names.get(name.partition("<|")[0], name)
 
     def end(self, block: Block | None) -> None:
         if block and block.open:
@@ -261,6 +266,8 @@ class ReplyBuilder:
             return ToolCall(id, name, None, text, cut_off=True, state=block.state)
         if len(text) > _MAX_DEPTH and arguments and is_deeper(arguments, _MAX_DEPTH):
             arguments = None
+        if self.property_names:
+            arguments = renamed(arguments, self.property_names)
         return ToolCall(id, name, arguments, text if arguments is None else "", state=block.state)
 
 

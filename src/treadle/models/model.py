@@ -3,8 +3,9 @@
 import asyncio
 import os
 import random
-from collections.abc import Sequence
-from functools import cached_property
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Annotated, Any, Unpack
@@ -12,6 +13,7 @@ from typing import Annotated, Any, Unpack
 import msgspec
 from msgspec.structs import replace
 
+from treadle.concurrency.gate import next_ticket
 from treadle.errors import ConfigError, ContextOverflow, MediaRefused, ModelError, unknown_name
 from treadle.models.adapter import ADAPTERS, AdapterBackend, ModelAdapter, interceptor
 from treadle.models.http.auth import Auth
@@ -28,26 +30,29 @@ from treadle.models.providers.target import (
 from treadle.models.providers.thinking import thinking_level
 from treadle.models.request import Backend, PreparedRequest, Request
 from treadle.models.strategies import Strategy, get_strategy
+from treadle.models.throttle import Throttle, shared_throttle
 from treadle.types.live import Emit, Retrying
 from treadle.types.reply import Reply
 from treadle.types.settings import ModelRef, Settings, Thinking
 
-FIRST_DELAY = 0.5
-MAX_DELAY = 8.0
-MAX_WAIT = 120.0
-"""A provider that asks for a longer wait than this has failed."""
-
 _NO_SETTINGS = Settings()
 _NATIVE = Strategy()
-_OBJECTS = ("api_key", "auth", "ca_file", "fallbacks", "strategy")
+_OBJECTS = ("api_key", "auth", "ca_file", "fallbacks", "retry_if", "strategy")
 """The options that may hold more than data, which msgspec cannot check."""
 _SIGN_INS = frozenset(("api_key", "api_key_env", "auth"))
+_Seconds = Annotated[float, msgspec.Meta(ge=0)]
 
 
 class ModelOptions(EndpointOptions, total=False):
     """The keywords of `Model`. docs/models.md describes each."""
 
     max_retries: Annotated[int, msgspec.Meta(ge=0)]
+    retry_delay: _Seconds
+    max_retry_delay: _Seconds
+    max_retry_after: _Seconds
+    retry_if: Callable[[ModelError], bool] | None
+    rate_limit_wait: _Seconds
+    max_concurrency: Annotated[int, msgspec.Meta(gt=0)] | None
     strategy: str | Strategy | None
     native_tools: bool | None
     fallbacks: "Sequence[Model | ModelAdapter | str]"
@@ -66,6 +71,9 @@ class ModelOptions(EndpointOptions, total=False):
 _DEFAULTS: ModelOptions = {
     "stream": True,
     "max_retries": 3,
+    "retry_delay": 0.5,
+    "max_retry_delay": 8,
+    "max_retry_after": 120,
     "stall_timeout": 300,
     "max_reply_bytes": 128 << 20,
     "strategy": "auto",
@@ -117,10 +125,18 @@ class Model:
         own = self._with_settings(request)
         if (double := interceptor()) is not None:
             pricing = self._options.get("pricing")
-            backend = AdapterBackend(double, self.name, pricing, explains_output=False)
-            return await self._with_retries(backend, _NATIVE, own, emit)
+            stand_in = AdapterBackend(double, self.name, pricing, explains_output=False)
+            return await self._with_retries(stand_in, _NATIVE, own, emit)
+        backend, strategy = self.backend, self._strategy(own)
         try:
-            return await self._with_retries(self.backend, self._strategy(own), own, emit)
+            try:
+                return await self._with_retries(backend, strategy, own, emit)
+            except ModelError as error:
+                from treadle.models.mending import mended
+
+                send = partial(self._with_retries, emit=emit)
+                self._backend, reply = await mended(error, backend, strategy, own, send)
+                return reply
         except (ContextOverflow, MediaRefused):
             raise  # The caller can mend these.
         except ModelError as error:
@@ -143,25 +159,66 @@ class Model:
         self, backend: Backend, strategy: Strategy, request: Request, emit: Emit | None
     ) -> Reply:
         attempt = await backend.begin(strategy.encode(request), request)
-        retries = 0
+        throttle, ticket = self._throttle, next_ticket()
+        failures = retries = 0
         while True:
             reader = strategy.reader(request, emit)
+            if throttle:
+                await throttle.enter(ticket)
             try:
-                return reader.finish(await attempt(reader.feed)) if reader else await attempt(emit)
+                while throttle and (pause := throttle.resumes_at - time.monotonic()) > 0:
+                    await asyncio.sleep(pause)
+                reply = await attempt(reader.feed if reader else emit)
+                if throttle:
+                    throttle.served()
+                return reader.finish(reply) if reader else reply
             except ModelError as error:
-                wait = error.retry_after
-                if not error.retryable or retries >= self._options["max_retries"]:
+                if (wait := self._wait_after(error, failures)) is None:
                     raise
-                if wait is None:
-                    wait = min(FIRST_DELAY * 2**retries, MAX_DELAY) * random.uniform(0.5, 1)
-                elif wait > MAX_WAIT:
+                if not (queues := self._queues_after(error, wait)):
+                    retries += 1
+                if retries > self._options["max_retries"]:
                     raise
-                else:
-                    wait *= random.uniform(1, 1.1)
-                retries += 1
+                failures += 1
                 if emit:
-                    emit(Retrying(retries, wait, str(error)))
-            await asyncio.sleep(wait)
+                    emit(Retrying(failures, wait, str(error)))
+            finally:
+                if throttle:
+                    throttle.leave()
+            if not queues:
+                await asyncio.sleep(wait)
+
+    def _wait_after(self, error: ModelError, earlier: int) -> float | None:
+        """Seconds until the next attempt, or `None` if none should be made."""
+        options, asked = self._options, error.retry_after
+        retry_if = options.get("retry_if") if type(error) is ModelError else None
+        if not (retry_if(error) if retry_if else error.retryable):
+            return None
+        delay = min(options["retry_delay"] * 2.0 ** min(earlier, 30), options["max_retry_delay"])
+        if asked is None:
+            return delay * random.uniform(0.5, 1)
+        if asked > options["max_retry_after"]:
+            return None
+        if error.status == 429 and earlier:  # These go uncounted, so they must not be a busy loop.
+            asked = max(asked, delay / 2)
+        return asked * random.uniform(1, 1.1)
+
+    def _queues_after(self, error: ModelError, wait: float) -> bool:
+        """Whether the request goes back in line, which uses up none of its retries."""
+        is_eager = self.fallbacks or not self._options["max_retries"]
+        patience = self._options.get("rate_limit_wait", 0 if is_eager else 90)
+        if not (error.status == 429 and patience and self._throttle):
+            return False
+        return self._throttle.refused(wait, error.retry_after is not None, patience)
+
+    @cached_property
+    def _throttle(self) -> Throttle | None:
+        most = self._options.get("max_concurrency")
+        if not (target := self._target):
+            return Throttle(most) if most else None
+        # A provider keeps its limits for each key and model.
+        terms = list(map(self._given.get, (*sorted(_SIGN_INS), "headers", "rate_limit_wait")))
+        return shared_throttle((target.base_url, target.model, terms), most)
 
     def prepare(self, request: Request) -> PreparedRequest:
         """The exact request that `complete` would send, less its secrets. Nothing is sent."""
@@ -317,6 +374,8 @@ def _checked(given: dict[str, Any]) -> tuple[ModelOptions, Settings]:
         raise ConfigError("auth= takes an instance of a subclass of Auth, in place of api_key=.")
     if not isinstance(api_key := given.get("api_key", ""), str) and not callable(api_key):
         raise ConfigError("api_key= takes the key as text, or a function that returns it.")
+    if not callable(given.get("retry_if", bool)):
+        raise ConfigError("retry_if= takes a function from a ModelError to True or False.")
     for name in given.keys() - {*_OBJECTS, *Settings.__struct_fields__}:
         values[name] = _converted(given[name], types[name], f"The model option {name}")
     return values, _converted(values, Settings, "A model option")

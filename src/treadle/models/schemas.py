@@ -2,12 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote
 from zlib import crc32
 
-Schema = dict[str, Any]
+from treadle.types.schemas import Schema, modernised, recursive, referent, rewritten, subschemas
 
 JSON_TYPES = {
     str: "string",
@@ -21,26 +20,55 @@ JSON_TYPES = {
 
 _IMPLIED_TYPES = {"properties": "object", "items": "array", "prefixItems": "array"}
 _VALID_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+_VALID_PROPERTY = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 _COMBINATORS = ("allOf", "anyOf", "oneOf")
 _NOT_AT_ROOT = (*_COMBINATORS, "not", "enum", "const", "if", "then", "else")
-_MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
-_NESTED = (
-    *("items", "prefixItems", "contains", "additionalProperties", "propertyNames"),
-    *("unevaluatedProperties", "unevaluatedItems", "not", "if", "then", "else", *_COMBINATORS),
-)
 _STRICT_KEYWORDS = {
     *("type", "properties", "required", "additionalProperties", "items", "enum", "const"),
     *("anyOf", "$ref", "$defs", "title", "description"),
 }
 
 
-def wire_name(name: str) -> str:
+def wire_name(name: str, valid: re.Pattern[str] = _VALID_NAME) -> str:
     """A valid name. It depends on nothing else, so history holds when the tools change."""
-    if _VALID_NAME.fullmatch(name):
+    if valid.fullmatch(name):
         return name
     plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
     start = "" if plain[:1].isalpha() else "t_"
     return f"{(start + plain)[:55]}_{crc32(name.encode(errors='replace')):08x}"
+
+
+def wire_property(name: str) -> str:
+    return wire_name(name, _VALID_PROPERTY)
+
+
+def renamed(value: Any, names: Mapping[str, str]) -> Any:
+    """A copy of some arguments, with these keys replaced at any depth."""
+    if isinstance(value, dict):
+        return {names.get(key, key): renamed(item, names) for key, item in value.items()}
+    return [renamed(item, names) for item in value] if isinstance(value, list) else value
+
+
+def plainly_named(schema: Schema) -> Schema:
+    """Each property under a name that Claude takes. The description keeps what the old one said."""
+
+    def rename(node: Schema) -> Schema:
+        if isinstance(fields := node.get("properties"), dict):
+            node["properties"] = {}
+            for name, field in fields.items():
+                if (wire := wire_property(name)) != name and isinstance(field, dict):
+                    field = _noted(field, f"Also known as {name}.")
+                node["properties"][wire] = field
+            if "required" in node:
+                node["required"] = list(map(wire_property, node["required"]))
+        return node
+
+    plain: Schema = rewritten(schema, rename)
+    return plain
+
+
+def _noted(node: Schema, note: str) -> Schema:
+    return node | {"description": f"{node.get('description', '')} {note}".lstrip()}
 
 
 def portable(schema: Schema) -> Schema:
@@ -49,7 +77,7 @@ def portable(schema: Schema) -> Schema:
     flat = _flattened(root, root.get("$defs", {}), frozenset())
     if rules := {key: root[key] for key in _NOT_AT_ROOT if key in root}:
         note = f"The arguments must also match this schema: {json.dumps(rules, ensure_ascii=False)}"
-        flat["description"] = f"{flat.get('description', '')} {note}".lstrip()
+        flat = _noted(flat, note)
     return flat | {"type": "object", "properties": flat.get("properties", {})}
 
 
@@ -64,9 +92,11 @@ def strict(schema: Schema) -> Schema | None:
     def close(node: Schema) -> Schema:
         nonlocal possible
         if "default" in node and (default := node.pop("default")) not in (None, []):
-            note = f"Default: {json.dumps(default, ensure_ascii=False)}."
-            node["description"] = f"{node.get('description', '')} {note}".lstrip()
-        if node.get("type") == "object":
+            node = _noted(node, f"Default: {json.dumps(default, ensure_ascii=False)}.")
+        if "enum" in node and isinstance(node.get("type"), list):  # Claude refuses the pair.
+            node["anyOf"] = _typed_forms(node)
+            del node["type"], node["enum"]
+        if "object" in node.get("type", ()):
             possible &= "properties" in node and not node.get("additionalProperties")
             node |= {"required": list(node.get("properties", ())), "additionalProperties": False}
         if all(type(value) is str for value in node.get("enum", [node.get("const")])):
@@ -82,8 +112,18 @@ def strict(schema: Schema) -> Schema | None:
             possible &= name in node.get("required", ()) or _can_go_unsaid(field)
         return node
 
-    closed = _rewritten(_rewritten(schema, check_optional), close)
-    return closed if possible and not _is_recursive(closed) else None
+    closed = rewritten(rewritten(schema, check_optional), close)
+    return closed if possible and not recursive(closed) else None
+
+
+def strict_arguments(schema: Schema) -> Schema | None:
+    """`strict`, if no field is optional: to a tool, an empty value may differ from none at all."""
+    for node in subschemas(schema):
+        if "object" in node.get("type", ()):
+            fields = node.get("properties")
+            if not fields or set(fields) != set(node.get("required", ())):
+                return None
+    return strict(schema)
 
 
 def _can_go_unsaid(field: Any) -> bool:
@@ -102,9 +142,7 @@ def with_types(schema: Schema) -> Schema:
             return {key: node[key] for key in ("$ref", "description") if key in node}
         for key in ("not", "if", "then", "else"):
             node.pop(key, None)
-        if isinstance(items := node.get("items"), list):  # A tuple, in the older spelling.
-            node["prefixItems"] = items
-        if isinstance(items, list | bool) or items == {}:
+        if "items" in node and ("prefixItems" in node or isinstance(node["items"], bool)):
             del node["items"]
         if "oneOf" in node and "anyOf" not in node:
             node["anyOf"] = node.pop("oneOf")
@@ -123,7 +161,7 @@ def with_types(schema: Schema) -> Schema:
                 node[key] = [kind | each if isinstance(each, dict) else each for each in node[key]]
         return node
 
-    typed: Schema = _rewritten(_rewritten(schema, hand_down), state)
+    typed: Schema = rewritten(rewritten(schema, hand_down), state)
     return typed
 
 
@@ -150,34 +188,21 @@ def object_root(schema: Schema) -> Schema | None:
     return portable(schema) if plain else None
 
 
-def _rewritten(node: Any, change: Callable[[Schema], Schema]) -> Any:
-    """A copy with `change` applied to each subschema, and to no default or example."""
-    if isinstance(node, list):
-        return [_rewritten(item, change) for item in node]
-    if not isinstance(node, dict):
-        return node
-    copy = dict(node)
-    for key, value in node.items():
-        if key in _NESTED:
-            copy[key] = _rewritten(value, change)
-        elif key in _MAPS and isinstance(value, dict):
-            copy[key] = {name: _rewritten(item, change) for name, item in value.items()}
-    return change(copy)
-
-
 def with_local_refs(schema: Schema) -> Schema:
-    """A copy in which every reference points into `$defs`, which holds only what is used."""
+    """A copy in today's draft, whose references all point into `$defs`, which has no others."""
     names: dict[str, str] = {}
     waiting: list[tuple[str, Any]] = []
 
     def localise(node: Schema) -> Schema:
         for key in ("$schema", "$id", "$defs", "definitions"):
             node.pop(key, None)
-        if node.get("type") == "array":
-            node.setdefault("items", {})  # OpenAI refuses an array without it.
+        if node.get("type") == "array" and node.get("items", True) is True:
+            node["items"] = {}  # OpenAI refuses an array without it.
+        if isinstance(node.get("required"), bool):  # Draft 3, which many still write.
+            del node["required"]
         ref = node.get("$ref")
         if isinstance(ref, str):
-            if ref not in names and (found := resolve_ref(schema, ref)) is not None:
+            if ref not in names and (found := referent(node, schema)) is not None:
                 name = re.sub(r"[^\w.-]", "_", ref.rpartition("/")[2], flags=re.ASCII)
                 names[ref] = f"{name}_{len(names)}" if name in names.values() else name
                 waiting.append((names[ref], found))
@@ -187,27 +212,14 @@ def with_local_refs(schema: Schema) -> Schema:
                 del node["$ref"]
         return node
 
-    def without_defs(node: Schema) -> Schema:
-        return {key: value for key, value in node.items() if key not in ("$defs", "definitions")}
+    def converted(node: Schema) -> Any:
+        own = {key: value for key, value in node.items() if key not in ("$defs", "definitions")}
+        return rewritten(modernised(own), localise)
 
-    root: Schema = _rewritten(without_defs(schema), localise)
+    root: Schema = converted(schema)
     for name, found in waiting:  # It grows as definitions refer to others.
-        root.setdefault("$defs", {})[name] = _rewritten(without_defs(found), localise)
+        root.setdefault("$defs", {})[name] = converted(found)
     return root
-
-
-def resolve_ref(schema: Schema, ref: str) -> Schema | None:
-    """The subschema that a local reference points at. Any other gives `None`."""
-    if ref != "#" and not ref.startswith("#/"):
-        return None
-    node: Any = schema
-    try:
-        for step in ref.split("/")[1:]:
-            key = unquote(step).replace("~1", "/").replace("~0", "~")
-            node = node[int(key)] if isinstance(node, list) else node[key]
-    except (LookupError, TypeError, ValueError):
-        return None
-    return node if isinstance(node, dict) else None
 
 
 def _flattened(node: Any, defs: Schema, entered: frozenset[str]) -> Schema:
@@ -248,17 +260,3 @@ def _either(branches: list[Schema]) -> Schema:
     ]
     fields = {name: each[0] if len(each) == 1 else {"anyOf": each} for name, each in forms.items()}
     return {"properties": fields} | ({"required": required} if required else {})
-
-
-def _is_recursive(schema: Schema) -> bool:
-    from graphlib import CycleError, TopologicalSorter
-
-    uses = {
-        name: re.findall(r'"#/\$defs/([^"]+)"', json.dumps(definition))
-        for name, definition in schema.get("$defs", {}).items()
-    }
-    try:
-        TopologicalSorter(uses).prepare()
-    except CycleError:
-        return True
-    return False

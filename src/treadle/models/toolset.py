@@ -1,9 +1,11 @@
 """A set of tools, and all that is worked out from it, once for all conversations."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, TypeVar, TypeVarTuple
 
-from treadle.models.schemas import Schema, wire_name
+from treadle.models.schemas import wire_name, wire_property
+from treadle.types.schemas import Schema, fields_in
 from treadle.types.settings import ToolSpec
 
 T = TypeVar("T")
@@ -24,6 +26,12 @@ class ToolSet:
             name for name, schema in self.schemas.items() if _takes_nothing(schema)
         }
         self._derived: dict[object, Any] = {}
+
+    @cached_property
+    def real_properties(self) -> dict[str, str]:
+        """The properties whose names Claude refuses, by the names that they get."""
+        names = {name for schema in self.schemas.values() for name, _ in fields_in(schema)}
+        return {wire: name for name in names if (wire := wire_property(name)) != name}
 
     @staticmethod
     def of(specs: Sequence[ToolSpec]) -> "ToolSet":

@@ -174,7 +174,9 @@ def _settings_changed(state: SessionState, event: log.SettingsChanged) -> None:
 
 def _prefix(setup: Setup) -> tuple[object, ...]:
     strategy = setup.strategy or setup.model.strategy
-    return setup.system, setup.preamble, setup.tools, setup.output_schema, strategy
+    settings = setup.model.settings | setup.settings
+    added = bool(settings.web_search), *map((settings.options or {}).get, ("tools", "system"))
+    return setup.system, setup.preamble, setup.tools, setup.output_schema, strategy, added
 
 
 def _tools_revealed(state: SessionState, event: log.ToolsRevealed) -> None:
@@ -182,7 +184,10 @@ def _tools_revealed(state: SessionState, event: log.ToolsRevealed) -> None:
 
 
 def _compacted(state: SessionState, event: log.Compacted) -> None:
+    unread = max((at for at, it in enumerate(state.history) if it.role == "assistant"), default=0)
     for place, message in event.replace.items():
+        if state.turn and place >= unread and (old := state.history[place]).role == "user":
+            state.turn.left_out += tuple(part for part in old.parts if part not in message.parts)
         state.history[place] = message
     state.history[: event.drop] = [Message("user", event.summary)] if event.summary else []
     state.stale_before, state.hidden = len(state.history), True
@@ -233,6 +238,8 @@ def _replied(state: SessionState, turn: TurnState, event: log.Replied) -> None:
     text = said or reply.refusal or ""
     turn.text, turn.unfinished = turn.text + text if turn.unfinished else text, event.unfinished
     turn.replies.append(event)
+    if reply.reasoning_reset:
+        state.stale_before = len(state.history)
     turn.steps += 1
     turn.tokens += reply.usage.total_tokens
     turn.calls = {}

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from treadle.types import events as log
 from treadle.types.data import CallId
-from treadle.types.messages import Message, ToolCall
+from treadle.types.messages import Message, Part, ToolCall
 from treadle.types.settings import Setup
 
 
@@ -67,6 +67,7 @@ class TurnState:
     replies: list[log.Replied] = field(default_factory=list)
     results: list[log.CallFinished] = field(default_factory=list)
     spent: list[log.Spent] = field(default_factory=list)
+    left_out: tuple[Part, ...] = ()
     steps: int = 0
     tokens: int = 0
     counted_from: int = 0

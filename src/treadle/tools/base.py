@@ -15,10 +15,10 @@ from treadle.tools.context import Context
 from treadle.tools.descriptions import describe
 from treadle.tools.plain import exact
 from treadle.tools.redaction import check_declared, is_write_only, redacted
-from treadle.tools.schemas import fields_in
 from treadle.tools.shapes import Parameters
 from treadle.tools.signature import Signature, is_context, parameters_of, signature_of
 from treadle.types.events import Pending
+from treadle.types.schemas import fields_in
 from treadle.types.settings import ToolSpec
 
 Target = Literal["tool", "bash", "background_bash"]

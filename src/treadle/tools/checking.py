@@ -11,16 +11,9 @@ import msgspec
 from treadle.errors import ConfigError, ToolError
 from treadle.tools.corrections import JSON_TYPES, UNMENDED, Problem, correction, problems_in
 from treadle.tools.plain import canonical, if_plain, jsonable, levels
-from treadle.tools.schemas import (
-    Schema,
-    is_tangled,
-    modernised,
-    overlap,
-    parts_of,
-    rewritten,
-    subschemas,
-)
+from treadle.tools.schemas import is_tangled, overlap, parts_of
 from treadle.types.data import encodable
+from treadle.types.schemas import Schema, modernised, rewritten, subschemas
 
 MAX_NESTING, MAX_ITEMS = 64, 1_000_000
 MAY_HAVE_ALIASES = "x-aliases"

@@ -11,7 +11,8 @@ from treadle.errors import ConfigError, ToolError
 from treadle.tools.annotations import fields_of, is_field_info, named_in, replaced
 from treadle.tools.corrections import Invalid, Path, Problem
 from treadle.tools.plain import canonical
-from treadle.tools.schemas import Schema, is_tangled, overlap
+from treadle.tools.schemas import is_tangled, overlap
+from treadle.types.schemas import Schema
 
 _BOUNDS = ("ge", "gt", "le", "lt", "multiple_of", "min_length", "max_length", "pattern")
 _NOTES = ("description", "examples", "discriminator", "json_schema_extra")

@@ -11,7 +11,7 @@ import msgspec
 
 from treadle.errors import ConfigError, unknown_name
 from treadle.tools.plain import MAX_DEPTH, if_plain, levels
-from treadle.tools.schemas import fields_in
+from treadle.types.schemas import fields_in
 
 HIDDEN = "[redacted]"
 

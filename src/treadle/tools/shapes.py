@@ -26,7 +26,8 @@ from treadle.tools.descriptions import describe
 from treadle.tools.libraries import Reader, is_pydantic, msgspec_reader, pydantic_reader
 from treadle.tools.plain import canonical, jsonable
 from treadle.tools.redaction import holds_secret, is_write_only
-from treadle.tools.schemas import Schema, hoisted, inlined, look_alike, rewritten, rooted
+from treadle.tools.schemas import hoisted, inlined, look_alike, rooted
+from treadle.types.schemas import Schema, rewritten
 
 _SCALARS = {str: "string", bool: "boolean", int: "integer", float: "number", NoneType: "null"}
 _DECIMAL = {"type": "string", "format": "decimal"}

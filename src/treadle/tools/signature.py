@@ -16,9 +16,9 @@ from treadle.tools.annotations import named_in, resolve
 from treadle.tools.context import Context
 from treadle.tools.descriptions import describe
 from treadle.tools.results import ToolReturn
-from treadle.tools.schemas import rewritten
 from treadle.tools.shapes import Field, Parameters, Shape
 from treadle.types.messages import File, Image, Text
+from treadle.types.schemas import rewritten
 
 
 class Signature:

@@ -124,6 +124,8 @@ class Reply(Data, frozen=True):
     """The user's own rates, where the model has them."""
     billed: float | None = None
     """USD, where the provider said what it charged."""
+    reasoning_reset: bool = False
+    """The provider refused the reasoning in history, so it was left out, and stays out."""
 
     @property
     def text(self) -> str:

@@ -4,6 +4,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from treadle.types.data import Data, SessionId
 from treadle.types.events import CallFinished, Pending
+from treadle.types.messages import Part
 from treadle.types.reply import Charge, FinishReason, Reply, Source, Usage, total_cost
 
 Output = TypeVar("Output")
@@ -45,6 +46,8 @@ class Result(Data, Generic[Output], frozen=True, kw_only=True, gc=True):
     calls: tuple[CallFinished, ...] = ()
     charges: tuple[Charge, ...] = ()
     """One for each request, those of sub-agents and plugins included."""
+    left_out: tuple[Part, ...] = ()
+    """The parts of your message that the provider refused, or that were clipped to fit."""
 
     def __repr__(self) -> str:
         return f"Result(status={self.status!r}, text={self.text!r}, steps={len(self.steps)})"

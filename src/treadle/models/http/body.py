@@ -14,7 +14,7 @@ from treadle.models.protocols.base import Json, WireProtocol
 from treadle.models.providers.target import Target
 from treadle.models.providers.thinking import merged, thinking_level
 from treadle.models.request import Request, asking_for_output
-from treadle.models.schemas import portable, wire_name, with_types
+from treadle.models.schemas import plainly_named, portable, strict_arguments, wire_name, with_types
 from treadle.models.toolset import ToolSet
 from treadle.types.messages import Message
 from treadle.types.settings import Settings, ToolSpec
@@ -22,6 +22,7 @@ from treadle.types.settings import Settings, ToolSpec
 logger = logging.getLogger("treadle.models")
 
 Body = list[bytes | Raw]
+_Terms = tuple[bool, bool, int, bool]
 _GAP = Raw(b"\0")  # JSON has this byte nowhere else.
 
 
@@ -41,10 +42,17 @@ class BodyWriter:
         request = protocol.resume(request, target)
         settings, origin = request.settings, target.origin
         level = thinking_level(settings.thinking)
+        level = level and quirks.thinking_levels.get(level, level)
         thinks = quirks.thinks_by_default if level is None else level != "off"
         allowed = ("always",) if thinks else ("always", "without_thinking")
 
-        tools = ToolSet.of(request.tools).derived(_written_tools, protocol, quirks.strict_types)
+        terms = (
+            quirks.strict_types,
+            quirks.plain_properties,
+            quirks.strict_tools,
+            quirks.eager_input,
+        )
+        tools = ToolSet.of(request.tools).derived(_written_tools, protocol, terms)
         if request.forced_tool:
             name = wire_name(request.forced_tool)
             if quirks.forced_tool in allowed:
@@ -102,12 +110,17 @@ class BodyWriter:
         return cached[1]
 
 
-def _written_tools(specs: Sequence[ToolSpec], protocol: WireProtocol, typed: bool) -> list[Raw]:
+def _written_tools(specs: Sequence[ToolSpec], protocol: WireProtocol, terms: _Terms) -> list[Raw]:
+    typed, plain, most_strict, eager = terms
     tools = []
     for spec in specs:
         schema = with_types(portable(spec.parameters)) if typed else portable(spec.parameters)
-        adapted = ToolSpec(wire_name(spec.name), spec.description, schema)
-        tools.append(Raw(to_json(protocol.tool(adapted))))
+        schema = plainly_named(schema) if plain else schema
+        closed = strict_arguments(schema) if most_strict and protocol.strict_fields else None
+        tool = protocol.tool(ToolSpec(wire_name(spec.name), spec.description, closed or schema))
+        if closed:
+            tool, most_strict = merged(tool, protocol.strict_fields), most_strict - 1
+        tools.append(Raw(to_json(tool | protocol.eager_fields if eager else tool)))
     return tools
 
 

@@ -1,8 +1,9 @@
 """A model behind HTTP: its address, its key, and one attempt at a reply."""
 
 import asyncio
+from copy import copy
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Self
 
 from msgspec import ValidationError, json
 from msgspec.structs import replace
@@ -15,10 +16,9 @@ from treadle.models.http.body import Body, BodyWriter
 from treadle.models.options import EndpointOptions
 from treadle.models.protocols import get_protocol
 from treadle.models.providers.target import SECRET_NAME, Target, secrets_in, without_secrets
-from treadle.models.request import Attempt, Backend, PreparedRequest, Request
+from treadle.models.request import Attempt, Backend, PreparedRequest, Request, media_in
 from treadle.models.toolset import ToolSet
 from treadle.types.live import Emit
-from treadle.types.messages import File, Image, ToolResult
 from treadle.types.reply import Reply
 
 if TYPE_CHECKING:
@@ -38,6 +38,13 @@ class Endpoint(Backend):
         self._route: Route | None = None
         self._fixed_headers: dict[str, str] = {}
 
+    def with_target(self, target: Target) -> Self:
+        """A copy that writes its requests for `target`, and signs in as this one does."""
+        other = copy(self)
+        other.target, other.protocol, other._route = target, get_protocol(target.protocol), None
+        other.writer = BodyWriter(target, other.protocol, self.options["stream"])
+        return other
+
     def prepare(self, request: Request, native: Request) -> PreparedRequest:
         body, _ = self.writer.write(request, native)
         headers = {k: v for k, v in self._headers.items() if not SECRET_NAME.search(k)}
@@ -48,6 +55,7 @@ class Endpoint(Backend):
         route = self._route or await self._connect()
         body, origin = self.writer.write(request, native)
         target, tools = self.target, ToolSet.of(request.tools)
+        renames = tools.real_properties if target.quirks.plain_properties else None
         searching = bool(request.settings.web_search)
         pricing = self.options.get("pricing") or target.provider.pricing
 
@@ -55,7 +63,7 @@ class Endpoint(Backend):
             headers = self._fixed_headers
             if self.auth:
                 headers = await self.signed_headers("POST", str(route.url), body)
-            reply = ReplyBuilder(emit, tools.real_names, searching, tools.parameterless)
+            reply = ReplyBuilder(emit, tools.real_names, searching, tools.parameterless, renames)
             parser = self.protocol.parser(reply)
             try:
                 await route.exchange(parser).run(headers, body)
@@ -150,7 +158,7 @@ class Endpoint(Backend):
         ]
         for secret in (*secrets, *secrets_in(self.target.base_url)):
             message = message.replace(secret, "[key]") if len(secret) >= 6 else message
-        if kind is MediaRefused and not _has_media(request):
+        if kind is MediaRefused and not any(map(media_in, request.messages)):
             kind, retryable = ModelError, error.status in (200, 500)
         source = ":".join(filter(None, (self.target.provider.name, self.target.model)))
         if error.status not in (None, 200):
@@ -167,9 +175,3 @@ class Endpoint(Backend):
             retry_after=error.retry_after,
             source=source,
         )
-
-
-def _has_media(request: Request) -> bool:
-    parts: list[Any] = [part for message in request.messages for part in message.parts]
-    parts += [each for part in parts if type(part) is ToolResult for each in part.content]
-    return any(isinstance(part, Image | File) for part in parts)

@@ -14,6 +14,7 @@ import aiohttp
 from aiohttp.helpers import is_ip_address
 from yarl import URL
 
+from treadle.concurrency.gate import open_files_allowed
 from treadle.errors import ConfigError
 
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
@@ -38,9 +39,10 @@ class Pool:
         _keep_read_buffers_on_the_heap()
         self.loop = loop
         self.http = aiohttp.ClientSession(
-            connector=_Connector(limit=0, keepalive_timeout=50),
+            connector=_Connector(limit=open_files_allowed() // 2, keepalive_timeout=50),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
             cookie_jar=aiohttp.DummyCookieJar(),
+            max_field_size=1 << 17,  # Gateways send traces and cookies of over the usual 8 KB.
         )
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
         self.requests = 0

@@ -22,6 +22,8 @@ LINGER = 0.5
 """Seconds to wait, after the end marker, for the body to end so that its connection is kept."""
 
 _SLICE = 1 << 20
+# Some servers of OpenAI Chat send a token such as 42 as a JSON number.
+_BARE_TOKEN = rb'("delta":\s*\{[^{}]*"(?:reasoning_)?content":\s*)(-?\d[\d.eE+-]*|true|false)'
 _SURROGATE = re.compile(
     rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(?P<high>\\ud[89ab]\w\w)|(?P<low>\\ud[c-f]\w\w)", re.I
 )
@@ -171,7 +173,7 @@ class Exchange:
             parser.pings += 1
         else:
             try:
-                event = parser.decode_event(self._mend(data))
+                event = parser.decode_event(re.sub(_BARE_TOKEN, rb'\1"\2"', self._mend(data)))
             except (DecodeError, RecursionError) as error:
                 if b"}\n{" not in data and not data.endswith(b"\n[DONE]"):
                     raise unreadable(error) from None

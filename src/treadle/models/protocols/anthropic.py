@@ -1,11 +1,11 @@
 """Anthropic Messages."""
 
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Raw, Struct, json
 
-from treadle.errors import ModelError
+from treadle.errors import ConfigError, ModelError
 from treadle.models.arguments import read_arguments
 from treadle.models.builder import Block, ReplyBuilder
 from treadle.models.failures import failure
@@ -228,6 +228,8 @@ class AnthropicParser(Parser):
 class Anthropic(WireProtocol):
     parser = AnthropicParser
     thinking = CLAUDE
+    strict_fields: ClassVar[Json] = {"strict": True}
+    eager_fields: ClassVar[Json] = {"eager_input_streaming": True}
     alternating_roles = True
 
     def path(self, model: str, stream: bool) -> str:
@@ -250,6 +252,11 @@ class Anthropic(WireProtocol):
         self, request: Request, target: Target, items: list[Raw], tools: list[Raw], stream: bool
     ) -> Json:
         settings = request.settings
+        if settings.web_search and any(tool.name == "web_search" for tool in request.tools):
+            raise ConfigError(
+                "Claude's own search is named web_search, and so is one of the tools. "
+                "Turn the web_search setting off, or rename or remove that tool."
+            )
         system: Any = request.system or None
         if system and settings.cache:  # A mark of its own, which other conversations can hit.
             system = [{"type": "text", "text": system, **cache_mark(settings)}]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Raw, json
 from msgspec.structs import replace
@@ -62,6 +62,10 @@ class WireProtocol(ABC):
     parser: Callable[[ReplyBuilder], Parser]
     thinking = ThinkingFields()
     alternating_roles = False
+    strict_fields: ClassVar[Json] = {}
+    """Added to a tool whose arguments the provider should hold to their schema."""
+    eager_fields: ClassVar[Json] = {}
+    """Added to a tool so that a long argument streams, and is not taken for a stall."""
 
     @abstractmethod
     def path(self, model: str, stream: bool) -> str:

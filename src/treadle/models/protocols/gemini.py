@@ -22,7 +22,7 @@ from treadle.models.protocols.base import (
     with_options,
 )
 from treadle.models.providers.target import Target
-from treadle.models.providers.thinking import GEMINI
+from treadle.models.providers.thinking import GEMINI, merged
 from treadle.models.request import Request
 from treadle.models.schemas import object_root
 from treadle.types.messages import Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
@@ -266,6 +266,14 @@ class Gemini(WireProtocol):
         described = object_root(schema) or schema
         config = {"responseMimeType": "application/json", "responseJsonSchema": described}
         return {"generationConfig": config}
+
+    def finish_body(self, body: Json) -> Json:
+        """A forced call is no answer, and Gemini refuses to hold it to an answer's type."""
+        calling = body.get("toolConfig", {}).get("functionCallingConfig", {})
+        if calling.get("mode") != "ANY" or "generationConfig" not in body:
+            return body
+        untyped = dict.fromkeys(("responseMimeType", "responseJsonSchema"))
+        return merged(body, {"generationConfig": untyped})
 
     def resume(self, request: Request, target: Target) -> Request:
         """The request before the pause is sent again, with the latest token."""

@@ -1,5 +1,8 @@
 """OpenAI Chat Completions, and the many servers that imitate it: requests."""
 
+from typing import ClassVar
+from zlib import crc32
+
 from msgspec import Raw, json
 
 from treadle.errors import ConfigError
@@ -27,6 +30,7 @@ from treadle.types.settings import ToolSpec
 class OpenAIChat(WireProtocol):
     parser = ChatParser
     thinking = CHAT
+    strict_fields: ClassVar[Json] = {"function": {"strict": True}}
 
     def path(self, model: str, stream: bool) -> str:
         return "/chat/completions"
@@ -45,7 +49,7 @@ class OpenAIChat(WireProtocol):
         if shown:
             if items and not target.quirks.user_after_tool:
                 items.append({"role": "assistant", "content": "I have the results."})
-            items.append({"role": "user", "content": _user_content(shown)})
+            items.append({"role": "user", "content": _user_content(shown, target)})
         return items
 
     def body(
@@ -59,6 +63,9 @@ class OpenAIChat(WireProtocol):
             messages[: len(system)] = [_marked(message, mark) for message in system]
             messages[-1] = _marked(json.decode(items[-1]), mark)
         body: Json = {"model": target.model, "messages": messages}
+        if settings.cache and quirks.cache_key and items:  # Conversations that open alike share it.
+            opening = crc32(memoryview(items[0])[:1024], crc32(to_json(request.system)))
+            body["prompt_cache_key"] = f"{opening:08x}"
         if tools:
             body["tools"] = tools
         if settings.temperature is not None:
@@ -99,7 +106,7 @@ class OpenAIChat(WireProtocol):
         return any("anthropic" in str(detail.get("format")) for detail in details or ())
 
 
-def _user_content(parts: list[Part]) -> str | list[Json]:
+def _user_content(parts: list[Part], target: Target) -> str | list[Json]:
     if all(type(part) is Text for part in parts):
         return joined_text(parts)
     content: list[Json] = []
@@ -108,6 +115,8 @@ def _user_content(parts: list[Part]) -> str | list[Json]:
             content.append({"type": "text", "text": part.text})
         elif type(part) is Image:
             content.append({"type": "image_url", "image_url": {"url": data_url(part)}})
+        elif type(part) is File and target.quirks.document_urls:
+            content.append({"type": "document_url", "document_url": data_url(part)})
         elif type(part) is File:
             file = {"filename": part.name or "file.pdf", "file_data": data_url(part)}
             content.append({"type": "file", "file": file})

@@ -10,7 +10,8 @@ from treadle.models.builder import Block, ReplyBuilder
 from treadle.models.failures import failure
 from treadle.models.protocols.base import Json, Parser, billed, present
 from treadle.models.protocols.openai_chat_calls import Call, Calls
-from treadle.models.protocols.think_tags import OPEN, ThinkTags
+from treadle.models.protocols.think_tags import CLOSE, OPEN, ThinkTags, unopened_thought
+from treadle.types.messages import Reasoning, Text
 from treadle.types.reply import FinishReason, Usage
 
 _FINISH: dict[str, FinishReason] = {
@@ -159,9 +160,20 @@ class ChatParser(Parser):
             if choice.finish_reason or choice.error:
                 self._finish_reason(choice)
 
+    def _part_unopened_thought(self) -> None:
+        """Where the template itself opens `<think>`, the reply has only the closing tag."""
+        reply = self.reply
+        if reply.blocks and type(first := reply.blocks[0]) is Block and first.kind == "text":
+            first.pieces = [text := "".join(first.pieces)]
+            if CLOSE in text and (parted := unopened_thought(text)):
+                reply.end(first)
+                reply.blocks[:1] = Reasoning(parted[0], {"field": OPEN}), Text(parted[1])
+
     def finish(self) -> None:
         reply = self.reply
         self._text.close()
+        if not self._thought:
+            self._part_unopened_thought()
         self._calls.finish()
         if self._repeated_calls:
             self._calls.restate(self._repeated_calls)

@@ -1,6 +1,6 @@
 """OpenAI Responses. Nothing is stored on the server: each request carries the whole history."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Raw, Struct, json
 
@@ -261,6 +261,7 @@ def _keys(index: int | None, item: Json) -> list[Any]:
 class OpenAIResponses(WireProtocol):
     parser = ResponsesParser
     thinking = RESPONSES
+    strict_fields: ClassVar[Json] = {"strict": True}
 
     def path(self, model: str, stream: bool) -> str:
         return "/responses"

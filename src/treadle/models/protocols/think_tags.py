@@ -6,6 +6,15 @@ OPEN, CLOSE = "<think>", "</think>"
 Write = Callable[[str], object]
 
 
+def unopened_thought(text: str) -> tuple[str, str] | None:
+    """The reasoning and the answer, if the tag parts them as templates do, and is not quoted."""
+    thought, _, answer = text.partition(CLOSE)
+    stands_alone = answer.startswith("\n\n") or (thought.endswith("\n") and answer[:1] in "\n")
+    if not stands_alone or OPEN in thought or thought.count("```") % 2:
+        return None
+    return thought, answer.lstrip()
+
+
 class ThinkTags:
     """`feed` steps through three states and ends as `text` itself, so plain text pays nothing."""
 

@@ -17,6 +17,8 @@ class Quirks(Data, frozen=True, kw_only=True):
 
     thinking: ThinkingFields | None = None
     """In place of the protocol's own. It holds on the provider's usual protocol only."""
+    thinking_levels: dict[str, str | None] = {}  # noqa: RUF012
+    """Levels that the model lacks, and what is sent for each. `None` sends nothing."""
     fields: dict[str, Any] = {}  # noqa: RUF012
     """Added to every body, on the provider's usual protocol."""
     sampling: Literal["always", "without_thinking", "never"] = "always"
@@ -35,6 +37,12 @@ class Quirks(Data, frozen=True, kw_only=True):
     """For a call whose own id is taken or does not match the pattern."""
     strict_types: bool = False
     """In a tool's schema, each part must state its type, and not beside `anyOf` or `$ref`."""
+    strict_tools: int = 0
+    """How many tools can have their arguments held to their schemas."""
+    plain_properties: bool = False
+    """A property's name may have only ASCII letters, digits, dots, hyphens and underscores."""
+    eager_input: bool = False
+    """A long argument streams only if its tool asks for that."""
     reports_cost: bool = False
     """A reply's usage says what was charged for it."""
     default_max_tokens: int = 8192
@@ -61,6 +69,10 @@ class Quirks(Data, frozen=True, kw_only=True):
     """`None` where the provider cannot search."""
     cache_marks: bool = False
     """Nothing is cached unless content is marked with `cache_control`."""
+    cache_key: bool = False
+    """The cache is hit reliably only with a `prompt_cache_key`."""
+    document_urls: bool = False
+    """A file goes in a `document_url` part."""
     needs_reasoning: bool = False
     """Assistant messages need `reasoning_content`, even those that another model wrote."""
     signed_calls: bool = False

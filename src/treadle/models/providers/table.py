@@ -15,9 +15,12 @@ _Changes = dict[str, dict[str, Any]]
 _CLAUDE_UNFORCED = r"claude-(fable|mythos|(opus|sonnet)-(5[-.][5-9]|[6-9]))"
 _CLAUDE_ALWAYS_THINKS = r"claude-(fable|mythos|opus-5[-.]5|(opus|sonnet)-(5[-.][6-9]|[6-9]))"
 _GPT_ALWAYS_THINKS = r"gpt-(6-astra|6\.1-sol|6\.[2-9]|[7-9])"
-_GPT_4: _Changes = {"gpt-4": {"encrypted_reasoning": False}}
+_ROUTE_ALWAYS_THINKS = (
+    r"claude-sonnet-5\.5|gemini-(2\.5-pro|3\.[5-9]|[4-9])|gpt-oss|^openai/o\d|glm-5\.[3-9]"
+    r"|qwen3\.8-max"
+)
 _GPT_REASONING: _Changes = {
-    **_GPT_4,
+    "gpt-4": {"encrypted_reasoning": False},
     r"^(gpt-[5-9]|o\d)": {
         "max_tokens_field": "max_completion_tokens",
         "sampling": "without_thinking",
@@ -30,17 +33,24 @@ _GPT_REASONING: _Changes = {
 _GPT_MODELS: _Changes = {
     **_GPT_REASONING,
     r"^gpt-4": {"thinking": replace(thinking.RESPONSES, off={})},
+    r"^gpt-5\.[1-5]": {"thinking": without(thinking.GPT, "max")},
+    r"^gpt-5\.1(?!-codex-max)": {"thinking": without(thinking.GPT, "xhigh", "max")},
+    r"^gpt-5\.[2-5]-pro": {"thinking": always(without(thinking.GPT, "low", "max"))},
     r"^gpt-(5\.[6-9]|6)": {"thinking": thinking.GPT},
     f"^{_GPT_ALWAYS_THINKS}": {"thinking": always(thinking.GPT)},
     r"^(o\d|gpt-5($|-))": {
         "thinking": always(without(thinking.GPT, "xhigh", "max")),
         "sampling": "never",
     },
+    r"^gpt-5-pro": {"thinking_levels": dict.fromkeys(("off", "on", *thinking.EFFORTS), "high")},
 }
 _GLM_SEARCH = {"type": "web_search", "web_search": {"enable": True, "search_result": True}}
 
 _OPENAI = Quirks(
-    max_tokens_field="max_completion_tokens", structured_output="always", developer_message=True
+    max_tokens_field="max_completion_tokens",
+    structured_output="always",
+    developer_message=True,
+    strict_tools=128,
 )
 _PLAIN = Quirks(structured_output="never", web_search_fields=None)
 _SELF_HOSTED = Quirks(
@@ -78,9 +88,13 @@ _ROWS = (
             forced_tool="without_thinking",
             structured_output="always",
             default_max_tokens=32000,
+            strict_tools=20,
+            plain_properties=True,
+            eager_input=True,
         ),
         model_quirks={
             r"claude-(3|[a-z]+-4(?![-.][6-9]))": {"thinking": thinking.CLAUDE_BUDGET},
+            r"claude-(3|[a-z]+-4(?![-.][5-9]))": {"strict_tools": 0},
             r"claude-[a-z]+-4[-.]6": {"thinking": without(thinking.CLAUDE, "xhigh")},
             r"claude-[a-z]+-[5-9]": {"thinks_by_default": True},
             r"claude-sonnet-5[-.]5": {
@@ -124,9 +138,10 @@ _ROWS = (
         quirks=Quirks(structured_output="always", signed_calls=True),
         model_quirks={
             r"gemini-2": {"thinking": thinking.GEMINI_BUDGET, "structured_output": "without_tools"},
-            r"gemini-2\.5-pro": {"thinking": always(thinking.GEMINI_BUDGET)},
+            r"gemini-2\.5-(pro|flash$)": {"thinking": always(thinking.GEMINI_BUDGET)},
             r"hydrogen|helium|neon": {"thinking": thinking.GEMINI_XHIGH},
             r"gemma": {"native_tools": False, "structured_output": "never"},
+            r"gemma-4": {"thinking": thinking.GEMMA},
         },
     ),
     Provider(
@@ -174,12 +189,12 @@ _ROWS = (
             reports_cost=True,
         ),
         model_quirks={
-            **_GPT_4,
+            "gpt-4": {"encrypted_reasoning": False},
             r"^openai/": {"structured_output": "always"},
             r"^(anthropic|qwen)/": {"cache_marks": True, "forced_tool": "without_thinking"},
             r"^moonshotai/": {"strict_types": True},
             _CLAUDE_UNFORCED: {"forced_tool": "never"},
-            f"{_CLAUDE_ALWAYS_THINKS}|{_GPT_ALWAYS_THINKS}": {
+            f"{_CLAUDE_ALWAYS_THINKS}|{_GPT_ALWAYS_THINKS}|{_ROUTE_ALWAYS_THINKS}": {
                 "thinking": replace(thinking.OPENROUTER, off={"reasoning": {"effort": "low"}})
             },
         },
@@ -284,7 +299,10 @@ _ROWS = (
             alternating_roles=True,
             user_after_tool=False,
             call_id_pattern="[A-Za-z0-9]{9}",
+            cache_key=True,
+            document_urls=True,
         ),
+        model_quirks={"mistral-large": {"thinking_levels": {"off": None}}},
     ),
     Provider(
         "xai",
@@ -295,7 +313,7 @@ _ROWS = (
         default_model="grok-4.7",
         quirks=Quirks(structured_output="always", reports_cost=True, search_sources=False),
         model_quirks={
-            r"grok-4\.[56]": {"thinking": always(without(thinking.GPT, "xhigh", "max"))},
+            r"grok-(4\.[56]|build)": {"thinking": always(without(thinking.GPT, "xhigh", "max"))},
             r"grok-(4\.[7-9]|[5-9])": {"thinking": always(without(thinking.GPT, "max"))},
         },
     ),

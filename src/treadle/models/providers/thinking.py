@@ -22,6 +22,12 @@ def thinking_level(thinking: Thinking | None) -> str | None:
     raise ConfigError(unknown_name("thinking level", str(thinking), _LEVELS))
 
 
+def nearest(effort: str) -> tuple[str, ...]:
+    """All efforts: this one, those above it, and then those below."""
+    rank = EFFORTS.index(effort)
+    return *EFFORTS[rank:], *reversed(EFFORTS[:rank])
+
+
 def merged(body: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
     """Lay `fields` over `body`, object by object. `None` removes a field, and `tools` add up."""
     result = dict(body)
@@ -54,9 +60,7 @@ class ThinkingFields(Data, frozen=True, kw_only=True):
             return self.on
         value: Any = level
         if self.efforts:
-            rank = EFFORTS.index(level)
-            nearest = (*EFFORTS[rank:], *reversed(EFFORTS[:rank]))
-            value = next(self.efforts[name] for name in nearest if name in self.efforts)
+            value = next(self.efforts[name] for name in nearest(level) if name in self.efforts)
         for key in reversed(self.effort.split(".")):
             value = {key: value}
         return merged(self.on, value)
@@ -117,6 +121,7 @@ GEMINI = always(
         efforts={"low": "LOW", "medium": "MEDIUM", "high": "HIGH"},
     )
 )
+GEMMA = always(replace(GEMINI, efforts={"minimal": "MINIMAL", "high": "HIGH"}))
 GEMINI_XHIGH = replace(GEMINI, efforts=GEMINI.efforts | {"xhigh": "XHIGH"})
 GEMINI_BUDGET = ThinkingFields(
     on={"generationConfig": {"thinkingConfig": {"includeThoughts": True, "thinkingBudget": -1}}},

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from treadle.models.request import Request
-from treadle.models.schemas import Schema, portable, with_local_refs
+from treadle.models.schemas import portable, with_local_refs
 from treadle.models.strategies import Reader, remembered
 from treadle.models.strategies.constrained_scanner import ReplyScanner, TypedReplyScanner
 from treadle.models.strategies.history import Quoting, TextStrategy
@@ -19,6 +19,7 @@ from treadle.models.strategies.prose import as_json, describe_tools
 from treadle.models.toolset import ToolSet
 from treadle.types.live import Emit
 from treadle.types.messages import Message, Text, ToolCall, ToolResult
+from treadle.types.schemas import Schema
 from treadle.types.settings import ToolSpec
 
 # Small models are swayed by each word here, the keys too: measure any change with

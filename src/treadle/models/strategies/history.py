@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from treadle.models.history import readable
 from treadle.models.request import Request
-from treadle.models.schemas import Schema
 from treadle.models.strategies import Strategy, remembered
 from treadle.models.strategies.prose import as_json
 from treadle.models.toolset import ToolSet
 from treadle.types.messages import Message, Part, Text, ToolCall, ToolResult, text_of
+from treadle.types.schemas import Schema
 from treadle.types.settings import ToolSpec
 
 P = TypeVar("P", bound=Part)

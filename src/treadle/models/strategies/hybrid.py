@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from treadle.models.arguments import holds
 from treadle.models.history import readable
 from treadle.models.request import Request
-from treadle.models.schemas import Schema
 from treadle.models.strategies import Reader
 from treadle.models.strategies.markup import MarkupReader
 from treadle.models.strategies.parameters import parameter_types, read_value
@@ -16,6 +15,7 @@ from treadle.models.strategies.xml import XML
 from treadle.types.live import Emit
 from treadle.types.messages import Message, Part, ToolCall, ToolResult
 from treadle.types.reply import Reply
+from treadle.types.schemas import Schema
 
 
 class Hybrid(XML):

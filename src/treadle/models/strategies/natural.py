@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.models.schemas import Schema
 from treadle.models.strategies.history import Quoting
 from treadle.models.strategies.markup import MarkupStrategy
 from treadle.models.strategies.parameters import (
@@ -17,6 +16,7 @@ from treadle.models.strategies.parameters import (
 from treadle.models.strategies.prose import as_json, describe_tools
 from treadle.models.strategies.scanner import MixedScanner, Openings, Reading
 from treadle.types.messages import ToolCall, ToolResult
+from treadle.types.schemas import Schema
 from treadle.types.settings import ToolSpec
 
 HOW_TO_CALL = """\

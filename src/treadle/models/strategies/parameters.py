@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from treadle.models.arguments import read_arguments
-from treadle.models.schemas import JSON_TYPES, Schema, choices, resolve_ref
+from treadle.models.schemas import JSON_TYPES, choices
+from treadle.types.schemas import Schema, referent
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _NOT_JSON = object()
@@ -27,7 +28,7 @@ def branches(schema: Any, root: Schema, seen: set[int] | None = None) -> Iterato
                 if keyword in node:
                     waiting += reversed(node[keyword])
             if "$ref" in node:
-                waiting.append(resolve_ref(root, str(node["$ref"])))
+                waiting.append(referent(node, root))
 
 
 def types_of(schema: Any, root: Schema) -> list[str]:

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from treadle.models.schemas import Schema, choices
+from treadle.models.schemas import choices
 from treadle.models.strategies.parameters import branches, types_of
 from treadle.models.toolset import ToolSet
+from treadle.types.schemas import Schema
 from treadle.types.settings import ToolSpec
 
 _NOTED = {

@@ -8,9 +8,9 @@ from collections.abc import Generator, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from treadle.models.schemas import Schema
 from treadle.types.data import new_id
 from treadle.types.messages import ToolCall
+from treadle.types.schemas import Schema
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]

@@ -9,7 +9,6 @@ from html import escape, unescape
 from typing import Any
 
 from treadle.models.arguments import read_arguments
-from treadle.models.schemas import Schema
 from treadle.models.strategies.history import Quoting
 from treadle.models.strategies.markup import MarkupStrategy
 from treadle.models.strategies.parameters import parameter_types, read_value, reads_as_itself
@@ -17,6 +16,7 @@ from treadle.models.strategies.prose import Parameter, as_json, parameters_of
 from treadle.models.strategies.scanner import LABELS, MixedScanner, Openings, Reading
 from treadle.models.toolset import ToolSet
 from treadle.types.messages import ToolCall, ToolResult
+from treadle.types.schemas import Schema
 from treadle.types.settings import ToolSpec
 
 HOW_TO_CALL = """\

@@ -429,6 +429,7 @@ def _result_of(
         pending=tuple(turn.pending) if turn.approvals else (),
         waiting_for=tuple(turn.waits) if turn.approvals else (),
         steps=tuple(steps),
+        left_out=turn.left_out,
         calls=tuple([call for step in steps for call in step.calls] or turn.results),
         charges=(
             *[replied.reply.charge(replied.at) for replied in turn.replies],

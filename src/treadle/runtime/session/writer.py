@@ -4,11 +4,14 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 from msgspec.structs import replace
 
 from treadle.concurrency.callbacks import notify
+from treadle.concurrency.gate import Gate, next_ticket, open_files_allowed
 from treadle.concurrency.tasks import runs_within, uninterrupted
 from treadle.errors import ConfigError, Forbidden, SessionBusy, StoreError, logger
 from treadle.runtime.calls.pipeline import Pipeline
@@ -21,6 +24,13 @@ from treadle.types import InputQueued, InputTaken, TurnResumed, TurnStarted
 
 _RETRY_PAUSES = (0, 0.1, 0.5, 2, 10, 30)
 _DIRECT = DirectCall()
+_within_turn = ContextVar("within_turn", default=False)
+
+
+@cache
+def _file_claims() -> Gate:
+    """A claim on a store of files keeps one open. The rest are for sockets and inner turns."""
+    return Gate(open_files_allowed() // 4)
 
 
 class Background:
@@ -145,11 +155,14 @@ class Writer:
         self._session = session
         self._wakes = wakes
         self._claim: Claim | None = None
+        self._gate: Gate | None = None
 
     @asynccontextmanager
     async def holding(self, since: float | None = None) -> AsyncIterator[SessionState]:
         await self._acquire(since)
         wakes = self._wakes
+        if self._gate:
+            _within_turn.set(True)
         try:
             await self.log.refresh()
             yield self._session.check_access(self.caller)
@@ -157,6 +170,8 @@ class Writer:
             wakes = wakes and self._wakes_after(error)
             raise
         finally:
+            if self._gate:
+                _within_turn.set(False)
             leaving = self._release(wakes)
             await (uninterrupted(leaving) if self.caller.can_wait else leaving)
 
@@ -266,14 +281,23 @@ class Writer:
             raise session.busy() from None
         try:
             pause = 0.005
+            if self.log.store.files and not _within_turn.get():  # Its caller would wait for ever.
+                await _file_claims().enter(next_ticket())
+                self._gate = _file_claims()
             while not (claim := await self.log.store.claim(self.log.id)):
                 if (deadline is not None and now() >= deadline) or await self._stops_waiting():
                     raise session.busy()
                 await asyncio.sleep(pause := min(pause * 2, 0.1))
         except BaseException:
-            session.lock.release()
+            self._unlock()
             raise
         self._claim, session.holder = claim, asyncio.current_task()
+
+    def _unlock(self) -> None:
+        self._session.lock.release()
+        if self._gate:
+            self._gate.leave()
+            self._gate = None
 
     def _deadline(self, since: float) -> float | None:
         return since + self._session.runtime.config.busy_timeout
@@ -296,7 +320,7 @@ class Writer:
         try:
             await self.log.store.release(self._claim)
         finally:
-            session.lock.release()
+            self._unlock()
         if listeners := session.runtime.hooks.on_flush:
             await notify(listeners)
         if wakes:

@@ -1,13 +1,17 @@
 """One step: take in what is new, ask the model, log its reply, and judge an answer."""
 
+import re
 import time
 from inspect import isawaitable
+from itertools import count
 
 from msgspec.structs import replace
 
 from treadle.concurrency.callbacks import resolved
 from treadle.errors import ContextOverflow, LimitReached, MediaRefused, ModelError, ToolError
 from treadle.models import Request
+from treadle.models.failures import TOO_MANY_IMAGES
+from treadle.models.request import media_in
 from treadle.runtime.turn.turn import Turn, sender
 from treadle.sessions.fold import SETTLED
 from treadle.types import CallId, File, Image, Part, Reply, Text, ToolResult
@@ -128,33 +132,39 @@ async def _ask(turn: Turn) -> tuple[Request, Reply]:
 
 async def _mend(turn: Turn, error: ContextOverflow | MediaRefused) -> bool:
     if isinstance(error, MediaRefused):
-        return await _drop_media(turn)
+        return await _drop_media(turn, error)
     for hook in turn.runtime.hooks.on_overflow:
         if await resolved(hook(turn, error)):
             return True
     return False
 
 
-async def _drop_media(turn: Turn) -> bool:
-    """Put notes in place of the images and files that no reply has followed, or else of all."""
+async def _drop_media(turn: Turn, error: MediaRefused) -> bool:
+    """Put notes in place of the images and files that the refusal most likely blames.
+
+    Of too many images, that is the older half. Else it is what no reply has followed, or else all.
+    """
     history = turn.state.history
+    media = [(at, part) for at, message in enumerate(history) for part in media_in(message)]
+    images = [number for number, (_, part) in enumerate(media) if type(part) is Image]
+    answered = max((at for at, it in enumerate(history) if it.role == "assistant"), default=0)
+    unseen = [number for number, (at, _) in enumerate(media) if at >= answered]
+    older = images[: len(images) // 2] if re.search(TOO_MANY_IMAGES, error.message) else []
+    if not (dropped := set(older or unseen or range(len(media)))):
+        return False
+    numbers = count()
+
+    def kept(part: Part) -> Part:
+        if isinstance(part, ToolResult):
+            return replace(part, content=tuple(map(kept, part.content)))
+        if isinstance(part, Image | File) and next(numbers) in dropped:
+            return Text(f"[The provider refused this attachment: {part.label}]")
+        return part
+
     changed = {
-        place: replace(message, content=parts)
-        for place, message in enumerate(history)
-        if (parts := tuple(map(_without_media, message.parts))) != message.parts
+        at: replace(message, content=parts)
+        for at, message in enumerate(history)
+        if (parts := tuple(map(kept, message.parts))) != message.parts
     }
-    answered = max(
-        (i for i, message in enumerate(history) if message.role == "assistant"), default=0
-    )
-    changed = {place: m for place, m in changed.items() if place >= answered} or changed
-    if changed:
-        await turn.record(log.Compacted(replace=changed, reason="media"))
-    return bool(changed)
-
-
-def _without_media(part: Part) -> Part:
-    if isinstance(part, ToolResult):
-        return replace(part, content=tuple(map(_without_media, part.content)))
-    if isinstance(part, Image | File):
-        return Text(f"[The provider refused this attachment: {part.label}]")
-    return part
+    await turn.record(log.Compacted(replace=changed, reason="media"))
+    return True
