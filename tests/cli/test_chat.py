@@ -194,6 +194,23 @@ def test_an_approval_from_another_process_ends_the_question(terminal, treadle, d
 
 
 @pytest.mark.needs("tmux")
+@pytest.mark.parametrize("command", [["chat", "desk"], ["desk", "Go"]])
+def test_a_question_shows_its_link_and_takes_an_answer(terminal, desk, server, command):
+    (desk / "tools.py").write_text(
+        "from treadle import ProxyTool\nvisit = ProxyTool('visit', '', {})"
+    )
+    server.script += [Call("visit", {"url": "https://id.example/7"}), "Thanks."]
+    chat = terminal(*command)
+    if "chat" in command:
+        chat.sees("›")
+        chat.type("Go")
+    assert "https://id.example/7" in chat.sees("Your answer")
+    chat.type("Code 41")
+    chat.sees("Thanks.")
+    assert server.requests[1].last == "Code 41"
+
+
+@pytest.mark.needs("tmux")
 def test_the_echo_stack_brings_its_own_chat(terminal):
     chat = terminal("chat", "echo")
     chat.sees("Try: echo hello")

@@ -13,6 +13,7 @@ from treadle import (
     Context,
     ModelError,
     Principal,
+    ProxyTool,
     ReasoningDelta,
     Source,
     ToolCall,
@@ -217,6 +218,20 @@ async def test_an_approver_decides_from_the_inbox(serve, page, model, refunds):
     await button(page, "Approve").click()
     await expect(page.get_by_role("dialog")).to_contain_text("Nothing is waiting.")
     assert await until(lambda: refunds) == [5]
+
+
+async def test_a_question_offers_a_web_link_and_no_other_kind(visit, page, model):
+    await visit({"tools": [ProxyTool("visit", "", {})]})
+    for number, url in enumerate(["javascript:void 0", "https://id.example/7"]):
+        model.reply(ToolCall(str(number), "visit", {"url": url}))
+    model.reply("Thanks.")
+    await say(page, "Go")
+    await expect(page.locator(".request")).to_contain_text("javascript:")
+    await expect(page.locator(".request a")).to_have_count(0)
+    await button(page, "Answer").click()
+    await expect(page.locator(".request a")).to_have_attribute("href", "https://id.example/7")
+    await button(page, "Answer").click()
+    await expect(page.get_by_role("article").get_by_text("Thanks.")).to_be_visible()
 
 
 async def test_an_approval_card_hides_nothing(visit, page, model):

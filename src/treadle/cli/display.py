@@ -259,7 +259,8 @@ class Display:
 def _request_view(request: t.Pending, footer: str, console: Console) -> Text:
     """A request for approval. Nothing in it is shortened or hidden, since a person agrees to it."""
     tool = visible(one_line(request.tool, 200))
-    reason = one_line(request.reason.removeprefix(f"{request.tool} "), 500)
+    why = "needs your answer." if request.kind == "answer" else request.reason
+    reason = one_line(why.removeprefix(f"{request.tool} "), 500)
     lines = [Text(f"? {tool}", "bold yellow")]
     lines[0].append(f" {reason}" if reason[:1].islower() else f": {reason}", "not bold")
     width = console.width if console.is_terminal else None

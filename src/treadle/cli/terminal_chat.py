@@ -26,6 +26,7 @@ from treadle.errors import ConfigError, TreadleError
 from treadle.runtime import Session
 
 RECAP_TURNS = 3
+_LABELS = {"approval": "Allow it? ", "answer": "Your answer: "}
 _WORK = (t.InputQueued, t.TurnStarted, t.TurnResumed, t.Replied, t.CallStarted)
 
 
@@ -83,9 +84,13 @@ class TerminalChat:
         return Group(*parts, *(Text(f"  queued: {one_line(it, width)}", "dim") for it in waiting))
 
     def prompt(self) -> StyleAndTextTuples:
-        return [("ansiyellow bold", "Allow it? ")] if self._asking else [("ansigreen bold", "› ")]
+        if self._asking:
+            return [("ansiyellow bold", _LABELS[self._asking[0].kind])]
+        return [("ansigreen bold", "› ")]
 
     def status(self) -> str:
+        if self._asking and self._asking[0].kind == "answer":
+            return "type the answer, or y once you have visited its link; n declines"
         if self._asking:
             return "y allows it, n rejects it, other words say what to do instead, Ctrl-C cancels"
         keys = "a line steers, Ctrl-C cancels" if self._busy_since is not None else ""
@@ -106,7 +111,7 @@ class TerminalChat:
             self._spawn(self._run_command(line))
         elif self._asking:
             request = self._asking.pop(0)
-            self.display.line(f"Allow it? {line}", "dim")
+            self.display.line(_LABELS[request.kind] + line, "dim")
             self._ask()
             self._spawn(self._answer(request, line, last=not self._asking))
             return False
@@ -210,7 +215,7 @@ class TerminalChat:
                 self.screen.app.invalidate()
 
     async def _paused(self, session: Session[Any]) -> None:
-        self._asking = [it for it in await session.pending() if it.kind == "approval"]
+        self._asking = list(await session.pending())
         self._ask()
 
     def _ask(self) -> None:

@@ -27,15 +27,24 @@ _EXIT_CODES = {
     "waiting": WAITING,
     "cancelled": INTERRUPTED,
 }
-_QUESTION = "Allow it? y, n, or what to do instead: "
+_QUESTIONS = {
+    "approval": "Allow it? y, n, or what to do instead: ",
+    "answer": "Your answer, or n to decline: ",
+}
+_NOBODY = "Nobody is there to approve or answer it."
 _CANCELLED = "The turn was cancelled."
 
 
 async def take_answer(
     session: Session[Any], request: Pending, typed: str, *, go_on: bool = False
 ) -> None:
-    """Only `y` or `yes` approves. Any other words than `n` or `no` are the reason why not."""
+    """Only `y` or `yes` approves. Any other words than `n` or `no` are the reason why not.
+
+    For a request of the kind `answer`, those other words are the answer.
+    """
     word = typed.strip().lower()
+    if request.kind == "answer" and word not in ("n", "no"):
+        return await session.decide(request.id, True, by=user(), answer=typed, go_on=go_on)
     approved = word in ("y", "yes")
     reason = "" if approved or word in ("n", "no") else typed.strip()
     await session.decide(request.id, approved, by=user(), reason=reason, go_on=go_on)
@@ -80,13 +89,13 @@ class TurnPrinter:
         if self._saved and not present:
             return False
         for request in result.pending:
-            if request.kind == "approval" and present:
-                self.display.request(request)
-                if (typed := await _ask()) is None:
-                    return False
-            else:
-                typed = "Nobody is there to approve or answer it."
             with suppress(ApprovalClosed):  # The request was decided elsewhere meanwhile.
+                if not present:
+                    await session.decide(request.id, False, by=user(), reason=_NOBODY)
+                    continue
+                self.display.request(request)
+                if (typed := await _ask(_QUESTIONS[request.kind])) is None:
+                    return False
                 await take_answer(session, request, typed)
         return True
 
@@ -145,7 +154,7 @@ def print_outcome(finished: CallFinished) -> int:
     return COMPLETED
 
 
-async def _ask() -> str | None:
+async def _ask(question: str) -> str | None:
     """`None` for Ctrl-C or Ctrl-D, which leave the request open."""
     from prompt_toolkit import PromptSession
     from prompt_toolkit.input.typeahead import clear_typeahead
@@ -157,7 +166,7 @@ async def _ask() -> str | None:
             pass
     clear_typeahead(prompt.input)
     with suppress(KeyboardInterrupt, EOFError):
-        while not (typed := await prompt.prompt_async(_QUESTION)).strip():
+        while not (typed := await prompt.prompt_async(question)).strip():
             pass
         return typed
     return None

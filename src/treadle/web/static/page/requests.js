@@ -38,6 +38,8 @@ export function requestCard(request, onDecided) {
   const wants = asks ? "needs your answer" : accept ? "needs approval" : "waits for an approver";
   const why = !asks && request.reason !== `${request.tool} needs approval.` && request.reason;
   const who = onDecided && joined(`For ${request.principal ?? "the program"}`, moment(request.asked_at));
+  const url = asks && /^https?:\/\//i.test(request.arguments.url) && URL.parse(request.arguments.url);
+  const link = url && el("a", { href: url.href, target: "_blank", rel: "noopener noreferrer" }, `Open ${url.host}`);
   return el(
     "section.request",
     { ariaLabel: `${request.tool} ${wants}` },
@@ -45,6 +47,7 @@ export function requestCard(request, onDecided) {
     who && el("p.quiet", {}, who),
     why && el("p", {}, why),
     argumentList(request.arguments),
+    link && el("p", {}, link),
     el("div.choices", {}, note, reject, accept),
   );
 }
