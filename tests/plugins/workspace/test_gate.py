@@ -58,17 +58,20 @@ async def test_a_tracked_file_is_private_once_it_holds_what_git_does_not(root):
 
 
 REPOSITORY = """
-git init -q; mkdir -p .husky/_ scripts lib env/bin
+git init -q; mkdir -p .husky/_ scripts/old lib env/bin
 git config core.hooksPath .husky/_; git config include.path ../shared.gitconfig
 git config filter.a.clean 'sh scripts/clean.sh'
 git -C lib init -q; touch lib/check; ln -s ../../check lib/.git/hooks/pre-push
 echo 'pre-commit --config=.pre-commit-config.yaml' >lib/.git/hooks/pre-commit
+echo '"$TOP/tools/lint.sh"' >lib/.git/hooks/post-merge; echo 'ref: refs/heads/a' >scripts/old/HEAD
+git init -q app; git -C app config core.hooksPath ../common
 git init -q --bare backup; touch env/pyvenv.cfg
 """
 RUN_UNASKED = [
     *(".husky/pre-commit", ".husky/_/h", "shared.gitconfig", "scripts/clean.sh", "lib/check"),
     *("lib/.git/config", "lib/.pre-commit-config.yaml", "backup/hooks/update", "new/.git/config"),
     *("docs/HEAD", "env/bin/activate", "x/site-packages/a.pth", "src/sitecustomize.py"),
+    *("lib/tools/lint.sh", "scripts/old/config", "common/pre-commit"),
 ]
 
 
@@ -142,3 +145,26 @@ async def test_a_folder_agent_cannot_read_or_add_to_what_it_is_loaded_from(root)
         )
     for path in (".env", "Tools.py", "skills/a.md"):
         assert "own files" in (await Workbench(Files(root)).write_file(path=path, content="")).text
+
+
+@pytest.mark.parametrize(
+    ("setup", "refused", "allowed"),
+    [
+        ("touch pyvenv.cfg", "bin/activate", "src/a.py"),
+        ("echo 'a stray diff' >HEAD", "HEAD", "a.py"),
+        ("git init -q; git config core.hooksPath .", "pre-commit", None),
+    ],
+)
+async def test_a_root_that_is_more_than_a_project(root, setup, refused, allowed):
+    as_user(root, setup)
+    bench = Workbench(Files(root))
+    assert (await bench.write_file(path=refused, content="a")).is_error
+    assert not allowed or not (await bench.write_file(path=allowed, content="a")).is_error
+
+
+async def test_a_store_that_is_named_through_a_link_from_outside_is_hidden(root, tmp_path):
+    as_user(tmp_path, "ln -s work alias; mkdir work/real; ln -s real work/data")
+    agent = Agent(ScriptedModel(), plugins=[Shell(root)], store=tmp_path / "alias/data/a.db")
+    async with Workbench(agent=agent) as bench:
+        assert "a.db" not in (await bench.bash(command="ls real; rm data")).text
+    assert (root / "data").is_symlink()

@@ -80,3 +80,9 @@ async def test_cleaning_the_copy_costs_the_user_nothing_and_closing_removes_it(r
             as_user(temporary, "rm */files/a")
             assert (await bench.bash(command="cat a")).text.endswith("kept")
         assert (root / "a").exists() and as_user(temporary, "ls") == ""
+
+
+async def test_a_sparse_file_stays_sparse(root):
+    await Workbench(Shell(root)).bash(command="echo a >a; truncate -s 50M a; cp a b; echo z >>b")
+    assert [(root / name).stat().st_size for name in "ab"] == [50 << 20, (50 << 20) + 2]
+    assert (root / "b").stat().st_blocks < 10_000 and (root / "b").read_bytes().endswith(b"\0z\n")

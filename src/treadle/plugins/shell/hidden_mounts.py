@@ -40,9 +40,9 @@ def mount_options(mounts: dict[Path, Path], workspace: Path) -> tuple[list[str],
     Treadle's own files are covered wherever one of those mounts would show them.
     """
     before, after = [], []
-    own = {Path(os.path.realpath(it)) for it in (*reserved("hidden"), *map(Path, _APPS))}
     for path, real in mounts.items():
         before += ["--ro-bind-try", str(real), str(path)]
+        own = {*(it.resolve() for it in reserved("hidden", real)), *map(Path, _APPS)}
         for inner in sorted(it for it in own if real in it.parents and own.isdisjoint(it.parents)):
             place = path / inner.relative_to(real)
             if place.is_relative_to(workspace):

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from importlib.machinery import all_suffixes
+from itertools import product
 from pathlib import Path
 from typing import Literal, NamedTuple
 from unicodedata import normalize
@@ -17,7 +18,7 @@ from treadle.errors import ToolError
 from treadle.plugins.kit import Private, importable_in, reserved
 from treadle.plugins.workspace import git
 from treadle.plugins.workspace.entries import DRAFT
-from treadle.plugins.workspace.secrets import Identity, Secrets, identity
+from treadle.plugins.workspace.survey import Findings, Identity, Survey, identity
 
 Change = Literal["file", "link", "folder"]
 
@@ -46,7 +47,7 @@ class Gate:
     Args:
         root: The user's folder.
         private: The names of private files.
-        secrets: Finds what else those files are named.
+        survey: Finds what else those files are named, and the repositories.
         copy: Where changes come from. A folder there may be a new repository or Python.
         kept: Further files and folders that must not change.
         guard_imports: Refuse modules where this program imports from.
@@ -56,20 +57,20 @@ class Gate:
         self,
         root: Path,
         private: Private,
-        secrets: Secrets | None,
+        survey: Survey | None,
         *,
         copy: Path | None = None,
         kept: Iterable[Path] = (),
         guard_imports: bool = True,
     ) -> None:
         self.root, self.private = root, private
-        self._secrets = secrets
+        self._survey = survey
         self._trees = (root, copy) if copy else (root,)
         self._kept = kept
         self._guard_imports = guard_imports
         self._folders: dict[str, _Folder] = {}
         self._private_folders: dict[str, tuple[bool, bool]] = {}
-        self.hidden = self._places(reserved("hidden"))
+        self.hidden = self._places(reserved("hidden", root))
         if "" in self.hidden:
             raise ToolError("The workspace is also the agent's store or skills. Keep them apart.")
 
@@ -100,10 +101,14 @@ class Gate:
     def secrets(self) -> frozenset[Identity]:
         """The private files, and Treadle's own, whatever they are named."""
         own = set()
-        for path in reserved("hidden"):
+        for path in reserved("hidden", self.root):
             with suppress(OSError):
                 own.add(identity(path.stat()))
-        return (self._secrets.find() if self._secrets else frozenset()) | own
+        return self._findings.secrets | own
+
+    @cached_property
+    def _findings(self) -> Findings:
+        return self._survey.find() if self._survey else Findings()
 
     def refusal(self, place: str, change: Change = "file", *, approved: bool = False) -> str:
         """Why that must not be made, changed or removed, or nothing.
@@ -146,21 +151,24 @@ class Gate:
     def _folder(self, place: str) -> _Folder:
         if place not in self._folders:
             refusal, run = self._folder(place.rpartition("/")[0]) if place else ("", frozenset())
-
-            def holds(name: str) -> bool:
-                paths = (f"{tree}/{place}/{name}" for tree in self._trees)
-                return any(os.path.lexists(it) and not os.path.isdir(it) for it in paths)
-
-            if holds("HEAD"):
+            folders = [f"{tree}/{place}" for tree in self._trees]
+            if git.has_head(folders[0]) or git.is_git_folder(folders[-1]):
                 refusal = _GIT
-            elif holds("pyvenv.cfg") or holds("conda-meta/history"):
+            elif place and self._is_python(place):
                 refusal = _PYTHON
             elif not place or os.path.lexists(self.root / place / ".git"):
-                hooks, named = git.run_by_git(self.root / place)
-                # Hooks that are kept at the root must not freeze the whole of it.
-                run |= self._places([*hooks, *named]) - {""}
+                run |= self._places(git.run_by_git(self.root / place))
+            if not place:  # A repository further down may keep its hooks outside itself.
+                for other in filter(None, self._findings.repositories):
+                    run |= self._places(git.last_run_by_git(self.root / other))
             self._folders[place] = _Folder(refusal, run)
         return self._folders[place]
+
+    def _is_python(self, place: str) -> bool:
+        # A project may be its own virtual environment, and then only these folders are Python's.
+        prefixes = (place, "") if place.lower() in ("bin", "lib", "lib64", "scripts") else (place,)
+        marks = product(self._trees, prefixes, ("pyvenv.cfg", "conda-meta"))
+        return any(os.path.lexists(f"{tree}/{prefix}/{mark}") for tree, prefix, mark in marks)
 
     @cached_property
     def _programs(self) -> frozenset[str]:
@@ -169,11 +177,11 @@ class Gate:
             for prefix in {sys.prefix, sys.base_prefix}
             for part in ("bin", "lib", "Scripts", "pyvenv.cfg")
         ]
-        return self._places([*python, *reserved("program"), *self._kept]) - {""}
+        return self._places([*python, *reserved("program", self.root), *self._kept]) - {""}
 
     @cached_property
     def _imported(self) -> frozenset[str]:
-        return self._places([*importable_in(self.root), *reserved("modules")])
+        return self._places([*importable_in(self.root), *reserved("modules", self.root)])
 
     def _places(self, paths: Iterable[Path]) -> frozenset[str]:
         """Those that lie in the folder, and the links in it that lead to any of them."""

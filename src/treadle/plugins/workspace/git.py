@@ -7,7 +7,9 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from hashlib import sha1
 from pathlib import Path
 from typing import BinaryIO
@@ -32,6 +34,16 @@ def is_git_folder(folder: str) -> bool:
     )
 
 
+def has_head(folder: str) -> bool:
+    """Whether a few empty folders and a `config` would make it a git folder."""
+    head = Path(folder, "HEAD")
+    with suppress(OSError):
+        if head.is_file():
+            with head.open("rb") as file:
+                return bool(re.match(rb"ref:|[0-9a-fA-F]{40}", file.read(40)))
+    return os.path.islink(head)
+
+
 def is_history(name: str) -> bool:
     """Whether a command may see that entry of a git folder."""
     return bool(_HISTORY.fullmatch(name))
@@ -49,7 +61,7 @@ def harmless_settings(config: Path) -> bytes:
     return os.fsencode("\n".join([*lines, ""]))
 
 
-def run_by_git(folder: Path) -> tuple[list[Path], list[Path]]:
+def run_by_git(folder: Path) -> list[Path]:
     """A repository's folder of hooks, and the files that its hooks or settings name."""
     top = folder / _git(folder, "rev-parse", "--show-cdup").strip()
     words = _git(top, "config", "-lz", "--show-origin").split("\0")
@@ -64,15 +76,37 @@ def run_by_git(folder: Path) -> tuple[list[Path], list[Path]]:
     if not hooks and (usual := _git(top, "rev-parse", "--git-path", "hooks").strip()):
         hooks = top / usual
     if not hooks:
-        return [], []
+        return []
     if hooks.name == "_":  # Husky's, each of which runs its namesake in the folder above.
         hooks = hooks.parent
     for hook in hooks.glob("*"):
         if hook.suffix != ".sample" and hook.is_file():
             with suppress(OSError), hook.open(errors="replace") as file:
-                named += [str(hook), *_PATH.findall(re.sub(r"(?m)^\s*#.*", "", file.read(20_000)))]
+                named += [str(hook), *_paths_in(file.read(20_000))]
     files = {top / os.path.expanduser(word) for word in named}
-    return [hooks], [file for file in files if not os.path.isdir(file)]
+    return [hooks, *(file for file in files if not os.path.isdir(file))]
+
+
+def last_run_by_git(folder: Path) -> list[Path]:
+    """The same, but git is asked again only once that repository's settings or hooks change."""
+    own, times = folder / ".git", []
+    with suppress(OSError):
+        if own.is_file():  # As a submodule's is.
+            own = folder / os.fsdecode(own.read_bytes()).removeprefix("gitdir:").strip()
+        times += [it.lstat().st_ctime_ns for it in (*own.glob("config*"), *own.glob("hooks/*"))]
+    return _run_by_git_as_of(folder, *times)
+
+
+@lru_cache(1024)
+def _run_by_git_as_of(folder: Path, *_: int) -> list[Path]:
+    return run_by_git(folder)
+
+
+def _paths_in(script: str) -> Iterator[str]:
+    """A path may begin with a variable, so each of its endings counts."""
+    for word in _PATH.findall(re.sub(r"(?m)^\s*#.*", "", script)):
+        parts = word.split("/")
+        yield from filter(_PATH.fullmatch, ("/".join(parts[at:]) for at in range(len(parts))))
 
 
 def blob_id(file: BinaryIO, size: int) -> bytes:

@@ -186,7 +186,7 @@ class Mirror:
         elif ours and self._direction == "both" and not theirs:
             landed = self._land(place, real, copy, seen.apart)
             stamp = _stamp(self._real.status(place)) if landed else now.real
-            now = _Seen(stamp, now.copy, not landed)
+            now = _Seen(stamp, now.copy, seen.apart and not landed)
         elif ours or theirs or (self._rejudging and real and self._is_misjudged(place, real, now)):
             if ours and self._direction == "both":
                 self._held[place] = "It was changed from outside meanwhile, and that version stays."
@@ -331,7 +331,11 @@ def size_of(folder: Path, limit: float) -> int:
 def _pour(old: BinaryIO, new: BinaryIO, size: int) -> None:
     """No more than `size`, though a job may be adding to the file."""
     while block := old.read(min(size, 1 << 20)):
-        size -= new.write(block)
+        size -= len(block)
+        if block[0] or block.count(0) < len(block):
+            new.write(block)
+        else:  # A sparse file must not grow to its full size.
+            new.truncate(new.seek(len(block), os.SEEK_CUR))
     new.flush()
 
 

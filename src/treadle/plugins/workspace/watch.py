@@ -14,8 +14,8 @@ from pathlib import Path
 
 from treadle.plugins.workspace.entries import Folder
 
-_ATTRIB, _MOVED_SELF, _OVERFLOW, _IGNORED, _IS_FOLDER = 0x4, 0x800, 0x4000, 0x8000, 0x40000000
-_EVENTS = _ATTRIB | _MOVED_SELF | 0x3CA  # And an entry is written, moved, made or removed.
+_MOVED_SELF, _OVERFLOW, _IGNORED = 0x800, 0x4000, 0x8000
+_EVENTS = _MOVED_SELF | 0x3CE  # And an entry is written, touched, moved, made or removed.
 _HEADER = struct.Struct("iIII")
 # On any other, such as NFS or a virtual machine's share, changes can come unannounced.
 _LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay")
@@ -27,6 +27,7 @@ class Watch:
     def __init__(self, root: Path) -> None:
         self._places: dict[int, str] = {}
         self._handle = -1
+        self._libc: ctypes.CDLL
         if sys.platform == "linux" and _is_local(root):
             self._libc = ctypes.CDLL(None)
             self._handle = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -55,7 +56,7 @@ class Watch:
                         changed.add(self._places.pop(number, ""))
                     elif mask & _MOVED_SELF:
                         changed.add(self._places.get(number, ""))
-                    elif name and mask != _ATTRIB | _IS_FOLDER:
+                    elif name:
                         changed.add(f"{self._places.get(number, '')}/{name}".lstrip("/"))
         return changed if self._handle >= 0 else {""}
 

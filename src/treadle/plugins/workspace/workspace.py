@@ -16,7 +16,7 @@ from treadle.plugins.workspace.executor import Executor
 from treadle.plugins.workspace.gate import Gate
 from treadle.plugins.workspace.mirror import size_of
 from treadle.plugins.workspace.own import OwnFolder
-from treadle.plugins.workspace.secrets import Secrets
+from treadle.plugins.workspace.survey import Survey
 from treadle.runtime import Host, Session, Turn
 from treadle.sessions import SessionState, Store
 from treadle.tools import Context
@@ -63,7 +63,7 @@ class Workspace:
         self._home = Path(home or usual).expanduser().resolve()
         config = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "treadle")
         reserve(data, config, self._home)
-        self._secrets = Secrets(self.folder, self.private)
+        self._survey = Survey(self.folder, self.private)
         self._turns: Counter[str] = Counter()
         self._stores: set[Store] = set()
 
@@ -90,7 +90,7 @@ class Workspace:
         return Gate(
             self.folder,
             self.private,
-            self._secrets,
+            self._survey,
             copy=copy,
             kept=kept,
             guard_imports=guard_imports,

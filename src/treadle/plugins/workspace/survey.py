@@ -1,4 +1,4 @@
-"""Where a folder's private files really are, since a link gives one a second name."""
+"""What only the whole folder can tell: its private files' other names, and its repositories."""
 
 import os
 import stat
@@ -18,20 +18,26 @@ class _Listing(NamedTuple):
     changed: int
     folders: list[str]
     private: list[str]
+    repositories: list[str]
 
 
-class Secrets:
-    """Finds them anew each time, but lists only the folders that have changed."""
+class Findings(NamedTuple):
+    secrets: frozenset[Identity] = frozenset()
+    """The device and inode of each private file, and of what each private link leads to."""
+    repositories: tuple[str, ...] = ()
+
+
+class Survey:
+    """Looks anew each time, but lists only the folders that have changed."""
 
     def __init__(self, root: Path, private: Private) -> None:
         self._root = root
         self._private = private
         self._listings: dict[str, _Listing] = {}
 
-    def find(self) -> frozenset[Identity]:
-        """The device and inode of each private file, and of what each private link leads to."""
+    def find(self) -> Findings:
         listings, found = {}, set()
-        waiting = [""] if self._private.patterns else []
+        waiting = [""]
         while waiting:
             prefix = waiting.pop()
             with suppress(OSError):  # What is closed to us is closed to the tools too.
@@ -43,20 +49,22 @@ class Secrets:
                         if status.st_size or stat.S_ISDIR(status.st_mode):
                             found.add(identity(status))
         self._listings = listings
-        return frozenset(found)
+        repositories = (it for listing in listings.values() for it in listing.repositories)
+        return Findings(frozenset(found), tuple(repositories))
 
     def _listing(self, prefix: str) -> _Listing:
         path = f"{self._root}/{prefix}"
         changed = os.stat(path).st_mtime_ns
         if (known := self._listings.get(prefix)) and known.changed == changed:
             return known
-        listing = _Listing(changed if time.time_ns() - changed > _SETTLED_NS else 0, [], [])
+        listing = _Listing(changed if time.time_ns() - changed > _SETTLED_NS else 0, [], [], [])
         with os.scandir(path) as entries:
             for entry in entries:
                 place = prefix + entry.name
-                if entry.is_dir(follow_symlinks=False):
-                    if entry.name != ".git":
-                        listing.folders.append(f"{place}/")
+                if entry.name == ".git":
+                    listing.repositories.append(prefix)
+                elif entry.is_dir(follow_symlinks=False):
+                    listing.folders.append(f"{place}/")
                 # A link to a folder is private if all that it would hold is.
                 elif self._private.names(f"{place}/_" if _leads_to_folder(entry) else place):
                     listing.private.append(place)
