@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 EXTRAS = "fastapi gguf huggingface_hub mcp mcp_types numpy opentelemetry psycopg pydantic"
-EXTRAS += " starlette temporalio uvicorn xllamacpp"
+EXTRAS += " azure botocore google.auth starlette temporalio uvicorn xllamacpp"
 BARE = f"import sys; sys.modules.update(dict.fromkeys({EXTRAS.split()}))\n"
 
 

@@ -1,36 +1,47 @@
 """Real responses of real providers, replayed over HTTP.
 
-They are not in this repository. `TREADLE_RECORDINGS` names their folder, and without it the
-test is skipped. No clone can install them, so that skip is allowed under `TREADLE_NO_SKIPS`.
+They are not in this repository. `TREADLE_RECORDINGS` lists their folders, as `PATH` does. Without
+it the tests are skipped. No clone can install them, so `TREADLE_NO_SKIPS` allows that.
 """
 
 import json
 import os
 import random
 import re
+from base64 import b64decode
+from datetime import datetime
 from pathlib import Path
 
 import pytest
+from botocore.session import Session
 
+from tests.support.bedrock import EVENTS, Bedrock
 from tests.support.server import Server, Verbatim
 from treadle.errors import ContextOverflow, ModelError
 from treadle.models import Model, Request
-from treadle.types import Message, ReasoningDelta, Text, TextDelta, ToolResult
+from treadle.models.http.sign_in import AwsAuth
+from treadle.types import Message, Opaque, ReasoningDelta, Text, TextDelta, ToolResult
 
-FOLDER = os.environ.get("TREADLE_RECORDINGS")
+FOLDERS = [Path(it) for it in os.environ.get("TREADLE_RECORDINGS", "").split(os.pathsep) if it]
 QUESTION = Message("user", "A question.")
 OPAQUE = {"signature", "thoughtSignature", "thought_signature", "encrypted_content", "data"}
 OPAQUE |= {"encrypted_index", "reasoning_content", "reasoning", "phase", "container"}
+OPAQUE |= {"redactedContent", "toolUseId"}
 
 
 def pytest_generate_tests(metafunc):
-    if not FOLDER:
+    if not FOLDERS:
         absent = pytest.mark.skip("The providers' recordings are absent: set TREADLE_RECORDINGS.")
         metafunc.parametrize("path", [pytest.param(None, marks=absent, id="absent")])
         return
-    paths = sorted(Path(FOLDER).glob("*/*.json"))
-    assert paths, f"TREADLE_RECORDINGS is {FOLDER}, which has no PROTOCOL/NAME.json."
+    pattern = "sigv4.json" if "signing" in metafunc.function.__name__ else "*/*.json"
+    paths = sorted(path for folder in FOLDERS for path in folder.glob(pattern))
+    assert paths or pattern == "sigv4.json", f"{FOLDERS} have no PROTOCOL/NAME.json."
     metafunc.parametrize("path", paths, ids=lambda path: path.stem)
+
+
+def body_of(case):
+    return b64decode(case["body"]) if case["content_type"] == EVENTS else case["body"].encode()
 
 
 def chunkings(body):
@@ -68,6 +79,10 @@ def assert_expected(reply, expect, events):
         assert (call.name, call.arguments) == (expected["name"], expected["arguments"])
         assert call.raw_arguments == expected.get("raw_arguments", "")
     assert reply.raw_finish_reason == expect["finish"]
+    if "converse" in reply.origin:
+        uses = [part.state.get("toolUse") for part in reply.parts if type(part) is Opaque]
+        hosted = [{"id": use["toolUseId"], "name": use["name"]} for use in uses if use]
+        assert hosted == expect.get("hosted_calls", [])
     assert reply.refusal == expect.get("refusal")
     assert {source.url for source in reply.sources} == set(expect["source_urls"])
     for name in ("input", "output", "cache_read", "cache_write"):
@@ -91,20 +106,25 @@ def assert_echoed(case, model, reply):
         history.append(Message("tool", tuple(results)) if results else QUESTION)
     ours = opaque_values(model.prepare(Request(messages=history)).body)
     earlier = opaque_values(case.get("request", {}))
+    recorded = body_of(case).decode(errors="replace")
     accepted = {
         value
         for value in opaque_values(case["next_request"]) - earlier
-        if value == reply.reasoning or json.dumps(value)[1:-1] in case["body"]
+        if value == reply.reasoning or json.dumps(value)[1:-1] in recorded
     }
+    if reply.finish_reason == "stop":  # A container may expire, so a new question gets a new one.
+        accepted.discard(case["next_request"].get("container"))
     assert accepted <= ours
 
 
 async def test_a_recording_gives_its_result_however_it_is_cut(path):
     case = json.loads(path.read_text(encoding="utf-8"))
     expect = case["expect"]
-    async with Server() as server:
+    async with (Bedrock if case["protocol"] == "bedrock-converse" else Server)() as server:
         model = model_for(case, server)
-        for chunks in chunkings(case["body"].encode()):
+        if "request_path" in case:
+            assert model.prepare(Request(messages=[QUESTION])).url.endswith(case["request_path"])
+        for chunks in chunkings(body_of(case)):
             server.script.append(Verbatim(chunks, case["status"], case["content_type"]))
             events = []
             try:
@@ -116,3 +136,33 @@ async def test_a_recording_gives_its_result_however_it_is_cut(path):
                 assert_expected(reply, expect, events)
     if "next_request" in case and "error" not in expect:
         assert_echoed(case, model, reply)
+
+
+def can_be_sent(vector):
+    """Whether Treadle could send this request: one value a header, and an encoded, plain path."""
+    context, (head, _, _) = vector["context"], vector["request"].partition("\n\n")
+    first, *lines = head.strip().split("\n")
+    names = [line.partition(":")[0] for line in lines if not line.startswith(" ")]
+    has_options = context["sign_body"] or context.get("omit_session_token")
+    is_encoded = first.isascii() or "?" not in first
+    return context["normalize"] and not has_options and is_encoded and len({*names}) == len(lines)
+
+
+async def test_aws_signing_vectors(path, monkeypatch):
+    vectors = [*filter(can_be_sent, json.loads(path.read_text(encoding="utf-8"))["vectors"])]
+    signed = {}
+    for vector in vectors:
+        context, (head, _, body) = vector["context"], vector["request"].partition("\n\n")
+        first, *lines = head.strip().split("\n")
+        method, _, target = first.removesuffix(" HTTP/1.1").partition(" ")
+        (session := Session()).set_credentials(*context["credentials"].values())
+        session.set_config_variable("region", context["region"])
+        (auth := AwsAuth(session)).service = context["service"]
+        now = datetime.fromisoformat(context["timestamp"])
+        monkeypatch.setattr("botocore.auth.get_current_datetime", lambda now=now: now)
+        headers = dict(line.split(":", 1) for line in lines)
+        url = f"https://{headers.pop('Host')}{target}"
+        added = await auth.sign(method, url, headers, body.encode())
+        signed[vector["name"]] = added["Authorization"]
+    assert len(vectors) > 20
+    assert signed == {vector["name"]: vector["authorization"] for vector in vectors}

@@ -119,6 +119,7 @@ class Server:
         self.connections.add(request.transport.get_extra_info("peername"))
         raw = await request.content.read()
         protocol = next((name for name, end in PROTOCOLS.items() if end in request.path), None)
+        protocol = "anthropic" if request.path.endswith("awPredict") else protocol  # On Vertex AI.
         if protocol is None:
             return _error(Fail(404, f"No route {request.path}."))
         if self.key and not any(self.key in value for value in request.headers.values()):

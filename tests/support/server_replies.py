@@ -129,7 +129,12 @@ def _responses(seen, answer, number):
 
 def _anthropic(seen, answer, number):
     usage = {"input_tokens": answer.input_tokens, "output_tokens": answer.output_tokens}
-    head = {"id": f"msg_{number}", "type": "message", "model": seen.body["model"], "usage": usage}
+    head = {
+        "id": f"msg_{number}",
+        "type": "message",
+        "model": seen.body.get("model"),
+        "usage": usage,
+    }
     events, content = [{"type": "message_start", "message": head}, {"type": "ping"}], []
     for index, part in enumerate(answer.parts):
         if isinstance(part, Call):

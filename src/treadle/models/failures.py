@@ -43,6 +43,7 @@ _NO_CREDIT = (
 _MEDIA = (
     r"(?<![a-z])(image|pdf|vision)|multi.?modal|media.?type|mime.?type|file_data|inline_?data"
     r"|variant `file`|content(\[\]\.| )type|invalid_file|document has no pages"
+    r"|(document|video|audio) content block|support documents|\d documents|s3uri"  # Bedrock
     r"|unable to download|while downloading|cannot fetch content"  # A URL in history has expired.
 )
 # Media that are blamed leave the history, and a tool's or a model's name may hold those words.
@@ -113,7 +114,7 @@ def _fields(body: Any) -> dict[str, Any]:
 
 
 def _message(fields: dict[str, Any]) -> str:
-    found = (fields.get(key) for key in ("message", "error", "detail", "status_msg", "msg"))
+    found = map(fields.get, ("message", "Message", "error", "detail", "status_msg", "msg"))
     message = next(filter(None, found), "" if "message" in fields else fields)
     text = message if isinstance(message, str) else json.dumps(message)
     metadata = fields.get("metadata")

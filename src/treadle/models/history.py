@@ -84,7 +84,8 @@ class History:
             repaired.insert(0, ("user", [OPENING]))
         for role, parts in repaired:
             for item in self.protocol.message(Message(role, tuple(parts)), self.target):
-                self.items.append(encoded := Raw(to_json(item)))
+                place = len(self.items)
+                self.items.append(encoded := Raw(to_json(self.protocol.placed(item, place))))
                 self.has_large_items |= len(encoded) >= LARGE
             self._last_role = role
         self._seen = messages

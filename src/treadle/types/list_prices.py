@@ -10,6 +10,7 @@ from genai_prices.types import ModelInfo, Provider
 from treadle.types.reply import Usage
 
 _LISTED_AS = {"gemini": "google", "kimi": "moonshotai", "glm": "zai", "xai": "x-ai"}
+_LISTED_AS |= {"bedrock": "aws", "vertex": "google"}
 
 
 @lru_cache(maxsize=1024)

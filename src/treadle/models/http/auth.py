@@ -19,6 +19,9 @@ class Auth(ABC):
     ) -> Mapping[str, str]:
         """The headers to add to this request. They replace any of the same name."""
 
+    def refused(self, headers: Mapping[str, str]) -> None:  # noqa: B027
+        """A request with these headers got a 401, and is signed once more. Drop a cached token."""
+
 
 class KeyAuth(Auth):
     """Asks a function for the key, and puts it where the provider takes one."""

@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 class Endpoint(Backend):
     """Sends one model's requests. A provider's row may name a subclass."""
 
+    default_auth: Any = None
+    """Gives the `Auth` that all of a provider's models share when they have no key."""
+
     def __init__(self, target: Target, options: EndpointOptions) -> None:
         self.target = target
         self.options = options
@@ -59,7 +62,7 @@ class Endpoint(Backend):
         searching = bool(request.settings.web_search)
         pricing = self.options.get("pricing") or target.provider.pricing
 
-        async def attempt(emit: Emit | None) -> Reply:
+        async def attempt(emit: Emit | None, renews: bool = True) -> Reply:
             headers = self._fixed_headers
             if self.auth:
                 headers = await self.signed_headers("POST", str(route.url), body)
@@ -75,6 +78,10 @@ class Endpoint(Backend):
                 if error is reply.listener_error:
                     raise
                 failed = error if isinstance(error, ModelError) else unreadable(error)
+            is_stale = failed.status == 403 and "security token" in failed.message  # AWS's 401.
+            if self.auth and renews and (failed.status == 401 or is_stale):
+                self.auth.refused(headers)
+                return await attempt(emit, renews=False)
             # Raised out here, the error has no context in which a key could still be found.
             raise self._attributed(failed, request, headers)
 
@@ -100,7 +107,9 @@ class Endpoint(Backend):
             provider = replace(provider, key_variables=(own,), needs_key=True)
         key = provider.key_from_environment()
         in_headers = any(map(SECRET_NAME.search, options.get("headers") or ()))
-        if not key and provider.needs_key and provider.key_variables and not in_headers:
+        if self.default_auth and not (key or own or in_headers):
+            self.auth = self.default_auth()
+        elif not key and provider.needs_key and provider.key_variables and not in_headers:
             variables = " or ".join(provider.key_variables)
             raise ConfigError(
                 f"{self.target.model} needs a key. Set {variables}, or give api_key=."
@@ -167,6 +176,7 @@ class Endpoint(Backend):
             self._route = None  # The next request reads the key again.
             given = (name for name in ("auth", "api_key") if name in self.options)
             variables = " or ".join(self.target.provider.key_variables) or "api_key"
+            variables = "your sign-in" if self.auth else variables
             source += f" (check {next(given, self.options.get('api_key_env') or variables)})"
         return kind(
             message,

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 _PROTOCOLS: "Registry[WireProtocol | None]" = Registry(
     dict.fromkeys(("openai-chat", "openai-responses", "anthropic", "gemini"))
+    | dict.fromkeys(("bedrock-converse", "vertex-anthropic"))
 )
 
 

@@ -94,6 +94,10 @@ class WireProtocol(ABC):
     ) -> Json:
         """The body around the encoded messages and tools. Thinking and raw options come later."""
 
+    def placed(self, item: Json, place: int) -> Json:
+        """The item, with whatever depends on its place in the history."""
+        return item
+
     def output_fields(self, schema: Json) -> Json | None:
         """The fields that hold a reply to `schema`, if there are any that can."""
         return None

@@ -243,7 +243,7 @@ class Gemini(WireProtocol):
         tool_config: Json = {}
         if settings.web_search:
             offered.append({"googleSearch": {}})
-            if tools:  # Search works beside functions only if its steps are in the history.
+            if tools and target.quirks.search_steps:
                 tool_config["includeServerSideToolInvocations"] = True
         if name := request.forced_tool:
             tool_config["functionCallingConfig"] = {"mode": "ANY", "allowedFunctionNames": [name]}

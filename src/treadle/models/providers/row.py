@@ -45,6 +45,8 @@ class Quirks(Data, frozen=True, kw_only=True):
     """A long argument streams only if its tool asks for that."""
     reports_cost: bool = False
     """A reply's usage says what was charged for it."""
+    search_steps: bool = True
+    """Gemini searches beside functions only if its steps are in the history."""
     default_max_tokens: int = 8192
     """For a protocol that requires a cap."""
 
@@ -57,7 +59,7 @@ class Quirks(Data, frozen=True, kw_only=True):
     """The system text opens the input. From GPT-6.2, `instructions` are read after
     the input, and so are never cached."""
 
-    # These concern OpenAI Chat only.
+    # These concern OpenAI Chat, and some of them Converse.
     max_tokens_field: str = "max_tokens"
     seed_field: str = "seed"
     stream_fields: dict[str, Any] = field(
@@ -109,6 +111,8 @@ class Provider(Data, frozen=True):
     """Completes an address that has no path."""
     chat_urls: str = ""
     """A pattern for the addresses at which the provider speaks OpenAI Chat instead."""
+    claude_protocol: str = ""
+    """What the provider speaks for Claude, if that is not its usual protocol."""
     needs_model: bool = True
     """Without this, a `Model` may name the provider alone, and its endpoint chooses."""
     endpoint: str = "treadle.models.http.endpoint:Endpoint"

@@ -44,6 +44,8 @@ _GPT_MODELS: _Changes = {
     },
     r"^gpt-5-pro": {"thinking_levels": dict.fromkeys(("off", "on", *thinking.EFFORTS), "high")},
 }
+_HOLD_TO_SCHEMAS = r"qwen3|gemma-3-(12|27)b|mistral-large-3|minimax-m2|nemotron-nano|glm-|kimi-"
+_VERTEX_PATH = "/{version}/projects/{project}/locations/{location}"
 _GLM_SEARCH = {"type": "web_search", "web_search": {"enable": True, "search_result": True}}
 
 _OPENAI = Quirks(
@@ -123,9 +125,48 @@ _ROWS = (
         url_variable="AZURE_OPENAI_ENDPOINT",
         default_path="/openai/v1",
         chat_urls="/deployments/",
+        claude_protocol="anthropic",
         key_header="api-key",
-        quirks=_OPENAI,
+        endpoint="treadle.models.http.clouds:AzureEndpoint",
+        quirks=replace(_OPENAI, default_max_tokens=32000),
         model_quirks=_GPT_MODELS,
+    ),
+    Provider(
+        "bedrock",
+        "https://bedrock-runtime.{region}.amazonaws.com",
+        ("AWS_BEARER_TOKEN_BEDROCK",),
+        protocol="bedrock-converse",
+        url_variable="AWS_ENDPOINT_URL_BEDROCK_RUNTIME",
+        endpoint="treadle.models.http.clouds:BedrockEndpoint",
+        quirks=Quirks(
+            max_temperature=1.0,
+            forced_tool="never",
+            structured_output="never",
+            default_max_tokens=0,
+            user_after_tool=False,
+        ),
+        model_quirks={
+            r"claude-|\.nova-": {"forced_tool": "always", "user_after_tool": True},
+            r"claude-(3-7|[a-z])|\.nova-": {"cache_marks": True},
+            r"claude-(3-7|[a-z])": {"default_max_tokens": 32000},
+            r"claude-[a-z]+-4-[56]": {"structured_output": "always"},
+            _HOLD_TO_SCHEMAS: {"structured_output": "without_tools"},
+            r"gpt-oss": {"thinking": always(thinking.GROQ)},
+            r"qwen3": {"thinking": ThinkingFields(on={"reasoning_config": "high"})},
+        },
+    ),
+    Provider(
+        "vertex",
+        f"https://{{host}}.googleapis.com{_VERTEX_PATH}",
+        protocol="gemini",
+        claude_protocol="vertex-anthropic",
+        default_path=_VERTEX_PATH,
+        endpoint="treadle.models.http.clouds:VertexEndpoint",
+        quirks=Quirks(structured_output="always", search_steps=False, default_max_tokens=32000),
+        model_quirks={
+            "gemini-2": {"structured_output": "without_tools"},
+            "claude-": {"structured_output": "never"},  # An organisation's policy must allow it.
+        },
     ),
     Provider(
         "gemini",

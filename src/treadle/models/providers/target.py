@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 from msgspec.structs import replace
 
 from treadle.errors import ConfigError, unknown_name
-from treadle.models.protocols import check_protocol
+from treadle.models.protocols import check_protocol, get_protocol
 from treadle.models.providers import PROVIDERS, UNLISTED, Provider, Quirks, provider_named
 from treadle.types.data import Data
 
@@ -15,6 +15,7 @@ SECRET_NAME = re.compile("auth|key|token|secret|cookie|passw|sig|credential|^cod
 # Many programs use these ports, so they say nothing about the provider.
 _COMMON_HOSTS = ("localhost:8000", "localhost:8080")
 _MAKERS = {"anthropic": "anthropic", "gemini": "gemini", "openai-responses": "openai"}
+_STRICTNESS = ("always", "without_thinking", "never").index
 
 
 class Target(Data, frozen=True):
@@ -53,6 +54,8 @@ def find_target(name: str, provider: str | None, protocol: str | None, url: str 
     url = url or row.base_url
     if row.default_path and url and not urlsplit(url).path.strip("/"):
         url = urlsplit(url)._replace(path=row.default_path).geturl()
+    if "claude" in name.lower() or "/anthropic" in urlsplit(url).path:
+        protocol = protocol or row.claude_protocol
     is_chat = row.chat_urls and re.search(row.chat_urls, url)
     protocol = protocol.lower() if protocol else "openai-chat" if is_chat else row.protocol
     check_protocol(protocol)
@@ -63,7 +66,29 @@ def find_target(name: str, provider: str | None, protocol: str | None, url: str 
         quirks = replace(quirks, thinking=PROVIDERS.current[maker].quirks_of(name).thinking)
     elif protocol != row.protocol:
         quirks = replace(quirks, thinking=None, fields={})
+    is_self_hosted = row.name and not row.needs_key
+    if not is_self_hosted and not (row.models and re.match(row.models, name, re.IGNORECASE)):
+        quirks = _with_own_rules(quirks, name, protocol)
     return Target(name, row, protocol, url.rstrip("/"), quirks, origin)
+
+
+def _with_own_rules(quirks: Quirks, name: str, protocol: str) -> Quirks:
+    """A host's quirks for a model that another company made, whose rules follow it there."""
+    own = UNLISTED.quirks_of(name)
+    quirks = replace(
+        quirks,
+        sampling=max(quirks.sampling, own.sampling, key=_STRICTNESS),
+        forced_tool=max(quirks.forced_tool, own.forced_tool, key=_STRICTNESS),
+        strict_types=quirks.strict_types or own.strict_types,
+    )
+    for maker in (PROVIDERS.current["anthropic"], PROVIDERS.current["gemini"]):
+        if maker.models and re.search(maker.models, name, re.IGNORECASE):
+            own = maker.quirks_of(name)
+            quirks = replace(quirks, thinks_by_default=own.thinks_by_default)
+            if not protocol.startswith("openai"):  # The others pass its own thinking fields on.
+                thinking = own.thinking or get_protocol(maker.protocol).thinking
+                quirks = replace(quirks, thinking=thinking)
+    return quirks
 
 
 def host_of(url: str) -> str:
