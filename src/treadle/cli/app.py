@@ -20,7 +20,7 @@ _COMMANDS = {
     "call": "Run one of an agent's tools, with no model.",
     "sessions": "List, show, copy, mend and delete saved conversations.",
     "approvals": "List and decide the calls that wait for approval.",
-    "models": "List providers and presets, and whether their keys are set.",
+    "models": "List providers and presets, or check a model.",
     "serve": "Serve an agent over HTTP, with a web page.",
     "mcp": "Serve an agent's tools over MCP.",
     "worker": "Run an agent's turns for other processes.",
