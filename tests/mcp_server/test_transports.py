@@ -55,6 +55,7 @@ def calculator():
         ({"Authorization": "bearer all", "Host": "desk.test"}, 200),
         ({"Authorization": "Bearer all", "Origin": "https://ok.test"}, 200),
         ({"Authorization": "Bearer all", "Origin": "https://other.test"}, 403),
+        ({"Origin": "https://other.test"}, 403),
     ],
 )
 async def test_a_request_needs_a_token_and_a_known_origin(headers, status):

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.server import Call, Server
-from treadle import Agent, ConfigError, Principal, Skill, UseSkillTool, load_skills
+from treadle import Agent, Principal, ScriptedModel, Skill, UseSkillTool, load_skills
 from treadle.plugins.skills import Skills
 
 USE = Call("use_skill", {"skill_name": "refunds"})
@@ -58,10 +58,49 @@ async def test_an_empty_folder_adds_nothing(tmp_path):
     assert (server.requests[0].system, server.requests[0].tools) == ("", [])
 
 
-def test_a_broken_skill_stops_the_agent_from_being_built(folder):
+def test_a_broken_skill_or_a_second_of_one_name_costs_only_itself(folder, caplog):
     (folder / "broken.md").write_text("No front matter.")
-    with pytest.raises(ConfigError, match=r"broken\.md"):
-        Skills(folder)
+    (folder / "voice.md").write_text("---\nname: tone\ndescription: Again.\n---\n")
+    assert list(Skills(folder).skills) == ["refunds", "tone"]
+    assert "broken.md" in caplog.text and "voice.md" in caplog.text
+
+
+async def use(folder, tool, **arguments):
+    async with Agent(ScriptedModel(), plugins=[Skills(folder)]) as agent:
+        return (await agent.call(tool, arguments)).calls[0]
+
+
+async def test_a_long_skill_is_given_whole(folder):
+    body = "\n".join(f"Rule {number}." for number in range(9000))
+    (folder / "law.md").write_text(f"---\ndescription: Rules.\n---\n{body}")
+    assert (await use(folder, "use_skill", skill_name="law")).text.endswith(f"\n\n{body}")
+
+
+async def test_a_link_may_lead_to_another_loaded_skill_and_nowhere_else(folder):
+    (folder / "returns").mkdir()
+    (folder / "returns/SKILL.md").write_text("---\ndescription: Goods back.\n---\n")
+    (folder / "refunds/.env").write_text("KEY=1")
+    (folder / "notes.txt").write_text("Private")
+    paths = ["../refunds/limits.txt", "../refunds/.env", "../notes.txt"]
+    got = [await use(folder, "read_skill_resource", skill_name="returns", path=it) for it in paths]
+    assert [it.outcome for it in got] == ["ok", "error", "error"]
+    assert got[0].text == "200 EUR"
+
+
+async def test_a_user_only_skill_is_for_the_command_and_not_the_model(folder):
+    (folder / "ship").mkdir()
+    (folder / "ship/SKILL.md").write_text(
+        "---\ndescription: Deploy.\nDisable-Model-Invocation: True\n---\nPush the tag."
+    )
+    assert (await use(folder, "use_skill", skill_name="ship")).is_error
+    assert (
+        await use(folder, "read_skill_resource", skill_name="refunds", path="../ship/SKILL.md")
+    ).is_error
+    async with Agent(model := ScriptedModel("Done."), plugins=[Skills(folder)]) as agent:
+        await agent.commands["skill"].run(session := agent.session(), "ship v2")
+        await session.wait()
+    assert "Deploy" not in model.requests[0].system
+    assert model.requests[0].messages[0].text.endswith("Push the tag.\n\nv2")
 
 
 @pytest.mark.parametrize("as_function", [True, False])

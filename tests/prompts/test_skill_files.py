@@ -68,11 +68,21 @@ def test_an_unquoted_description_is_kept_whole(tmp_path, words):
         pytest.param(CLEAN + "x" * 1_000_000, "larger than", id="huge"),
     ],
 )
-def test_a_skill_that_cannot_be_read_is_named(tmp_path, content, words):
-    write(tmp_path / "good.md")
+def test_a_skill_that_cannot_be_read_is_named(tmp_path, content, words, caplog):
     write(tmp_path / "bad" / "SKILL.md", content)
     with pytest.raises(ConfigError, match=rf"bad.SKILL\.md: .*{words}"):
         load_skills(tmp_path)
+    good = write(tmp_path / "good.md")
+    assert [skill.path for skill in load_skills(tmp_path)] == [good]
+    assert "SKILL.md" in caplog.text
+
+
+def test_hidden_folders_are_searched_only_if_no_other_has_a_skill(tmp_path):
+    hidden = write(tmp_path / ".agents" / "skills" / "a" / "SKILL.md")
+    write(tmp_path / ".github" / "bug.md", "---\ndescription: An issue template.\n---\n")
+    assert [skill.path for skill in load_skills(tmp_path)] == [hidden]
+    shown = write(tmp_path / "b" / "SKILL.md")
+    assert [skill.path for skill in load_skills(tmp_path)] == [shown]
 
 
 def test_a_missing_folder_is_named(tmp_path):

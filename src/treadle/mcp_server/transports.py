@@ -8,8 +8,9 @@ from typing import Any
 
 from mcp.server.stdio import stdio_server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
-from mcp.server.transport_security import TransportSecuritySettings
+from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
 from starlette.datastructures import Headers
+from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -87,6 +88,11 @@ class _Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":  # An empty router answers a lifespan, and closes a WebSocket.
             return await Router()(scope, receive, send)
+        # A foreign origin gets its 403 whether or not it has a token.
+        if refusal := await TransportSecurityMiddleware(self._security).validate_request(
+            HttpRequest(scope)
+        ):
+            return await refusal(scope, receive, send)
         scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
         token = token.strip() if scheme.lower() == "bearer" else ""
         plausible = token and token.isascii()  # `compare_digest` raises on any other.

@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 
 from msgspec.structs import replace
 
-from treadle.errors import ConfigError, ToolError, unknown_name
+from treadle.errors import ConfigError, ToolError, logger, unknown_name
 from treadle.tools.base import Tool
 from treadle.tools.context import Context
 from treadle.tools.function import tool
@@ -49,6 +49,9 @@ class Skill:
             self.folder.name if self.folder else file.stem
         )
         self.description: str = self.metadata["description"]
+        flag = str(self.metadata.get("disable-model-invocation", "")).lower()
+        self.user_only = flag not in ("", "false", "no", "off", "0")
+        """Only a person may invoke it. A model is not told of it, and cannot load it."""
 
     def __repr__(self) -> str:
         return f"Skill({str(self.path)!r})"
@@ -111,7 +114,8 @@ class Catalogue(dict[str, Skill]):
 
     def section(self, resolved: Container[str], *, has_tool: bool) -> str:
         """System text: a line for each skill, but the whole of those that are `resolved`."""
-        lines = [f"- {s.name}: {s.description}" for s in self.values() if s.name not in resolved]
+        listed = [s for s in self.values() if s.name not in resolved and not s.user_only]
+        lines = [f"- {s.name}: {s.description}" for s in listed]
         advice = " (when one fits the task, load it with use_skill first)" if has_tool else ""
         heading = f"Skills{advice}:"
         blocks = ["\n".join([heading, *lines])] if lines else []
@@ -120,6 +124,7 @@ class Catalogue(dict[str, Skill]):
     def tools(self) -> list[Tool]:
         """`use_skill`, and `read_skill_resource` if any skill has resources."""
         tools: list[Tool] = [tool(self.use_skill, read_only=True, granted=True, remember=_pointer)]
+        tools[0].whole_up_to = 2 * MAX_SKILL_BYTES  # Instructions with a gap would mislead.
         if any(any(skill.resources()) for skill in self.values()):
             tools.append(tool(self.read_skill_resource, read_only=True, granted=True))
         return tools
@@ -130,7 +135,10 @@ class Catalogue(dict[str, Skill]):
         Args:
             skill_name: Its name in the list of skills.
         """
-        return self._find(skill_name, context).instructions
+        offered = {name: it for name, it in self._known(context).items() if not it.user_only}
+        if skill_name not in offered:
+            raise ToolError(unknown_name("skill", skill_name, offered))
+        return offered[skill_name].instructions
 
     def read_skill_resource(
         self, skill_name: str, path: str, context: Context
@@ -141,17 +149,23 @@ class Catalogue(dict[str, Skill]):
             skill_name: The name of the skill.
             path: The file, as the skill's instructions name it.
         """
-        return self._find(skill_name, context).read(path)
+        known = self._known(context)
+        if not (skill := known.get(skill_name)):
+            offered = [name for name, it in known.items() if not it.user_only]
+            raise ToolError(unknown_name("skill", skill_name, offered))
+        if skill.folder:  # The skills of a collection link to each other's files.
+            place = Path(os.path.normpath(skill.folder / path.replace("\\", "/")))
+            for other in (skill, *known.values()) if not PureWindowsPath(path).anchor else ():
+                if other.folder and place.is_relative_to(other.folder):
+                    skill, path = other, place.relative_to(other.folder).as_posix()
+                    break
+        if skill.user_only and _is_main(Path(path)):
+            raise ToolError(f"Only the user can invoke the skill {skill.name}.")
+        return skill.read(path)
 
-    def _find(self, name: str, context: Context) -> Skill:
+    def _known(self, context: Context) -> dict[str, Skill]:
         """An agent has one `use_skill`, so a plugin's answers for the instructions' skills too."""
-        known: dict[str, Skill] = {
-            **self,
-            **(context.turn.prefix.instructions.skills if context.turn else {}),
-        }
-        if name not in known:
-            raise ToolError(unknown_name("skill", name, known))
-        return known[name]
+        return {**self, **(context.turn.prefix.instructions.skills if context.turn else {})}
 
 
 def _pointer(instructions: str) -> str:
@@ -161,17 +175,30 @@ def _pointer(instructions: str) -> str:
 
 
 def load_skills(path: str | os.PathLike[str]) -> list[Skill]:
-    """Every skill in a folder and its subfolders. The error names each that cannot be read."""
+    """Every skill in a folder and its subfolders.
+
+    One that cannot be read is left out with a warning. If none can, that is a `ConfigError`.
+    """
     reserve(path)
-    skills, problems = [], []
-    for found in _skill_paths(Path(path).expanduser(), set()):
+    root = Path(path).expanduser()
+    paths = list(_skill_paths(root, set()))
+    if not any(it.is_dir() for it in paths) and root.is_dir():
+        # Some collections keep every skill under `.curated` or `.claude/skills`.
+        hidden = [it for it in _entries(root) if it.name.startswith(".") and it.is_dir()]
+        paths += [it for folder in hidden for it in _skill_paths(folder, set()) if it.is_dir()]
+    skills: dict[str, Skill] = {}
+    problems = []
+    for found in paths:
         try:
-            skills.append(Skill(found))
+            skill = Skill(found)
+            Catalogue([skills.setdefault(skill.name, skill), skill])  # Refuses a second of a name.
         except ConfigError as error:
             problems.append(str(error))
-    if problems:
+    if problems and not skills:
         raise ConfigError("\n".join(problems))
-    return skills
+    for problem in problems:
+        logger.warning("A skill is left out. %s", problem)
+    return list(skills.values())
 
 
 def _skill_paths(path: Path, seen: set[Path]) -> Iterator[Path]:

@@ -2,13 +2,17 @@
 
 import asyncio
 import json
+import socket
 import subprocess
 import sys
+from contextlib import asynccontextmanager
 from pathlib import Path
 
+import uvicorn
 from aiohttp import web
 
 from tests.plugins.mcp import faulty
+from tests.support.waiting import until
 
 
 class Journal:
@@ -84,3 +88,17 @@ async def names(agent):
 def alive(pid):
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
     return state.stdout.strip()[:1] not in ("", "Z")
+
+
+@asynccontextmanager
+async def serving(app, port=0):
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        config = uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=0.1, ws="none")
+        server = uvicorn.Server(config)
+        task = asyncio.create_task(server.serve([listener]))
+        await until(lambda: server.started)
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            await task

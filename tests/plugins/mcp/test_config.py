@@ -86,7 +86,7 @@ def test_paths_start_at_the_project_that_holds_the_file(tmp_path):
         ('{"a": {}}', "either a `command` or a `url`"),
         ('{"a": {"url": "ftp://me:hunter2@x"}}', "must have the form"),
         ('{"a": {"url": "http://me:hunter2/x"}}', "must have the form"),
-        ('{"a": {"url": "http://x", "type": "sse"}}', "streamable HTTP"),
+        ('{"a": {"url": "http://x", "type": "ws"}}', "stdio, http or sse"),
         ('{"a": {"url": "http://x", "type": "${UNSET:-hunter2}"}}', "not supported"),
         ('{"a": {"url": "http://x", "header": {}}}', "Did you mean 'headers'"),
         ('{"a": {"url": "http://x", "headers": {"Key": "hunter2\\nX: y"}}}', "one line of ASCII"),

@@ -22,7 +22,7 @@ _COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?\*/|(/\*.*)", re.S)
 _LAST_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
 _HEADER = re.compile(r"[!#-'*+.^-`|~\w-]+\n[ -~]*", re.ASCII)
 _SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential|dsn|ur[il]", re.I)
-_SHORTEST_SECRET = 6
+SHORTEST_SECRET = 6
 _UNNAMED = 'Give each MCP server a name: {"mcpServers": {"NAME": {...}}}.'
 _KEYS = {
     **{key: key for key in ("command", "args", "env", "cwd", "url", "headers", "type")},
@@ -60,7 +60,10 @@ class Server(msgspec.Struct, kw_only=True):
         return text
 
 
-def read_servers(source: str | os.PathLike[str] | Mapping[str, Any]) -> list[Server]:
+def read_servers(
+    source: str | os.PathLike[str] | Mapping[str, Any],
+) -> tuple[list[Server], dict[str, str]]:
+    """The servers, and why each entry that cannot be used is left out."""
     folder = Path.cwd()
     if isinstance(source, Mapping):
         document: Any = source
@@ -76,16 +79,25 @@ def read_servers(source: str | os.PathLike[str] | Mapping[str, Any]) -> list[Ser
         # .vscode/mcp.json and .cursor/mcp.json speak of the project that holds them.
         folder = path.parents[1] if path.parent.name in (".vscode", ".cursor") else path.parent
     servers: dict[str, Server] = {}
+    left_out: dict[str, str] = {}
     for name, entry in _entries(document).items():
         if not str(name).strip():
             raise ConfigError(_UNNAMED)
         try:
             server = _server(str(name), entry, folder)
         except (ConfigError, ValueError, OSError, RecursionError) as error:
-            raise ConfigError(f"MCP server {name!r}: {error}") from None
+            left_out[_name(str(name))] = f"MCP server {name!r}: {error}"
+            continue
         if server and servers.setdefault(server.name, server) is not server:
             raise ConfigError(f"Two MCP servers are named {server.name!r}. Rename one.")
-    return list(servers.values())
+    if left_out and not servers:
+        raise ConfigError("\n".join(left_out.values()))
+    return list(servers.values()), left_out
+
+
+def _name(written: str) -> str:
+    """A dot in a name would let `tools:a.*` grant the tools of a server named `a.b`."""
+    return re.sub(r"[^\w-]", "_", written.strip())
 
 
 def _read_file(path: Path) -> Any:
@@ -140,20 +152,16 @@ def _server(name: str, entry: Any, folder: Path) -> Server | None:
             raise ConfigError("its `args` must be a list.")
         fields |= {"command": words[0], "args": [*words[1:], *args]}
     used: dict[str, str] = {}
-    # A dot in the name would let `tools:a.*` grant the tools of a server named `a.b`.
-    fields = _expanded(fields, folder, used) | {"name": re.sub(r"[^\w-]", "_", name.strip())}
+    fields = _expanded(fields, folder, used) | {"name": _name(name)}
     server = msgspec.convert(fields, Server)
     server.command, server.url = server.command.strip(), server.url.strip()
     if bool(server.command) == bool(server.url):
         raise ConfigError("give it either a `command` or a `url`.")
-    if _plain(server.type) not in ("", "stdio", "local", "http", "streamablehttp", "remote"):
-        raise ConfigError(
-            "its `type` is not supported. Use stdio, or streamable HTTP, which most servers have "
-            'at /mcp, with "type": "http".'
-        )
+    if _plain(server.type) not in ("", "stdio", "local", "http", "streamablehttp", "remote", "sse"):
+        raise ConfigError("its `type` is not supported. Use stdio, http or sse.")
     secrets = _settle_url(server) if server.url else _settle_command(server, folder)
     secrets += [value for key, value in (used | server.env).items() if _SECRET_NAME.search(key)]
-    long_enough = {secret for secret in secrets if len(secret) >= _SHORTEST_SECRET}
+    long_enough = {secret for secret in secrets if len(secret) >= SHORTEST_SECRET}
     server.secrets = sorted(long_enough, key=len, reverse=True)
     return server
 
@@ -198,7 +206,9 @@ def _settle_command(server: Server, folder: Path) -> list[str]:
     is_program = shutil.which(program) or os.path.exists(os.path.join(server.cwd, program))
     if not is_program and not server.args:
         program, *server.args = _words(program)
-    server.command = program
+    server.command = os.path.expanduser(program)
+    server.args = list(map(_at_home, server.args))
+    server.env = {key: _at_home(value) for key, value in server.env.items()}
     _reserve_code(server)
     if server.env_file:
         from dotenv import dotenv_values
@@ -215,6 +225,11 @@ def _settle_command(server: Server, folder: Path) -> list[str]:
         r"://[^:/\s]*:([^@/\s]+)@", " ".join([*server.args, *server.env.values()])
     )
     return passwords + [value for flag, value in flags if _SECRET_NAME.search(flag)]
+
+
+def _at_home(word: str) -> str:
+    """As a shell reads `~/notes`. The `~` of a version such as `~1.2` stays."""
+    return os.path.expanduser(word) if word[:2] in ("~", "~/", "~\\") else word
 
 
 def _words(command: str) -> list[str]:

@@ -1,16 +1,21 @@
-"""A server behind streamable HTTP."""
+"""A server behind streamable HTTP, or the older HTTP+SSE."""
 
 import logging
-from collections.abc import AsyncIterator
+import math
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import httpx2
+from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
 from treadle.plugins.mcp.config import Server
+
+_ASIDES = ("initialized", "background", "response")
+"""The kinds of message that are not requests."""
 
 
 @dataclass(slots=True)
@@ -26,49 +31,72 @@ exchange: ContextVar[Exchange] = ContextVar("exchange")
 
 
 @asynccontextmanager
-async def http_transport(server: Server, limit: int, auth: Any) -> AsyncIterator[Any]:
-    async def hurry(request: httpx2.Request) -> None:
+async def http_transport(
+    server: Server, limit: int, auth: Any, on_end: Callable[[str], None], *, sse: bool
+) -> AsyncIterator[Any]:
+    async def prepare(request: httpx2.Request) -> None:
         # Every later message waits behind a notification, so one must not hang.
-        if request.extensions.get("mcp.message_kind") in ("initialized", "background", "response"):
+        if request.extensions.get("mcp.message_kind") in _ASIDES:
             request.extensions["timeout"] = httpx2.Timeout(10).as_dict()
 
     async def watch(response: httpx2.Response) -> None:
-        if response.request.method == "POST" and (current := exchange.get(None)):
-            current.status = response.status_code
+        status, method = response.status_code, response.request.method
+        is_aside = response.request.extensions.get("mcp.message_kind") in _ASIDES
+        if (sse or method == "POST") and not is_aside and (current := exchange.get(None)):
+            current.status = status
         if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
             response.stream = _Bounded(response.stream, limit)
+        elif sse:  # Every answer comes on this one stream.
+            response.stream = _Bounded(response.stream, math.inf, on_end)
+        # After a refusal, the SDK's SSE transport sends nothing more, and tells nobody.
+        if sse and method == "POST" and status >= 400 and not (auth and status in (401, 403)):
+            on_end(f"HTTP {status}")
 
-    async with (
-        httpx2.AsyncClient(
-            headers={"accept-encoding": "identity"} | server.headers,
-            auth=auth,
-            timeout=httpx2.Timeout(None, connect=30),  # A call has the tool's own time-out.
-            # Many servers drop an idle connection at 5 s, and a call sent just then is lost.
-            limits=httpx2.Limits(max_keepalive_connections=20, keepalive_expiry=4),
-            trust_env=httpx2.URL(server.url).host not in ("localhost", "127.0.0.1", "::1"),
-            event_hooks={"request": [hurry], "response": [watch]},
-        ) as client,
-        # It follows no redirect to another origin, so the headers stay with this one.
-        streamable_http_client(
-            server.url,
-            http_client=client,
-            max_sse_event_size=limit,
-            keep_open_on_network_error=True,
-        ) as streams,
-    ):
-        yield streams
+    client = httpx2.AsyncClient(
+        headers={"accept-encoding": "identity"} | server.headers,
+        auth=auth,
+        timeout=httpx2.Timeout(None, connect=30),  # A call has the tool's own time-out.
+        # Many servers drop an idle connection at 5 s, and a call sent just then is lost.
+        limits=httpx2.Limits(max_keepalive_connections=20, keepalive_expiry=4),
+        trust_env=httpx2.URL(server.url).host not in ("localhost", "127.0.0.1", "::1"),
+        event_hooks={"request": [prepare], "response": [watch]},
+    )
+    # Neither follows a redirect to another origin, so the headers stay with this one.
+    if sse:
+        factory: Any = lambda **_: client  # noqa: E731
+        async with sse_client(
+            server.url, httpx_client_factory=factory, max_sse_event_size=limit
+        ) as streams:
+            yield streams
+    else:
+        async with (
+            client,
+            streamable_http_client(
+                server.url,
+                http_client=client,
+                max_sse_event_size=limit,
+                keep_open_on_network_error=True,
+            ) as streams,
+        ):
+            yield streams
 
 
 class _Bounded(httpx2.AsyncByteStream):
-    def __init__(self, stream: Any, limit: int) -> None:
-        self._stream, self._limit = stream, limit
+    def __init__(
+        self, stream: Any, limit: float, on_end: Callable[[str], None] | None = None
+    ) -> None:
+        self._stream, self._limit, self._on_end = stream, limit, on_end
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         size = 0
-        async for chunk in self._stream:
-            if (size := size + len(chunk)) > self._limit:
-                raise httpx2.ReadError(f"it sent a message of over {self._limit:,} bytes")
-            yield chunk
+        try:
+            async for chunk in self._stream:
+                if (size := size + len(chunk)) > self._limit:
+                    raise httpx2.ReadError(f"it sent a message of over {self._limit:,} bytes")
+                yield chunk
+        finally:
+            if self._on_end:
+                self._on_end("it ended its stream of events")
 
     async def aclose(self) -> None:
         await self._stream.aclose()
@@ -84,5 +112,5 @@ def _fit_to_log(record: logging.LogRecord) -> bool:
     return True
 
 
-for _name in ("httpx2", "mcp.client.streamable_http"):
+for _name in ("httpx2", "mcp.client.streamable_http", "mcp.client.sse"):
     logging.getLogger(_name).addFilter(_fit_to_log)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -17,7 +18,9 @@ from pydantic import ValidationError
 
 from treadle.errors import OutcomeUnknown, ToolError
 from treadle.plugins.mcp.content import RemoteError, content_of
+from treadle.plugins.mcp.extras import EXTRAS, run_extra
 from treadle.plugins.mcp.http import Exchange, exchange, http_transport
+from treadle.plugins.mcp.leniency import lenient
 from treadle.plugins.mcp.remote import Listing, Remote, home
 from treadle.plugins.mcp.stdio import stdio_transport
 
@@ -55,7 +58,12 @@ class Link:
         exchange.set(sent := Exchange(self._server))
         self._calls += 1
         try:
-            result = await self._client.call_tool(name, arguments, progress_callback=on_progress)
+            if name in self._remote.listing.extras:
+                result = await run_extra(self._client, name, arguments)
+            else:
+                result = await self._client.call_tool(
+                    name, arguments, progress_callback=on_progress
+                )
         except Exception as error:
             raise self._verdict(error, sent.status) from None
         finally:
@@ -81,32 +89,37 @@ class Link:
             remote.listed = changes
 
     async def _hold(self) -> None:
-        exchange.set(sent := Exchange(self._server))
-        try:
-            async with asyncio.timeout(self._remote.timeout) as deadline:
-                try:
-                    await self._serve("auto", deadline)
-                except Exception:
-                    if self.failure.done() or not self._why_ended.startswith("it exited"):
-                        raise
-                    # Some older servers die of the request that asks for the newer revision.
-                    self._ended, self._why_ended, self.usable = asyncio.Event(), "", True
-                    await self._serve("legacy", deadline)
-        except Exception as error:
-            self._fail(self._explain(error, sent.status))
+        server, why = self._server, ""
+        # Files often name the wrong one of the two HTTP transports, or neither.
+        ways = ["auto", "sse"] if server.url else ["auto", "legacy"]
+        for way in reversed(ways) if server.url and server.type.lower() == "sse" else ways:
+            exchange.set(sent := Exchange(server))
+            try:
+                async with asyncio.timeout(self._remote.timeout) as deadline:
+                    return await self._serve(way, deadline)
+            except Exception as error:
+                if self.failure.done():
+                    return None
+                why = (server.url and why) or self._explain(error, sent.status)
+            # Some older programs die of the request that asks for the newer revision.
+            if sent.status not in (400, 404, 405) and not self._why_ended.startswith("it exited"):
+                break
+        return self._fail(why)
 
     def _fail(self, why: str) -> None:
         self.usable = False
         if not self.failure.done():
             self.failure.set_result(why)
 
-    async def _serve(self, mode: str, deadline: asyncio.Timeout) -> None:
+    async def _serve(self, way: str, deadline: asyncio.Timeout) -> None:
         server, remote = self._server, self._remote
+        self._ended, self._why_ended, self.usable = asyncio.Event(), "", True
         async with Client(
-            http_transport(server, remote.limit, remote.auth)
+            http_transport(server, remote.limit, remote.auth, self._end, sse=way == "sse")
             if server.url
             else stdio_transport(server, remote.limit, self._end),
-            mode=mode,
+            mode="auto" if way == "auto" else "legacy",
+            middleware=[partial(lenient, server)],
             client_info=types.Implementation(name="treadle", version=version("treadle")),
             message_handler=self._on_message,
             cache=None,
@@ -140,9 +153,13 @@ class Link:
             if cursor is None or not (cursor or self._modern):  # Older servers end with "" too.
                 break
             cursors.add(cursor)
+        offered = self._client.server_capabilities
+        features = [it for it in self._remote.features if getattr(offered, it) is not None]
+        extras = {it.name: it for feature in features for it in EXTRAS[feature]}
+        own, tools = extras.keys() - tools.keys(), extras | tools
         # Sorted, since an order that differs between starts would miss the prompt cache.
         in_order = tuple(tools[name] for name in sorted(tools))
-        self._remote.listing = Listing(in_order, self._client.instructions or "")
+        self._remote.listing = Listing(in_order, self._client.instructions or "", own, known=True)
 
     async def _listen(self) -> None:
         """From 2026-07-28, changes are announced only to those who ask."""
@@ -183,6 +200,9 @@ class Link:
         unsent = not status and isinstance(error.__cause__, _UNSENT)
         if unsent or isinstance(error, OAuthError) or (400 <= status < 500 and status != 408):
             return ToolError(f"{server!r} did not run this call: {why}")
+        if isinstance(error, MCPError) and error.code == types.URL_ELICITATION_REQUIRED:
+            links = server.scrub(str(error.data))
+            return ToolError(f"{server!r} needs the user to visit a link first: {why} {links}")
         if isinstance(error, MCPError) and error.code not in _NO_ANSWER and status < 300:
             refused = error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
             kind = ToolError if refused else RemoteError

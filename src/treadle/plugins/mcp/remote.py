@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -18,12 +19,17 @@ if TYPE_CHECKING:
 logger = logging.getLogger("treadle")
 home = LoopThread("treadle-mcp")
 """All connections live here: agents use many loops, and the SDK ties a connection to one task."""
+_RETRY_SECONDS = 30
 
 
 @dataclass(frozen=True, eq=False)  # Each step compares these, so only by identity.
 class Listing:
     tools: "tuple[Tool, ...]" = ()
     instructions: str = ""
+    extras: Collection[str] = ()
+    """Those of the tools that are Treadle's own, for resources and prompts."""
+    known: bool = False
+    """The server has given its list."""
 
 
 @dataclass(eq=False, repr=False)
@@ -32,6 +38,7 @@ class Remote:
     timeout: float
     limit: int
     auth: Any
+    features: Collection[str] = ()
     listing: Listing = field(default_factory=Listing)
     changes: int = 0
     """How often it has said that its tools changed."""
@@ -39,6 +46,7 @@ class Remote:
     """How many of those changes `listing` covers."""
     _links: "list[Link]" = field(default_factory=list)
     _closed: bool = False
+    _tried_at: float = 0.0
 
     @property
     def stale(self) -> bool:
@@ -46,6 +54,12 @@ class Remote:
 
     async def connect(self) -> None:
         await home.run(self._link())
+
+    def retry(self) -> None:
+        """Try an absent server again, now and then, without waiting for it."""
+        if time.monotonic() > self._tried_at + _RETRY_SECONDS:
+            self._tried_at = time.monotonic()
+            home.submit(self._link())
 
     async def call(self, name: str, arguments: dict[str, Any], show: Callable[[str], None]) -> Any:
         async def call() -> Any:
@@ -92,7 +106,7 @@ class Remote:
         if not (link := self._current()):
             with needs_extra("mcp"):  # It takes a second, which only the home loop notices.
                 from treadle.plugins.mcp.link import Link
-            link = Link(self)
+            link, self._tried_at = Link(self), time.monotonic()
             self._links = [*(old for old in self._links if not old.holder.done()), link]
         if why := await asyncio.shield(link.failure):
             raise ToolError(f"Cannot connect to {self.server!r}: {why}")

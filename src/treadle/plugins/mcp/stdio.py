@@ -10,6 +10,7 @@ import json
 import logging
 import math
 import os
+import re
 import shutil
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -29,6 +30,7 @@ _GRACE_SECONDS, _ENDING_SECONDS = 1, 15
 _DRAIN_SECONDS = 0.2
 _KEPT_STDERR = 16_000
 _SHOWN_STDERR = 1000
+_MESSAGE = re.compile(r'\{\s*"(?:jsonrpc|id|result|error)"')
 
 
 @asynccontextmanager
@@ -136,8 +138,12 @@ class _Child(asyncio.SubprocessProtocol):
 
     def _deliver(self, line: str) -> None:
         data = None
+        # Text that was printed with no line end stands in front of the next answer.
+        start = 0 if line.startswith("{") or not (found := _MESSAGE.search(line)) else found.start()
         try:
-            data = json.loads(line)  # Pydantic's parser refuses half of a surrogate pair.
+            data = json.loads(line[start:])  # Pydantic's parser refuses half of a surrogate pair.
+            if start and "method" in data:
+                return  # The server has logged what it was sent.
             message = jsonrpc_message_adapter.validate_python(data, by_name=False)
         except (ValueError, RecursionError):
             if type(data) is not dict or "method" in data or type(data.get("id")) is not int:

@@ -1,0 +1,60 @@
+"""A server's resources and prompts, as tools, so that they take the same pipeline."""
+
+import json
+from typing import Any
+
+import mcp_types as types
+from mcp import Client
+from mcp.shared.exceptions import MCPError
+
+_TEXT = {"type": "string"}
+
+
+def _tool(name: str, description: str, /, *required: str, **fields: Any) -> types.Tool:
+    schema = {"type": "object", "properties": fields, "required": list(required)}
+    return types.Tool(name=name, description=description, input_schema=schema)
+
+
+_TEXTS = {"type": "object", "additionalProperties": _TEXT}
+EXTRAS = {
+    "resources": [
+        _tool("list_resources", "List the server's resources and URI templates.", cursor=_TEXT),
+        _tool("read_resource", "Read one of the server's resources.", "uri", uri=_TEXT),
+    ],
+    "prompts": [
+        _tool("list_prompts", "List the server's prompts and their arguments.", cursor=_TEXT),
+        _tool(
+            "get_prompt",
+            "Fill in one of the server's prompts.",
+            "name",
+            name=_TEXT,
+            arguments=_TEXTS,
+        ),
+    ],
+}
+
+
+async def run_extra(client: Client, name: str, given: dict[str, Any]) -> types.CallToolResult:
+    blocks: list[types.ContentBlock] = []
+    if name == "read_resource":
+        read = await client.read_resource(given["uri"])
+        blocks += [types.EmbeddedResource(resource=it) for it in read.contents]
+    elif name == "get_prompt":
+        messages = (await client.get_prompt(given["name"], given.get("arguments"))).messages
+        for message in messages:
+            if any(it.role != "user" for it in messages):
+                blocks.append(types.TextContent(text=f"[{message.role}]"))
+            blocks.append(message.content)
+    else:
+        pages: list[types.Result] = [await getattr(client, name)(cursor=given.get("cursor"))]
+        if name == "list_resources" and not given.get("cursor"):
+            try:
+                pages.append(await client.list_resource_templates())
+            except MCPError as error:
+                if error.code != types.METHOD_NOT_FOUND:
+                    raise
+        wanted = {"resources", "resource_templates", "prompts", "next_cursor"}
+        for page in pages:
+            listed = page.model_dump(mode="json", include=wanted, exclude_none=True)
+            blocks.append(types.TextContent(text=json.dumps(listed, ensure_ascii=False)))
+    return types.CallToolResult(content=blocks)
