@@ -18,4 +18,5 @@ def test_nothing_is_repeated_lost_or_stuck(store):
     code, figures = kill_at_random("--store", store)
     assert code == 0, figures
     assert figures["effects"] > 0
+    assert figures["failed_after_effect"] > 0
     assert figures["acknowledged"] > 0
