@@ -3,7 +3,7 @@
 import asyncio
 from copy import copy
 from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import ValidationError, json
 from msgspec.structs import replace
