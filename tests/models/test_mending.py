@@ -154,9 +154,20 @@ async def test_a_setting_that_changes_the_prefix_ends_old_reasoning(change, tmp_
     assert server.requests[1].signatures == 0 and not server.refused
 
 
-async def test_of_too_many_images_the_oldest_go_and_the_caller_is_told():
+@pytest.mark.parametrize(
+    "words",
+    [
+        "At most 3 image(s) may be provided.",
+        "request contains 9 images, exceeding the maximum of 3 allowed per request",
+        "Too much media: 0 document pages + 9 images > 3",
+        "Too many images in request. Max is 3.",
+        "Image count 9 exceeds limit 3 per request.",
+        "Exceeded maximum number of images (3) allowed in the request.",
+    ],
+)
+async def test_of_too_many_images_the_oldest_go_and_the_caller_is_told(words):
     def answer(seen):
-        return Fail(400, "At most 3 image(s) may be provided.") if seen.media > 3 else "Seen."
+        return Fail(400, words) if seen.media > 3 else "Seen."
 
     pages = [Image(b"page %d" % number) for number in range(9)]
     async with Server(default=answer) as server, Agent(server.model()) as agent:

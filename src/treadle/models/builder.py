@@ -122,7 +122,7 @@ class ReplyBuilder:
         """Begin a block. Calls stay open side by side; any other block ends here."""
         if last := self._text or self._reasoning:
             self.end(last)
-        block = Block(kind, len(self.blocks), self.real_name(name), id)
+        block = Block(kind, len(self.blocks), name and self.real_name(name), id)
         self.blocks.append(block)
         if kind == "text":
             self._text = block
@@ -146,7 +146,7 @@ class ReplyBuilder:
 
     def real_name(self, name: str) -> str:
         """Some servers leave a token of the template on it, as in `find<|channel|>commentary`."""
-        return self.tool_names.get(name) or self.tool_names.get(name.partition("<|")[0], name)
+        return self.tool_names.get(name.partition("<|")[0] if "<|" in name else name, name)
 
     def end(self, block: Block | None) -> None:
         if block and block.open:

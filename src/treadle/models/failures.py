@@ -48,7 +48,7 @@ _MEDIA = (
 )
 # Media that are blamed leave the history, and a tool's or a model's name may hold those words.
 _NOT_MEDIA = r"invalid schema|tools[.\[]\d|model_not_found|model.{0,80}(does not exist|not found)"
-TOO_MANY_IMAGES = r"(?i)many.image|(at most|up to|maximum( of)?) \d+ image|(number of|total) images"
+TOO_MANY_IMAGES = r"(?i)many.image|image count|number of images|\d image(s|\(s\))"
 """A `MediaRefused` that blames no one image."""
 _PERMANENT = (
     r"invalid|authentication|permission|not_found|policy|content_filter|data_(inspection|residency)"

@@ -159,15 +159,15 @@ class Model:
         self, backend: Backend, strategy: Strategy, request: Request, emit: Emit | None
     ) -> Reply:
         attempt = await backend.begin(strategy.encode(request), request)
-        throttle, ticket = self._throttle, next_ticket()
+        ticket = next_ticket() if (throttle := self._throttle) else 0
         failures = retries = 0
         while True:
             reader = strategy.reader(request, emit)
             if throttle:
                 await throttle.enter(ticket)
             try:
-                while throttle and (pause := throttle.resumes_at - time.monotonic()) > 0:
-                    await asyncio.sleep(pause)
+                while throttle and throttle.resumes_at > time.monotonic():
+                    await asyncio.sleep(throttle.resumes_at - time.monotonic())
                 reply = await attempt(reader.feed if reader else emit)
                 if throttle:
                     throttle.served()

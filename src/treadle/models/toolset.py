@@ -45,9 +45,9 @@ class ToolSet:
 
     def derived(self, make: Callable[[Sequence[ToolSpec], *Terms], T], *terms: *Terms) -> T:
         """The result of `make(specs, *terms)`, which is called only the first time."""
-        if (key := (make, terms)) not in self._derived:
-            self._derived[key] = make(self.specs, *terms)
-        made: T = self._derived[key]
+        made: T | None = self._derived.get((make, terms))
+        if made is None:
+            made = self._derived[make, terms] = make(self.specs, *terms)
         return made
 
 

@@ -41,7 +41,7 @@ class BodyWriter:
         is_explained = request.system != native.system
         request = protocol.resume(request, target)
         settings, origin = request.settings, target.origin
-        level = thinking_level(settings.thinking)
+        level = None if settings.thinking is None else thinking_level(settings.thinking)
         level = level and quirks.thinking_levels.get(level, level)
         thinks = quirks.thinks_by_default if level is None else level != "off"
         allowed = ("always",) if thinks else ("always", "without_thinking")
@@ -81,9 +81,9 @@ class BodyWriter:
 
         body = protocol.body(request, target, history.items, tools, self.stream)
         thinking = quirks.thinking or protocol.thinking
-        for fields in (quirks.fields, level and thinking.fields(level), output, settings.options):
-            if fields:
-                body = merged(body, fields)
+        added = quirks.fields, thinking.fields(level) if level else None, output, settings.options
+        for fields in filter(None, added):
+            body = merged(body, fields)
         body = protocol.finish_body(body)
         return _in_pieces(body) if history.has_large_items else [to_json(body)], origin
 

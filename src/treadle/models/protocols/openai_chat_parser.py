@@ -160,20 +160,15 @@ class ChatParser(Parser):
             if choice.finish_reason or choice.error:
                 self._finish_reason(choice)
 
-    def _part_unopened_thought(self) -> None:
-        """Where the template itself opens `<think>`, the reply has only the closing tag."""
+    def finish(self) -> None:
         reply = self.reply
-        if reply.blocks and type(first := reply.blocks[0]) is Block and first.kind == "text":
+        self._text.close()
+        first = reply.blocks[0] if reply.blocks else None
+        if type(first) is Block and first.kind == "text" and not self._thought:
             first.pieces = [text := "".join(first.pieces)]
             if CLOSE in text and (parted := unopened_thought(text)):
                 reply.end(first)
                 reply.blocks[:1] = Reasoning(parted[0], {"field": OPEN}), Text(parted[1])
-
-    def finish(self) -> None:
-        reply = self.reply
-        self._text.close()
-        if not self._thought:
-            self._part_unopened_thought()
         self._calls.finish()
         if self._repeated_calls:
             self._calls.restate(self._repeated_calls)

@@ -7,7 +7,7 @@ Write = Callable[[str], object]
 
 
 def unopened_thought(text: str) -> tuple[str, str] | None:
-    """The reasoning and the answer, if the tag parts them as templates do, and is not quoted."""
+    """Where a template opens the tag: the reasoning and the answer, unless the tag is quoted."""
     thought, _, answer = text.partition(CLOSE)
     stands_alone = answer.startswith("\n\n") or (thought.endswith("\n") and answer[:1] in "\n")
     if not stands_alone or OPEN in thought or thought.count("```") % 2:
@@ -27,6 +27,8 @@ class ThinkTags:
 
     def flush(self) -> None:
         """Hand over what was held back because it might have become a tag."""
+        if not (self._blanks or self._held):
+            return
         held, self._blanks, self._held = "".join(self._blanks) + self._held, [], ""
         if held and self.found:
             self._reasoning(held)
