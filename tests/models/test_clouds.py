@@ -22,7 +22,7 @@ from google.oauth2 import service_account
 from tests.models.conversations import ADD, ask
 from tests.support.bedrock import Bedrock
 from tests.support.server import Call, Fail, Server
-from treadle import Agent, ConfigError, Model, ModelError
+from treadle import Agent, ConfigError, Model, ModelError, ToolSpec
 from treadle.models.http.clouds import AzureEndpoint, BedrockEndpoint, VertexEndpoint
 from treadle.models.http.sign_in import AwsAuth, AzureAuth, GoogleAuth
 
@@ -231,6 +231,14 @@ async def test_waiters_share_a_failure_and_outlive_one_that_is_cancelled():
     assert await auth.token() == {"Authorization": "Bearer entra-2"}
 
 
+async def test_default_credentials_that_fail_are_looked_for_again(monkeypatch):
+    monkeypatch.setattr("azure.identity.DefaultAzureCredential", iter([Entra(0), Entra()]).__next__)
+    auth = AzureAuth()
+    with pytest.raises(ModelError, match="Entra is down"):
+        await auth.token()
+    assert await auth.token() == {"Authorization": "Bearer entra-1"}
+
+
 async def test_a_default_sign_in_does_not_follow_a_change_of_host(monkeypatch):
     monkeypatch.setattr("azure.identity.DefaultAzureCredential", Entra)
     async with Server() as own, Server("Hi") as other:
@@ -286,6 +294,7 @@ def test_claude_on_azure_has_its_own_address(path, monkeypatch):
 )
 def test_a_models_rules_follow_it_to_any_host(name, options):
     model = Model(name, temperature=0.3, thinking="off", **options)
-    sent = json.dumps(model.prepare(ask(tools=(ADD,), forced_tool="add")).body)
+    odd = ToolSpec("find", "Find.", {"type": "object", "properties": {"$top": {"type": "string"}}})
+    sent = json.dumps(model.prepare(ask(tools=(ADD, odd), forced_tool="add")).body)
     assert '"effort": "low"' in sent
-    assert not [word for word in ("temperature", "hoice", "disabled") if word in sent]
+    assert not [word for word in ("temperature", "hoice", "disabled", '"$top":') if word in sent]

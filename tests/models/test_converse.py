@@ -175,3 +175,12 @@ def test_settings_reach_the_fields_that_each_model_has():
     assert "toolChoice" not in body_for(LLAMA, forced)["toolConfig"]
     with pytest.raises(ConfigError, match="web_search"):
         body_for(CLAUDE, ask(settings=Settings(web_search=True)))
+
+
+@pytest.mark.parametrize("field", ["cachePoint", "outputConfig"])
+async def test_a_field_that_treadle_chose_and_a_model_refuses_is_left_out(field):
+    refusal = Verbatim(f'{{"message": "This model does not support the {field} field."}}', 400)
+    async with Bedrock(refusal, "{}") as server:
+        schema = {"type": "object", "properties": {}}
+        await server.model(cache=True).complete(ask(output_schema=schema))
+    assert [field in str(body) for _, body in server.requests] == [True, False]

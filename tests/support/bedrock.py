@@ -77,7 +77,8 @@ def check(model, body):
     assert not report.has_errors(), report.generate_report()
     names, waiting = [], []
     for place, message in enumerate(body["messages"]):
-        blocks = message["content"]
+        hosted = ("server_tool_use", "nova_code_interpreter_result")
+        blocks = [b for b in message["content"] if not any(kind in str(b) for kind in hosted)]
         kinds = [next(iter(block)) for block in blocks]
         assert message["role"] == ("user", "assistant")[place % 2], "Roles must alternate."
         assert blocks and all(block.get("text", "-").strip() for block in blocks), "Blank text."

@@ -5,10 +5,8 @@ from base64 import b64decode
 from typing import Any
 from uuid import uuid4
 
-from treadle import types
+from treadle import Message, Model, Reply, Request, Settings, Text, types
 from treadle.cli.text import one_line
-from treadle.models import Model, Request
-from treadle.types import Message, Reply, Settings, Text
 
 NAMES = ("text", "stream", "tools", "parallel_calls", "typed_output", "image", "thinking", "cache")
 
@@ -76,5 +74,6 @@ class Check:
 
 
 def _lacks(reply: Reply, pattern: str) -> str:
-    found = re.search(pattern, reply.text, re.IGNORECASE)
-    return "" if found else f"It said {one_line(reply.text, 60)!r}."
+    return (
+        "" if re.search(f"(?i){pattern}", reply.text) else f"It said {one_line(reply.text, 60)!r}."
+    )

@@ -70,7 +70,8 @@ _REFUSALS: tuple[tuple[str, Change], ...] = (
     (r"property keys should match", {"plain_properties": True}),
     # "Invalid schema for function", "Schema is too complex for compilation"
     (r"\bstrict\b|schema|grammar", {"strict_tools": 0}),
-    (r"response_format|output_config\.format|response.?mime.?type", {"structured_output": "never"}),
+    (r"response(_format|.?mime)|output(_config\.format|config)", {"structured_output": "never"}),
+    (r"cachepoint|prompt caching", {"cache_marks": False}),
     (r"adaptive thinking is not supported|tag 'adaptive'", {"thinking": thinking.CLAUDE_BUDGET}),
     (r"thinking\.type\.enabled", {"thinking": thinking.CLAUDE}),
     (r"thinking.?level is not supported", {"thinking": thinking.GEMINI_BUDGET}),

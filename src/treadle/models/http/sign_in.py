@@ -25,7 +25,7 @@ class CloudAuth(Auth):
         self._given = self._source = credentials
         self._outcome: Any = None
         self._fetches, self._until = 0, 0.0
-        self._was_refused = False
+        self._has_failed = False
         self._thread = Pool(Worker, 1)
 
     @abstractmethod
@@ -45,13 +45,13 @@ class CloudAuth(Auth):
 
     def _renew(self, asked_after: int) -> None:
         if self._fetches == asked_after:  # Otherwise a request ahead in the line has done it.
-            if self._was_refused:  # Defaults are found again: a person may have signed in anew.
+            if self._has_failed:  # Defaults are found again: a person may have signed in anew.
                 self._source = self._given
             try:
                 self._outcome, self._until = self._fetch()
             except Exception as error:
                 self._outcome = error
-            self._was_refused = False
+            self._has_failed = isinstance(self._outcome, Exception)
             self._fetches += 1
 
     async def sign(self, method: str, url: str, headers: Headers, body: bytes) -> Headers:
@@ -60,7 +60,7 @@ class CloudAuth(Auth):
     def refused(self, headers: Headers) -> None:
         # A late refusal of an older token must not discard its successor.
         if time.time() < self._until and self._is_in(headers):
-            self._was_refused, self._until = True, 0
+            self._has_failed, self._until = True, 0
 
     def _is_in(self, headers: Headers) -> bool:
         return bool(self._outcome.items() <= headers.items())
@@ -128,7 +128,7 @@ class GoogleAuth(CloudAuth):
                 raise ConfigError(f"Vertex AI needs credentials. {error}") from None
         source = self._source = credentials.with_scopes_if_required(self._source, scopes)  # type: ignore[no-untyped-call]
         self.project = self.project or getattr(source, "project_id", None)
-        if self._was_refused or not source.valid:
+        if self._has_failed or not source.valid:
             source.refresh(Request())
         source.apply(headers := dict[str, str]())
         expiry = source.expiry.replace(tzinfo=UTC).timestamp() if source.expiry else float("inf")

@@ -1,7 +1,7 @@
 """Amazon Bedrock's Converse."""
 
 import re
-from typing import Any
+from collections.abc import Sequence
 from urllib.parse import quote
 
 from msgspec import Raw, json
@@ -120,8 +120,8 @@ class ConverseParser(Parser):
         if counts := event.get("usage"):
             read = counts.get("cacheReadInputTokens") or 0
             written = counts.get("cacheWriteInputTokens") or 0
-            given, made = counts.get("inputTokens", 0), counts.get("outputTokens", 0)
-            reply.usage = Usage(given + read + written, made, read, written)
+            given = counts.get("inputTokens", 0) + read + written
+            reply.usage = Usage(given, counts.get("outputTokens", 0), read, written)
             self.ended = self.complete
         tier = event.get("serviceTier", {}).get("type")
         reply.metadata |= present(service_tier=tier, trace=event.get("trace"))
@@ -170,9 +170,8 @@ class Converse(WireProtocol):
             system = system and [*system, point]
             if "nova" not in target.model:  # Nova refuses a point beside a call or a result.
                 items = [*items[:-1], Raw(b"%s,%s]}" % (bytes(items[-1])[:-2], json.encode(point)))]
-        offered: list[Any] = tools
         if not tools and any(type(p) is ToolCall for m in request.messages for p in m.parts):
-            offered = [self.tool(_NO_TOOL)]  # A history with calls is refused without tools.
+            tools = [Raw(json.encode(self.tool(_NO_TOOL)))]  # A history with calls needs some.
         choice = request.forced_tool and {"tool": {"name": request.forced_tool}}
         config = present(
             maxTokens=settings.max_tokens or quirks.default_max_tokens or None,
@@ -183,7 +182,7 @@ class Converse(WireProtocol):
         return present(
             system=system or None,
             messages=items,
-            toolConfig=present(tools=offered, toolChoice=choice) if offered else None,
+            toolConfig=present(tools=tools, toolChoice=choice) if tools else None,
             inferenceConfig=config or None,
         )
 
@@ -207,7 +206,7 @@ class Converse(WireProtocol):
         return type(part) is Reasoning
 
 
-def _turn(role: str, parts: Any, has_status: bool = True) -> Json:
+def _turn(role: str, parts: Sequence[Part], has_status: bool = True) -> Json:
     blocks = [block for part in parts if (block := _block(part, has_status))]
     if "text" not in (blocks or [{}])[-1] and File in map(type, parts):
         # A document needs text beside it, and a cache point may not come straight after one.

@@ -15,6 +15,7 @@ SECRET_NAME = re.compile("auth|key|token|secret|cookie|passw|sig|credential|^cod
 # Many programs use these ports, so they say nothing about the provider.
 _COMMON_HOSTS = ("localhost:8000", "localhost:8080")
 _MAKERS = {"anthropic": "anthropic", "gemini": "gemini", "openai-responses": "openai"}
+_MAKERS_RULES = ("thinks_by_default", "plain_properties")
 _STRICTNESS = ("always", "without_thinking", "never").index
 
 
@@ -84,10 +85,11 @@ def _with_own_rules(quirks: Quirks, name: str, protocol: str) -> Quirks:
     for maker in (PROVIDERS.current["anthropic"], PROVIDERS.current["gemini"]):
         if maker.models and re.search(maker.models, name, re.IGNORECASE):
             own = maker.quirks_of(name)
-            quirks = replace(quirks, thinks_by_default=own.thinks_by_default)
+            quirks = replace(quirks, **{rule: getattr(own, rule) for rule in _MAKERS_RULES})
             if not protocol.startswith("openai"):  # The others pass its own thinking fields on.
                 thinking = own.thinking or get_protocol(maker.protocol).thinking
-                quirks = replace(quirks, thinking=thinking)
+                most = min(quirks.strict_tools, own.strict_tools)
+                quirks = replace(quirks, thinking=thinking, strict_tools=most)
     return quirks
 
 
