@@ -8,6 +8,7 @@ TreadleError
 ├── LimitReached
 ├── StoreError
 │   └── SessionBusy
+├── Blocked           raised by a check of input or output
 ├── Forbidden
 ├── ApprovalClosed
 └── ToolError         raised by a tool; its text is for the model
@@ -23,6 +24,7 @@ from treadle.types.result import Result
 
 __all__ = [
     "ApprovalClosed",
+    "Blocked",
     "ConfigError",
     "ContextOverflow",
     "Forbidden",
@@ -86,6 +88,10 @@ class StoreError(TreadleError):
 
 class SessionBusy(StoreError):
     """Another writer holds the session."""
+
+
+class Blocked(TreadleError):
+    """Raise it in a check of input or output to end the run. The user may be shown its text."""
 
 
 class Forbidden(TreadleError):

@@ -104,3 +104,11 @@ async def test_a_waiting_workflow_of_format_2_goes_on(tmp_path):
     shutil.copy(STORED.with_name("format_2") / "run.jsonl", tmp_path)
     async with Workflow(billing, store=tmp_path) as workflow:
         assert (await workflow.session("run").signal("second", 2)).output == "{'paid': 5} 1 2"
+
+
+async def test_a_conversation_of_format_2_stays_with_the_agent_it_was_handed_to(tmp_path):
+    shutil.copy(STORED.with_name("format_2") / "team.jsonl", tmp_path)
+    billing = Agent(model := ScriptedModel("Paid."), name="billing")
+    async with Agent(ScriptedModel(), name="triage", handoffs=[billing], store=tmp_path) as triage:
+        assert (await triage.run("And?", session="team")).agent == "billing"
+    assert [it.text for it in model.requests[0].messages[:3]] == ["Hello", "Hi.", "MY BILL"]

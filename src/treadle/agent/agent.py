@@ -8,6 +8,7 @@ from copy import copy
 from inspect import signature
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
 
+from treadle.agent.built_in_tools import Transfer, WithdrawRequest
 from treadle.agent.stack import Stack
 from treadle.agent.sub_agent import SubAgent
 from treadle.concurrency.blocking import run_blocking
@@ -15,7 +16,7 @@ from treadle.errors import ConfigError, Forbidden
 from treadle.models import Model
 from treadle.plugins.compaction import Compaction
 from treadle.plugins.recall import Recall
-from treadle.prompts.messages import Prompt
+from treadle.prompts.messages import UserInput
 from treadle.runtime import Approver, Call, Hooks, Host, Plugin, RunStream, Session
 from treadle.runtime.calls.audit import shown_arguments
 from treadle.runtime.config import Config, Deps, Output, RunArguments
@@ -93,7 +94,7 @@ class Agent(_Configured[Output, Deps]):
 
     async def run(
         self,
-        prompt: Prompt,
+        prompt: UserInput,
         *,
         session: str | None = None,
         principal: Principal | None = None,
@@ -104,7 +105,7 @@ class Agent(_Configured[Output, Deps]):
 
     def run_sync(
         self,
-        prompt: Prompt,
+        prompt: UserInput,
         *,
         session: str | None = None,
         principal: Principal | None = None,
@@ -115,7 +116,7 @@ class Agent(_Configured[Output, Deps]):
 
     def stream(
         self,
-        prompt: Prompt,
+        prompt: UserInput,
         *,
         session: str | None = None,
         principal: Principal | None = None,
@@ -222,15 +223,19 @@ class Agent(_Configured[Output, Deps]):
                 return own[:limit]
             rows *= 4
 
-    async def pending(self) -> list[Pending]:
-        """The open requests of all those sessions, oldest first."""
-        owner = self.principal.id if self.principal else None
-        return await pending_requests(self._store(), owner=owner, agent=self.name)
+    async def pending(self, *, claims: dict[str, Any] | None = None) -> list[Pending]:
+        """The open requests of all those sessions, oldest first.
 
-    async def unsettled(self) -> list[Unsettled]:
+        Args:
+            claims: List only those of principals who have these, such as `{"tenant": "acme"}`.
+        """
+        owner = self.principal.id if self.principal else None
+        return await pending_requests(self._store(), owner=owner, agent=self.name, claims=claims)
+
+    async def unsettled(self, *, claims: dict[str, Any] | None = None) -> list[Unsettled]:
         """The calls of all those sessions that may have had their effect, oldest first."""
         owner = self.principal.id if self.principal else None
-        found = await unsettled_calls(self._store(), owner=owner, agent=self.name)
+        found = await unsettled_calls(self._store(), owner=owner, agent=self.name, claims=claims)
         await self.start()
         return [
             Unsettled(
@@ -321,7 +326,12 @@ class Agent(_Configured[Output, Deps]):
             hooks.around_call += (into_sub_agents,)
             config = dataclasses.replace(original.runtime.config, **changes)
             shared = dataclasses.replace(original.runtime.shared, hooks=hooks)
-            return Sessions(Runtime(config, shared), original.driver)
+            runtime = Runtime(config, shared)
+            runtime.handoffs, runtime.silenced = (
+                original.runtime.handoffs,
+                ("on_approval", "on_audit"),
+            )
+            return Sessions(runtime, original.driver)
 
         async def into_sub_agents(call: Call, run: Callable[[], Any]) -> Any:
             if not isinstance(call.tool, SubAgent):
@@ -375,6 +385,21 @@ class Agent(_Configured[Output, Deps]):
         given = rendered.tools_beside(rendered.skill_tools) if rendered else ()
         for tool in (*self.tools, *given):
             host.tool(tool.as_tool() if isinstance(tool, Agent) else tool)
+        if any(getattr(tool, "on_message", "") == "keep" for tool in self._runtime.tools):
+            host.tool(WithdrawRequest())
+
+        def add_handoffs() -> None:
+            listed = self.handoffs() if callable(self.handoffs) else self.handoffs
+            for other in listed:
+                if not (isinstance(other, Agent) and other._driver.converses) or other.principal:
+                    raise ConfigError(f"A handoff goes to an unbound Agent, not to {other!r:.80}.")
+                if other.name == self.name:
+                    raise ConfigError(f"Two agents of a team are named {self.name!r}. Set `name`.")
+                host.tool(Transfer(other.name, other.description))
+                self._runtime.handoffs.append(other._runtime)
+
+        self._runtime.handoffs.clear()
+        host.on_start(add_handoffs) if callable(self.handoffs) else add_handoffs()
         for policy in self.policies:
             host.policy(policy)
         if self.on_approval:

@@ -20,7 +20,15 @@ from treadle.sessions.effects import child_session, guards_of, guards_to_inherit
 from treadle.tools import NOT_DONE, Context, ToolReturn
 from treadle.tools.base import Facts, Parked
 from treadle.tools.results import to_content
-from treadle.types import CallId, CallStarted, ChildEvent, Result, UnknownInherited
+from treadle.types import (
+    CallId,
+    CallStarted,
+    ChildEvent,
+    Event,
+    LiveEvent,
+    Result,
+    UnknownInherited,
+)
 
 
 class SubAgent(Delegate):
@@ -132,12 +140,16 @@ class SubAgent(Delegate):
 
     def session(self, turn: Turn, call_id: CallId) -> Session[Any]:
         id = child_session(call_id)
+
+        def show(event: Event | LiveEvent) -> None:
+            turn.emit(ChildEvent(call_id, self.name, id, event))
+
         caller = Caller(
             principal=turn.principal,
             deps=turn.deps,
             can_wait=turn.caller.can_wait,
             parent=turn,
-            listener=lambda event: turn.emit(ChildEvent(call_id, self.name, id, event)),
+            listener=None if turn.config.check_output else show,
         )
         return Session(self.sessions.runner(turn.store, id, caller))
 
@@ -153,6 +165,7 @@ async def _pass_decisions_down(turn: Turn, child: Session[Any], context: Context
                     reason=made.reason,
                     answer=made.answer,
                     keep=made.keep,
+                    arguments=made.arguments,
                 )
 
 

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from treadle.plugins.ask_user import AskUser as AskUser
     from treadle.plugins.audit import Audit as Audit
     from treadle.plugins.compaction import Compaction as Compaction
     from treadle.plugins.completion import Completion as Completion
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 else:
     _MODULES = {
         "MCP": "mcp",
+        "AskUser": "ask_user",
         "Audit": "audit",
         "Compaction": "compaction",
         "Completion": "completion",

@@ -27,7 +27,7 @@ from treadle.types.messages import (
 _ROLES = get_args(Role)
 
 
-Prompt = str | Content | Message | Mapping[str, Any] | Iterable["Prompt | None"]
+UserInput = str | Content | Message | Mapping[str, Any] | Iterable["UserInput | None"]
 """What a user says: text, a content block, several of those, or a whole `Message`."""
 
 

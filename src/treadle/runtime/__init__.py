@@ -4,6 +4,7 @@ Interfaces import from here only. The names beyond `__all__` are for them, and a
 """
 
 from treadle.runtime.access import RateLimit
+from treadle.runtime.budgets import Budget
 from treadle.runtime.config import UNSHARED as UNSHARED
 from treadle.runtime.config import Approver as Approver
 from treadle.runtime.config import Dispatcher
@@ -21,6 +22,7 @@ from treadle.runtime.turn.setup import past_request
 from treadle.runtime.turn.turn import Turn
 
 __all__ = [
+    "Budget",
     "Call",
     "Dispatcher",
     "Host",

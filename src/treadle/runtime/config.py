@@ -13,6 +13,7 @@ from treadle.errors import ConfigError, unknown_name
 from treadle.models import Model, ModelAdapter
 from treadle.models.strategies import get_strategy
 from treadle.runtime.access import RateLimit
+from treadle.runtime.budgets import Budget
 from treadle.runtime.hooks import Plugin, Policy
 from treadle.sessions import Store
 from treadle.tools.base import Target, Tool
@@ -56,6 +57,8 @@ class Config(Generic[Output, Deps]):
     """Text, prompt components, or a function of the run's `Context` that returns them."""
     tools: Sequence[Tool | Callable[..., Any] | AgentLike] = ()
     """Functions, `Tool`s and other agents."""
+    handoffs: Sequence[AgentLike] | Callable[[], Sequence[AgentLike]] = ()
+    """Agents that may take the conversation over. A function that lists them allows cycles."""
     plugins: Sequence[Plugin] = ()
     output: TypeForm[Output] = str  # type: ignore[assignment]
     """The type of `Result.output`."""
@@ -71,7 +74,12 @@ class Config(Generic[Output, Deps]):
     scopes: Sequence[str] | None = None
     """The most that any run may use. A principal's scopes narrow it further."""
     policies: Sequence[Policy] = ()
+    check_input: Sequence[Callable[..., Any] | AgentLike] = ()
+    """Each gets a message's text, and returns `None` or a replacement, or raises `Blocked`."""
+    check_output: Sequence[Callable[..., Any] | AgentLike] = ()
+    """The same for the typed output. A `ToolError` sends the model back."""
     rate_limits: Sequence[RateLimit] = ()
+    budgets: Sequence[Budget] = ()
     allowed_targets: Collection[Target] | None = None
     approver: Approver | None = None
     on_approval: Callable[[Pending], Maybe[object]] | None = None
@@ -99,8 +107,8 @@ class Config(Generic[Output, Deps]):
     dispatcher: Dispatcher | None = None
 
     def __post_init__(self) -> None:
-        for name in ("scopes", "allowed_targets", "tools", "plugins", "policies", "rate_limits"):
-            given = getattr(self, name)
+        for name in _LISTS:
+            given = () if name == "handoffs" and callable(self.handoffs) else getattr(self, name)
             if isinstance(given, str) or not isinstance(given, Collection | None):
                 raise ConfigError(f"`{name}` takes a list, not {given!r}.")
         for name in _PLAIN:
@@ -115,6 +123,10 @@ class Config(Generic[Output, Deps]):
             get_strategy(self.strategy or "")
 
 
+_LISTS = [
+    *("scopes", "allowed_targets", "tools", "handoffs", "plugins", "policies"),
+    *("check_input", "check_output", "rate_limits", "budgets"),
+]
 _PLAIN = [
     name
     for name, kind in Config.__annotations__.items()

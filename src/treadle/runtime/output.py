@@ -9,6 +9,7 @@ import msgspec
 from treadle.errors import ToolError
 from treadle.models.arguments import read_arguments
 from treadle.tools.shapes import Shape
+from treadle.types import PartialOutput
 
 _KEY = "value"
 _FENCE = re.compile(r"\A\s*```[\w-]*+|```\s*\Z")  # A model may leave out the closing one.
@@ -43,6 +44,21 @@ class TypedOutput:
             value = parsed
         is_bare = value is parsed and _is_json(text)
         return text if is_bare else msgspec.json.encode(value).decode()
+
+    def so_far(self, text: str) -> PartialOutput | None:
+        """What the start of an answer holds."""
+        from pydantic_core import from_json
+
+        try:
+            data = from_json(_FENCE.sub("", text), allow_partial="trailing-strings")
+        except ValueError:
+            return None
+        if self._wrapped and data == {}:
+            return None
+        try:
+            return PartialOutput(data := self._unwrapped(data), self._shape.convert(data))
+        except ToolError:
+            return PartialOutput(data)
 
     def _unwrapped(self, value: Any) -> Any:
         is_wrapper = self._wrapped and isinstance(value, dict) and value.keys() == {_KEY}

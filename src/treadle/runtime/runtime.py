@@ -1,6 +1,8 @@
 """What all the runs of one agent share."""
 
 from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +20,17 @@ from treadle.sessions import Store, open_store
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.tools import Tool
 from treadle.types import Principal, ToolSpec
-from treadle.types.settings import RunOptions
+from treadle.types.settings import Limits, RunOptions
+
+_TEAM_HOOKS = (
+    "policy",
+    "around_turn",
+    "around_request",
+    "around_call",
+    "on_stream",
+    "on_approval",
+    "on_audit",
+)
 
 
 class Delegate(Tool):
@@ -51,6 +63,11 @@ class Runtime:
         """Those that it was built with, which its scopes must grant. Later ones are just hidden."""
         self.offers: dict[object, tuple[ToolSpec, ...]] = {}
         """Equal offers are one object, which the models layer then encodes once."""
+        self.handoffs: list[Runtime] = []
+        self.lead: Runtime | None = None
+        """On a view of a team's member: the agent that the conversation was begun with."""
+        self.silenced: tuple[str, ...] = ()
+        """The kinds of hook that its team's members are not to use, as in a test."""
         self.closed = False
         self._models: dict[object, Model] = {}
         self._demanding: tuple[int, list[Tool]] = (-1, [])
@@ -69,12 +86,58 @@ class Runtime:
         """Where rate limits and `once_per` are counted, also for runs that have no session."""
         return self.store or MemoryStore()
 
-    def reachable_tools(self, seen: tuple["Runtime", ...] = ()) -> Iterator[Tool]:
-        """Its own tools, and those of its sub-agents."""
-        for tool in self.tools:
-            yield tool
-            if isinstance(tool, Delegate) and tool.runtime not in (self, *seen):
-                yield from tool.runtime.reachable_tools((self, *seen))
+    def reachable_tools(self, seen: set["Runtime"] | None = None) -> Iterator[Tool]:
+        """Its own tools, and those of its sub-agents and of the agents that it hands off to."""
+        seen = seen if seen is not None else set()
+        seen.add(self)
+        yield from self.tools
+        for other in (
+            *(it.runtime for it in self.tools if isinstance(it, Delegate)),
+            *self.handoffs,
+        ):
+            if other not in seen:
+                yield from other.reachable_tools(seen)
+
+    async def member(self, name: str) -> "Runtime":
+        """As `named`, once each agent that may list others with a function has done so."""
+        for runtime in self._team():
+            await runtime.start()
+        return self.named(name)
+
+    def named(self, name: str) -> "Runtime":
+        """The agent of this name that handoffs lead to, under this one's rules, or this one."""
+        found = next((it for it in self._team() if it.config.name == name), self)
+        return self if found is self else self._leading(found)
+
+    def _team(self) -> Iterator["Runtime"]:
+        for runtime in (team := [self]):
+            yield runtime
+            team += [other for other in runtime.handoffs if other not in team]
+
+    def _leading(self, member: "Runtime") -> "Runtime":
+        """A view of a member, with this agent's rights, limits and listeners beside its own."""
+        lead, own, view = self.config, member.config, copy(member)
+        hooks = {}
+        for kind in _TEAM_HOOKS:
+            theirs = () if kind in self.silenced else getattr(member.hooks, kind)
+            hooks[kind] = tuple(dict.fromkeys((*getattr(self.hooks, kind), *theirs)))
+        changes: dict[str, Any] = {
+            name: min(
+                (it for it in (getattr(lead, name), getattr(own, name)) if it is not None),
+                default=None,
+            )
+            for name in Limits.__struct_fields__
+        }
+        for name in ("check_input", "check_output", "budgets"):
+            changes[name] = list(dict.fromkeys((*getattr(lead, name), *getattr(own, name))))
+        if lead.deps is not None or lead.deps_for:
+            changes |= {"deps": lead.deps, "deps_for": lead.deps_for}
+        changes |= {"model": own.model or lead.model, "refresh_principal": lead.refresh_principal}
+        changes["output"] = own.output if member.output else lead.output
+        view.config, view.hooks = replace(own, **changes), replace(member.hooks, **hooks)
+        view.lead, view.store, view.counters = self, self.store, self.counters
+        view.output, view.offers = member.output or self.output, {}
+        return view
 
     def reachable_tool(self, name: str) -> Tool | None:
         return next((tool for tool in self.reachable_tools() if tool.name == name), None)
@@ -86,6 +149,7 @@ class Runtime:
             (config.allowed_targets is None or tool.target in config.allowed_targets)
             and (config.scopes is None or grants(tuple(config.scopes), tool))
             and (principal is None or grants(tuple(principal.scopes), tool))
+            and (self.lead is None or self.lead.permits(principal, tool))
         )
 
     async def start(self) -> None:
@@ -141,9 +205,11 @@ class Runtime:
         if self.instructions is None:
             return  # They may bring a model of their own.
         model = self.model(chosen)
-        if (options.limits.max_cost, self.config.max_cost) != (None, None) and not model.has_price:
+        capped = (options.limits.max_cost, self.config.max_cost) != (None, None)
+        if (capped or self.config.budgets) and not model.has_price:
             raise ConfigError(
-                f"max_cost cannot be kept, because {model.name!r} has no known price. "
+                f"{'max_cost' if capped else 'A budget'} cannot be kept, because {model.name!r} "
+                "has no known price. "
                 "Give it one: Model(..., pricing=Pricing(input=..., output=...))."
             )
 

@@ -4,6 +4,7 @@ from treadle.sessions.fold import fold
 from treadle.sessions.manage import (
     delete_idle_sessions,
     delete_session,
+    erase,
     export_session,
     fork_session,
     import_session,
@@ -20,6 +21,7 @@ __all__ = [
     "Store",
     "delete_idle_sessions",
     "delete_session",
+    "erase",
     "export_session",
     "fold",
     "fork_session",

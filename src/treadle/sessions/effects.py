@@ -1,5 +1,6 @@
 """What other sessions must know of a session's side effects, so as not to repeat them."""
 
+import os
 import re
 from collections.abc import AsyncIterator, Sequence
 from hashlib import sha256
@@ -15,16 +16,22 @@ from treadle.sessions.store import Store
 from treadle.types import events as log
 from treadle.types.data import AgentId, CallId, SessionId
 
-_RECORDS = SessionId("once-" + "0" * 64)
-"""The parent of every `EffectRecord`, which keeps them out of listings and pruning."""
+RECORDS = SessionId("once-" + "0" * 64)
+"""The parent of the small logs that are no conversation. It keeps them out of listings."""
+KEPT_AT = "kept at"
+"""Names an event in an owner's record, whose data is a path that `erase` removes."""
 
 
 def check_session_id(id: object) -> None:
     """Refuse an id that a program may not give to a conversation."""
     if not (isinstance(id, str) and 0 < len(id) <= 256 and id.isprintable()):
         raise ConfigError(f"A session's id is 1 to 256 printable characters, not {id!r:.300}.")
+    refuse_record_id(id)
+
+
+def refuse_record_id(id: str) -> None:
     if id.startswith("once-") and re.fullmatch("once-[0-9a-f]{64}", id):
-        raise ConfigError(f"The id {id!r} has the form that records of `once_per` have.")
+        raise ConfigError(f"The id {id!r} has the form that Treadle's own records have.")
 
 
 def child_session(call_id: CallId) -> SessionId:
@@ -73,6 +80,23 @@ async def guards_to_inherit(
     return found
 
 
+async def open_record(store: Store, *name: Any, owner: str | None = None) -> Log:
+    """A small log beside the sessions, for `PluginEvent`s. `erase` removes those of an `owner`."""
+    record = Log(store, SessionId(f"once-{EffectRecord.digest('record', (owner, *name))}"))
+    await record.refresh()
+    started = log.SessionStarted(AgentId(""), owner, RECORDS)
+    await record.append_if(lambda state: [] if state.started else [started])
+    return record
+
+
+async def note_kept(store: Store, owner: str, path: str | os.PathLike[str]) -> None:
+    """Log that a file or a folder holds only this owner's data, so that `erase` removes it."""
+    record = await open_record(store, KEPT_AT, path := os.path.abspath(path), owner=owner)
+    await record.append_if(
+        lambda state: [] if state.plugin_data else [log.PluginEvent(KEPT_AT, path)]
+    )
+
+
 class EffectRecord:
     """The calls that have had, or may have had, the effect that a tool's `once_per` names.
 
@@ -94,7 +118,7 @@ class EffectRecord:
         state = self._log.state
         if call_id in _calls(state):
             return True
-        first = [] if state.started else [log.SessionStarted(AgentId(""), parent=_RECORDS)]
+        first = [] if state.started else [log.SessionStarted(AgentId(""), parent=RECORDS)]
         events = [*first, log.PluginEvent("calls", [*_calls(state), call_id])]
         return await self._log.append(events, exclusive=True, durable=True)
 

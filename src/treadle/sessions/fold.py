@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from treadle.sessions.state import ApprovalState, CallState, Guard, SessionState, TurnState
+from treadle.sessions.state import ApprovalState, CallState, Guard, Kept, SessionState, TurnState
 from treadle.types import events as log
 from treadle.types.data import CallId
-from treadle.types.messages import Message, Text, ToolCall, ToolResult
+from treadle.types.messages import Content, Message, Text, ToolCall, ToolResult
+from treadle.types.reply import Reply
 from treadle.types.settings import Setup
 
 SETTLED = "settled"
@@ -40,9 +42,41 @@ def _session_started(state: SessionState, event: log.SessionStarted) -> None:
 def _input_queued(state: SessionState, event: log.InputQueued) -> None:
     state.queue[event.id] = state.inputs[event.id] = event
     state.scheduled.pop(event.id, None)
-    if (turn := state.turn) and turn.undecided:
-        turn.stop = turn.stop or "withdrawn"
+    if not ((turn := state.turn) and turn.undecided and not turn.stop):
+        return
+    undecided = [it for it in turn.approvals.values() if not (it.decision or it.answered_by)]
+    ways = {it.asked.request.on_message for it in undecided}
+    if ways == {"answer"} and event.message and event.principal in (None, turn.input.principal):
+        for each in undecided:
+            each.answered_by = event.id
+    elif ways == {"keep"} or not event.request:  # A decision withdraws nobody else's request.
+        for each in undecided:
+            if each.asked.request.on_message == "keep" and each.asked.binding:
+                call = turn.open[each.asked.call_id]
+                state.kept[each.asked.request.id] = Kept(each, call, turn.input)
+        turn.stop = "withdrawn"
         _dismiss(state, turn.input.id, event.principal.id if event.principal else "program")
+
+
+def _seeded(state: SessionState, event: log.Seeded) -> None:
+    """Each message stands in the transcript as the events that would have made it."""
+    for number, message in enumerate(event.messages):
+        id = f"{event.id}-{number}"
+        if message.role == "user":
+            _add(state, message, log.InputQueued(message, id=id, at=event.at, seq=event.seq))
+        elif message.role == "assistant":
+            _add(
+                state, message, log.Replied(Reply(message.parts), id=id, at=event.at, seq=event.seq)
+            )
+        else:
+            ends = [
+                log.CallFinished(
+                    CallId(f"{id}-{place}"), part.name, "ok", part.content, at=event.at
+                )
+                for place, part in enumerate(message.parts)
+                if type(part) is ToolResult
+            ]
+            _add(state, message, tuple(ends))
 
 
 def _input_scheduled(state: SessionState, event: log.InputScheduled) -> None:
@@ -80,7 +114,9 @@ def _input_resent(state: SessionState, event: log.InputResent) -> None:
 def _cancel_asked(state: SessionState, event: log.CancelAsked) -> None:
     turn = state.turn
     done_for = turn and turn.paused and turn.stop == "withdrawn"
-    if event.input_id and state.scheduled.pop(event.input_id, None):
+    if event.input_id and (
+        state.scheduled.pop(event.input_id, None) or state.kept.pop(event.input_id, None)
+    ):
         input_id = event.input_id
     elif turn and not done_for and event.input_id in (None, turn.input.id):
         turn.stop, input_id = "cancelled", turn.input.id
@@ -99,10 +135,17 @@ def _dismiss(state: SessionState, input_id: str, by: str) -> None:
 
 
 def _approval_decided(state: SessionState, event: log.ApprovalDecided) -> None:
-    if state.turn and (request := state.turn.approvals.get(event.request_id)):
-        request.decision = request.decision or event
-        if request.decision.approved and request.asked.request.kind == "approval":
-            state.approved.add(request.asked.call_id)
+    turn, kept = state.turn, state.kept.get(event.request_id)
+    request = kept.approval if kept else turn.approvals.get(event.request_id) if turn else None
+    if not request or request.decision:
+        return
+    request.decision = event
+    if event.approved and request.asked.request.kind == "approval":
+        state.approved.add(request.asked.call_id)
+    call = kept.call if kept else turn.open.get(request.asked.call_id) if turn else None
+    if call and event.arguments and request.asked.binding:
+        call.requested = call.requested or call.call
+        call.call = replace(call.call, arguments=(call.call.arguments or {}) | event.arguments)
 
 
 def _call_resolved(state: SessionState, event: log.CallResolved) -> None:
@@ -127,7 +170,7 @@ def _replace_result(turn: TurnState, event: log.CallResolved) -> None:
             )
             if call := next((it for it in turn.keyed.values() if it.id == new.call_id), None):
                 call.finished = new
-            elif turn.input.call:
+            elif turn.input.call and not turn.replies:
                 turn.text = new.text
 
 
@@ -146,7 +189,7 @@ def _turn_started(state: SessionState, event: log.TurnStarted) -> None:
     if state.turns:
         state.turns[-1].resent = False
     queued = state.queue[event.input_id]
-    state.turn = TurnState(queued, event.seq, queued.agent)
+    state.turn = TurnState(queued, event.seq, state.holders.get(queued.agent, queued.agent))
     state.turns.append(state.turn)
     if event.input_id in state.cancelled:
         state.turn.stop = "cancelled"
@@ -155,12 +198,12 @@ def _turn_started(state: SessionState, event: log.TurnStarted) -> None:
 def _turn_resumed(state: SessionState, event: log.TurnResumed) -> None:
     turn = state.turn = state.turns[-1]
     if turn.ended:
-        turn.ended, turn.reminders = None, {}
+        turn.ended, turn.reminders, turn.handoffs = None, {}, 0
         turn.steps, turn.tokens, turn.counted_from = 0, 0, event.seq
         dismissed = turn.input.id in state.dismissed
         turn.stop = (turn.stop or "cancelled") if dismissed else None
         unfinished = turn.results and turn.results[-1].outcome in ("not_run", "interrupted")
-        if turn.input.call and unfinished and not dismissed:
+        if turn.input.call and not turn.input.request and unfinished and not dismissed:
             turn.results, turn.answered = [], False
             _take_call(turn, turn.input.call, event)
     turn.paused, turn.resent = (), False
@@ -216,14 +259,44 @@ def _kind(logged: log.GuardKind | None, repeatable: bool) -> log.GuardKind:
 def _input_taken(state: SessionState, turn: TurnState, event: log.InputTaken) -> None:
     queued = state.queue.pop(event.input_id)
     state.turn_of[queued.id] = turn
-    turn.answered = False
-    if queued.message:
-        message = queued.message
-        if queued.scheduled:
-            message = Message("user", (Text(_SCHEDULED), *message.parts))
-        _add(state, message, queued)
+    turn.answered, turn.final = False, None
+    if event.unchecked:
+        turn.unchecked[queued.id] = queued
+    elif queued.message:
+        _add_input(state, queued)
+    elif kept := state.kept.pop(queued.request or "", None):
+        call = CallState(
+            kept.call.id, kept.call.call, (kept.approval,), requested=kept.call.requested
+        )
+        turn.calls, turn.open[call.id] = {call.id: call}, call
+        turn.approvals[kept.approval.asked.request.id] = kept.approval
+        turn.agent = kept.approval.asked.request.agent
     elif queued.call:
         _take_call(turn, queued.call, event)
+
+
+def _input_checked(state: SessionState, turn: TurnState, event: log.InputChecked) -> None:
+    queued = turn.unchecked.pop(event.input_id)
+    queued = replace(queued, message=event.message or queued.message)
+    assert queued.message
+    questions = [it for it in turn.approvals.values() if it.answered_by == queued.id]
+    answer = tuple(part for part in queued.message.parts if isinstance(part, Content))
+    for each in questions:
+        each.decision = log.ApprovalDecided(each.asked.request.id, True, "the user", "", answer)
+    if not questions:
+        _add_input(state, queued)
+
+
+def _add_input(state: SessionState, queued: log.InputQueued) -> None:
+    message = queued.message
+    assert message
+    if queued.scheduled:
+        message = Message("user", (Text(_SCHEDULED), *message.parts))
+    _add(state, message, queued)
+
+
+def _handed_off(state: SessionState, turn: TurnState, event: log.HandedOff) -> None:
+    turn.next_agent = event.agent
 
 
 def _take_call(turn: TurnState, call: ToolCall, event: log.Event) -> None:
@@ -260,7 +333,7 @@ def _interrupted(state: SessionState, turn: TurnState, event: log.Interrupted) -
 def _reminded(state: SessionState, turn: TurnState, event: log.Reminded) -> None:
     _add(state, Message("user", event.text), event)
     turn.reminders[event.source] = turn.reminders.get(event.source, 0) + 1
-    turn.answered = False
+    turn.answered, turn.final = False, None
     if event.source == SETTLED:
         del state.settled[0]
 
@@ -312,7 +385,7 @@ def _call_finished(state: SessionState, turn: TurnState, event: log.CallFinished
                 del state.guards[id]  # The model can now see such an effect for itself.
     if call.asked:
         pass
-    elif turn.input.message:
+    elif turn.input.message or turn.replies:
         _add_results(state, turn)
     else:
         turn.text, turn.answered, turn.calls = event.text, True, {}
@@ -338,7 +411,10 @@ def _add_results(state: SessionState, turn: TurnState) -> None:
         ends.append(end := call.finished)
         results.append(ToolResult(call.call.id, call.call.name, end.content, end.is_error))
     _add(state, Message("tool", tuple(results)), tuple(ends))
-    turn.calls = {}
+    turn.calls, turn.final = {}, next((end for end in ends if end.value), None)
+    if turn.next_agent:
+        turn.agent = state.holders[turn.input.agent] = turn.next_agent
+        turn.next_agent, turn.handoffs = None, turn.handoffs + 1
 
 
 def _add(
@@ -366,6 +442,7 @@ _SESSION_CHANGES: dict[type[log.Event], Callable[[SessionState, Any], None]] = {
     log.InputQueued: _input_queued,
     log.InputResent: _input_resent,
     log.InputScheduled: _input_scheduled,
+    log.Seeded: _seeded,
     log.Signalled: _signalled,
     log.SignalTaken: _signal_taken,
     log.DueNoted: lambda state, event: None,
@@ -383,6 +460,8 @@ _SESSION_CHANGES: dict[type[log.Event], Callable[[SessionState, Any], None]] = {
 }
 _TURN_CHANGES: dict[type[log.Event], Callable[[SessionState, TurnState, Any], None]] = {
     log.InputTaken: _input_taken,
+    log.InputChecked: _input_checked,
+    log.HandedOff: _handed_off,
     log.Replied: _replied,
     log.Interrupted: _interrupted,
     log.Reminded: _reminded,

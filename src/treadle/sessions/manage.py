@@ -1,14 +1,19 @@
 """Whole sessions: fork, export, import, delete, and what waits for a person in them."""
 
+import os
+import shutil
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager
-from typing import NamedTuple
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec.structs import replace
 
+from treadle.concurrency.threads import in_thread
 from treadle.errors import ConfigError, SessionBusy, StoreError, logger
 from treadle.sessions import effects
 from treadle.sessions.fold import fold
@@ -18,6 +23,7 @@ from treadle.types import events as log
 from treadle.types.data import CallId, SessionId, new_id
 from treadle.types.messages import Text
 
+Claims = dict[str, Any] | None
 _NOT_FORKED = (log.InputResent, log.InputScheduled, log.DueNoted)
 
 
@@ -28,8 +34,13 @@ class _Open(NamedTuple):
     pending: list[log.Pending]
     unknown: list[log.CallStarted]
     unfinished: bool
+    claims: dict[str, Any]
+    """Those of the principal of its last turn."""
     ongoing: bool
     """A workflow is under way in it, or a message is scheduled."""
+
+    def has(self, claims: Claims) -> bool:
+        return not claims or claims.items() <= self.claims.items()
 
 
 _open: WeakKeyDictionary[Store, dict[SessionId, _Open]] = WeakKeyDictionary()
@@ -65,6 +76,7 @@ def _forked(original: SessionId, events: Sequence[log.Event]) -> list[log.Event]
             outcome: log.Outcome = "unknown" if call.started else "not_run"
             copy.append(log.CallFinished(call.id, call.call.name, outcome, (text,)))
         copy.append(log.TurnEnded("cancelled"))
+    copy += [log.CancelAsked(id, "the fork") for id in state.kept]
     return copy
 
 
@@ -94,7 +106,8 @@ async def import_session(store: Store, data: bytes, *, id: str | None = None) ->
         logs = dict(_logs_in(export))
     except (ValueError, LookupError, AssertionError, RecursionError) as error:
         raise StoreError(f"This is not a whole exported session: {error!r}") from error
-    for events in logs.values():
+    for session, events in logs.items():
+        effects.refuse_record_id(session)
         await _record_effects(store, events)
     if id and id != export.session:
         effects.check_session_id(id)
@@ -140,6 +153,39 @@ async def delete_session(store: Store, session: str) -> None:
         await _delete(store, SessionId(session))
 
 
+async def erase(store: Store, owner: str) -> list[SessionId]:
+    """Remove all that is kept of one principal, and return the sessions that they had.
+
+    That is those sessions with their sub-agents', and whatever plugins keep for that owner.
+    If a turn of theirs is running, it raises `SessionBusy`. Cancel that, and erase again.
+    """
+    if not (isinstance(owner, str) and owner):
+        raise ConfigError(f"`owner` is a principal's id, not {owner!r:.80}.")
+    sessions = [info.id for info in await store.sessions(owner=owner)]
+    for session in sessions:
+        await delete_session(store, session)
+    for record in await store.sessions(owner=owner, parent=effects.RECORDS):
+        for event in await store.read(record.id):
+            if type(event) is log.PluginEvent and event.name == effects.KEPT_AT:
+                await in_thread(partial(remove_tree, Path(event.data)))
+        await delete_session(store, record.id)
+    return sessions
+
+
+def remove_tree(folder: Path) -> None:
+    """Remove a file, or a folder that may hold read-only ones, as Go's cache is."""
+    if not folder.is_dir() or folder.is_symlink():
+        return folder.unlink(missing_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    for parent, folders, _ in os.walk(folder):
+        for path in (os.path.join(parent, name) for name in folders):
+            with suppress(OSError):
+                if not os.path.islink(path):
+                    os.chmod(path, 0o700)
+    if folder.exists():
+        shutil.rmtree(folder)
+
+
 async def delete_idle_sessions(store: Store, seconds: float) -> list[SessionId]:
     """Remove sessions with no event for this long.
 
@@ -180,27 +226,29 @@ async def _delete(store: Store, session: SessionId, head: int | None = None) -> 
 
 
 async def pending_requests(
-    store: Store, *, owner: str | None = None, agent: str | None = None
+    store: Store, *, owner: str | None = None, agent: str | None = None, claims: Claims = None
 ) -> list[log.Pending]:
-    """The open requests of all sessions, oldest first."""
+    """The open requests of all sessions, or of principals who have these `claims`, oldest first."""
     found: list[log.Pending] = []
     for info in await store.sessions(owner=owner, waiting=True):
         if agent in (None, info.agent):
             async with _costing_only(store, info.id):
-                found += (await _open_in(store, info)).pending
+                if (known := await _open_in(store, info)).has(claims):
+                    found += known.pending
     now = time.time()
     return sorted((it for it in found if it.expires_at > now), key=lambda it: it.asked_at)
 
 
 async def unsettled_calls(
-    store: Store, *, owner: str | None = None, agent: str | None = None
+    store: Store, *, owner: str | None = None, agent: str | None = None, claims: Claims = None
 ) -> list[tuple[SessionInfo, log.CallStarted]]:
     """The calls of all sessions that may have had their effect, oldest first."""
     found = []
     for info in await store.sessions(owner=owner):
         if agent in (None, info.agent):
             async with _costing_only(store, info.id):
-                found += [(info, started) for started in await _unsettled_in(store, info)]
+                if (await _open_in(store, info)).has(claims):
+                    found += [(info, started) for started in await _unsettled_in(store, info)]
     return sorted(found, key=lambda it: it[1].at)
 
 
@@ -229,8 +277,10 @@ async def _open_in(store: Store, info: SessionInfo) -> _Open:
     if not (known := cache.get(info.id)) or known.info != info:
         state = await Log(store, info.id).refresh()
         unknown, unfinished = list(state.unknown.values()), bool(effects.unfinished(state))
-        ongoing = bool(state.scheduled or (state.turn and (state.turn.keyed or state.turn.waits)))
-        known = cache[info.id] = _Open(info, state.pending, unknown, unfinished, ongoing)
+        principal = state.turns[-1].input.principal if state.turns else None
+        claims = principal.claims if principal else {}
+        ongoing = bool(state.timed or (state.turn and (state.turn.keyed or state.turn.waits)))
+        known = cache[info.id] = _Open(info, state.pending, unknown, unfinished, claims, ongoing)
     return known
 
 

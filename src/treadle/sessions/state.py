@@ -4,6 +4,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from treadle.types import events as log
 from treadle.types.data import CallId
 from treadle.types.messages import Message, Part, ToolCall
@@ -14,6 +16,8 @@ from treadle.types.settings import Setup
 class ApprovalState:
     asked: log.ApprovalAsked
     decision: log.ApprovalDecided | None = None
+    answered_by: str | None = None
+    """The input that is its answer."""
 
     @property
     def expired(self) -> bool:
@@ -21,7 +25,7 @@ class ApprovalState:
 
     @property
     def open(self) -> bool:
-        return self.decision is None and not self.expired
+        return self.decision is None and not (self.answered_by or self.expired)
 
 
 @dataclass(slots=True)
@@ -36,6 +40,30 @@ class CallState:
     finished: log.CallFinished | None = None
     asked: log.CallAsked | None = None
     """Set if code asked for it, and not the model or the turn's input."""
+    requested: ToolCall | None = None
+    """The call as it was, if an approver has changed its arguments."""
+
+
+@dataclass(slots=True)
+class Kept:
+    """A request for approval that has outlasted its turn."""
+
+    approval: ApprovalState
+    call: CallState
+    input: log.InputQueued
+
+    def as_input(self) -> log.InputQueued:
+        """The input of the turn that sees to it, once it has been decided or has expired."""
+        id, was = self.approval.asked.request.id, self.input
+        return log.InputQueued(
+            call=self.call.call,
+            principal=was.principal,
+            options=replace(was.options, force_tool=None),
+            agent=was.agent,
+            deps=was.deps,
+            request=id,
+            id=f"after {id}",
+        )
 
 
 @dataclass(slots=True)
@@ -81,6 +109,12 @@ class TurnState:
     """Those of the last reply, until all have finished."""
     keyed: dict[str, CallState] = field(default_factory=dict)
     """Those that code has asked for, by their key."""
+    unchecked: dict[str, log.InputQueued] = field(default_factory=dict)
+    """Inputs that it has taken, and that are not in history until they have been checked."""
+    final: log.CallFinished | None = None
+    """The result that ends it, unless the model is told something more."""
+    next_agent: str | None = None
+    handoffs: int = 0
     restarted: log.Restarted | None = None
     open: dict[CallId, CallState] = field(default_factory=dict)
     """All that have not finished, whoever asked for them."""
@@ -109,7 +143,7 @@ class TurnState:
     @property
     def undecided(self) -> bool:
         """It has a request that a new message would withdraw."""
-        return any(not request.decision for request in self.approvals.values())
+        return any(not (it.decision or it.answered_by) for it in self.approvals.values())
 
     @property
     def blocked(self) -> bool:
@@ -138,6 +172,9 @@ class SessionState:
     """Something in the log has been clipped or compacted out of the model's sight."""
     revealed: frozenset[str] = frozenset()
     queue: dict[str, log.InputQueued] = field(default_factory=dict)
+    kept: dict[str, Kept] = field(default_factory=dict)
+    holders: dict[str, str] = field(default_factory=dict)
+    """For an agent that has handed the conversation off, the one that has it now."""
     scheduled: dict[str, log.InputScheduled] = field(default_factory=dict)
     signals: dict[str, log.Signalled] = field(default_factory=dict)
     """By id, in order."""
@@ -168,7 +205,8 @@ class SessionState:
 
     @property
     def pending(self) -> list[log.Pending]:
-        return self.turn.pending if self.turn else []
+        kept = [it.approval.asked.request for it in self.kept.values() if it.approval.open]
+        return [*kept, *self.turn.pending] if self.turn else kept
 
     @property
     def unknown(self) -> dict[CallId, log.CallStarted]:
@@ -183,10 +221,6 @@ class SessionState:
     def next_input(self) -> log.InputQueued:
         """The input that a writer sees to next, where the session is not `idle`."""
         return self.turns[-1].input if self.turn or self.resent else next(iter(self.queue.values()))
-
-    @property
-    def next_agent(self) -> str:
-        return self.turns[-1].agent if self.turn or self.resent else self.next_input.agent
 
     @property
     def idle(self) -> bool:
@@ -204,7 +238,16 @@ class SessionState:
 
     @property
     def next_scheduled(self) -> float | None:
-        return min([it.due for it in self.scheduled.values()]) if self.scheduled else None
+        return min(it.due for it in self.timed) if self.scheduled or self.kept else None
+
+    @property
+    def timed(self) -> list[log.InputScheduled]:
+        """The inputs that a time brings: scheduled ones, and those of expiring kept requests."""
+        expiries = [
+            log.InputScheduled(it.as_input(), it.approval.asked.request.expires_at)
+            for it in self.kept.values()
+        ]
+        return [*self.scheduled.values(), *expiries]
 
     @property
     def asked_for(self) -> bool:

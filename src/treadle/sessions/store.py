@@ -132,7 +132,7 @@ class SessionInfo(Data, frozen=True, kw_only=True):
             elif type(event) is log.ApprovalAsked and event.request.asks_someone:
                 info = replace(info, waiting=True)
             elif isinstance(event, log.TurnEnded | log.TurnPaused):
-                info = replace(info, waiting=type(event) is log.TurnPaused and event.asks_someone)
+                info = replace(info, waiting=event.asks_someone)
         if not events:
             return info
         due = due_after(self.due, events)

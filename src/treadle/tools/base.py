@@ -15,6 +15,7 @@ from treadle.tools.context import Context
 from treadle.tools.descriptions import describe
 from treadle.tools.plain import exact
 from treadle.tools.redaction import check_declared, is_write_only, redacted
+from treadle.tools.results import ToolReturn
 from treadle.tools.shapes import Parameters
 from treadle.tools.signature import Signature, is_context, parameters_of, signature_of
 from treadle.types.events import Pending
@@ -50,6 +51,8 @@ class Facts(TypedDict, total=False):
     approval: bool | Callable[..., Any]
     reconcile: Callable[..., Any] | None
     once_per: Sequence[str] | Callable[..., Any] | None
+    on_message: Literal["withdraw", "keep", "answer"]
+    ends_turn: bool
     timeout: float | None
     redact: Sequence[str]
     redact_result: Sequence[str]
@@ -129,6 +132,10 @@ class Tool:
 
     A second call with that name needs approval, in any session of the store.
     """
+    on_message: Literal["withdraw", "keep", "answer"] = "withdraw"
+    """What a new message does to its open request. With `keep`, the conversation goes on."""
+    ends_turn: bool = False
+    """What it returns is the turn's output, and the model is not asked again."""
     timeout: float | None = None
     """Seconds. `None` is the agent's `tool_timeout`, and `math.inf` is no limit."""
     _redact: Sequence[str] = ()
@@ -209,6 +216,14 @@ class Tool:
         """A JSON Schema of the result, where it is known."""
         known = hasattr(self, "run") and not self.redact_result
         return self._signature.output_schema if known else None
+
+    @property
+    def result_type(self) -> Any:
+        """What it says that it returns, or `Any`."""
+        typed = self.parameters is None and hasattr(self, "run") and not self.redact_result
+        return (
+            Any if not typed or self._signature.returns is ToolReturn else self._signature.returns
+        )
 
     def validate(self, arguments: Arguments) -> Arguments:
         """Typed arguments, with defaults filled in. A `ToolError` says what to correct."""
@@ -324,7 +339,7 @@ class Tool:
                 given = getattr(self, fact)
                 raise ConfigError(f"Tool {self.name!r}: {fact} must be {wanted}, not {given!r}.")
 
-        for fact in ("read_only", "idempotent", "granted", "deferred"):
+        for fact in ("read_only", "idempotent", "granted", "deferred", "ends_turn"):
             expect(fact, isinstance(getattr(self, fact), bool), "True or False")
         for fact in ("reconcile", "remember"):
             expect(fact, (value := getattr(self, fact)) is None or callable(value), "a function")
@@ -336,6 +351,8 @@ class Tool:
             names = isinstance(once, list | tuple) and bool(once)
             expect("once_per", names or callable(once), "a list of its parameters, or a function")
             expect("read_only", not self.read_only, "False with once_per")
+        ways = ("withdraw", "keep", "answer")
+        expect("on_message", self.on_message in ways, f"one of {ways}")
         expect("target", self.target in get_args(Target), f"one of {get_args(Target)}")
 
 

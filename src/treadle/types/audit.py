@@ -18,10 +18,12 @@ class AuditRecord(Data, frozen=True, kw_only=True):
     tool: str
     arguments: dict[str, Any] | None
     """Redacted. `None` if they were unreadable."""
-    outcome: Outcome | Literal["waiting", "started"]
+    outcome: Outcome | Literal["started"]
     reason: str
     """Why the outcome is not `ok`."""
     approver: str | None
     duration: float
     settled_by: str | None = None
     """Who withdrew the call, or said what came of it."""
+    requested: dict[str, Any] | None = None
+    """The arguments before an approver changed them, redacted."""

@@ -21,6 +21,7 @@ Outcome = Literal[
     "rejected",
     "expired",
     "not_run",  # Withdrawn or cancelled before it started.
+    "waiting",  # Its request has been kept open, and a later turn runs it.
     "interrupted",  # Started and never finished, and harmless to repeat.
     "unknown",  # Started, and did not say how it ended: it may have had its effect.
 ]
@@ -62,6 +63,9 @@ class Pending:
     agent: str = ""
     replaces: dict[str, Any] | None = None
     """For a workflow's changed step: the `call_id`, `tool` and `arguments` of the logged one."""
+
+    on_message: Literal["withdraw", "keep", "answer"] = "withdraw"
+    """What a new message does to it."""
 
     @property
     def asks_someone(self) -> bool:
@@ -113,6 +117,8 @@ class InputQueued(Event, frozen=True):
     """Its run chose a model, which is not logged either."""
     scheduled: bool = False
     """The program set it for this time, so no user has just said it."""
+    request: str | None = None
+    """The request, kept open past its turn, whose `call` this is."""
 
 
 class InputScheduled(Event, frozen=True):
@@ -120,6 +126,12 @@ class InputScheduled(Event, frozen=True):
 
     input: InputQueued
     due: float
+
+
+class Seeded(Event, frozen=True):
+    """Past history, from elsewhere."""
+
+    messages: tuple[Message, ...]
 
 
 class Signalled(Event, frozen=True):
@@ -159,6 +171,8 @@ class ApprovalDecided(Event, frozen=True):
     """For a request of kind `answer` or `question`."""
     keep: bool = False
     """A workflow's changed step is not run, and gets the result of the one that it replaces."""
+    arguments: dict[str, Any] | None = None
+    """Those that the approver has changed."""
 
 
 class CallResolved(Event, frozen=True):
@@ -190,9 +204,22 @@ class TurnStarted(Event, frozen=True):
 
 
 class InputTaken(Event, frozen=True):
-    """A queued input enters history."""
+    """A queued input enters history or, if `unchecked`, does so with its `InputChecked`."""
 
     input_id: str
+    unchecked: bool = False
+
+
+class InputChecked(Event, frozen=True):
+    input_id: str
+    message: Message | None = None
+    """What a check has put in its place."""
+
+
+class HandedOff(Event, frozen=True):
+    """Another agent takes the conversation over, once the calls of this reply have finished."""
+
+    agent: str
 
 
 class SettingsChanged(Event, frozen=True):
@@ -213,6 +240,8 @@ class Replied(Event, frozen=True):
     """The next reply goes on with this one."""
     forced_tool: str | None = None
     duration: float = 0.0
+    private: bool = False
+    """The agent checks its output, and has not checked this reply's reasoning. Do not show it."""
 
 
 class Interrupted(Event, frozen=True):
@@ -290,7 +319,7 @@ class CallFinished(Event, frozen=True):
     guard: GuardKind | None = None
     """Which later calls may repeat it, if its outcome is `unknown` or `interrupted`."""
     value: tuple[str, str] | None = None
-    """For a workflow's step: the class of what it returned, and that value's exact JSON."""
+    """The class of what it returned, and its exact JSON. A reply's call with one ends the turn."""
 
     @property
     def text(self) -> str:
@@ -298,7 +327,7 @@ class CallFinished(Event, frozen=True):
 
     @property
     def is_error(self) -> bool:
-        return self.outcome != "ok"
+        return self.outcome not in ("ok", "waiting")
 
 
 class UnknownInherited(Event, frozen=True):
@@ -361,6 +390,8 @@ class TurnEnded(Event, frozen=True):
     error: str = ""
     value: tuple[str, str] | None = None
     """The turn's output, as in `CallFinished`, where that is not its last reply."""
+    asks_someone: bool = False
+    """A request is kept open past it."""
     due: float | None = None
     """As in `DueNoted`, like `seen`."""
     seen: int = 0
@@ -371,6 +402,9 @@ LogEvent = (
     | InputQueued
     | InputResent
     | InputScheduled
+    | Seeded
+    | InputChecked
+    | HandedOff
     | Signalled
     | DueNoted
     | SignalTaken

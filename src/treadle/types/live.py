@@ -1,7 +1,7 @@
 """Events that are shown as they happen and never stored."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 from treadle.types.data import CallId, Data, SessionId
 from treadle.types.events import Event
@@ -55,6 +55,15 @@ class OutputDelta(LiveEvent, frozen=True):
 
     call_id: CallId
     text: str
+
+
+class PartialOutput(LiveEvent, frozen=True, gc=True):
+    """The typed output so far. Only a run's own stream has these."""
+
+    data: Any
+    """As plain JSON, whose last value may be cut short."""
+    output: Any = None
+    """As the agent's type, once `data` fits that."""
 
 
 class ChildEvent(LiveEvent, frozen=True):

@@ -38,6 +38,8 @@ class Result(Data, Generic[Output], frozen=True, kw_only=True, gc=True):
     output: Output
     """The typed answer, or `text` if the agent has no type. `None` until it has completed."""
     session: SessionId
+    agent: str = ""
+    """The agent that has the conversation, which a handoff changes."""
     pending: tuple[Pending, ...] = ()
     """The requests that someone must decide or answer."""
     waiting_for: tuple[Pending, ...] = ()

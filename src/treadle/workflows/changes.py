@@ -178,7 +178,7 @@ class Changes:
     async def _is_kept_for_all(self, old: CallState, change: str) -> bool:
         """`Workflow.keep_all` records when it was called. That covers what was logged by then."""
         assert old.started
-        store = self._replay.turn.lineage[-1].runtime.counters
+        store = self._replay.turn.shared_store
         times = await EffectRecord(store, change).calls()
         return bool(old.finished) and any(old.started.at <= float(at) for at in times)
 

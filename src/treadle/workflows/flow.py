@@ -18,11 +18,10 @@ from treadle.agent.sub_agent import SubAgent
 from treadle.errors import ConfigError, ToolError, unknown_name
 from treadle.runtime.calls.approvals import read_reply
 from treadle.runtime.config import Deps
-from treadle.tools import Tool, ToolReturn
+from treadle.tools import Tool
 from treadle.tools.function import as_tool
 from treadle.tools.lossless import loader, lossless
 from treadle.tools.shapes import Shape
-from treadle.tools.signature import signature_of
 from treadle.types import CallFinished, Message, Principal, Result, SessionId
 from treadle.workflows.changes import Changes
 from treadle.workflows.replay import Replay, Step
@@ -88,7 +87,7 @@ class Flow(Generic[Deps]):
             if len(names) < len(args) or kwargs.keys() & names:
                 raise ConfigError(f"{found.name} has been given too many arguments, or one twice.")
             kwargs = dict(zip(names, args, strict=True)) | kwargs
-        kind = _result_type(found)
+        kind = found.result_type
         load = _loader_of(kind)  # A type that the log cannot give back shows before the effect.
         end = await self._call(found, lossless(kwargs), kind)
         try:
@@ -218,13 +217,6 @@ class _AgentStep(SubAgent):
             return await self.session(turn, end.call_id).result()
         output, text = self.sessions.driver.output(self.runtime, end.text, None)
         return Result(status="completed", text=text, output=output, session=turn.session)
-
-
-def _result_type(tool: Tool) -> Any:
-    if tool.parameters is not None or tool.redact_result or not hasattr(tool, "run"):
-        return Any
-    kind = signature_of(tool.run).returns
-    return Any if kind is ToolReturn else kind
 
 
 def _schema(kind: Any) -> dict[str, Any] | None:

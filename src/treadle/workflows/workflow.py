@@ -69,6 +69,8 @@ class Workflow(Agent[Output, Deps]):
     def __init__(self, function: Callable[..., Awaitable[Output]], /, **arguments: Any) -> None:
         driver = _FunctionDriver(function)
         vars(self)["_driver"] = driver
+        for name in arguments.keys() & {"handoffs", "check_input", "check_output", "output"}:
+            raise ConfigError(f"A workflow takes no `{name}`. Its function decides that.")
         summary = signature_of(function).description
         arguments.setdefault("name", getattr(function, "__name__", "workflow"))
         arguments.setdefault("description", summary)
@@ -181,7 +183,9 @@ class _FunctionDriver(Driver):
             raise ConfigError(f"This is not an input for the workflow. {error}") from None
         return Message("user", plain if self.input_type is str else _json(plain))
 
-    def output(self, runtime: Runtime, text: str, value: tuple[str, str] | None) -> tuple[Any, str]:
+    def output(
+        self, runtime: Runtime, text: str, value: tuple[str, str] | None, ended_by: str = ""
+    ) -> tuple[Any, str]:
         if value:
             return self._load_output(*value), text
         shape = Shape(self.output_type, for_result=True)  # A person has resolved it.

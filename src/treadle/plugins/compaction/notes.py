@@ -72,7 +72,10 @@ def _is_effect(turn: Turn, finished: CallFinished) -> bool:
 def effects_at(turn: Turn, places: Iterable[int]) -> Iterator[Effect]:
     transcript = turn.state.transcript
     for place in places:
-        if isinstance(entry := transcript[place], Reminded) and entry.source == "settled":
+        if isinstance(entry := transcript[place], Reminded) and entry.source in (
+            "settled",
+            "decided",
+        ):
             yield Effect(place, entry.id, True, one_line(entry.text, 300), "")
         for call, finished in _calls(transcript, place):
             if _is_effect(turn, finished):

@@ -7,6 +7,8 @@ from treadle.models.failures import failure as api_error
 from treadle.plugins.kit.http import http_request
 from treadle.plugins.kit.private import PRIVATE, Private, importable_in
 from treadle.plugins.kit.processes import supervised
+from treadle.sessions.effects import note_kept, open_record
+from treadle.sessions.manage import remove_tree
 from treadle.tools.base import Parked
 from treadle.tools.calling import call_maybe_async
 from treadle.tools.redaction import redacted
@@ -29,7 +31,10 @@ __all__ = [
     "http_request",
     "importable_in",
     "needs_extra",
+    "note_kept",
+    "open_record",
     "redacted",
+    "remove_tree",
     "reserve",
     "reserved",
     "storable",

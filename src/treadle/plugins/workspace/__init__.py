@@ -1,5 +1,6 @@
 """What `Shell` and `Files` share: the folder, whose it is, and the gate that guards it."""
 
+from treadle.plugins.kit import remove_tree
 from treadle.plugins.workspace.entries import (
     HEAD_BYTES,
     Entry,
@@ -10,7 +11,7 @@ from treadle.plugins.workspace.entries import (
 from treadle.plugins.workspace.executor import Command, Executor
 from treadle.plugins.workspace.gate import Gate
 from treadle.plugins.workspace.mirror import Mirror, size_of
-from treadle.plugins.workspace.own import OwnFolder, remove_tree
+from treadle.plugins.workspace.own import OwnFolder
 from treadle.plugins.workspace.workspace import Workspace, as_workspace
 
 __all__ = [

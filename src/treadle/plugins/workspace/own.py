@@ -6,12 +6,11 @@ import secrets
 import shutil
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
 
 from treadle.errors import ToolError
-from treadle.plugins.kit import call_maybe_async
+from treadle.plugins.kit import call_maybe_async, remove_tree
 from treadle.plugins.workspace.entries import Entry, reach
 from treadle.plugins.workspace.gate import Gate
 from treadle.plugins.workspace.mirror import Mirror
@@ -78,18 +77,6 @@ class OwnFolder:
                 new = _read(trees[1], place) if place in after else None
                 if old != new:
                     yield place, old, new
-
-
-def remove_tree(folder: Path) -> None:
-    """Commands leave folders that are read-only, as Go's cache is."""
-    shutil.rmtree(folder, ignore_errors=True)
-    for parent, folders, _ in os.walk(folder):
-        for path in (os.path.join(parent, name) for name in folders):
-            with suppress(OSError):
-                if not os.path.islink(path):
-                    os.chmod(path, 0o700)
-    if folder.exists():
-        shutil.rmtree(folder)
 
 
 def _files(entry: Entry, prefix: str) -> Iterator[tuple[str, tuple[int, int]]]:

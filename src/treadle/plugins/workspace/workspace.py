@@ -11,7 +11,14 @@ from typing import Any, Literal
 import msgspec
 
 from treadle.errors import ConfigError, ToolError
-from treadle.plugins.kit import PRIVATE, Private, call_maybe_async, reserve, uninterrupted
+from treadle.plugins.kit import (
+    PRIVATE,
+    Private,
+    call_maybe_async,
+    note_kept,
+    reserve,
+    uninterrupted,
+)
 from treadle.plugins.workspace.executor import Executor
 from treadle.plugins.workspace.gate import Gate
 from treadle.plugins.workspace.mirror import size_of
@@ -120,6 +127,8 @@ class Workspace:
         record |= {"path": str(home)} if home else {}
         # Logged first, so that no folder is ever kept that the log does not name.
         if turn.state.plugin_data.get("workspace") != record:
+            if home and (owner := _owner(turn.state)):
+                await note_kept(turn.shared_store, owner, home)
             await turn.record(PluginEvent("workspace", record))
         if home and not home.exists():
             started = turn.state.started

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from hashlib import sha256
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -22,8 +22,9 @@ from treadle.tools import Tool
 from treadle.tools.calling import call_maybe_async
 from treadle.tools.checking import Checker
 from treadle.tools.redaction import redacted
-from treadle.types import ApprovalAsked, ApprovalDecided, CallId, CallParked, Pending
+from treadle.types import ApprovalAsked, ApprovalDecided, CallId, CallParked, Event, Pending
 from treadle.types.data import encodable, new_id
+from treadle.types.events import WaitKind
 from treadle.types.messages import text_of
 
 EXPIRED = "The request for approval expired, so the call was not run."
@@ -48,7 +49,7 @@ def gate(job: Job, tool: Tool, reason: str, repeats: tuple[CallId, ...]) -> Appr
             raise Refusal("expired", EXPIRED)
         # An approval covers only the repeats that its approver was told of.
         informed = set(repeats) <= set(request.asked.repeats)
-        if decision and request.asked.binding == binding and informed:
+        if decision and (request.asked.binding == binding or decision.arguments) and informed:
             return None
     root = turn.lineage[-1]
     if not (root.caller.can_wait or root.caller.approver):
@@ -103,6 +104,8 @@ async def _ask_in_place(turn: Turn, approver: Approver, request: Pending) -> Non
 async def park(job: Job, tool: Tool, requests: Sequence[Pending]) -> None:
     """Park a started call on the requests of its own calls or, with none, on a client's answer."""
     turn = job.turn
+    if not requests and tool.on_message == "answer":
+        requests = [_request(job, tool, "question", "The user's next message is the answer.")]
     requests = requests or [_request(job, tool, "answer", "The client runs this tool.")]
     known = turn.progress.approvals
     asks = [ApprovalAsked(request, job.call.id) for request in requests if request.id not in known]
@@ -111,27 +114,32 @@ async def park(job: Job, tool: Tool, requests: Sequence[Pending]) -> None:
 
 def decision(
     decided: ApprovalDecided, state: SessionState, passed_down: bool = False
-) -> list[ApprovalDecided]:
+) -> list[Event]:
     """The decision, if its request is open to it. One that is `passed_down` is a parent's."""
-    request = state.turn and state.turn.approvals.get(decided.request_id)
+    kept = state.kept.get(decided.request_id)
+    request = kept.approval if kept else state.turn and state.turn.approvals.get(decided.request_id)
     if not request:
         problem = "is closed, or is not of this session"
     elif request.decision:
         problem = f"was already decided by {request.decision.by}"
     elif request.expired:
         problem = "has expired"
-    elif state.turn and state.turn.stop:
+    elif request.answered_by:
+        problem = "was answered by a message"
+    elif state.turn and state.turn.stop and not kept:
         problem = f"was {state.turn.stop}"
     elif not (request.asked.request.asks_someone or passed_down):
         problem = "waits for no decision"
     elif decided.approved and (request.asked.request.kind in _ANSWERED) != bool(decided.answer):
         problem = "takes an approval" if decided.answer else "takes an answer"
+    elif decided.arguments and not (decided.approved and request.asked.request.kind == "approval"):
+        problem = "cannot have its arguments changed by this decision"
     elif decided.keep and not request.asked.request.replaces:
         problem = "is not for a changed step, so there is no logged result to keep"
     else:
         if decided.answer and request.asked.request.kind == "question":
             check_reply(request.asked.request, decided.answer)
-        return [decided]
+        return [decided, kept.as_input()] if kept else [decided]
     raise ApprovalClosed(f"The request {decided.request_id!r} {problem}.")
 
 
@@ -167,8 +175,13 @@ async def announce(turn: Turn, asks: Sequence[ApprovalAsked], *after: CallParked
                 await notify(turn.runtime.hooks.on_approval, asked.request)
 
 
-def _request(job: Job, tool: Tool, kind: Literal["approval", "answer"], reason: str) -> Pending:
+def _request(job: Job, tool: Tool, kind: WaitKind, reason: str) -> Pending:
     turn, now = job.turn, time.time()
+    # Only a call that the model of the topmost turn has made can be run by a later turn.
+    can_keep = (
+        not (turn.caller.parent or job.call.asked or job.call.started) and turn.progress.replies
+    )
+    ways = {"question": "answer", "approval": "keep" if can_keep else ""}
     return Pending(
         id=new_id(),
         session=turn.lineage[-1].session,
@@ -182,4 +195,5 @@ def _request(job: Job, tool: Tool, kind: Literal["approval", "answer"], reason: 
         reason=reason,
         agent=turn.config.name,
         replaces=job.terms.replaces,
+        on_message=tool.on_message if tool.on_message == ways.get(kind) else "withdraw",
     )

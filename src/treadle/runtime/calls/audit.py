@@ -16,14 +16,15 @@ from treadle.types.events import Outcome
 
 async def audit(
     job: Job,
-    outcome: Outcome | Literal["waiting", "started"],
+    outcome: Outcome | Literal["started"],
     reason: str = "",
     duration: float = 0.0,
+    settled_by: str | None = None,
 ) -> None:
     turn, call = job.turn, job.call
     logged = call.started.arguments if call.started else call.call.arguments
     arguments = getattr(job, "plain", logged)
-    shown = arguments and _shown(arguments, job.redact)
+    shown = arguments and shown_as(arguments, job.redact)
     reason = clip(reason, 2000)
     for secret in _hidden(arguments, shown) if reason else ():  # An error may quote them.
         reason = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", reason)
@@ -43,17 +44,18 @@ async def audit(
         reason=reason,
         approver=decisions[-1].by if decisions and decisions[-1] else None,
         duration=duration,
-        settled_by=call.resolved.by if call.resolved else stopped_by or None,
+        requested=shown_as(call.requested.arguments or {}, job.redact) if call.requested else None,
+        settled_by=call.resolved.by if call.resolved else settled_by or stopped_by or None,
     )
     await notify(job.auditors, record)
 
 
 def shown_arguments(runtime: Runtime, call: CallStarted) -> dict[str, Any]:
     tool = runtime.reachable_tool(call.name)
-    return _shown(call.arguments, tool.redact if tool and call.redact is None else call.redact)
+    return shown_as(call.arguments, tool.redact if tool and call.redact is None else call.redact)
 
 
-def _shown(arguments: dict[str, Any], secret: Sequence[str] | None) -> dict[str, Any]:
+def shown_as(arguments: dict[str, Any], secret: Sequence[str] | None) -> dict[str, Any]:
     """With nothing to say which fields are secret, all of them are."""
     return redacted(arguments, tuple(arguments) if secret is None else secret)
 

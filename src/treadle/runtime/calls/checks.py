@@ -10,7 +10,6 @@ from treadle.concurrency.callbacks import resolved
 from treadle.concurrency.tasks import runs_here
 from treadle.errors import ConfigError, Forbidden, ToolError, logger, unknown_name
 from treadle.runtime.turn.turn import Turn
-from treadle.sessions import Store
 from treadle.sessions.effects import EffectRecord
 from treadle.sessions.state import CallState
 from treadle.tools import Context, Tool
@@ -83,11 +82,6 @@ class Job:
             on_output=partial(_show, turn, call.id, asyncio.get_running_loop()),
             turn=turn,
         )
-
-    @property
-    def shared_store(self) -> Store:
-        """Where effects are recorded across sessions, also for a run that has none."""
-        return self.turn.lineage[-1].runtime.counters
 
     @property
     def redact(self) -> Sequence[str] | None:
@@ -192,12 +186,14 @@ async def name_effect(job: Job, tool: Tool) -> None:
 async def rate_limit(job: Job, tool: Tool) -> None:
     if job.call.approvals or job.call.started:
         return  # It was counted on its first way through.
-    for above in job.turn.lineage:
+    for above in [
+        it for turn in job.turn.lineage for it in (turn.runtime, turn.runtime.lead) if it
+    ]:
         for limit in above.config.rate_limits:
             if not limit.covers(tool):
                 continue
             who = job.turn.principal and job.turn.principal.id
             key = repr((above.config.name, who, limit.scope, limit.calls, float(limit.seconds)))
-            counters = above.runtime.store or job.shared_store
+            counters = above.store or job.turn.shared_store
             if wait := await counters.take(key, limit.calls, limit.seconds):
                 raise Refusal("rate_limited", f"Rate limit reached. Wait {math.ceil(wait)} s.")

@@ -3,14 +3,17 @@
 from contextlib import suppress
 from typing import Any
 
+import msgspec
+
 from treadle.concurrency.tasks import uninterrupted
 from treadle.errors import ToolError, logger
 from treadle.runtime.calls import checks
-from treadle.runtime.calls.audit import audit
+from treadle.runtime.calls.audit import audit, shown_as
 from treadle.runtime.calls.checks import Job
 from treadle.runtime.turn.turn import Turn
 from treadle.sessions.effects import EffectRecord
 from treadle.tools import ToolReturn
+from treadle.tools.lossless import dumped
 from treadle.tools.results import clip, to_content
 from treadle.types import CallFinished, CallResolved, Content, Text
 from treadle.types.events import GuardKind, Outcome
@@ -29,7 +32,9 @@ async def finish(
     told: bool = False,
 ) -> None:
     """With `told`, the value is content that someone has handed in."""
-    call, tool, encode, exact = job.call, job.tool, job.terms.encode, None
+    call, tool, exact = job.call, job.tool, None
+    heard = not call.asked and bool(job.turn.progress.replies or job.turn.progress.input.request)
+    encode = dumped if heard and tool and tool.ends_turn else job.terms.encode
     try:
         content = to_content(value, tool.redact_result if tool else ())
         if encode and outcome == "ok" and not (told or (tool and tool.redact_result)):
@@ -42,6 +47,9 @@ async def finish(
             outcome, guard = "unknown", "reworded"
             content = (Text(f"The tool ran, so do not repeat this call. {error}"),)
     content, full_text = _capped(job, content)
+    if call.requested and heard and outcome != "waiting":
+        shown = msgspec.json.encode(shown_as(call.call.arguments or {}, job.redact)).decode()
+        content = (Text(f"[The approver changed the arguments to {clip(shown, 2000)}]\n"), *content)
     sources = tuple(value.sources) if isinstance(value, ToolReturn) else ()
     finished = CallFinished(
         call.id, call.call.name, outcome, content, full_text, sources, duration, guard, exact
@@ -67,7 +75,7 @@ async def _record_everywhere(job: Job, finished: CallFinished) -> None:
                 checks.validate(job, tool)
                 await checks.name_effect(job, tool)
         if job.effect:
-            await EffectRecord(job.shared_store, job.effect).remove(job.call.id)
+            await EffectRecord(job.turn.shared_store, job.effect).remove(job.call.id)
     await job.record(finished)
 
 

@@ -32,6 +32,11 @@ from treadle.tools.plain import jsonable
 from treadle.types import ApprovalAsked, CallAsked, CallFinished, CallId, CallStarted, ToolCall
 from treadle.types.data import new_id
 
+WITHDRAW = "withdraw_request"
+_KEPT = (
+    "This call has not run yet. It waits for a person's approval, as request {}, and you will be "
+    f"told its outcome. Do not ask again. If it is no longer wanted, call {WITHDRAW}."
+)
 _NO_REPEATS = Repeats()
 
 
@@ -40,6 +45,10 @@ class Pipeline:
 
     def __init__(self, turn: Turn) -> None:
         self.turn = turn
+        self.agent = ""
+        """Whose turn it is in the log. After a handoff, another pipeline takes the turn on."""
+        self.since: float | None = None
+        """When the turn's time began, if that was before a handoff."""
         self.task: LoopTask | None = None
         """The task of the turn's driver."""
         self.tools: dict[CallId, Tool] = {}
@@ -110,7 +119,10 @@ class Pipeline:
         if call.started:
             await self.close(why, call.id)
         job = self._entered.get(call.id) or self._job(call)
-        if not call.started and approvals.has_expired(call):
+        if kept := [it for it in self.turn.state.kept.values() if it.call is call]:
+            await self.turn.reveal(WITHDRAW)
+            await finish(job, "waiting", _KEPT.format(kept[0].approval.asked.request.id))
+        elif not call.started and approvals.has_expired(call):
             await finish(job, "expired", approvals.EXPIRED)
         elif not call.started or call.id in self._unentered:
             await finish(job, "not_run", f"This call was not run: {why}.")
@@ -226,10 +238,13 @@ async def _admit(job: Job, tool: Tool, *, only_if_gated: bool = False) -> Approv
     checks.scope(job, tool)  # Ahead of validation, whose corrections would describe the tool.
     checks.validate(job, tool)
     await checks.policy(job, tool)
+    for kept in job.turn.state.kept.values():
+        if (kept.call.call.name, kept.call.call.arguments) == (tool.name, job.call.call.arguments):
+            raise Refusal("denied", "An identical call is already waiting for approval.")
     reason, record = job.terms.reason or await checks.wants_approval(job, tool), None
     if tool.once_per:
         await checks.name_effect(job, tool)
-        record = EffectRecord(job.shared_store, job.effect)
+        record = EffectRecord(job.turn.shared_store, job.effect)
     repeats, turn = _NO_REPEATS, job.turn
     if record or turn.state.guards or turn.state.settled or turn.caller.parent or turn.sub_agents:
         repeats = find_repeats(job, tool, await record.calls() if record else [])

@@ -84,7 +84,7 @@ def _has_stopped(job: Job) -> bool:
 
 def _awaits_client(call: CallState) -> bool:
     last = call.approvals[-1].asked.request if call.parked and call.approvals else None
-    return last is not None and last.kind == "answer" and last.call_id == call.id
+    return last is not None and last.kind in ("answer", "question") and last.call_id == call.id
 
 
 async def _finish_as_told(job: Job) -> bool:
@@ -129,6 +129,11 @@ async def _conclude(
     outcome: Outcome = "interrupted" if harmless else "unknown"
     if outcome == "interrupted":
         text = f"This call did not finish: {why}. It is safe to make the same call again."
+    elif guard == "reworded" and isinstance(error, OutcomeUnknown) and str(error):
+        text = (
+            "Outcome unknown: this call may or may not have had its effect. Do not repeat it: "
+            f"check, or tell the user.\n{error}"
+        )
     elif guard == "reworded":
         text = (
             f"Outcome unknown: this call started and was interrupted ({why}). It may or may not "

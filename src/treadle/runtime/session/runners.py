@@ -251,7 +251,7 @@ class _DispatchingRunner(Runner):
 
     async def wake(self, caller: Caller) -> None:
         config = self.runtime.config
-        if config.dispatcher and (not (state := self.open().log.state).idle or state.scheduled):
+        if config.dispatcher and (not (state := self.open().log.state).idle or state.timed):
             await config.dispatcher.dispatch(AgentId(config.name), self.id)
 
     async def run(self, queued: log.InputQueued, caller: Caller) -> None:

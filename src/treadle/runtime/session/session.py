@@ -1,7 +1,7 @@
 """A handle on one conversation. It holds no state of its own, so any process may have one."""
 
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from datetime import datetime, timedelta
 from functools import partial
@@ -11,14 +11,16 @@ from msgspec.structs import replace
 
 from treadle import errors
 from treadle.errors import ConfigError, Forbidden, StoreError, TreadleError, logger
-from treadle.prompts.messages import Prompt
+from treadle.prompts.messages import UserInput
+from treadle.prompts.render import render
 from treadle.runtime.calls import approvals
 from treadle.runtime.config import Deps, Options, Output, RunArguments, checked, logged_options
 from treadle.runtime.session.resolving import resolve
 from treadle.runtime.session.runners import Runner, name_of
 from treadle.runtime.session.stream import RunStream
-from treadle.runtime.turn.turn import Caller, Turn, prepare
+from treadle.runtime.turn.turn import Caller, Turn, prepare, running_turn
 from treadle.sessions import SessionState, fork_session
+from treadle.sessions.effects import with_open_children
 from treadle.sessions.follow import follow
 from treadle.sessions.state import TurnState
 from treadle.tools.lossless import lossless
@@ -48,20 +50,21 @@ class Session(Generic[Output, Deps]):
     def __repr__(self) -> str:
         return f"Session({self.id!r})"
 
-    async def run(self, prompt: Prompt, **options: Unpack[RunArguments[Deps]]) -> Result[Output]:
+    async def run(self, prompt: UserInput, **options: Unpack[RunArguments[Deps]]) -> Result[Output]:
         """Answer a message, after the turns that are ahead of it."""
         return await self._run(self._input(options, self._message(prompt)), options)
 
     def stream(
-        self, prompt: Prompt | None = None, **options: Unpack[RunArguments[Deps]]
+        self, prompt: UserInput | None = None, **options: Unpack[RunArguments[Deps]]
     ) -> RunStream[Output]:
         """`run` with its events or, with no prompt, `resume` with its events."""
+        typed = self._runner.runtime.output
         if prompt is None:
             resume = partial(self._resume, options)
-            return RunStream(resume, partial(self._so_far, None, "cancelled"))
+            return RunStream(resume, partial(self._so_far, None, "cancelled"), typed)
         queued = self._input(options, self._message(prompt))
         run = partial(self._run, queued, options)
-        return RunStream(run, partial(self._so_far, queued.id, "cancelled"))
+        return RunStream(run, partial(self._so_far, queued.id, "cancelled"), typed)
 
     async def call(
         self,
@@ -74,7 +77,11 @@ class Session(Generic[Output, Deps]):
         return await self._run(self._input(options, None, call), options)
 
     async def send(
-        self, prompt: Prompt, *, at: datetime | timedelta | None = None, **options: Unpack[Options]
+        self,
+        prompt: UserInput,
+        *,
+        at: datetime | timedelta | None = None,
+        **options: Unpack[Options],
     ) -> str:
         """Queue a message for the next turn, which runs in the background. Returns its id.
 
@@ -88,7 +95,7 @@ class Session(Generic[Output, Deps]):
         when = time.time() + at.total_seconds() if isinstance(at, timedelta) else at.timestamp()
         return await self._send(replace(queued, scheduled=True), when)
 
-    async def steer(self, prompt: Prompt, **options: Unpack[Options]) -> str:
+    async def steer(self, prompt: UserInput, **options: Unpack[Options]) -> str:
         """Like `send`, but a running turn takes the message at its next step."""
         return await self._send(self._input(options, self._message(prompt), steer=True))
 
@@ -108,9 +115,11 @@ class Session(Generic[Output, Deps]):
         await self._runner.append_if(if_open)
         await self._runner.wake(self._caller)
 
-    async def approve(self, id: str, *, by: str | None = None) -> Result[Output]:
-        """Approve a request, carry its turn on, and return the turn's result."""
-        return await self._go_on_after(id, approved=True, by=by)
+    async def approve(
+        self, id: str, *, by: str | None = None, arguments: dict[str, Any] | None = None
+    ) -> Result[Output]:
+        """Approve a request, with any `arguments` changed. Carry its turn on, for its result."""
+        return await self._go_on_after(id, approved=True, by=by, arguments=arguments)
 
     async def reject(self, id: str, reason: str = "", *, by: str | None = None) -> Result[Output]:
         """Reject a request, and carry its turn on. The model is told the `reason`."""
@@ -159,6 +168,7 @@ class Session(Generic[Output, Deps]):
         by: str | None = None,
         reason: str = "",
         answer: Any = None,
+        arguments: dict[str, Any] | None = None,
         keep: bool = False,
         go_on: bool = False,
     ) -> None:
@@ -168,16 +178,19 @@ class Session(Generic[Output, Deps]):
         """
         if not isinstance(approved, bool):
             raise ConfigError(f"A decision is True or False, not {approved!r}.")
+        edits = checked("arguments", lossless(arguments), dict[str, Any] | None) or None
+        if edits and not self._caller.parent:
+            await self._check_edits(id, edits)
         content = None if answer is None else to_content(answer)
         id, reason = checked("id", id, str), encodable(checked("reason", reason or "", str))
         decided = log.ApprovalDecided(
-            id, approved, name_of(self._caller, by), reason, content, keep
+            id, approved, name_of(self._caller, by), reason, content, keep, edits
         )
         runner = self._runner
 
-        def if_open(state: SessionState) -> list[log.ApprovalDecided]:
+        def if_open(state: SessionState) -> list[log.Event]:
             events = approvals.decision(decided, state, bool(self._caller.parent))
-            asked = state.turns[-1].input
+            asked = state.kept[id].input if id in state.kept else state.turns[-1].input
             # A decision that is only recorded is carried out by the agent, with its own `deps`.
             if go_on or asked.deps == "run":
                 runner.open().check_deps(asked, self._caller)
@@ -188,8 +201,8 @@ class Session(Generic[Output, Deps]):
 
         await runner.append_if(if_open)
         if go_on:
-            if turn := runner.open().log.state.turn:
-                runner.lend(turn.input.id)
+            if input_id := self._input_behind(id):
+                runner.lend(input_id)
             await runner.wake(self._caller)
 
     async def resolve(self, call_id: str, result: Any, *, by: str | None = None) -> None:
@@ -200,6 +213,22 @@ class Session(Generic[Output, Deps]):
         await self._writable()
         runner, by = self._runner, name_of(self._caller, by)
         await resolve(runner.runtime, runner.open().log, CallId(call_id), result, by)
+
+    async def seed(self, messages: Sequence[Message | Mapping[str, Any]]) -> None:
+        """Add past history, as `Message`s or OpenAI's dicts, and run nothing.
+
+        System messages are left out, since the agent's instructions take their place.
+        """
+        if isinstance(messages, str | Mapping) or any(isinstance(it, str) for it in messages):
+            raise ConfigError("seed takes a list of Messages, or of dicts with a role and content.")
+        seeded = log.Seeded(tuple(render(list(messages)).messages))
+
+        def if_idle(state: SessionState) -> list[log.Event]:
+            if state.turn or not state.idle:
+                raise errors.SessionBusy(f"Session {self.id!r} has a turn that has not ended.")
+            return self._runner.opening(state, seeded)
+
+        await self._runner.append_if(if_idle)
 
     async def resume(self) -> Result[Output]:
         """Carry on a turn that crashed, failed or was decided, and then whatever is queued."""
@@ -284,7 +313,7 @@ class Session(Generic[Output, Deps]):
         async with writer.holding() as state:
             if not state.turns:
                 raise StoreError(f"Session {self.id!r} has had no turn yet.")
-            turn = writer.take_up(state.turns[-1].input).turn
+            turn = (await writer.take_up(state.turns[-1].input)).turn
             await prepare(turn)
             yield turn
 
@@ -321,7 +350,7 @@ class Session(Generic[Output, Deps]):
         )
 
     def _calling(self, given: RunArguments[Any], listener: Listener | None) -> Caller:
-        caller = replace(self._caller, model=given.get("model"))
+        caller = replace(self._caller, model=given.get("model"), payer=running_turn.get())
         caller.listener = listener or caller.listener
         caller.deps = given.get("deps", caller.deps)
         return caller
@@ -362,15 +391,42 @@ class Session(Generic[Output, Deps]):
         session = self._runner.open()
         session.refuse_own_turn()
         if turn := (await self._writable()).turn:
-            session.check_agent(turn.agent)
+            session.check_agent(turn.input.agent)
             session.check_deps(turn.input, self._caller)
         return turn
 
     async def _go_on_after(self, id: str, **decision: Any) -> Result[Output]:
-        turn = await self._turn_to_carry_on()
+        turn, runner = await self._turn_to_carry_on(), self._runner
+        if kept := runner.open().log.state.kept.get(id):
+            runner.open().check_agent(kept.input.agent)
+            runner.open().check_deps(kept.input, self._caller)
         await self.decide(id, **decision)
-        assert turn  # Or the request would have been closed.
-        return self._result(turn.input.id, await self._runner.go_on(turn.input.id))
+        input_id = f"after {id}" if kept or not turn else turn.input.id
+        return self._result(input_id, await runner.go_on(input_id))
+
+    def _input_behind(self, request_id: str) -> str | None:
+        state = self._runner.open().log.state
+        kept = state.kept.get(request_id)
+        return kept.as_input().id if kept else state.turn.input.id if state.turn else None
+
+    async def _check_edits(self, request_id: str, edits: dict[str, Any]) -> None:
+        """Refuse changed arguments that are not valid, so that the request stays open."""
+        state, runtime = await self._writable(), self._runner.runtime
+        await runtime.start()
+        request = next((it for it in state.pending if it.id == request_id), None)
+        calls = [it.call for it in state.kept.values()]
+        async for each in with_open_children(self._runner.open().log):
+            calls += each.state.turn.open.values() if each.state.turn else ()
+        for call in calls:
+            if (
+                request
+                and call.id == request.call_id
+                and (tool := runtime.reachable_tool(request.tool))
+            ):
+                try:
+                    tool.validate((call.call.arguments or {}) | edits)
+                except errors.ToolError as error:
+                    raise ConfigError(f"The changed arguments are not valid. {error}") from None
 
     async def _resume(
         self, given: RunArguments[Any], listener: Listener | None = None
@@ -414,8 +470,9 @@ def _result_of(
     output, text = None, turn.text
     if status == "completed":
         output, value = text, turn.ended and turn.ended.value
-        if not turn.input.call:
-            output, text = driver.output(runner.runtime, text, value or None)
+        if not turn.input.call or turn.input.request:
+            runtime, last = runner.runtime.named(turn.agent), turn.final.name if turn.final else ""
+            output, text = driver.output(runtime, text, value or None, last)
     results = {result.call_id: result for result in turn.results}
     steps = [
         Step(it.reply, tuple([results[id] for id in it.call_ids if id in results]), it.seq, it.at)
@@ -426,7 +483,10 @@ def _result_of(
         text=text,
         output=output,
         session=session,
-        pending=tuple(turn.pending) if turn.approvals else (),
+        agent=turn.agent,
+        pending=tuple(state.pending if turn is state.turns[-1] else ())
+        if turn.approvals or state.kept
+        else (),
         waiting_for=tuple(turn.waits) if turn.approvals else (),
         steps=tuple(steps),
         left_out=turn.left_out,

@@ -8,8 +8,12 @@ from typing import Any, Generic, Self
 from treadle.concurrency.tasks import uninterrupted
 from treadle.errors import ConfigError
 from treadle.runtime.config import Output
-from treadle.types import Event, LiveEvent, Result
+from treadle.runtime.output import TypedOutput
+from treadle.types import Event, LiveEvent, Replied, Result, Retrying, TextDelta
 from treadle.types.live import Listener
+
+_GROWTH = 1.02
+"""An answer is read again when it has grown by this much, which keeps the work linear."""
 
 
 class RunStream(Generic[Output]):
@@ -19,7 +23,11 @@ class RunStream(Generic[Output]):
         self,
         run: Callable[[Listener], Coroutine[Any, Any, Result[Output]]],
         cancelled: Callable[[], Result[Output]],
+        typed: TypedOutput | None = None,
     ) -> None:
+        self._typed = typed
+        self._pieces: list[str] = []
+        self._length = self._parsed = 0
         self._run = run
         self._cancelled = cancelled
         self._events: deque[Event | LiveEvent] = deque()
@@ -28,7 +36,7 @@ class RunStream(Generic[Output]):
         self._reported = False
 
     async def __aenter__(self) -> Self:
-        self._task = asyncio.create_task(self._run(self._put))
+        self._task = asyncio.create_task(self._run(self._put_typed if self._typed else self._put))
         self._task.add_done_callback(self._wake)
         return self
 
@@ -69,6 +77,19 @@ class RunStream(Generic[Output]):
         self._events.append(event)
         if self._waiter:
             self._wake()
+
+    def _put_typed(self, event: Event | LiveEvent) -> None:
+        assert self._typed
+        self._put(event)
+        if type(event) is Retrying or (type(event) is Replied and not event.unfinished):
+            self._pieces, self._length, self._parsed = [], 0, 0
+        elif type(event) is TextDelta:
+            self._pieces.append(event.text)
+            self._length += len(event.text)
+            if self._length > self._parsed * _GROWTH:
+                self._parsed = self._length
+                if partial := self._typed.so_far("".join(self._pieces)):
+                    self._put(partial)
 
     def _wake(self, _: object = None) -> None:
         waiter, self._waiter = self._waiter, None

@@ -125,7 +125,7 @@ class Waker:
                 if state.turn and not state.turn.paused:
                     name = f"{info.id!r} ({state.turn.input.id}, from {state.turn.counted_from})"
                     await self._retries.attempt(self._store, name, state, work, writer.give_up)
-                if not state.idle or state.scheduled:
+                if not state.idle or state.timed:
                     await work(lambda: self._sessions.background.closing)
         await self._sessions.runner(self._store, info.id, writer.caller).wake(writer.caller)
         woken.carried_on.append(info.id)
@@ -143,15 +143,11 @@ class _WakingWriter(Writer):
 
 def _obstacle(session: OpenSession, state: SessionState) -> str | None:
     """Why this process cannot run what comes next."""
-    if state.idle:
-        queued = min(state.scheduled.values(), key=lambda it: it.due).input
-        agent = queued.agent
-    else:
-        queued, agent = state.next_input, state.next_agent
+    queued = min(state.timed, key=lambda it: it.due).input if state.idle else state.next_input
     if state.turn and state.turn.stop:
         return None
-    if agent != session.runtime.config.name:
-        return f"Its turn is for the agent {agent!r}."
+    if queued.agent != session.runtime.config.name:
+        return f"Its turn is for the agent {queued.agent!r}."
     if session.lacks_deps(queued, session.senders.get(queued.id)):
         return "Its run had `deps` that this agent lacks. Resume it with them, or set `deps_for`."
     return "Its run chose its own `model`. Resume it with that." if queued.own_model else None

@@ -91,7 +91,7 @@ class OpenSession:
         to_close = state.turn and (state.turn.stop or not (state.decided or state.resent))
         if to_close or queued.id in state.cancelled:
             return True  # Any agent can close a turn.
-        own = state.next_agent == self.runtime.config.name
+        own = queued.agent == self.runtime.config.name
         return own and not self.lacks_deps(queued, self.senders.get(queued.id))
 
     def lacks_deps(self, queued: InputQueued, caller: Caller | None) -> bool:
@@ -190,7 +190,7 @@ class Writer:
         """
         state = self.log.state
         while True:
-            if revive and state.scheduled:
+            if revive and (state.scheduled or state.kept):
                 await self.log.append_if(_scheduled_input)
             if state.idle or self.caller.yields() or not (revive or self._session.has_work()):
                 return
@@ -201,7 +201,7 @@ class Writer:
     async def give_up(self, input_id: str, error: Exception) -> None:
         state = self.log.state
         if not state.idle and (queued := state.next_input).id == input_id:
-            calls = self.take_up(queued)
+            calls = await self.take_up(queued)
             await self._open(calls.turn, queued)
             await uninterrupted(abandon(calls, error))
 
@@ -217,11 +217,11 @@ class Writer:
     async def reopen(self) -> None:
         if self.can_reopen:
             last = self.log.state.turns[-1]
-            self._session.check_agent(last.agent)
+            self._session.check_agent(last.input.agent)
             self._session.check_deps(last.input, self.caller)
             await self.log.append([TurnResumed()], claim=self._claim, durable=True)
 
-    def take_up(self, queued: InputQueued) -> Pipeline:
+    async def take_up(self, queued: InputQueued) -> Pipeline:
         """A turn for an input, with the `deps` and approver of its sender, if that was here."""
         assert self._claim
         session, principal, caller = self._session, queued.principal, self.caller
@@ -233,14 +233,17 @@ class Writer:
         elif self.log.state.turn and principal and acting and acting.id == principal.id:
             principal = acting  # Their rights as they are now.
         caller = caller if caller.principal is principal else replace(caller, principal=principal)
-        return Pipeline(Turn(session.runtime, self.log, self._claim, session.memo, caller))
+        runtime, state = session.runtime, self.log.state
+        if state.holders and (name := _agent_for(state, queued)) != runtime.config.name:
+            runtime = await runtime.member(name)
+        return Pipeline(Turn(runtime, self.log, self._claim, session.memo, caller))
 
     async def _advance(self, *, revive: bool, fresh: bool = False) -> None:
         """Close the open turn, carry it on, or start the next. A `fresh` input has just come."""
         session = self._session
         state = session.check_access(self.caller)
         progress, queued = state.turn, state.next_input
-        calls, self.error = self.take_up(queued), None
+        calls, self.error = await self.take_up(queued), None
         turn = calls.turn
         if progress and (progress.stop or not (progress.paused or progress.resent or revive)):
             # The instructions may bring tools. If they fail, the turn must still be closed.
@@ -249,25 +252,32 @@ class Writer:
                 await session.driver.before_closing(calls)
             return await uninterrupted(abandon(calls))
         if queued.id not in state.cancelled:
-            session.check_agent(state.next_agent)
+            session.check_agent(queued.agent)
             session.check_deps(queued, turn.caller)
         self.log.listener = turn.caller.listener
         await self._open(turn, queued)
-        driver = _DIRECT if queued.call else session.driver
+        driver = _DIRECT if queued.call and not queued.request else session.driver
+        since = asyncio.get_running_loop().time()
         refresh = not (turn.caller.parent or (fresh and progress is None))
         try:
-            await run_turn(calls, driver, refresh=refresh, if_cancelled=self.if_cancelled)
+            while True:
+                calls.agent, calls.since = turn.progress.agent, since
+                await run_turn(calls, driver, refresh=refresh, if_cancelled=self.if_cancelled)
+                if not state.turn or state.turn.agent == calls.agent:
+                    break
+                calls = await self.take_up(queued)
+                calls.turn.prefix.principal, refresh = turn.principal, False
         except Exception as error:
             if state.turn:
                 raise  # Not even its end could be logged.
             self.error = error
 
     async def _open(self, turn: Turn, queued: InputQueued) -> None:
-        state = turn.state
+        state, unchecked = turn.state, bool(queued.message and turn.config.check_input)
         if state.resent or (state.turn and state.turn.paused):
             await turn.record(TurnResumed())
         elif not state.turn:
-            await turn.record(TurnStarted(queued.id), InputTaken(queued.id))
+            await turn.record(TurnStarted(queued.id), InputTaken(queued.id, unchecked))
 
     async def _acquire(self, since: float | None) -> None:
         session, now = self._session, time.monotonic
@@ -329,9 +339,18 @@ class Writer:
                     session.wake()
 
 
+def _agent_for(state: SessionState, queued: InputQueued) -> str:
+    """Who runs an input's turn, in a session that has had a handoff."""
+    if turn := state.turn_of.get(queued.id):
+        return turn.agent
+    if kept := state.kept.get(queued.request or ""):
+        return kept.approval.asked.request.agent
+    return queued.agent if queued.call else state.holders.get(queued.agent, queued.agent)
+
+
 def _scheduled_input(state: SessionState) -> list[InputQueued]:
     """The next that is due. It waits for an open turn to end, so that it withdraws no request."""
-    first = min(state.scheduled.values(), key=lambda it: it.due, default=None)
+    first = min(state.timed, key=lambda it: it.due, default=None)
     is_due = first and first.due <= time.time() and state.idle and not state.turn
     return [replace(first.input, at=time.time())] if first and is_due else []
 

@@ -8,8 +8,10 @@ from treadle.errors import LimitReached
 from treadle.runtime.config import Config
 from treadle.runtime.turn.turn import Turn
 from treadle.sessions.state import CallState
-from treadle.types import Reminded
+from treadle.types import Reminded, Spent
 from treadle.types.settings import Limits
+
+_MAX_HANDOFFS = 10
 
 
 def limits_of(config: Config[Any, Any], overrides: Limits) -> Limits:
@@ -24,27 +26,41 @@ def limits_of(config: Config[Any, Any], overrides: Limits) -> Limits:
 class Allowance:
     """What a turn may still use. It is checked between steps, so each call gets its result."""
 
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, turn: Turn, since: float | None = None) -> None:
+        """Its time counts from `since` on the loop's clock, or else from now."""
         self._progress = turn.progress
         self._limits = limits = limits_of(turn.config, turn.progress.input.options.limits)
         self.max_steps = limits.max_steps
-        self._parent = turn.caller.parent and Allowance(turn.caller.parent)
+        self._turn, payers = turn, turn.payers
+        self._parent = Allowance(payers[1]) if len(payers) > 1 else None
         self._now = asyncio.get_running_loop().time
-        self.deadline = None if limits.max_seconds is None else self._now() + limits.max_seconds
+        self.deadline = (
+            None if limits.max_seconds is None else (since or self._now()) + limits.max_seconds
+        )
         self._cost, self._priced_replies, self._priced_spent = 0.0, 0, 0
 
     def check(self) -> None:
         """A sub-agent has only what the turns above it have left."""
         progress, limits = self._progress, self._limits
-        if limits.max_steps is not None and progress.steps >= limits.max_steps:
-            raise _used_up(f"{progress.steps} steps", "max_steps")
-        if limits.max_total_tokens is not None and progress.tokens >= limits.max_total_tokens:
-            raise _used_up(f"{progress.tokens} tokens", "max_total_tokens")
-        if limits.max_cost is not None and self._spent() >= limits.max_cost:
-            raise _used_up(f"${self._cost:.4f}", "max_cost")
+        steps, tokens, unlogged = progress.steps, progress.tokens, 0.0
+        for event in self._turn.held[:]:
+            if type(event) is Spent:
+                steps, tokens = steps + event.step, tokens + event.charge.usage.total_tokens
+                unlogged += (event.charge.cost or 0) if limits.max_cost is not None else 0
+        if limits.max_steps is not None and steps >= limits.max_steps:
+            raise _used_up(f"{steps} steps", "max_steps")
+        if limits.max_total_tokens is not None and tokens >= limits.max_total_tokens:
+            raise _used_up(f"{tokens} tokens", "max_total_tokens")
+        if limits.max_cost is not None and (cost := self._spent() + unlogged) >= limits.max_cost:
+            raise _used_up(f"${cost:.4f}", "max_cost")
+        if progress.handoffs > _MAX_HANDOFFS:
+            raise LimitReached(
+                f"The conversation has been handed off {progress.handoffs} times in one turn. "
+                "Tell each agent more plainly what is its to answer."
+            )
         if self.deadline is not None and self._now() >= self.deadline:
             raise self.out_of_time()
-        if self._parent:
+        if self._parent and self._parent._turn.active:
             self._parent.check()
 
     def out_of_time(self) -> LimitReached:

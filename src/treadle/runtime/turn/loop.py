@@ -11,14 +11,17 @@ from msgspec.structs import replace
 from treadle.concurrency.callbacks import resolved
 from treadle.concurrency.tasks import Bell, LoopTask, uninterrupted
 from treadle.concurrency.threads import without_caller
-from treadle.errors import StoreError, TreadleError
+from treadle.errors import StoreError, ToolError, TreadleError
 from treadle.prompts.messages import user_message
 from treadle.runtime.calls.pipeline import Pipeline
 from treadle.runtime.runtime import Runtime
+from treadle.runtime.turn.guardrails import check_inputs, checked_output
 from treadle.runtime.turn.limits import Allowance, Watchdog
-from treadle.runtime.turn.step import objection, steers, step
-from treadle.runtime.turn.turn import Turn, prepare
+from treadle.runtime.turn.step import objection, sent_back, steers, step
+from treadle.runtime.turn.turn import Turn, prepare, running_turn
+from treadle.sessions.state import TurnState
 from treadle.tools.base import Parked
+from treadle.tools.lossless import dumped, loader
 from treadle.types import Message, Principal, Retrying, TextDelta
 from treadle.types import events as log
 from treadle.types.data import encodable
@@ -46,17 +49,24 @@ class Driver:
 
         It is called afresh each time that the turn goes on.
         """
-        turn = calls.turn
+        turn, state = calls.turn, calls.turn.state
         progress, watchdog = turn.progress, Watchdog(turn.config.max_corrections)
-        while not progress.stop:
-            if asked := progress.calls:
+        while not progress.stop and progress.agent == calls.agent:
+            if state.queue and (answers := _answers(turn)):
+                await turn.record(*answers)
+            if progress.unchecked:
+                await check_inputs(turn)
+            elif asked := progress.calls:
                 await calls.run_asked()
                 if not progress.stop and (warning := watchdog.review(asked.values())):
                     await turn.record(warning)
-            elif progress.answered and not steers(turn):
-                if not (reminder := await objection(turn)):
-                    return log.TurnEnded("completed")
-                await turn.record(reminder)
+            elif progress.input.request and not (progress.reminders or progress.replies):
+                await turn.record(_outcome_of_request(progress))
+            elif (progress.answered or progress.final) and not steers(turn):
+                end = await (_final(turn) if progress.final else objection(turn))
+                if not isinstance(end, log.Reminded):
+                    return end or log.TurnEnded("completed")
+                await turn.record(end)
             elif turn.caller.yields():
                 break
             else:
@@ -68,13 +78,50 @@ class Driver:
         """What a run is given, as the log keeps it."""
         return user_message(prompt)
 
-    def output(self, runtime: Runtime, text: str, value: tuple[str, str] | None) -> tuple[Any, str]:
-        """The output and the text of a turn that has completed with this text."""
+    def output(
+        self, runtime: Runtime, text: str, value: tuple[str, str] | None, ended_by: str = ""
+    ) -> tuple[Any, str]:
+        """The output and the text of a turn that has completed, or that a tool has `ended_by`."""
         typed = runtime.output
+        if value:
+            return loader(_returned_by(runtime, ended_by))(*value), text
         return (typed.read(text), typed.bare(text)) if typed else (text, text)
 
     async def before_closing(self, calls: Pipeline) -> None:
         """A turn that this process has not driven is about to be closed."""
+
+
+def _answers(turn: Turn) -> list[log.Event]:
+    """Take the queued messages that answer the turn's questions."""
+    ids = {it.answered_by for it in turn.progress.approvals.values()}
+    return [log.InputTaken(id, unchecked=True) for id in turn.state.queue if id in ids]
+
+
+def _outcome_of_request(progress: TurnState) -> log.Reminded:
+    end = progress.results[-1]
+    said = f"Your earlier call of {end.name} (request {progress.input.request}) no longer waits"
+    return log.Reminded(f"{said}. Its outcome is {end.outcome}: {end.text}", "decided")
+
+
+async def _final(turn: Turn) -> log.TurnEnded | log.Reminded:
+    """End the turn on what a tool has returned."""
+    final = turn.progress.final
+    assert final and final.value
+    value = final.value
+    if turn.config.check_output:
+        try:
+            output = loader(_returned_by(turn.runtime, final.name))(*value)
+            value = dumped(await checked_output(turn, output))
+        except ToolError as error:
+            return sent_back(turn, error)
+    return log.TurnEnded("completed", value=value)
+
+
+def _returned_by(runtime: Runtime, name: str) -> Any:
+    """The type of the output, where this tool has ended the turn."""
+    if runtime.output:
+        return runtime.config.output
+    return tool.result_type if (tool := runtime.reachable_tool(name)) else Any
 
 
 class DirectCall(Driver):
@@ -103,7 +150,9 @@ async def run_turn(
             now = await resolved(current(turn.principal))
             turn.prefix.principal = now or Principal(turn.principal.id)
         await run()
-        if not (turn.progress.ended or turn.progress.paused or turn.caller.yields()):
+        progress = turn.progress
+        handed_off = progress.agent != calls.agent
+        if not (progress.ended or progress.paused or handed_off or turn.caller.yields()):
             raise TreadleError("An around_turn hook hid the turn's error, or never ran it.")
     except StoreError:
         raise  # Nothing more can be logged. The turn stays open, as after a crash.
@@ -115,6 +164,8 @@ async def run_turn(
     except Exception as error:
         await uninterrupted(abandon(calls, error))
         raise
+    finally:
+        turn.active = False
 
 
 async def abandon(calls: Pipeline, error: Exception | None = None) -> None:
@@ -142,7 +193,8 @@ def _end(turn: Turn, ended: log.TurnEnded, before: list[log.Event]) -> Awaitable
     goes_on = state.queue or turn.progress.resent or ended.error_type == Shutdown.__name__
     due = 0.0 if goes_on else state.next_scheduled
     seen = state.seq + len(turn.held) + len(before)
-    return turn.record(*before, replace(ended, due=due, seen=seen), durable=True)
+    ended = replace(ended, asks_someone=bool(state.kept), due=due, seen=seen)
+    return turn.record(*before, ended, durable=True)
 
 
 def _pause(turn: Turn, requests: Sequence[log.Pending]) -> Awaitable[object]:
@@ -150,7 +202,7 @@ def _pause(turn: Turn, requests: Sequence[log.Pending]) -> Awaitable[object]:
     progress = turn.progress
     waits = {request.id: request for request in (*progress.waits, *requests)}
     due = min(it.expires_at for it in waits.values()) if progress.waits_for(tuple(waits)) else 0.0
-    asks, seen = bool(progress.pending), turn.state.seq + len(turn.held)
+    asks, seen = bool(turn.state.pending), turn.state.seq + len(turn.held)
     return turn.record(log.TurnPaused(tuple(waits), asks, due, seen), durable=True)
 
 
@@ -167,6 +219,7 @@ def _shown_text(turn: Turn) -> str:
 
 async def _drive(calls: Pipeline, driver: Driver, allowance: Allowance) -> None:
     turn = calls.turn
+    running_turn.set(turn)
     await prepare(turn)
     try:
         ended = await driver.drive(calls, allowance)
@@ -182,7 +235,7 @@ async def _drive(calls: Pipeline, driver: Driver, allowance: Allowance) -> None:
 async def _interruptible(calls: Pipeline, driver: Driver) -> None:
     """Run the driver, and break it off on a cancel from anywhere or when its time is up."""
     turn = calls.turn
-    allowance, progress = Allowance(turn), turn.progress
+    allowance, progress = Allowance(turn, calls.since), turn.progress
     scope = asyncio.timeout_at(allowance.deadline)
     interrupter = _Interrupter(turn, scope)
     try:

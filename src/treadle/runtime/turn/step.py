@@ -5,6 +5,7 @@ import time
 from inspect import isawaitable
 from itertools import count
 
+import msgspec
 from msgspec.structs import replace
 
 from treadle.concurrency.callbacks import resolved
@@ -12,9 +13,11 @@ from treadle.errors import ContextOverflow, LimitReached, MediaRefused, ModelErr
 from treadle.models import Request
 from treadle.models.failures import TOO_MANY_IMAGES
 from treadle.models.request import media_in
+from treadle.runtime.turn.guardrails import check_inputs, checked_output
 from treadle.runtime.turn.turn import Turn, sender
 from treadle.sessions.fold import SETTLED
-from treadle.types import CallId, File, Image, Part, Reply, Text, ToolResult
+from treadle.tools.lossless import lossless
+from treadle.types import CallId, File, Image, Message, Part, Reply, Text, ToolResult
 from treadle.types import events as log
 from treadle.types.data import new_id
 from treadle.types.messages import text_of
@@ -26,11 +29,17 @@ _GO_ON = "Your reply was cut off. Go on from exactly where it stopped."
 async def step(turn: Turn) -> None:
     if news := _news(turn):
         await turn.record(*news)
+    if turn.progress.unchecked:
+        await check_inputs(turn)
     for hook in turn.runtime.hooks.before_step:
         if (work := hook(turn)) is not None and isawaitable(work):
             await work
-    began = time.perf_counter()
+    began, private = time.perf_counter(), bool(turn.config.check_output)
     request, reply = await _ask(turn)
+    if private:
+        if not (checked := await _checked(turn, request, reply)):
+            return
+        reply = checked
     call_ids = tuple([CallId(f"call_{new_id()}") for _ in reply.tool_calls])
     replied = log.Replied(
         reply,
@@ -38,18 +47,60 @@ async def step(turn: Turn) -> None:
         unfinished=not call_ids and _goes_on(turn, reply),
         forced_tool=request.forced_tool,
         duration=time.perf_counter() - began,
+        private=private,
     )
     await turn.record(replied)
-    if parent := turn.caller.parent:
-        await parent.spend(reply.charge(replied.at), turn.config.name, step=True)
+    if turn.caller.parent or turn.caller.payer:
+        await turn.pass_up(reply.charge(replied.at), turn.config.name, step=True)
     if replied.unfinished:
         most = turn.config.max_continuations
         latest = turn.progress.replies[-most - 1 :]
         if sum(earlier.unfinished for earlier in latest) > most:
-            raise LimitReached(
-                f"The answer is still not whole after {most} continuations. "
-                "Raise max_tokens or max_continuations."
-            )
+            raise _not_whole(turn)
+
+
+async def _checked(turn: Turn, request: Request, reply: Reply) -> Reply | None:
+    """A reply with only what the output checks pass, or `None` if the model is to try again.
+
+    Anyone may read the log, so text that has not passed is never put there.
+    """
+    text, name, typed = reply.text or reply.refusal or "", turn.config.name, turn.runtime.output
+    for _ in range(turn.config.max_continuations):
+        if reply.finish_reason != "length" or reply.tool_calls:
+            break
+        await turn.spend(reply.charge(time.time()), name, step=True)
+        more = [*request.messages, Message("assistant", text), Message("user", _GO_ON)]
+        reply = await sender(turn, turn.model, None)(replace(request, messages=more, memo=None))
+        text += reply.text
+    if reply.tool_calls or reply.finish_reason == "pause" or not text.strip():
+        parts = tuple(part for part in reply.parts if type(part) is not Text)
+        return replace(reply, parts=parts, refusal=None)
+    try:
+        if reply.finish_reason == "length":
+            raise _not_whole(turn)
+        output = typed.read(text) if typed else text
+        if (passed := await checked_output(turn, output)) is not output:
+            text = msgspec.json.encode(lossless(passed)).decode() if typed else passed
+    except Exception as error:
+        await turn.spend(reply.charge(time.time()), name, step=True)
+        if not isinstance(error, ToolError):
+            raise
+        await turn.record(sent_back(turn, error))
+        return None
+    return replace(reply, parts=(Text(text),), refusal=None, finish_reason="stop")
+
+
+def sent_back(turn: Turn, error: ToolError) -> log.Reminded:
+    if turn.progress.reminders.get("check", 0) >= turn.config.max_corrections:
+        raise LimitReached(f"The model's answer still does not pass its checks: {error}")
+    return log.Reminded(f"Your answer was not shown to the user. {error} Answer again.", "check")
+
+
+def _not_whole(turn: Turn) -> LimitReached:
+    return LimitReached(
+        f"The answer is still not whole after {turn.config.max_continuations} continuations. "
+        "Raise max_tokens or max_continuations."
+    )
 
 
 async def objection(turn: Turn) -> log.Reminded | None:
@@ -83,11 +134,13 @@ async def objection(turn: Turn) -> log.Reminded | None:
 
 def steers(turn: Turn) -> list[log.Event]:
     """Take the queued steers. One sent with other rights waits for a turn of its own."""
-    running = turn.progress.input
+    running, unchecked = turn.progress.input, bool(turn.config.check_input)
     return [
-        log.InputTaken(queued.id)
+        log.InputTaken(queued.id, unchecked)
         for queued in turn.state.queue.values()
-        if queued.steer and running.message and queued.principal in (None, running.principal)
+        if queued.steer
+        and (running.message or running.request)
+        and queued.principal in (None, running.principal)
     ]
 
 
@@ -116,7 +169,7 @@ def _goes_on(turn: Turn, reply: Reply) -> bool:
 async def _ask(turn: Turn) -> tuple[Request, Reply]:
     """Make the request, and again if it was refused for something that can be mended."""
     unseen = not (turn.caller.can_wait or turn.caller.listener or turn.runtime.hooks.on_stream)
-    send = sender(turn, turn.model, None if unseen else turn.emit)
+    send = sender(turn, turn.model, None if unseen or turn.config.check_output else turn.emit)
     repairs = 0
     while True:
         if turn.setup is not turn.state.setup:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ from treadle.concurrency.callbacks import resolved, tell
 from treadle.errors import ConfigError
 from treadle.models import Model, Request
 from treadle.prompts.render import render_instructions
+from treadle.runtime.budgets import within_budgets
 from treadle.runtime.config import Approver
 from treadle.runtime.hooks import Hook
 from treadle.runtime.runtime import Runtime
@@ -36,6 +38,8 @@ class Caller(Struct, kw_only=True, eq=False):
     can_wait: bool = True
     """The session outlives this run, so others can follow it, add to it and decide in it."""
     parent: "Turn | None" = None
+    payer: "Turn | None" = None
+    """The turn from within which this run was made, by a tool or a check."""
     model: Any = None
     listener: Listener | None = None
     should_yield: Callable[[], bool] | None = None
@@ -71,6 +75,7 @@ class Turn:
         self.prefix = Prefix([turn.runtime for turn in self.lineage], caller.principal)
         self.sub_agents: list[SessionState] = caller.parent.sub_agents if caller.parent else []
         """The states of all the sub-agents that are running under the topmost turn."""
+        self.active = True
         self.held: list[Event] = []
         """Events that go into the log ahead of the next that are recorded, to save an append."""
         self._claim = claim
@@ -96,6 +101,17 @@ class Turn:
     @property
     def store(self) -> Store:
         return self.log.store
+
+    @property
+    def shared_store(self) -> Store:
+        """Where records that span sessions are kept, also for a run that has no session."""
+        return self.lineage[-1].runtime.counters
+
+    @property
+    def payers(self) -> list["Turn"]:
+        """The turns whose limits it counts against: itself, those above, and any that runs it."""
+        above = self.caller.parent or self.caller.payer
+        return [self, *above.payers] if above and above.active else [self]
 
     @property
     def principal(self) -> Principal | None:
@@ -146,7 +162,9 @@ class Turn:
 
     def record(self, *events: log.Event, durable: bool = False) -> Awaitable[object]:
         if self.held:
-            events, self.held = (*self.held, *events), []
+            held = self.held[:]
+            del self.held[: len(held)]  # Another thread may be adding to it.
+            events = (*held, *events)
         return self.log.append(events, claim=self._claim, durable=durable)
 
     async def call(
@@ -179,8 +197,16 @@ class Turn:
 
     async def spend(self, charge: Charge, source: str, *, step: bool = False) -> None:
         """Count a request that was made on this turn's behalf, here and in those above."""
-        for turn in self.lineage:
-            await turn.record(log.Spent(charge, source, step))
+        await self.record(log.Spent(charge, source, step))
+        await self.pass_up(charge, source, step=step)
+
+    async def pass_up(self, charge: Charge, source: str, *, step: bool) -> None:
+        """Count one of its own requests in the turns above it."""
+        for turn in self.payers[1:]:
+            if turn in self.lineage:
+                await turn.record(log.Spent(charge, source, step))
+            else:  # It may be on another event loop.
+                turn.held.append(log.Spent(charge, source, step))
 
     async def reveal(self, *names: str) -> None:
         """Offer deferred tools for the rest of the session."""
@@ -203,6 +229,10 @@ class Turn:
             tell(listeners, self.log.id, event)
 
 
+running_turn: ContextVar[Turn | None] = ContextVar("running_turn", default=None)
+"""The turn that this code runs in, so that an agent which it runs is counted there."""
+
+
 async def prepare(turn: Turn) -> None:
     """Find the turn's `deps`, and ask its instructions and plugins for its system prompt."""
     if (deps_for := turn.config.deps_for) and turn.caller.deps is None:
@@ -221,7 +251,17 @@ def sender(turn: Turn, model: Model, emit: Emit | None) -> Callable[[Request], A
     send: Callable[[Request], Awaitable[Reply]] = partial(model.complete, emit=emit)
     for hook in reversed(turn.runtime.hooks.around_request):
         send = partial(_through, hook, turn, send)
+    for payer in turn.payers:
+        if payer.config.budgets:
+            send = partial(_charged, turn, send)
+            break
     return send
+
+
+def _charged(turn: Turn, send: Any, request: Request) -> Awaitable[Reply]:
+    payers = [it for it in turn.payers if it.config.budgets]
+    budgets, top = [budget for it in payers for budget in it.config.budgets], payers[-1]
+    return within_budgets(budgets, top.shared_store, top.principal, partial(send, request))
 
 
 def _through(hook: Hook, turn: Turn, send: Any, request: Request) -> Any:
