@@ -207,9 +207,9 @@ class Runtime:
         model = self.model(chosen)
         capped = (options.limits.max_cost, self.config.max_cost) != (None, None)
         if (capped or self.config.budgets) and not model.has_price:
+            limit = "max_cost" if capped else "A budget"
             raise ConfigError(
-                f"{'max_cost' if capped else 'A budget'} cannot be kept, because {model.name!r} "
-                "has no known price. "
+                f"{limit} cannot be kept, because {model.name!r} has no known price. "
                 "Give it one: Model(..., pricing=Pricing(input=..., output=...))."
             )
 
