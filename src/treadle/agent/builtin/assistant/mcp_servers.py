@@ -8,4 +8,4 @@ from treadle.models.presets import presets_path
 
 def mcp_servers(host: Host) -> None:
     if (path := Path(presets_path()).with_name("mcp.json")).exists():
-        plugins.MCP(path, facts={"*": {"approval": True}}).setup(host)
+        plugins.MCP(path, facts={"*": {"approval": True}}, optional=True).setup(host)
