@@ -144,11 +144,3 @@ async def test_resources_and_prompts(connect, model):
         assert "Review Jane Eyre." in str(model.requests[0])
         await plain.aclose()
         await agent.aclose()
-
-
-async def test_an_error_that_asks_for_a_visit_keeps_the_link(connect, journal):
-    data = {"elicitations": [{"url": "https://pay.example/1"}]}
-    refused = await call(
-        connect({"s": journal.stdio()}), "s.fail", code=-32042, message="No", data=data
-    )
-    assert (refused.outcome, "https://pay.example/1" in refused.text) == ("error", True)

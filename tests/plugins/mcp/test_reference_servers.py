@@ -53,3 +53,15 @@ async def test_the_everything_server(connect, monkeypatch):
     assert "blob" in (await call(agent, "all.get-resource-reference", resourceType="Blob")).text
     env = json.loads((await call(agent, "all.get-env")).text)
     assert env["GIVEN"] == "named" and not {"HOSTS_OWN_SECRET", "SHARED"} & env.keys()
+
+
+async def test_the_everything_servers_form_resources_and_prompts(connect):
+    agent = connect({"all": reference("server-everything")}, resources=True, prompts=True)
+    session = agent.session("a")
+    (request,) = (await session.call("all.trigger-elicitation-request")).pending
+    done = await session.answer(request.id, "name='Ada L' integer=7 check=true")
+    assert (done.calls[-1].outcome, "Ada L" in done.calls[-1].text) == ("ok", True)
+    first = json.loads((await call(agent, "all.list_resources")).content[0].text)["resources"][0]
+    assert (await call(agent, "all.read_resource", uri=first["uri"])).outcome == "ok"
+    asked = {"name": "args-prompt", "arguments": {"city": "Lyon"}}
+    assert "Lyon" in (await agent.call("all.get_prompt", asked)).calls[0].text

@@ -8,15 +8,10 @@ import mcp_types as types
 
 from treadle.errors import OutcomeUnknown, ToolError
 from treadle.plugins.mcp.config import Server
+from treadle.plugins.mcp.remote import RemoteError
 from treadle.types import Content, File, Image, Text
 
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-
-
-class RemoteError(OutcomeUnknown):
-    """A server's error. It is mostly about the arguments, but may hide a time-out further on."""
-
-    guards_rewording = False
 
 
 def content_of(result: types.CallToolResult, server: Server) -> list[Content]:

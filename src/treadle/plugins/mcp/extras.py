@@ -7,6 +7,8 @@ import mcp_types as types
 from mcp import Client
 from mcp.shared.exceptions import MCPError
 
+from treadle.plugins.mcp.remote import SIGN_IN, Request
+
 _TEXT = {"type": "string"}
 
 
@@ -31,23 +33,30 @@ EXTRAS = {
             arguments=_TEXTS,
         ),
     ],
+    SIGN_IN: [_tool(SIGN_IN, "Have the user sign in to this server, if you lack its other tools.")],
 }
 
 
-async def run_extra(client: Client, name: str, given: dict[str, Any]) -> types.CallToolResult:
-    blocks: list[types.ContentBlock] = []
-    if name == "read_resource":
-        read = await client.read_resource(given["uri"])
+async def run_extra(client: Client, request: Request, **resumed: Any) -> types.CallToolResult:
+    given, blocks = request.arguments, list[types.ContentBlock]()
+    if request.name == "read_resource":
+        read = await client.read_resource(given["uri"], **resumed)
         blocks += [types.EmbeddedResource(resource=it) for it in read.contents]
-    elif name == "get_prompt":
-        messages = (await client.get_prompt(given["name"], given.get("arguments"))).messages
+    elif request.name == "get_prompt":
+        messages = (
+            await client.get_prompt(given["name"], given.get("arguments"), **resumed)
+        ).messages
         for message in messages:
             if any(it.role != "user" for it in messages):
                 blocks.append(types.TextContent(text=f"[{message.role}]"))
             blocks.append(message.content)
+    elif request.name == SIGN_IN:  # The connection has been made, and that is all.
+        blocks.append(types.TextContent(text="The user is signed in. Its tools are on offer."))
     else:
-        pages: list[types.Result] = [await getattr(client, name)(cursor=given.get("cursor"))]
-        if name == "list_resources" and not given.get("cursor"):
+        pages: list[types.Result] = [
+            await getattr(client, request.name)(cursor=given.get("cursor"))
+        ]
+        if request.name == "list_resources" and not given.get("cursor"):
             try:
                 pages.append(await client.list_resource_templates())
             except MCPError as error:

@@ -12,7 +12,7 @@ import httpx2
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
-from treadle.plugins.mcp.config import Server
+from treadle.plugins.mcp.config import SHORTEST_SECRET, Server
 
 _ASIDES = ("initialized", "background", "response")
 """The kinds of message that are not requests."""
@@ -24,6 +24,9 @@ class Exchange:
 
     server: Server
     status: int = 0
+    challenge: str | None = None
+    """Set by a 401, even if the SDK then tries an older handshake."""
+    call: str = ""
 
 
 exchange: ContextVar[Exchange] = ContextVar("exchange")
@@ -38,12 +41,17 @@ async def http_transport(
         # Every later message waits behind a notification, so one must not hang.
         if request.extensions.get("mcp.message_kind") in _ASIDES:
             request.extensions["timeout"] = httpx2.Timeout(10).as_dict()
+        token = request.headers.get("authorization", "").partition("Bearer ")[2]
+        if len(token) >= SHORTEST_SECRET and token not in server.secrets:
+            server.secrets.append(token)
 
     async def watch(response: httpx2.Response) -> None:
         status, method = response.status_code, response.request.method
         is_aside = response.request.extensions.get("mcp.message_kind") in _ASIDES
         if (sse or method == "POST") and not is_aside and (current := exchange.get(None)):
             current.status = status
+            if status == 401:
+                current.challenge = response.headers.get("www-authenticate", "")
         if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
             response.stream = _Bounded(response.stream, limit)
         elif sse:  # Every answer comes on this one stream.

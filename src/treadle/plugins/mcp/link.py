@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Coroutine
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
@@ -11,18 +11,28 @@ from typing import Any
 import httpx2
 import mcp_types as types
 from mcp import Client
-from mcp.client.oauth import OAuthError
+from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
 from treadle.errors import OutcomeUnknown, ToolError
-from treadle.plugins.mcp.content import RemoteError, content_of
+from treadle.plugins.mcp.content import content_of
 from treadle.plugins.mcp.extras import EXTRAS, run_extra
 from treadle.plugins.mcp.http import Exchange, exchange, http_transport
 from treadle.plugins.mcp.leniency import lenient
-from treadle.plugins.mcp.remote import Listing, Remote, home
+from treadle.plugins.mcp.questions import Wait
+from treadle.plugins.mcp.remote import (
+    SIGN_IN,
+    Listing,
+    Remote,
+    RemoteError,
+    Request,
+    SignInNeeded,
+    home,
+)
 from treadle.plugins.mcp.stdio import stdio_transport
+from treadle.types import Content
 
 logger = logging.getLogger("treadle")
 MAX_TOOLS = 10_000
@@ -35,13 +45,64 @@ _NO_ANSWER = (
 )
 _UNSENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 _ADVICE = {**dict.fromkeys((401, 403), "Check its `headers` or `auth`"), 404: "Check its `url`"}
+_LOCKED = Listing(tuple(EXTRAS[SIGN_IN]), extras=[SIGN_IN])
+
+
+class Flight:
+    """A call that has been sent. Up to 2025-11-25, a server asks its questions meanwhile."""
+
+    def __init__(
+        self, remote: Remote, id: str, work: Coroutine[Any, Any, list[Content] | Wait]
+    ) -> None:
+        self._remote, self._id = remote, id
+        self._task = asyncio.create_task(work)
+        self._asked: asyncio.Future[Wait] = self._task.get_loop().create_future()
+        self.answer: asyncio.Future[dict[str, Any]] | None = None
+        """Set while the server waits for one."""
+        remote.flights[id] = self
+
+    async def ask(self, question: dict[str, Any]) -> types.ElicitResult:
+        if self._asked.done():  # It gave up on a question that the user still has before them.
+            return types.ElicitResult(action="cancel")
+        self.answer = self._task.get_loop().create_future()
+        self._asked.set_result(Wait("held", {"": question}))
+        try:
+            return types.ElicitResult(**await self.answer)
+        finally:
+            self.answer = None
+
+    @property
+    def may_ask(self) -> bool:
+        return not (self.answer or self._task.done())
+
+    async def outcome(self, answer: dict[str, Any] | None = None) -> list[Content] | Wait:
+        """Its result or its next question, once the server has the answer to its last."""
+        if answer:
+            self._asked = self._task.get_loop().create_future()
+            if self.answer and not self.answer.done():
+                self.answer.set_result(answer)
+        ends: list[asyncio.Future[Any]] = [self._task, self._asked]
+        try:
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            self._task.cancel()
+            del self._remote.flights[self._id]
+            raise
+        if not self._task.done():
+            return self._asked.result()
+        del self._remote.flights[self._id]
+        return self._task.result()
+
+
+class _InputRequired(Exception):
+    """Stops the SDK's own loop of questions, which could not outlast this process."""
 
 
 class Link:
     def __init__(self, remote: Remote) -> None:
         self.usable = True
         self._listing = asyncio.Lock()
-        self.failure: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self.failure: asyncio.Future[ToolError | None] = asyncio.get_running_loop().create_future()
         """Set when the handshake is over: why it failed, or `None`."""
         self._remote = remote
         self._server = remote.server
@@ -51,21 +112,33 @@ class Link:
         self.holder = home.hold(self._hold())
         self.holder.add_done_callback(lambda _: self._fail("the connection was closed"))
 
-    async def call(self, name: str, arguments: dict[str, Any], show: Callable[[str], None]) -> Any:
-        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
-            show(f"{message or f'{progress:g}' + (f'/{total:g}' if total else '')}\n")
+    async def call(self, request: Request) -> list[Content] | Wait:
+        return await Flight(self._remote, request.id, self._send(request)).outcome()
 
-        exchange.set(sent := Exchange(self._server))
+    async def _send(self, request: Request) -> list[Content] | Wait:
+        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
+            request.show(f"{message or f'{progress:g}' + (f'/{total:g}' if total else '')}\n")
+
+        exchange.set(sent := Exchange(self._server, call=request.id))
+        answers = {key: types.ElicitResult(**it) for key, it in (request.answers or {}).items()}
+        resumed: dict[str, Any] = {
+            "input_responses": answers or None,
+            "request_state": request.state,
+        }
         self._calls += 1
         try:
-            if name in self._remote.listing.extras:
-                result = await run_extra(self._client, name, arguments)
+            if request.is_extra:
+                result = await run_extra(self._client, request, **resumed)
             else:
                 result = await self._client.call_tool(
-                    name, arguments, progress_callback=on_progress
+                    request.name, request.arguments, progress_callback=on_progress, **resumed
                 )
         except Exception as error:
-            raise self._verdict(error, sent.status) from None
+            if wait := _wait_in(error):
+                return wait
+            raise await self._needs_sign_in(error, sent) or self._verdict(
+                error, sent.status
+            ) from None
         finally:
             self._calls -= 1
             if not self.usable and not self._calls:
@@ -100,14 +173,33 @@ class Link:
             except Exception as error:
                 if self.failure.done():
                     return None
+                if needed := await self._needs_sign_in(error, sent):
+                    return self._fail(needed)
                 why = (server.url and why) or self._explain(error, sent.status)
             # Some older programs die of the request that asks for the newer revision.
             if sent.status not in (400, 404, 405) and not self._why_ended.startswith("it exited"):
                 break
         return self._fail(why)
 
-    def _fail(self, why: str) -> None:
+    async def _needs_sign_in(self, error: BaseException, sent: Exchange) -> SignInNeeded | None:
+        remote, error = self._remote, _first(error)
+        needed = SignInNeeded(f"{self._server!r} needs the user to sign in.")
+        if remote.is_personal and isinstance(error, AuthorizationRequiredError):
+            needed.challenge = error.challenge
+            return needed
+        if sent.challenge is None or not remote.accounts:
+            return None
+        if not await remote.accounts().can_sign_in(self._server.url, sent.challenge):
+            return None
+        remote.wants_sign_in = True
+        if not remote.listing.known:
+            remote.listing = _LOCKED
+        return needed
+
+    def _fail(self, why: str | ToolError) -> None:
         self.usable = False
+        if isinstance(why, str):
+            why = ToolError(f"Cannot connect to {self._server!r}: {why}")
         if not self.failure.done():
             self.failure.set_result(why)
 
@@ -119,7 +211,8 @@ class Link:
             if server.url
             else stdio_transport(server, remote.limit, self._end),
             mode="auto" if way == "auto" else "legacy",
-            middleware=[partial(lenient, server)],
+            middleware=[_stop_at_questions, partial(lenient, server)],
+            elicitation_callback=self._on_question,
             client_info=types.Implementation(name="treadle", version=version("treadle")),
             message_handler=self._on_message,
             cache=None,
@@ -178,6 +271,17 @@ class Link:
         if isinstance(message, types.ToolListChangedNotification):
             self._remote.changes += 1
 
+    async def _on_question(
+        self, context: object, params: types.ElicitRequestParams
+    ) -> types.ElicitResult:
+        """Only a call's own HTTP stream says whose question it is. In doubt, nobody is asked."""
+        own = (sent := exchange.get(None)) and self._remote.flights.get(sent.call)
+        flights = [it for it in ([own] if own else self._remote.flights.values()) if it.may_ask]
+        if len(flights) == 1:
+            return await flights[0].ask(_question(params))
+        logger.warning("%r asked a question that fits %d calls.", self._server, len(flights))
+        return types.ElicitResult(action="cancel")
+
     def _end(self, why: str) -> None:
         self.usable = False
         self._why_ended = self._why_ended or why
@@ -200,9 +304,6 @@ class Link:
         unsent = not status and isinstance(error.__cause__, _UNSENT)
         if unsent or isinstance(error, OAuthError) or (400 <= status < 500 and status != 408):
             return ToolError(f"{server!r} did not run this call: {why}")
-        if isinstance(error, MCPError) and error.code == types.URL_ELICITATION_REQUIRED:
-            links = server.scrub(str(error.data))
-            return ToolError(f"{server!r} needs the user to visit a link first: {why} {links}")
         if isinstance(error, MCPError) and error.code not in _NO_ANSWER and status < 300:
             refused = error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
             kind = ToolError if refused else RemoteError
@@ -210,10 +311,11 @@ class Link:
         return OutcomeUnknown(f"{server!r} gave no answer: {why}")
 
     def _explain(self, error: BaseException, status: int) -> str:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        error = _first(error)
         if isinstance(error, ConnectionClosedError) and self._why_ended:
             return self._why_ended
+        if isinstance(error, _InputRequired):
+            return "it asked for something other than the user's answer"
         if isinstance(error, TimeoutError):
             return f"it did not answer in {self._remote.timeout:g} s. Raise `connect_timeout`"
         if isinstance(error, ValidationError):
@@ -227,3 +329,35 @@ class Link:
         if status >= 300:
             return ". ".join(filter(None, [f"HTTP {status}", why, _ADVICE.get(status)]))
         return why
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+async def _stop_at_questions(message: Any, send: Any) -> Any:
+    result = await send(message)
+    if result and result.get("resultType") == "input_required":
+        raise _InputRequired(result)
+    return result
+
+
+def _wait_in(error: Exception) -> Wait | None:
+    """What the server wants first, if that is what the error says, and it can be read."""
+    with suppress(ValidationError):
+        if isinstance(error, _InputRequired):
+            result = types.InputRequiredResult.model_validate(error.args[0])
+            asked = (result.input_requests or {}).items()
+            if all(type(it) is types.ElicitRequest for _, it in asked):
+                questions = {key: _question(it.params) for key, it in asked}
+                return Wait("returned", questions, result.request_state)
+        elif isinstance(error, MCPError) and error.code == types.URL_ELICITATION_REQUIRED:
+            links = types.ElicitationRequiredErrorData.model_validate(error.data).elicitations
+            questions = {str(at): _question(it) for at, it in enumerate(links)}
+            return Wait("refused", questions) if questions else None
+    return None
+
+
+def _question(params: Any) -> dict[str, Any]:
+    more = {"url": params.url} if params.mode == "url" else {"schema": params.requested_schema}
+    return {"message": params.message, **more}

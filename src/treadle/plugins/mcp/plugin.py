@@ -1,19 +1,24 @@
 """The plugin and its options."""
 
 import os
-import shlex
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.errors import ConfigError
-from treadle.plugins.kit import unknown_name
+from treadle.plugins.kit import needs_extra, unknown_name
 from treadle.plugins.mcp.config import read_servers
+from treadle.plugins.mcp.questions import read_pairs
 from treadle.plugins.mcp.remote import logger
 from treadle.plugins.mcp.toolset import Toolset
 from treadle.runtime import Host, Session
 from treadle.tools import ProxyTool
+from treadle.types import Principal
+
+if TYPE_CHECKING:
+    from treadle.plugins.mcp.sign_in import Accounts
 
 
 class MCP:
@@ -34,6 +39,8 @@ class MCP:
         prompts: Add tools that list and get each server's prompts, and the command `/prompt`.
         optional: The servers that may be absent at the start, or `True` for all.
         auth: An `httpx2.Auth` by server name, which all principals share.
+        oauth: Arguments of the SDK's `OAuthApp`, such as `redirect_uri`, for principals' sign-ins.
+        tokens: A folder for principals' tokens, or an `OAuthStore`. By default they stay in memory.
         connect_timeout: Seconds for a server to start and to list its tools.
         max_message_bytes: The largest message that a server may send.
     """
@@ -52,6 +59,8 @@ class MCP:
         prompts: bool = False,
         optional: bool | Sequence[str] = False,
         auth: dict[str, Any] | None = None,
+        oauth: dict[str, Any] | None = None,
+        tokens: Any = None,
         connect_timeout: float = 60,
         max_message_bytes: int = 64_000_000,
     ) -> None:
@@ -68,6 +77,11 @@ class MCP:
         self.features = ["resources"] * resources + ["prompts"] * prompts
         self.optional = names if optional is True else _listed(optional or ())
         self.auth = auth or {}
+        self._oauth, self._tokens = oauth or {}, tokens
+        self._accounts: Accounts | None = None
+        self._making = threading.Lock()
+        if oauth or tokens:
+            self.accounts()
         self.connect_timeout = connect_timeout
         self.max_message_bytes = max_message_bytes
         for name in (*self.trusted, *self.optional, *self.auth):
@@ -92,15 +106,32 @@ class MCP:
                 send = partial(_send_prompt, host.service("agent"))
                 host.command("prompt", send, "Send an MCP prompt: SERVER.NAME key=value")
 
+    async def finish_sign_in(self, callback_url: str, principal: Principal | None) -> None:
+        """Call this from the route at `redirect_uri`. It raises `ToolError` if the sign-in fails.
+
+        Args:
+            callback_url: The address that the browser asked for.
+            principal: Who your app knows that browser to be. Never take it from the address.
+        """
+        await self.accounts().finish(callback_url, principal.id if principal else None)
+
+    async def sign_out(self, owner: str | None) -> None:
+        """Revoke and delete all the tokens of the principal with this id."""
+        await self.accounts().erase([it.url for it in self.servers if it.url], owner)
+
+    def accounts(self) -> "Accounts":
+        """Principals' tokens. They are made late, since the SDK is slow to import."""
+        with needs_extra("mcp"):
+            from treadle.plugins.mcp.sign_in import Accounts
+        with self._making:
+            self._accounts = self._accounts or Accounts(self._tokens, self._oauth)
+        return self._accounts
+
 
 async def _send_prompt(agent: Any, session: Session[Any], line: str) -> str | None:
     wanted, _, rest = line.strip().partition(" ")
     server, _, name = wanted.partition(".")
-    try:
-        arguments = dict(word.split("=", 1) for word in shlex.split(rest))
-    except ValueError:
-        server = ""
-    if not server:
+    if not server or (arguments := read_pairs(rest.strip())) is None:
         return "Write /prompt SERVER to list its prompts, or /prompt SERVER.NAME key=value."
     tool, given = (
         ("get_prompt", {"name": name, "arguments": arguments}) if name else ("list_prompts", {})

@@ -1,30 +1,46 @@
 """A server's tool, and the tool that finds those which are not offered at first."""
 
+import asyncio
 import heapq
 import math
 import re
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from treadle.plugins.mcp.remote import Remote
+from treadle.errors import OutcomeUnknown, ToolError
+from treadle.plugins.mcp.questions import CANCEL, Wait
+from treadle.plugins.mcp.remote import Remote, RemoteError, Request, SignInNeeded
 from treadle.runtime import Turn
-from treadle.tools import Context, ProxyTool, Tool
+from treadle.tools import NOT_DONE, Context, ProxyTool, Tool
+from treadle.types import Content, PluginEvent, Principal
 
 if TYPE_CHECKING:
     import mcp_types
 
 _FOUND = 5
+_MAX_ROUNDS = 10
+_PAUSE_SECONDS = 0.25
 
 
 class RemoteTool(ProxyTool):
     """Policies judge a call with its defaults. The server is sent only what was given."""
 
-    def __init__(self, remote: Remote, listed: "mcp_types.Tool", **facts: Any) -> None:
+    def __init__(
+        self,
+        remote: Remote,
+        listed: "mcp_types.Tool",
+        personal: Callable[[Remote, Principal | None], Remote],
+        **facts: Any,
+    ) -> None:
+        """`personal` gives a principal's own connection to a server."""
         description = listed.description or listed.title or ""
         super().__init__(
             f"{remote.server.name}.{listed.name}", description, listed.input_schema, **facts
         )
         self.remote, self.listed, self.facts = remote, listed, facts
+        self.is_extra, self._personal = listed.name in remote.listing.extras, personal
 
     @property
     def origin(self) -> str:
@@ -34,7 +50,81 @@ class RemoteTool(ProxyTool):
         return super().plain(_given(arguments))
 
     async def execute(self, arguments: dict[str, Any], context: Context) -> Any:
-        return await self.remote.call(self.listed.name, _given(arguments), context.output)
+        name, given = self.listed.name, _given(arguments)
+        request = Request(context.call_id, name, given, self.is_extra, context.output)
+        outcome = Wait.of(context) or await self._send(request, context)
+        while isinstance(wait := outcome, Wait):
+            if not wait.round:
+                wait.round = 1
+                await wait.record(context)
+            outcome = await self._go_on(wait, request, context)
+            if isinstance(outcome, Wait):
+                outcome.round, outcome.agreed = wait.round + 1, wait.agreed
+                await outcome.record(context)
+        return outcome
+
+    async def find_outcome(self, arguments: dict[str, Any], context: Context) -> Any:
+        """A call that is withdrawn while it waits for the user has a known outcome."""
+        wait = Wait.of(context)
+        if wait and Turn.of(context).progress.open[context.call_id].parked:
+            ended: list[Content] | Wait = wait
+            try:
+                while isinstance(ended, Wait) and ended.kind == "held":
+                    ended = await self._remote_for(context).answer(context.call_id, CANCEL)
+            except ToolError as error:
+                if isinstance(error, OutcomeUnknown) and not isinstance(error, RemoteError):
+                    return await super().find_outcome(arguments, context)
+            if not isinstance(ended, Wait):
+                return ended
+            if not wait.agreed:
+                return NOT_DONE
+        return await super().find_outcome(arguments, context)
+
+    async def _go_on(self, wait: Wait, request: Request, context: Context) -> list[Content] | Wait:
+        if wait.round > _MAX_ROUNDS and wait.kind != "held":
+            failure = RemoteError if wait.agreed or wait.state else ToolError
+            raise failure(f"{self.origin} still wanted more after {_MAX_ROUNDS} rounds")
+        answers = await wait.ask(self.remote.server.name, context)
+        accepted = [it["action"] == "accept" for it in answers.values()]
+        if wait.kind == "refused":
+            if not all(accepted):
+                why = " ".join(it["message"] for it in wait.questions.values())
+                raise ToolError(
+                    f"{self.origin} needs the user to visit a link, which was not done: {why}"
+                )
+            return await self._send(
+                replace(request, answers=wait.answers, state=wait.state), context
+            )
+        wait.agreed |= any(accepted) or not answers
+        try:
+            if wait.kind == "held":
+                return await self._remote_for(context).answer(request.id, answers[""])
+            await asyncio.sleep(0 if answers else _PAUSE_SECONDS)
+            return await self._send(replace(request, answers=answers, state=wait.state), context)
+        except RemoteError as error:  # With no consent, a server's error is its refusal.
+            raise (error if wait.agreed else ToolError(str(error))) from None
+
+    async def _send(self, request: Request, context: Context) -> list[Content] | Wait:
+        remote = self._remote_for(context)
+        try:
+            outcome = await remote.call(request)
+        except SignInNeeded as needed:
+            if not remote.is_personal:
+                return await self._send(request, context)
+            if remote.tokens_at:
+                await Turn.of(context).record(PluginEvent("mcp/tokens", remote.tokens_at))
+            url = await remote.sign_in(needed.challenge)
+            question = {"message": f"Sign in to {remote.server.name}.", "url": url}
+            outcome = Wait("refused", {"": question})
+        if isinstance(outcome, Wait) and outcome.kind == "refused":  # It is sent again as it was.
+            outcome.answers, outcome.state = request.answers or {}, request.state
+        return outcome
+
+    def _remote_for(self, context: Context) -> Remote:
+        shared = self.remote
+        if not shared.wants_sign_in or context.call_id in shared.flights:
+            return shared
+        return self._personal(shared, context.principal)
 
     @cached_property
     def words(self) -> dict[str, int]:

@@ -5,20 +5,36 @@ import threading
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from treadle.errors import ConfigError, ToolError
 from treadle.plugins.kit import unknown_name
-from treadle.plugins.mcp.remote import Listing, Remote, logger
+from treadle.plugins.mcp.remote import Listing, Remote, SignInNeeded, logger
 from treadle.plugins.mcp.tools import RemoteTool, SearchMcpTools
 from treadle.runtime import Host, Turn
+from treadle.tools import Tool
+from treadle.types import Principal
 
 if TYPE_CHECKING:
     import mcp_types
 
     from treadle.plugins.mcp.plugin import MCP
+
+_KEPT_CONNECTIONS = 256
+
+
+@dataclass
+class _Personal:
+    """One principal's connection to a server, and the tools that it listed for them alone."""
+
+    remote: Remote
+    listing: Listing | None = None
+    tools: list[RemoteTool] = field(default_factory=list)
 
 
 class Toolset:
@@ -30,14 +46,17 @@ class Toolset:
         self._remotes = [Remote(it, *limits, config.auth.get(it.name)) for it in config.servers]
         for remote in self._remotes:
             remote.features = config.features
+            if not remote.auth and "authorization" not in map(str.lower, remote.server.headers):
+                remote.accounts = config.accounts
+        self._personal: dict[tuple[str, str | None], _Personal] = {}
         self._unmatched = {*(config.tools or ()), *config.exclude, *config.facts} - {"*"}
         self._listings: list[Listing] = []
         self._added: dict[str, tuple[RemoteTool, Callable[[], None]]] = {}
         self._search = SearchMcpTools()
         self._deferring = self._closed = False
-        self._updating = threading.Lock()  # Runs on other loops share the agent.
+        self._updating = threading.RLock()  # Runs on other loops share the agent.
         for remote in self._remotes:  # For an agent that is dropped and never closed.
-            weakref.finalize(self, remote.abandon).atexit = False
+            weakref.finalize(self, remote.hang_up).atexit = False
 
     async def start(self) -> None:
         connecting = [remote.connect() for remote in self._remotes]
@@ -46,7 +65,7 @@ class Toolset:
         for remote, error in zip(self._remotes, errors, strict=True):
             if not isinstance(error, ToolError | None):
                 raise error
-            if not error:
+            if not error or isinstance(error, SignInNeeded):
                 continue
             if remote.server.name in self._config.optional:
                 logger.warning("%s\nIts tools are left out until it answers.", error)
@@ -91,9 +110,11 @@ class Toolset:
         return not slips
 
     async def around_turn(self, turn: Turn, run: Callable[[], Awaitable[None]]) -> None:
-        for remote in self._remotes:
-            if not remote.listing.known:
-                remote.retry()
+        for shared in self._remotes:
+            if shared.wants_sign_in and not shared.listing.known:
+                await _connect_if_signed_in(self._remote_of(shared, turn.principal))
+            elif not shared.listing.known:
+                shared.retry()
         await self.catch_up(turn)
         await run()
 
@@ -105,12 +126,63 @@ class Toolset:
             self._update(strict=False)
         elif self._deferring and not turn.find(self._search.name):
             self._add_search()  # It was another MCP plugin's, which has been unloaded.
+        for shared in self._remotes:
+            if shared.wants_sign_in:
+                await self._add_personal(turn, self._personal_of(shared, turn.principal))
+
+    async def _add_personal(self, turn: Turn, own: _Personal) -> None:
+        if own.remote.stale:
+            await own.remote.refresh()
+        if own.listing is not (listing := own.remote.listing):
+            with self._updating:
+                wanted = self._wanted([own.remote], beside=len(self._added))
+                own.listing, own.tools = listing, [it for it in wanted if _is_valid(it, warn=True)]
+        new: list[Tool] = [
+            it for it in own.tools if it.name not in self._added and turn.find(it.name) is not it
+        ]
+        if any(it.deferred for it in new) and not turn.find(self._search.name):
+            self._add_search()
+        if new:
+            turn.add_tools(*new)
+
+    def _remote_of(self, shared: Remote, principal: Principal | None) -> Remote:
+        return self._personal_of(shared, principal).remote
+
+    def _personal_of(self, shared: Remote, principal: Principal | None) -> _Personal:
+        """Those that were used longest ago are closed, and connect again when they are needed."""
+        server, owner = shared.server, principal.id if principal else None
+        with self._updating:
+            if not (own := self._personal.pop((server.name, owner), None)):
+                accounts = self._config.accounts()
+                own = _Personal(
+                    Remote(
+                        replace(server, secrets=list(server.secrets)),
+                        shared.timeout,
+                        shared.limit,
+                        accounts.auth(server.url, owner),
+                        features=shared.features,
+                        is_personal=True,
+                    )
+                )
+                if folder := accounts.folder(owner):
+                    own.remote.tokens_at = {"owner": owner, "folder": str(folder)}
+                weakref.finalize(own, own.remote.hang_up).atexit = False
+                for key in list(self._personal)[:-_KEPT_CONNECTIONS]:
+                    if not self._personal[key].remote.flights:
+                        del self._personal[key]
+            self._personal[server.name, owner] = own
+        return own
 
     def section(self, turn: Turn) -> str:
         """What the model is told of the servers whose tools this run may use."""
-        if not (self._deferring or self._config.instructions):
+        if not (self._deferring or self._personal or self._config.instructions):
             return ""
-        usable = [tool for tool, _ in tuple(self._added.values()) if turn.may_use(tool)]
+        names = {remote.server.name for remote in self._remotes}
+        usable = [
+            it
+            for it in turn.tools()
+            if isinstance(it, RemoteTool) and it.remote.server.name in names
+        ]
         parts = []
         if servers := ", ".join(sorted({it.remote.server.name for it in usable if it.deferred})):
             parts.append(f"Use {self._search.name} to find and load the tools of: {servers}.")
@@ -121,7 +193,8 @@ class Toolset:
 
     async def aclose(self) -> None:
         self._closed = True
-        await asyncio.gather(*(remote.aclose() for remote in self._remotes))
+        remotes = [*self._remotes, *(it.remote for it in tuple(self._personal.values()))]
+        await asyncio.gather(*(remote.aclose() for remote in remotes))
 
     def _update(self, *, strict: bool) -> None:
         """Add and take away what has changed. The other tools keep their place."""
@@ -149,7 +222,7 @@ class Toolset:
             self._added[tool.name] = tool, self._host.tool(tool)
         except ConfigError as error:
             # The user's mistake stops the start. A server's costs only that tool.
-            if strict and _is_valid(RemoteTool(tool.remote, tool.listed)):
+            if strict and _is_valid(RemoteTool(tool.remote, tool.listed, self._remote_of)):
                 raise
             logger.warning("A tool of %s is left out. %s", tool.origin, error)
 
@@ -157,25 +230,25 @@ class Toolset:
         with suppress(ConfigError):  # One serves all of an agent's MCP plugins.
             self._host.tool(self._search)
 
-    def _wanted(self, remotes: list[Remote]) -> Iterator[RemoteTool]:
+    def _wanted(self, remotes: list[Remote], beside: int = 0) -> Iterator[RemoteTool]:
         config = self._config
         picked = [
             (remote, listed)
             for remote in filter(self._has_no_slip, remotes)
             for listed in remote.listing.tools
-            if self._picks(remote, listed)
+            if not remote.listing.known or self._picks(remote, listed)
         ]
         for remote, listed in picked:
-            facts: dict[str, Any] = {"deferred": len(picked) > config.search_above}
+            facts: dict[str, Any] = {"deferred": len(picked) + beside > config.search_above}
             if listed.name in remote.listing.extras:
                 facts["read_only"] = True
             # idempotentHint is no help: a repeat days later could undo what was done since.
             if remote.server.name in config.trusted and listed.annotations:
                 facts["read_only"] = bool(listed.annotations.read_only_hint)
-            for pattern, given in config.facts.items():
+            for pattern, given in config.facts.items() if remote.listing.known else ():
                 if _matches(f"{remote.server.name}.{listed.name}", [pattern]):
                     facts |= given
-            yield RemoteTool(remote, listed, **facts)
+            yield RemoteTool(remote, listed, self._remote_of, **facts)
 
     def _picks(self, remote: Remote, listed: "mcp_types.Tool") -> bool:
         config, server = self._config, remote.server
@@ -187,10 +260,20 @@ class Toolset:
         )
 
 
-def _is_valid(tool: RemoteTool) -> bool:
+async def _connect_if_signed_in(remote: Remote) -> None:
+    """A failure costs only this server's tools. Its `sign_in` tool then says why."""
+    if not remote.listing.known:
+        with suppress(Exception):
+            if await remote.auth.get_tokens():
+                await remote.connect()
+
+
+def _is_valid(tool: RemoteTool, *, warn: bool = False) -> bool:
     try:
         return bool(tool.spec)
-    except ConfigError:
+    except ConfigError as error:
+        if warn:
+            logger.warning("A tool of %s is left out. %s", tool.origin, error)
         return False
 
 
