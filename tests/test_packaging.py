@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 EXTRAS = "fastapi gguf huggingface_hub mcp mcp_types numpy opentelemetry psycopg pydantic"
-EXTRAS += " azure botocore google.auth starlette temporalio uvicorn xllamacpp"
+EXTRAS += " azure botocore google.auth pydantic_monty starlette temporalio uvicorn xllamacpp"
 BARE = f"import sys; sys.modules.update(dict.fromkeys({EXTRAS.split()}))\n"
 
 
@@ -50,6 +50,7 @@ print(Agent(ScriptedModel("Hello!"), store="a.db").run_sync("Hi", session="a").t
 @pytest.mark.parametrize(
     ("extra", "code"),
     [
+        ("code", "from treadle.plugins import CodeMode; CodeMode()"),
         ("fastapi", "import treadle.routes"),
         ("mcp", "import treadle.mcp_server"),
         ("otel", "from treadle.plugins import Tracing; Tracing()"),

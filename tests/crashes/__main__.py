@@ -25,11 +25,11 @@ from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tests.crashes import conversations
+from tests.crashes import conversations, scripts
 from tests.crashes.rounds import Round, is_unplanned, run_life
 from tests.support.server import Server
 
-WORKLOADS = {"conversations": conversations}
+WORKLOADS = {"conversations": conversations, "scripts": scripts}
 KILLS_A_ROUND = 5
 FAULTS = ("repeated", "unapproved", "lost", "stuck", "invalid_history", "died_alone")
 

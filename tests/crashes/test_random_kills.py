@@ -13,6 +13,12 @@ def kill_at_random(*arguments):
     return done.returncode, json.loads(done.stdout)
 
 
+def test_scripts_repeat_nothing():
+    code, figures = kill_at_random("--store", "sqlite", "--workload", "scripts", "--kills", "10")
+    assert code == 0, figures
+    assert figures["effects"] > 0
+
+
 @pytest.mark.parametrize("store", ["sqlite", "jsonl"])
 def test_nothing_is_repeated_lost_or_stuck(store):
     code, figures = kill_at_random("--store", store)

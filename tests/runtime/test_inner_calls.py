@@ -30,7 +30,7 @@ async def test_a_tool_waits_for_its_own_call_and_repeats_none_that_finished(
 async def test_an_inner_call_has_only_the_rights_of_its_run(make_agent, bank):
     agent = make_agent(BOTH, tools=[refund_all, bank.refund()])
     result = await agent.run("Go", principal=Principal("ann", ["tool:refund_all"]))
-    assert (result.calls[0].text, bank.refunds) == ('["denied","denied"]', [])
+    assert (result.calls[-1].text, bank.refunds) == ('["denied","denied"]', [])
 
 
 @pytest.mark.parametrize("way", ["cancel", "give up"])

@@ -171,7 +171,7 @@ async def _run(call: Call, session: Session[Any], state: SessionState) -> Answer
         if relay:
             relay.cancel()
     if result.calls and (call.left or before or call.tool.approval):  # Else it is never replayed.
-        await _mark(session, state, _MISSED if call.left else _HEARD, result.calls[0])
+        await _mark(session, state, _MISSED if call.left else _HEARD, result.calls[-1])
     answer = _answer_in(result)
     if is_retry and isinstance(answer, Answer) and answer.outcome == "ok":
         return answer._replace(replayed=True, note=_RETRIED)
@@ -187,7 +187,7 @@ def _answer_in(result: Result[Any]) -> Answer | Pending:
         return result.pending[0]
     if not result.calls:
         return Answer("not_run", (Text("This call was not run. Make it again."),))
-    return Answer(result.calls[0].outcome, result.calls[0].content)
+    return Answer(result.calls[-1].outcome, result.calls[-1].content)
 
 
 def _marked_at(state: SessionState, mark: str, event: log.Event) -> float | None:

@@ -1,4 +1,4 @@
-"""The built-in plugins. They use only what a user's plugin can, and each loads on first use."""
+"""The built-in plugins, which load on first use. Those here use only what a user's plugin can."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -20,11 +20,13 @@ if TYPE_CHECKING:
     from treadle.plugins.todos import Todos as Todos
     from treadle.plugins.tracing import Tracing as Tracing
     from treadle.plugins.workspace import Workspace as Workspace
+    from treadle.workflows.scripts import CodeMode as CodeMode
 else:
     _MODULES = {
         "MCP": "mcp",
         "AskUser": "ask_user",
         "Audit": "audit",
+        "CodeMode": ".workflows.scripts",
         "Compaction": "compaction",
         "Completion": "completion",
         "Files": "files",
@@ -44,4 +46,4 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module 'treadle.plugins' has no attribute {name!r}")
-        return getattr(import_module(f"treadle.plugins.{_MODULES[name]}"), name)
+        return getattr(import_module(f".{_MODULES[name]}", __name__), name)

@@ -38,7 +38,7 @@ async def call(
     agent: Agent[Any], name: str, arguments: Mapping[str, Any], principal: Principal | None
 ) -> Any:
     """A route's decoded result. If the call is refused or fails, a `ToolError` says why."""
-    [finished] = (await agent.call(name, dict(arguments), principal=principal)).calls
+    finished = (await agent.call(name, dict(arguments), principal=principal)).calls[-1]
     if finished.is_error:
         raise ToolError(finished.text)
     text = finished.full_text or finished.text

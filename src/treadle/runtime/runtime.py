@@ -36,6 +36,8 @@ _TEAM_HOOKS = (
 class Delegate(Tool):
     """A tool that is another agent."""
 
+    composite = True
+
     @property
     def runtime(self) -> "Runtime":
         raise NotImplementedError

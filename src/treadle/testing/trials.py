@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from treadle.agent import Agent
 from treadle.concurrency.callbacks import resolved
 from treadle.errors import ConfigError, LimitReached, ToolError
-from treadle.runtime import Approver, Call, Delegate, Hooks, Session, Turn
+from treadle.runtime import Approver, Call, Hooks, Session, Turn
 from treadle.sessions import SessionState
 from treadle.testing.crashing_store import Boundary, Crash, CrashingStore
 from treadle.testing.replaying_model import ReplayingModel, Retry
@@ -71,7 +71,7 @@ class Trial:
         # A retry counts with the attempt whose idempotency key it has.
         tool, id, first = call.tool, call.context.call_id, CallId(call.context.idempotency_key)
         self.tools[id] = self.tools[first] = tool
-        if isinstance(tool, Delegate):
+        if tool.composite:
             return await run()
         written = Turn.of(call.context).progress.open[id].call
         if self.retry and self.retry.reworded and written.id == Retry.ID:

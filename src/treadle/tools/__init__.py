@@ -5,6 +5,15 @@ from treadle.tools.context import Context
 from treadle.tools.function import tool
 from treadle.tools.proxy import ProxyTool
 from treadle.tools.registry import ToolRegistry
-from treadle.tools.results import ToolReturn
+from treadle.tools.results import Structured, ToolReturn
 
-__all__ = ["NOT_DONE", "Context", "ProxyTool", "Tool", "ToolRegistry", "ToolReturn", "tool"]
+__all__ = [
+    "NOT_DONE",
+    "Context",
+    "ProxyTool",
+    "Structured",
+    "Tool",
+    "ToolRegistry",
+    "ToolReturn",
+    "tool",
+]

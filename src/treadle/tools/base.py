@@ -148,6 +148,10 @@ class Tool:
     """It acts for a user, so a run that has no principal is a `ConfigError`."""
     deferred: bool = False
     """It is not offered until `Turn.reveal` names it."""
+    data_schema: dict[str, Any] | None = None
+    """A JSON Schema of `data`, where it returns `Structured`."""
+    composite: bool = False
+    """Its only effects are logged calls of its own, so after a crash it is run again."""
     remember: Callable[[str], str] | None = None
     """Picks what a compaction keeps of a result's text."""
     whole_up_to: int = 0
@@ -210,6 +214,10 @@ class Tool:
             returned = self._signature.output_schema or {}
             check_declared(self.redact_result, returned, f"Tool {self.name!r}, redact_result")
         return ToolSpec(self.name, self.description, self._input.schema)
+
+    def spec_among(self, offered: Sequence["Tool"]) -> ToolSpec:
+        """What a model is shown of it, where that depends on the other tools."""
+        return self.spec
 
     @cached_property
     def output_schema(self) -> dict[str, Any] | None:

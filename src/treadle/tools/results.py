@@ -39,6 +39,14 @@ class ToolReturn:
         object.__setattr__(self, "sources", tuple(map(_source, jsonable(given or ()))))
 
 
+class Structured(list[Content]):
+    """Content for a model, and the same as plain JSON for a script."""
+
+    def __init__(self, content: Sequence[Content], data: Any) -> None:
+        super().__init__(content)
+        self.data = data
+
+
 def to_content(value: Any, redact: Sequence[str] = ()) -> tuple[Content, ...]:
     """Text stays text, data becomes JSON, and the fields in `redact` are hidden.
 

@@ -46,6 +46,7 @@ class Result(Data, Generic[Output], frozen=True, kw_only=True, gc=True):
     """Those, and a workflow's timers, signals and unknown outcomes."""
     steps: tuple[Step, ...] = ()
     calls: tuple[CallFinished, ...] = ()
+    """Those that a script or a tool has made come ahead of its own."""
     charges: tuple[Charge, ...] = ()
     """One for each request, those of sub-agents and plugins included."""
     left_out: tuple[Part, ...] = ()

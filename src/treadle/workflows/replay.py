@@ -171,7 +171,7 @@ class Replay:
             self._deliver()
             if self.concurrent:
                 return
-        elif self._new and not self.turn.caller.yields():
+        elif self._new and not self._yields():
             if await self._start():
                 return
         elif self._parked and self._reopen():
@@ -180,6 +180,10 @@ class Replay:
             await self._stop()
             return
         await self._wait()
+
+    def _yields(self) -> bool:
+        """Only a whole turn can be left to another worker, and not a call that has begun."""
+        return not self.parent and self.turn.caller.yields()
 
     async def _settle(self) -> None:
         ticks = 0
@@ -241,7 +245,7 @@ class Replay:
             if not step.answer.done():
                 blocked = self.dry or self.progress.waits_for(tuple(it.id for it in step.waits_for))
                 (self._parked if blocked else self._new).append(step)
-        return bool(self._new) and not self.turn.caller.yields()
+        return bool(self._new) and not self._yields()
 
     async def _stop(self) -> None:
         """Nothing runs, and nothing more can begin."""

@@ -46,6 +46,7 @@ class CallStep(Step):
         super().__init__(replay, tool.name, arguments)
         self.tool = tool
         self.arguments = arguments
+        self.encode: Callable[[Any], tuple[str, str] | None] = dumped
         self._changes = changes
         self._retry = retry or Retry()
         self._result_schema = result_schema
@@ -71,7 +72,7 @@ class CallStep(Step):
                 await _wait(replay, last, "outcome", schema, reason="Its outcome is unknown.")
             if not _is_void(last.finished):
                 await self._back_off(last.finished)
-        terms = StepTerms(dumped, hold=not replay.concurrent)
+        terms = StepTerms(self.encode, hold=not replay.concurrent)
         is_new = not any(call.started or call.approvals for call in self.attempts[-1:])
         if self._changes and not self.tool.read_only and (is_new or self._was_withdrawn()):
             verdict = await self._changes.judge(self.tool, self.arguments, self.key)

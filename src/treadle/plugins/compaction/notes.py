@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import msgspec
 
 from treadle.plugins.compaction.shortening import Entry, Shortener, described, one_line, spelled
 from treadle.runtime import Turn
-from treadle.types import CallFinished, Interrupted, Reminded, Replied, ToolCall
+from treadle.types import CallFinished, CallId, Interrupted, Reminded, Replied, ToolCall
 
 Notes = dict[str, list[str]]
 """Lines, oldest first, by the name of their section."""
@@ -70,17 +71,27 @@ def _is_effect(turn: Turn, finished: CallFinished) -> bool:
 
 
 def effects_at(turn: Turn, places: Iterable[int]) -> Iterator[Effect]:
-    transcript = turn.state.transcript
+    transcript, inner = turn.state.transcript, _calls_of_scripts(turn)
     for place in places:
         if isinstance(entry := transcript[place], Reminded) and entry.source in (
             "settled",
             "decided",
         ):
             yield Effect(place, entry.id, True, one_line(entry.text, 300), "")
-        for call, finished in _calls(transcript, place):
-            if _is_effect(turn, finished):
-                id, result = finished.call_id, described(finished.content)
-                yield Effect(place, id, id in turn.state.approved, _asked(call, finished), result)
+        for outer, end in _calls(transcript, place):
+            is_script = (tool := turn.find(end.name)) and tool.composite
+            for call, finished in (*(inner[end.call_id] if is_script else ()), (outer, end)):
+                if _is_effect(turn, finished):
+                    id, got = finished.call_id, described(finished.content)
+                    yield Effect(place, id, id in turn.state.approved, _asked(call, finished), got)
+
+
+def _calls_of_scripts(turn: Turn) -> dict[CallId | None, list[tuple[ToolCall, CallFinished]]]:
+    found = defaultdict(list)
+    for call in (call for each in turn.state.turns for call in each.keyed.values()):
+        if call.asked and call.finished:
+            found[call.asked.parent].append((call.call, call.finished))
+    return found
 
 
 def _asked(call: ToolCall, finished: CallFinished) -> str:

@@ -9,6 +9,7 @@ import mcp_types as types
 from treadle.errors import OutcomeUnknown, ToolError
 from treadle.plugins.mcp.config import Server
 from treadle.plugins.mcp.remote import RemoteError
+from treadle.tools import Structured
 from treadle.types import Content, File, Image, Text
 
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
@@ -19,7 +20,8 @@ def content_of(result: types.CallToolResult, server: Server) -> list[Content]:
     if result.structured_content is not None and not _says_it_twice(result):
         blocks.append(Text(json.dumps(result.structured_content, ensure_ascii=False)))
     if not result.is_error:
-        return blocks or [Text("")]
+        data = result.structured_content
+        return (blocks or [Text("")]) if data is None else Structured(blocks, data)
     text = server.scrub("\n".join(block.text for block in blocks if isinstance(block, Text)))
     text = text or "The tool failed, and gave no reason."
     match (result.meta or {}).get("treadle/outcome"):  # Treadle's own server says what happened.

@@ -41,6 +41,7 @@ class RemoteTool(ProxyTool):
         )
         self.remote, self.listed, self.facts = remote, listed, facts
         self.is_extra, self._personal = listed.name in remote.listing.extras, personal
+        self.data_schema = listed.output_schema
 
     @property
     def origin(self) -> str:

@@ -28,7 +28,7 @@ class Refusal(Exception):
 class StepTerms(NamedTuple):
     """What a workflow adds to a call of its own."""
 
-    encode: Callable[[Any], tuple[str, str]] | None = None
+    encode: Callable[[Any], tuple[str, str] | None] | None = None
     """Gives `CallFinished.value`."""
     hold: bool = False
     """A result may wait for the next append."""

@@ -56,7 +56,7 @@ async def finish(
     )
     if job.auditors or (tool and tool.once_per):  # A cancel must not come between the writes.
         await uninterrupted(_record_everywhere(job, finished))
-    elif job.terms.hold and outcome == "ok" and call.started and not call.started.key:
+    elif job.terms.hold and outcome == "ok" and call.started and not (call.started.key or told):
         job.held = finished
         job.turn.held.append(finished)
     else:

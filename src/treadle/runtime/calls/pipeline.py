@@ -23,7 +23,6 @@ from treadle.runtime.calls.recovery import CRASH, cut_short, hand_in_late, recov
 from treadle.runtime.calls.repeats import Repeats, find_repeats, is_mistake
 from treadle.runtime.config import DEFAULT_TOOL_TIMEOUT
 from treadle.runtime.hooks import Call
-from treadle.runtime.runtime import Delegate
 from treadle.runtime.turn.turn import Turn
 from treadle.sessions.effects import EffectRecord
 from treadle.sessions.state import CallState, TurnState
@@ -187,8 +186,8 @@ class Pipeline:
             # A tool's clean-up may turn a cancel into another error, or leak a cancel of its own.
             if self._is_cancelled:
                 raise asyncio.CancelledError from error
-            if isinstance(error, StoreError) and isinstance(tool, Delegate):
-                raise  # A sub-agent that cannot write its log is in an unknown state.
+            if isinstance(error, StoreError) and tool.composite:
+                raise  # A sub-agent or a script that cannot write its log is in an unknown state.
             failure = error
         duration = time.perf_counter() - began
         if turn.progress.keyed and any(_parent(it) == id for it in turn.progress.open.values()):

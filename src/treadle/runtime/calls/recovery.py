@@ -6,11 +6,10 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from treadle.errors import OutcomeUnknown, StoreError, TreadleError, logger
+from treadle.errors import OutcomeUnknown, StoreError, ToolError, TreadleError, logger
 from treadle.runtime.calls.checks import Job
 from treadle.runtime.calls.finish import finish
 from treadle.runtime.calls.repeats import guard_kind
-from treadle.runtime.runtime import Delegate
 from treadle.sessions.state import CallState
 from treadle.tools import NOT_DONE, Tool
 from treadle.tools.results import clip, to_content
@@ -34,7 +33,7 @@ async def recover(job: Job) -> bool:
     if _awaits_client(call):
         await cut_short(job, "the client never answered")
         return True
-    if call.parked or (tool and (tool.read_only or tool.idempotent or isinstance(tool, Delegate))):
+    if call.parked or (tool and (tool.read_only or tool.idempotent or tool.composite)):
         return False  # The calls that it has made itself answer from the log.
     found = await _reconcile(job)
     if found is NOT_DONE and _has_stopped(job):
@@ -58,7 +57,7 @@ async def cut_short(
             logger.exception("Withdrawing a call of %s failed", tool.name)
     found = None if tool and tool.read_only else await _reconcile(job)
     idle = job.call.parked and not _awaits_client(job.call)  # It waits for a call of its own.
-    stopped = idle or isinstance(tool, Delegate) or (why == CRASH and _has_stopped(job))
+    stopped = idle or (tool and tool.composite) or (why == CRASH and _has_stopped(job))
     if found is NOT_DONE and not stopped:
         found = None  # Its thread or its request may still be under way.
     await _conclude(job, why, found, error, duration)
@@ -120,6 +119,8 @@ async def _conclude(
     """`found` is what `reconcile` said, where that is believed."""
     if found is NOT_DONE:
         return await finish(job, "not_run", f"This call had no effect: {why}.")
+    if type(found) is ToolError:  # It failed, and knows exactly how far it had come.
+        return await finish(job, "error", f"This call was stopped: {why}. {found}")
     if not isinstance(found, OutcomeUnknown | None):
         return await finish(job, "ok", found, duration=duration)
     tool = job.tool

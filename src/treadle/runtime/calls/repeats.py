@@ -13,7 +13,7 @@ from treadle.types import CallId
 from treadle.types.events import GuardKind
 
 _OPEN = "call was interrupted earlier, and may already have had its effect."
-_FINISHED = "An identical call has already had its effect, in a turn that is left out here."
+_FINISHED = "An identical call has already had its effect, in work that failed or is left out here."
 _RECORDED = "An earlier call has had the same effect, or may have had it."
 _MASK = "**********"
 """What format 1 logged for a `SecretStr`, which may have had any value."""

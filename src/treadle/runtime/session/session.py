@@ -478,6 +478,7 @@ def _result_of(
         Step(it.reply, tuple([results[id] for id in it.call_ids if id in results]), it.seq, it.at)
         for it in turn.replies
     ]
+    asked = [call for step in steps for call in step.calls]
     return Result(
         status=status,
         text=text,
@@ -490,7 +491,7 @@ def _result_of(
         waiting_for=tuple(turn.waits) if turn.approvals else (),
         steps=tuple(steps),
         left_out=turn.left_out,
-        calls=tuple([call for step in steps for call in step.calls] or turn.results),
+        calls=tuple(turn.results if turn.keyed else asked or turn.results),
         charges=(
             *[replied.reply.charge(replied.at) for replied in turn.replies],
             *[spent.charge for spent in turn.spent],

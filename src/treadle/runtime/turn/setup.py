@@ -83,7 +83,8 @@ class Prefix:
         offers = self._runtime.offers
         key = (key, self.principal and self.principal.scopes, *self._runtimes[1:])
         if self._own_tools or key not in offers:
-            offer = tuple(tool.spec for tool in self.offered_tools(state))
+            offered = self.offered_tools(state)
+            offer = tuple(tool.spec_among(offered) for tool in offered)
             if self._own_tools or len(offers) >= 1024:
                 return offer
             offers[key] = offer
