@@ -49,8 +49,8 @@ async def replay(
     __tracebackhide__ = True
     if not isinstance(run, list | tuple | set):
         raise ConfigError(f"`run` takes a list of tools or their names, not {run!r:.80}.")
-    store, id = await _opened(saved)
-    logs, names = await _logs(store, id), set(map(name_of, run))
+    store, id = await open_saved(saved)
+    logs, names = await logs_of(store, id), set(map(name_of, run))
     comparison, playback = Comparison(logs, ignore), _Playback(logs, names)
     if not playback.outlines[id].state.turns:
         raise ConfigError(f"Session {id!r} has no turn to replay. Check its id and its store.")
@@ -84,7 +84,7 @@ async def replay(
 replay_sync = blocking(replay)
 
 
-async def _opened(saved: Session[Any] | str | PathLike[str] | bytes) -> tuple[Store, SessionId]:
+async def open_saved(saved: Session[Any] | str | PathLike[str] | bytes) -> tuple[Store, SessionId]:
     if isinstance(saved, Session):
         await saved.state()  # It may be another principal's.
         return saved.store, saved.id
@@ -99,13 +99,13 @@ async def _opened(saved: Session[Any] | str | PathLike[str] | bytes) -> tuple[St
     return store, await import_session(store, data)
 
 
-async def _logs(store: Store, id: SessionId) -> dict[SessionId, list[log.Event]]:
+async def logs_of(store: Store, id: SessionId) -> dict[SessionId, list[log.Event]]:
     """A session's log, and those of its sub-agents, in the order of their calls."""
     logs = {id: await store.read(id)}
     for call in outline(logs[id]).calls.values():
         # By name and not by parent, since a fork's sub-agents belong to its original.
         if call.started and await store.read(child := child_session(call.id)):
-            logs |= await _logs(store, child)
+            logs |= await logs_of(store, child)
     return logs
 
 
@@ -243,7 +243,7 @@ class _Playback:
             self.from_log.add(tool.name)
         if changes := self._state_changes(saved):
             await turn.record(*changes)
-        return _saved_result(saved)
+        return saved_result(saved)
 
     def _state_changes(self, call: CallState) -> list[log.Event]:
         """What a tool, such as `write_todos`, wrote to its own session."""
@@ -253,7 +253,7 @@ class _Playback:
         return [event for event in during if type(event) in (log.PluginEvent, log.ToolsRevealed)]
 
 
-def _saved_result(call: CallState) -> ToolReturn:
+def saved_result(call: CallState) -> ToolReturn:
     done = call.finished
     if done and done.outcome == "ok":
         whole = (Text(done.full_text), *done.content[1:]) if done.full_text else done.content
