@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import subprocess
 import sys
 from dataclasses import dataclass
 from decimal import Decimal
@@ -24,7 +25,7 @@ from treadle import (
 )
 from treadle.plugins import MCP, AskUser, CodeMode, Compaction
 from treadle.routes import expose, route_tools
-from treadle.testing import crash_test
+from treadle.testing import crash_test, replay
 
 
 def script(code):
@@ -286,8 +287,8 @@ async def test_a_script_can_ask_the_user_and_cannot_end_the_turn(coder, world):
     tools, code = [world.pay, tool(world.mail, ends_turn=True)], "await pay(await ask_user('Who?'))"
     agent = coder(tools, script(code), plugins=[AskUser()])
     assert (await agent.run("Go.", session="a")).status == "waiting"
-    assert (await agent.run("ann", session="a")).text == "Done."
-    assert world.done == ["ann"] and "mail" not in shown(coder.requests[0])
+    assert (await agent.run("[7]", session="a")).text == "Done."
+    assert world.done == ["[7]"] and "mail" not in shown(coder.requests[0])
 
 
 async def test_a_script_has_only_the_rights_of_its_run(coder, world):
@@ -426,3 +427,47 @@ await pay("a")"""
         effects=lambda: list(world.done),
         reset=world.done.clear,
     )
+
+
+async def test_a_saved_session_with_a_script_can_be_replayed(coder, world):
+    agent = coder([order, tool(world.pay, approval=True)], script("await order(1)\nawait pay('a')"))
+    [request] = (await agent.run("Go.", session="a")).pending
+    await agent.session("a").approve(request.id)
+    await replay(agent, agent.session("a"))
+    assert world.done == ["a"]
+
+
+PROGRAM = """
+import asyncio, os, signal, sys
+from treadle import Agent, ScriptedModel, ToolCall, tool
+from treadle.plugins import CodeMode
+
+def die_if(moment):
+    if sys.argv[1] == moment:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+def act(what: str) -> None:
+    print(what, flush=True)
+
+async def main():
+    code = "await act('pack')\\nawait look()\\nawait pay('pay')\\nawait act('send')"
+    reply = "Done." if sys.argv[1] == "never" else ToolCall("", "run_code", {"code": code})
+    look = tool(lambda: die_if("running"), name="look", read_only=True)
+    tools = [act, look, tool(act, name="pay", approval=True)]
+    agent = Agent(ScriptedModel(reply), tools=tools, plugins=[CodeMode()], store="s.db")
+    [request] = (await agent.run("Go.", session="a", id="1")).pending
+    die_if("waiting")
+    print((await agent.session("a").approve(request.id)).text)
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It has no SIGKILL.")
+def test_a_script_outlasts_a_kill_as_it_runs_and_another_as_it_waits(tmp_path):
+    lives = [
+        subprocess.run([sys.executable, "-c", PROGRAM, moment], cwd=tmp_path, capture_output=True)
+        for moment in ("running", "waiting", "never")
+    ]
+    heard = [(it.returncode, it.stdout.split()) for it in lives]
+    assert heard == [(-9, [b"pack"]), (-9, []), (0, [b"pay", b"send", b"Done."])]

@@ -91,13 +91,13 @@ class CodeMode(Tool):
         try:
             value = await script.run(code)
         except ToolError as error:
-            said = (f"The script failed.\n{clip(str(error), 3000)}", await script.guard_effects())
-            raise ToolError(
-                "\n".join(filter(None, (*said, script.printed("It printed:\n"))))
-            ) from None
+            said = [f"The script failed.\n{clip(str(error), 3000)}", await script.guard_effects()]
+            if printed := script.interpreter.printed.output:
+                said.append(f"It printed:\n{printed}")
+            raise ToolError("\n".join(filter(None, said))) from None
         text = value if isinstance(value, str) else "" if value is None else _json(value)
         sources = [it for call in script.made() if call.finished for it in call.finished.sources]
-        return ToolReturn(script.printed() + clip(text, self.max_output), sources)
+        return ToolReturn(script.interpreter.printed.output + clip(text, self.max_output), sources)
 
     async def find_outcome(self, arguments: dict[str, Any], context: Context) -> Any:
         effects = await _Script(self, context).guard_effects()
@@ -111,7 +111,7 @@ class _Script:
         self._mode, self._id, self._turn = mode, context.call_id, Turn.of(context)
         self._replay = Replay(cast(Pipeline, self._turn.pipeline), self._id, self._id)
         self._replay.check_limits = self._check_path
-        self._interpreter = mode.interpreter(mode.max_output)
+        self.interpreter = mode.interpreter(mode.max_output)
         self._logged = {it.asked.key.rpartition("~")[0] for it in self._effects() if it.asked}
 
     async def run(self, code: str) -> Any:
@@ -121,7 +121,7 @@ class _Script:
         self._functions = {name: tool for name, tool in named.items() if name in words}
         began = self._replay.noted(f"{self._id}/began", time.time)
         opening = call_maybe_async(
-            self._interpreter.open,
+            self.interpreter.open,
             self._functions,
             words,
             mode.max_seconds + 10,  # Also ends a type check that takes too long.
@@ -141,11 +141,7 @@ class _Script:
             await uninterrupted(opening)
             return await self._replay.run(lambda: self._drive(code))
         finally:
-            await uninterrupted(call_maybe_async(self._interpreter.close))
-
-    def printed(self, heading: str = "") -> str:
-        text: str = self._interpreter.printed.output
-        return text and heading + text
+            await uninterrupted(call_maybe_async(self.interpreter.close))
 
     def made(self) -> list[CallState]:
         calls = self._turn.progress.keyed.values()
@@ -177,25 +173,20 @@ class _Script:
             raise ToolError("It took another path when it was resumed, so it was stopped.")
 
     async def _drive(self, code: str) -> Any:
-        interpreter, most = self._interpreter, self._mode.max_calls
+        interpreter, most = self.interpreter, self._mode.max_calls
         await call_maybe_async(interpreter.advance, code)
         while asked := interpreter.asked:
             if len(self._replay.matched) + len(asked) > most:
                 raise ToolError(f"A script may make at most {most} calls.")
-            reads = takewhile(lambda id: self._tool(asked[id][0]).read_only, asked)
+            reads = takewhile(lambda id: self._functions[asked[id][0]].read_only, asked)
             group = list(islice(reads, _SIDE_BY_SIDE)) or [next(iter(asked))]
             calls = [self._call(*asked[id]) for id in group]
             answers = await asyncio.gather(*calls) if len(calls) > 1 else [await calls[0]]
             await call_maybe_async(interpreter.advance, dict(zip(group, answers, strict=True)))
         return interpreter.value
 
-    def _tool(self, name: str) -> Tool:
-        if name not in self._functions:
-            raise ToolError(f"There is no function {name!r}.")
-        return self._functions[name]
-
     async def _call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        names = parameters(tool := self._tool(name))
+        names = parameters(tool := self._functions[name])
         given = dict(zip(names, args, strict=False)) | kwargs
         if len(given) < len(args) + len(kwargs):
             raise ToolError(f"{name} was given too many arguments, or one twice.")
@@ -223,13 +214,15 @@ def _exact(tool: Tool, value: Any) -> tuple[str, str] | None:
 
 
 def _value(end: CallFinished, tool: Tool) -> Any:
+    if end.value:
+        return msgspec.json.decode(end.value[1])
     text, schema = end.full_text or end.text, tool.output_schema or {}
+    is_own = tool.parameters is None
     try:
-        value = msgspec.json.decode(end.value[1] if end.value else text)
+        value = text if is_own and schema.get("type") == "string" else msgspec.json.decode(text)
     except msgspec.DecodeError:
         return text
-    is_text = schema.get("type") == "string" or (tool.parameters is not None and not schema)
-    return text if is_text and not (end.value or isinstance(value, dict | list | str)) else value
+    return value if is_own or schema or isinstance(value, dict | list | str) else text
 
 
 def _json(value: Any) -> str:
