@@ -108,6 +108,8 @@ class Runtime:
 
     def named(self, name: str) -> "Runtime":
         """The agent of this name that handoffs lead to, under this one's rules, or this one."""
+        if name == self.config.name:
+            return self
         found = next((it for it in self._team() if it.config.name == name), self)
         return self if found is self else self._leading(found)
 

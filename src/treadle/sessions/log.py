@@ -1,7 +1,9 @@
 """One session's log, with its state kept up to date."""
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
+from treadle.concurrency.callbacks import tell
 from treadle.errors import StoreError
 from treadle.sessions.fold import fold
 from treadle.sessions.state import SessionState
@@ -10,19 +12,22 @@ from treadle.types.data import SessionId
 from treadle.types.events import Event
 
 
+class Listeners(Protocol):
+    on_event: tuple[Callable[..., None], ...]
+    """Each hears the session's id and every event that this `Log` appends, once it is committed."""
+
+
 class Log:
     """The state holds committed events only, in the log's order. Use it from one event loop."""
 
-    def __init__(
-        self, store: Store, id: SessionId, on_append: Callable[[Event], None] | None = None
-    ) -> None:
+    def __init__(self, store: Store, id: SessionId, hooks: Listeners | None = None) -> None:
         self.store = store
         self.id = id
         self.state = SessionState()
         self.channel = store.channel(id)
         self.listener: Callable[[Event], None] | None = None
         """Hears each event that is folded, whoever appended it."""
-        self._on_append = on_append
+        self._hooks = hooks
         self._own: set[str] = set()
 
     async def refresh(self) -> SessionState:
@@ -43,7 +48,7 @@ class Log:
         exclusive: bool = False,
     ) -> bool:
         """Append, and catch up. If `exclusive`, only where nothing is new: say if it was so."""
-        for event in events:
+        for event in events if self._hooks and self._hooks.on_event else ():
             self._own.add(event.id)
         news = await self.store.append(
             self.id, events, after=self.state.seq, claim=claim, exclusive=exclusive, durable=durable
@@ -75,10 +80,9 @@ class Log:
                 f"Event {self.state.seq + 1} of session {self.id!r} does not follow from those "
                 "before it. The log has been edited or damaged; restore it from a backup."
             ) from error
-        for event in events:
+        for event in events if self._own or self.listener else ():
             if event.id in self._own:
                 self._own.remove(event.id)
-                if self._on_append:
-                    self._on_append(event)
+                tell(self._hooks.on_event if self._hooks else (), self.id, event)
             if self.listener:
                 self.listener(event)

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Literal
 from weakref import WeakValueDictionary
 
-from treadle.concurrency.callbacks import tell
 from treadle.concurrency.tasks import uninterrupted
 from treadle.errors import ConfigError, SessionBusy, TreadleError
 from treadle.runtime.runtime import Runtime
@@ -47,7 +46,7 @@ class Sessions:
     def open(self, store: Store, id: SessionId, *, keep: bool = True) -> OpenSession:
         key = (asyncio.get_running_loop(), store, id)
         if (session := self._open.get(key)) is None:
-            own = Log(store, id, partial(self._appended, id))
+            own = Log(store, id, self.runtime.hooks)
             session = self._open[key] = OpenSession(self.runtime, self.driver, self.background, own)
         if keep and store is self.runtime.store and session not in self._recent:
             self._recent.append(session)
@@ -55,10 +54,6 @@ class Sessions:
 
     def forget(self) -> None:
         self._recent.clear()
-
-    def _appended(self, session: SessionId, event: log.Event) -> None:
-        if listeners := self.runtime.hooks.on_event:
-            tell(listeners, session, event)
 
 
 class Runner:

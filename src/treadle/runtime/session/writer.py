@@ -278,6 +278,7 @@ class Writer:
             await turn.record(TurnResumed())
         elif not state.turn:
             await turn.record(TurnStarted(queued.id), InputTaken(queued.id, unchecked))
+            turn.progress = state.turns[-1]
 
     async def _acquire(self, since: float | None) -> None:
         session, now = self._session, time.monotonic

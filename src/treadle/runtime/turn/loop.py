@@ -166,6 +166,7 @@ async def run_turn(
         raise
     finally:
         turn.active = False
+        del turn.pipeline  # They refer to each other, which would leave both to the collector.
 
 
 async def abandon(calls: Pipeline, error: Exception | None = None) -> None:
@@ -271,8 +272,8 @@ class _Interrupter:
 
     def __call__(self) -> None:
         """On any thread. The turn's own appends get no further than this."""
-        log = self._turn.log
-        if log.channel.head > log.state.seq or self._is_cancelled():
+        turn = self._turn
+        if turn.log.channel.head > turn.log.state.seq or turn.progress.stop == "cancelled":
             self._loop.call_soon_threadsafe(self._look)
 
     def close(self) -> None:

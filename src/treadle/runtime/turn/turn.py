@@ -59,6 +59,8 @@ class Turn:
     """The answering of one input, from the moment that a writer takes it up until it stops."""
 
     pipeline: CallMaker
+    progress: TurnState
+    """This turn's part of the state, once its start is in the log."""
 
     def __init__(
         self, runtime: Runtime, log: Log, claim: Claim | None, memo: dict[Any, Any], caller: Caller
@@ -67,6 +69,8 @@ class Turn:
         self.config = runtime.config
         self.log = log
         self.state = log.state
+        if log.state.turns:
+            self.progress = log.state.turns[-1]
         self.caller = caller
         self.deps = self.config.deps if caller.deps is None else caller.deps
         self.memo = memo
@@ -118,11 +122,6 @@ class Turn:
         return self.prefix.principal
 
     @property
-    def progress(self) -> TurnState:
-        """This turn's part of the state."""
-        return self.state.turns[-1]
-
-    @property
     def model(self) -> Model:
         if self._model is None:
             chosen = self.caller.model or self.config.model or self.prefix.instructions.model
@@ -133,7 +132,7 @@ class Turn:
     @property
     def setup(self) -> Setup:
         """What the next request has in front of its history."""
-        return self.prefix.setup(self.state, self.model)
+        return self.prefix.setup(self.state, self._model or self.model)
 
     def request(self) -> Request:
         """The next request, as history stands now."""
@@ -240,10 +239,10 @@ async def prepare(turn: Turn) -> None:
     if turn.runtime.instructions is None:
         tree = await resolved(turn.config.instructions(turn.context()))
         turn.prefix.take_instructions(render_instructions(tree))
-    sections = turn.runtime.hooks.prompt
-    turn.prefix.take_sections(
-        [it if isinstance(it, str) else await resolved(it(turn)) for it in sections]
-    )
+    sections = []
+    for section in turn.runtime.hooks.prompt:
+        sections.append(section if isinstance(section, str) else await resolved(section(turn)))
+    turn.prefix.take_sections(sections)
 
 
 def sender(turn: Turn, model: Model, emit: Emit | None) -> Callable[[Request], Awaitable[Reply]]:
@@ -251,15 +250,15 @@ def sender(turn: Turn, model: Model, emit: Emit | None) -> Callable[[Request], A
     send: Callable[[Request], Awaitable[Reply]] = partial(model.complete, emit=emit)
     for hook in reversed(turn.runtime.hooks.around_request):
         send = partial(_through, hook, turn, send)
-    for payer in turn.payers:
-        if payer.config.budgets:
-            send = partial(_charged, turn, send)
-            break
+    if turn.config.budgets or turn.caller.parent or turn.caller.payer:
+        send = partial(_charged, turn, send)
     return send
 
 
 def _charged(turn: Turn, send: Any, request: Request) -> Awaitable[Reply]:
     payers = [it for it in turn.payers if it.config.budgets]
+    if not payers:
+        return send(request)  # type: ignore[no-any-return]
     budgets, top = [budget for it in payers for budget in it.config.budgets], payers[-1]
     return within_budgets(budgets, top.shared_store, top.principal, partial(send, request))
 
