@@ -191,7 +191,7 @@ async def test_no_call_starts_while_the_database_is_down(server, site, session, 
 async def test_a_worker_that_cannot_work_says_why(site, postgres):  # noqa: F811
     postgres.stop()
     for options, remedy in [
-        ([], "--temporal HOST:PORT"),
+        (["--store", site.store], "Check that it runs"),
         (["--temporal", site.address, "--store", "memory"], "PostgreSQL"),
         (["--temporal", site.address, "--store", site.store], "Check that it runs"),
     ]:

@@ -1,16 +1,15 @@
 """Workers in this process, on the real Temporal server."""
 
 import asyncio
-from contextlib import suppress
+from datetime import timedelta
 
 import pytest
 from temporalio.client import WorkflowExecutionStatus
-from temporalio.service import RPCError
 
 from tests.support.server import Call
 from tests.support.temporal import free_port, temporal  # noqa: F401
 from tests.support.waiting import until
-from treadle import ConfigError, LimitReached, Principal, Replied, StoreError, TurnEnded
+from treadle import Agent, ConfigError, LimitReached, Principal, Replied, StoreError, TurnEnded
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.sessions.stores.sqlite import SqliteStore
 from treadle.workers import Temporal, Worker
@@ -49,9 +48,10 @@ async def start_worker(make_agent, dispatcher, warehouse):
 
 
 @pytest.fixture
-async def workflow(dispatcher, name):
+async def workflow(dispatcher, name, sender):
     """The latest workflow of session `s`."""
-    return (await dispatcher.connect()).get_workflow_handle(workflow_id(name, "s"))
+    route = await dispatcher.route(name, sender.open_store)
+    return (await dispatcher.connect()).get_workflow_handle(workflow_id(route, "s"))
 
 
 async def endings(session):
@@ -62,12 +62,12 @@ async def test_a_waiting_turn_holds_no_worker(server, sender, start_worker, work
     await start_worker(concurrency=1)
     server.script += [Call("refund", {"order": "secret-1"})]
     (request,) = (await sender.run("Refund the secret.", session="s")).pending
-    await workflow.result()
-    history = (await workflow.fetch_history()).events
-    assert not any(b"secret" in event.SerializeToString() for event in history)
     assert (await sender.run("Hi.", session="other")).text == "Done."
     assert (await sender.session("s").approve(request.id)).status == "completed"
     assert warehouse.shipped == ["secret-1"]
+    await workflow.result()
+    history = (await workflow.fetch_history()).events
+    assert not any(b"secret" in event.SerializeToString() for event in history)
 
 
 async def test_a_message_outlasts_its_sender(make_agent, sender, dispatcher, start_worker):
@@ -100,7 +100,9 @@ async def test_history_stays_bounded_during_a_long_call(
     running = asyncio.create_task(sender.run("Ship it.", session="s"))
     await warehouse.entered.wait()
     for _ in range(MAX_HISTORY // 20 + 5):
-        await asyncio.gather(*(dispatcher.dispatch(name, "s") for _ in range(20)))
+        await asyncio.gather(
+            *(dispatcher.dispatch(name, "s", sender.open_store) for _ in range(20))
+        )
 
     async def is_short():
         return (await workflow.describe()).history_length < MAX_HISTORY
@@ -197,10 +199,59 @@ async def test_any_session_id_has_a_workflow_of_its_own(server, sender, start_wo
     assert len({workflow_id("desk", id)[:255] for id in ids}) == len(ids)
 
 
-async def test_a_worker_with_another_store_says_so(sender, start_worker, tmp_path, caplog):
-    await start_worker(store=tmp_path / "other.db")
-    await sender.session("s").send("Hi.")
-    await until(lambda: "not in this worker's store" in caplog.text)
+async def test_two_stores_in_one_namespace_keep_their_work_apart(
+    make_agent, dispatcher, start_worker, tmp_path, caplog
+):
+    (tmp_path / "link").symlink_to(tmp_path)
+    for store in ("a.db", "b.db"):
+        await start_worker(store=tmp_path / store, instructions=store)
+    senders = [make_agent(dispatcher, store=tmp_path / "link" / it) for it in ("a.db", "b.db")]
+    await asyncio.gather(*(it.run("Hi.", session=id) for it in senders for id in "stu"))
+    assert "not in this worker's store" not in caplog.text
+    assert [len(await it.sessions()) for it in senders] == [3, 3]
+
+
+async def test_temporal_holds_the_timer_of_a_scheduled_message(
+    sender, start_worker, workflow, monkeypatch
+):
+    monkeypatch.setattr(Agent, "keep_waking", lambda agent, **_: None)
+    await start_worker()
+    session = sender.session("s")
+    far = await session.send("Much later.", at=timedelta(days=30))
+
+    async def has_timer():
+        events = (await workflow.fetch_history()).events
+        return any(it.HasField("timer_started_event_attributes") for it in events)
+
+    await until(has_timer)
+    await session.send("Soon.", at=timedelta(seconds=1))
+    assert await until(lambda: endings(session)) == ["completed"]
+    assert list((await session.state()).scheduled) == [far]
+
+
+async def test_work_that_was_dispatched_by_name_alone_is_done(
+    make_agent, dispatcher, start_worker, monkeypatch
+):
+    class Wrapper:
+        async def dispatch(self, agent, session):
+            await dispatcher.dispatch(agent, session)
+
+    monkeypatch.setattr(Agent, "keep_waking", lambda agent, **_: None)
+    session = make_agent(Wrapper()).session("s")
+    await session.send("Hi.")
+    await start_worker()
+    assert await until(lambda: endings(session)) == ["completed"]
+
+
+async def test_a_message_that_was_never_handed_over_is_found(make_agent, start_worker):
+    class Lossy:
+        async def dispatch(self, agent, session):
+            pass
+
+    session = make_agent(Lossy()).session("s")
+    await session.send("Hi.")
+    await start_worker()
+    assert await until(lambda: endings(session)) == ["completed"]
 
 
 async def test_an_unknown_namespace_is_named(temporal, make_agent, monkeypatch):  # noqa: F811
@@ -222,32 +273,6 @@ def test_one_dispatcher_serves_several_event_loops(dispatcher, name):
     assert {asyncio.run(status(id)) for id in "ab"} == {WorkflowExecutionStatus.RUNNING}
 
 
-def test_what_an_outage_held_up_outlasts_its_event_loop(temporal, dispatcher, name):  # noqa: F811
-    hasty = Temporal(temporal.address, patience=3)
-
-    async def refused():
-        with pytest.raises(StoreError, match="out of reach"):
-            await hasty.dispatch(name, "held up")
-        await asyncio.sleep(0)
-
-    async def later():
-        client = await dispatcher.connect()
-        await hasty.dispatch(name, "next")
-
-        async def is_handed_over():
-            with suppress(RPCError):
-                return await client.get_workflow_handle(workflow_id(name, "held up")).describe()
-
-        await until(is_handed_over)
-
-    temporal.stop()
-    try:
-        asyncio.run(refused())
-    finally:
-        temporal.start()
-    asyncio.run(later())
-
-
 def test_a_misspelt_option_is_refused_at_once():
     with pytest.raises(ConfigError, match=r"namepsace.*namespace"):
         Temporal("localhost:7233", namepsace="production")
@@ -264,9 +289,9 @@ def test_a_bad_address_is_refused_and_not_shown(address):
 
 async def test_a_worker_that_could_do_no_work_is_refused(make_agent, dispatcher):
     for agent, remedy in [
-        (make_agent(None), "TREADLE_TEMPORAL"),
+        (make_agent(object()), "Temporal as its"),
         (make_agent(dispatcher, store=MemoryStore()), "PostgreSQL"),
         (make_agent(dispatcher).bind(Principal("ann")), "unbound"),
     ]:
         with pytest.raises(ConfigError, match=remedy):
-            Worker(agent)
+            await Worker(agent).run()

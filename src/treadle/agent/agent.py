@@ -23,7 +23,7 @@ from treadle.runtime.config import Config, Deps, Output, RunArguments
 from treadle.runtime.hooks import Command, Registrations
 from treadle.runtime.runtime import Runtime
 from treadle.runtime.session.runners import Sessions
-from treadle.runtime.session.waking import Waker, Woken
+from treadle.runtime.session.waking import AT_ONCE, Waker, Woken
 from treadle.runtime.turn.loop import Driver
 from treadle.runtime.turn.turn import Caller
 from treadle.sessions import SessionInfo, Store, open_store, pending_requests
@@ -258,11 +258,11 @@ class Agent(_Configured[Output, Deps]):
         owner = self.principal.id if self.principal else None
         return await Waker(self._sessions, self._store()).wake(owner)
 
-    def keep_waking(self) -> None:
+    def keep_waking(self, *, concurrency: int = AT_ONCE) -> None:
         """From now until the agent closes, start each turn in the background when it is due."""
         background = self._sessions.background
         if not (background.closing or (background.waker and not background.waker.done())):
-            waker = Waker(self._sessions, self._store())
+            waker = Waker(self._sessions, self._store(), concurrency)
             background.waker = asyncio.create_task(waker.keep_waking(), context=Context())
 
     def as_tool(

@@ -33,7 +33,7 @@ UNSHARED = "Workers cannot see a store in memory. Use PostgreSQL or, on one mach
 
 
 class Dispatcher(Protocol):
-    """Hands turns to workers, which call `Session.work`."""
+    """Hands turns to workers, which call `Session.work`. `dispatch` may also take `store=`."""
 
     async def dispatch(self, agent: AgentId, session: SessionId) -> None:
         """Return once some worker is sure to look at the session after this moment."""

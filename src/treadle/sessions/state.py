@@ -209,6 +209,11 @@ class SessionState:
         return [*kept, *self.turn.pending] if self.turn else kept
 
     @property
+    def waits(self) -> list[log.Pending]:
+        """What a workflow waits for, other than the `pending` requests."""
+        return [it for it in self.turn.waits if not it.asks_someone] if self.turn else []
+
+    @property
     def unknown(self) -> dict[CallId, log.CallStarted]:
         """Calls that may have had their effect, until a person settles them."""
         return {id: guard.started for id, guard in self.guards.items() if guard.listed}

@@ -39,6 +39,8 @@ GuardKind = Literal[
     "unlisted",  # The same, and no person is asked to settle it.
     "finished",  # It had its effect where the model of this session cannot see it.
 ]
+NO_TIME_OUT = 10 * 365 * 86400
+"""A request that expires more seconds ahead than this has been given no time-out."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -9,13 +9,16 @@ from functools import partial
 from hashlib import sha256
 from typing import Any, TypeVar
 from urllib.parse import quote
+from weakref import WeakKeyDictionary
 
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RetryConfig, RPCError, RPCStatusCode
 
-from treadle.errors import ConfigError, StoreError, logger, unknown_name
+from treadle.errors import ConfigError, StoreError, unknown_name
+from treadle.sessions import Store
+from treadle.sessions.effects import store_identity
 from treadle.types import AgentId, SessionId
 from treadle.workers.workflow import HEARTBEAT_TIMEOUT, SessionWorkflow
 
@@ -28,10 +31,6 @@ _REFUSALS = (
     RPCStatusCode.UNAUTHENTICATED,
     RPCStatusCode.UNIMPLEMENTED,
 )
-
-
-class _Outage(StoreError):
-    """Unlike a refusal, it passes."""
 
 
 class Temporal:
@@ -63,26 +62,29 @@ class Temporal:
             raise ConfigError(f"The TEMPORAL_* variables cannot be used: {error}") from error
         self._options: dict[str, Any] = {**settings, **options, "target_host": self.address}
         self._client: Client | None = None
-        self._owed: set[tuple[AgentId, SessionId]] = set()
-        self._catching_up: asyncio.Task[None] | None = None
+        self._identities: WeakKeyDictionary[Store, str] = WeakKeyDictionary()
 
     def __repr__(self) -> str:
         return f"Temporal({self.address!r})"
 
-    async def dispatch(self, agent: AgentId, session: SessionId) -> None:
+    async def dispatch(
+        self, agent: AgentId, session: SessionId, store: Store | None = None
+    ) -> None:
+        """Have a worker look at a session. With no `store`, any worker of that name may get it."""
+        route = await self.route(agent, store)
         try:
-            await self._persist(partial(self._start_or_signal, agent, session))
+            await self._persist(partial(self._start_or_signal, route, session))
         except StoreError as error:
-            later = ""
-            if isinstance(error, _Outage):
-                self._owed.add((agent, session))
-                self._start_catching_up()
-                later = "when Temporal returns, if this event loop lasts, or else "
             raise StoreError(
-                f"{error} What you sent to session {session!r} is saved. It runs {later}with the "
-                "next message, a resend with the same id, or resume()."
+                f"{error} What you sent to session {session!r} is saved, and a worker finds it "
+                "once Temporal is back. Resend it only with the same id."
             ) from error.__cause__
-        self._start_catching_up()
+
+    async def route(self, agent: str, store: Store | None) -> str:
+        """What the agent's task queue and workflows are named after."""
+        if store and store not in self._identities:
+            self._identities[store] = await store_identity(store)
+        return f"{agent}@{self._identities[store]}" if store else agent
 
     async def connect(self) -> Client:
         """A client of its own, for a namespace that is known to exist."""
@@ -94,7 +96,7 @@ class Temporal:
 
         return await self._persist(connected)
 
-    async def _start_or_signal(self, agent: AgentId, session: SessionId) -> None:
+    async def _start_or_signal(self, route: str, session: SessionId) -> None:
         if not self._client:
             # A lazy client connects once, however many calls meet, and then serves any event loop.
             # Its own retries would print warnings on standard output, which may be a protocol's.
@@ -103,30 +105,12 @@ class Temporal:
         await self._client.start_workflow(
             SessionWorkflow.run,
             session,
-            id=workflow_id(agent, session),
-            task_queue=task_queue(agent),
+            id=workflow_id(route, session),
+            task_queue=task_queue(route),
             start_signal="wake",
             task_timeout=HEARTBEAT_TIMEOUT,
             rpc_timeout=timedelta(seconds=self._patience),
         )
-
-    def _start_catching_up(self) -> None:
-        """A decision cannot be made twice, so its session would otherwise wait for a `resume`."""
-        if self._owed and (not self._catching_up or self._catching_up.done()):
-            self._catching_up = asyncio.create_task(self._catch_up())
-
-    async def _catch_up(self) -> None:
-        while self._owed:
-            owed = self._owed.pop()
-            try:
-                await self._persist(partial(self._start_or_signal, *owed))
-            except _Outage:
-                self._owed.add(owed)
-            except asyncio.CancelledError:  # Its loop is ending. The next dispatch goes on.
-                self._owed.add(owed)
-                raise
-            except StoreError as error:
-                logger.error("Session %r could not be handed to a worker: %s", owed[1], error)
 
     async def _persist(self, call: Callable[[], Awaitable[T]]) -> T:
         name, cause, pause = f"Temporal at {self.address}", "no answer", 0.0
@@ -144,7 +128,7 @@ class Temporal:
                             ) from error
                     await asyncio.sleep(pause := min(pause * 2 + 0.05, 1))
         except TimeoutError:
-            raise _Outage(
+            raise StoreError(
                 f"{name} has been out of reach for {self._patience:g} s ({cause}). Check that it "
                 f"runs, and its address."
             ) from None
@@ -163,12 +147,12 @@ async def describe_namespace(client: Client) -> None:
     await client.workflow_service.describe_namespace(request)
 
 
-def task_queue(agent: str) -> str:
-    return _name("treadle", agent)
+def task_queue(route: str) -> str:
+    return _name("treadle", route)
 
 
-def workflow_id(agent: str, session: str) -> str:
-    return _name("treadle", agent, session)
+def workflow_id(route: str, session: str) -> str:
+    return _name("treadle", route, session)
 
 
 def _name(*parts: str) -> str:

@@ -1,9 +1,10 @@
-"""All that Temporal knows of a session: its id, and that someone should look at it.
+"""All that Temporal knows of a session: its id, and when someone should look at it.
 
 Running workflows are replayed against this code, so a change to the order of its steps needs
 `workflow.patched`.
 """
 
+from contextlib import suppress
 from datetime import timedelta
 
 from temporalio import workflow
@@ -17,7 +18,7 @@ _RETRIES = RetryPolicy(timedelta(seconds=0.5), 1.5, maximum_interval=timedelta(s
 
 @workflow.defn(name="treadle.session", sandboxed=False)
 class SessionWorkflow:
-    """It lasts while there is work, so an idle or waiting session has none."""
+    """It lasts while there is work or a timer, so an idle session has none."""
 
     def __init__(self) -> None:
         self._wanted = True
@@ -34,14 +35,16 @@ class SessionWorkflow:
             work = workflow.start_activity(
                 ACTIVITY,
                 session,
-                result_type=bool,
                 start_to_close_timeout=timedelta(days=7),
                 heartbeat_timeout=HEARTBEAT_TIMEOUT,
                 retry_policy=_RETRIES,
             )
             await workflow.wait_condition(lambda: work.done() or _is_long())  # noqa: B023
-            if work.done() and not self._wanted and work.result():
-                return
+            if work.done() and not self._wanted and (wait := work.result()):
+                if wait is True:
+                    return
+                with suppress(TimeoutError):
+                    await workflow.wait_condition(lambda: self._wanted, timeout=wait)
             if _is_long():  # A turn that is running goes on, and the next activity stands by.
                 workflow.continue_as_new(session)
 

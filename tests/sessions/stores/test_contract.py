@@ -1,6 +1,8 @@
 """What every store does."""
 
 import asyncio
+import math
+import random
 from contextlib import suppress
 
 import pytest
@@ -8,6 +10,7 @@ from msgspec.structs import replace
 
 from tests.support.stores import kinds, notes, values
 from treadle.errors import SessionBusy, StoreError
+from treadle.sessions.effects import store_identity
 from treadle.sessions.store import SessionInfo
 from treadle.types import events as log
 from treadle.types.messages import Image, Message, Text
@@ -295,3 +298,51 @@ async def test_a_loop_that_ends_during_a_call_harms_nobody(store):
 
     await asyncio.to_thread(asyncio.run, leave())
     assert values(await store.append("s", notes("a"), after=0)) == ["a"]
+
+
+async def test_a_session_is_due_when_its_log_says_so(store):
+    async def due_after(*events):
+        await store.append("s", events, after=len(await store.read("s")))
+        return [info.due for info in await store.due(math.inf)]
+
+    await store.append("child", [log.SessionStarted("a", parent="s"), log.InputQueued()], after=0)
+    assert await due_after(log.SessionStarted("a")) == []
+    assert await due_after(log.InputScheduled(log.InputQueued(), 500.0)) == [500]
+    assert await due_after(log.InputScheduled(log.InputQueued(), 900.0)) == [500]
+    assert [len(await store.due(by)) for by in (499, 500)] == [0, 1]
+    assert await due_after(log.InputQueued(), log.TurnStarted("i")) == [0]
+    assert await due_after(log.TurnPaused(("r",), due=700.0, seen=5)) == [700]
+    assert await due_after(log.Signalled("go")) == [0]
+    assert await due_after(log.TurnEnded("completed", seen=6)) == [0]  # It missed the signal.
+    assert await due_after(log.DueNoted(None, 8)) == []
+    assert await due_after(log.CancelAsked()) == [0]
+    await store.delete("s")
+    assert await store.due(math.inf) == []
+
+
+async def test_due_times_do_not_depend_on_how_events_are_appended(store):
+    chance, info = random.Random(7), SessionInfo(id="s")
+
+    def event(seq):
+        due, seen = chance.choice([None, 100.0, 200.0]), seq - chance.choice([1, 1, 2])
+        return chance.choice(
+            [
+                *notes(seq),
+                log.InputQueued(Message("user", "Hi")),
+                log.TurnStarted("i"),
+                log.InputScheduled(log.InputQueued(), chance.uniform(50, 250)),
+                log.TurnPaused(("r",), due=due, seen=seen),
+                log.TurnEnded("completed", due=due, seen=seen),
+                log.DueNoted(due, seen),
+            ]
+        )
+
+    for _ in range(120):
+        events = [event(info.seq + place + 1) for place in range(chance.randint(1, 3))]
+        info = info.after(await store.append("s", events, after=info.seq))
+        assert [it.due for it in await store.due(math.inf)] == [info.due] * (info.due is not None)
+
+
+async def test_a_store_has_one_identity_which_is_no_session(store):
+    assert len(set(await asyncio.gather(*(store_identity(store) for _ in range(5))))) == 1
+    assert await store.sessions() == await store.due(math.inf) == []

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import aclosing, suppress
 from functools import partial
+from inspect import signature
 from typing import Literal
 from weakref import WeakValueDictionary
 
@@ -33,6 +34,8 @@ class Sessions:
         self.driver = driver
         runtime.lists_its_tools &= driver.converses
         self.background = Background()
+        self.why_to_leave: Callable[[SessionId], str | None] = lambda id: None
+        """An interface's own reason not to wake a session."""
         self._open: WeakValueDictionary[object, OpenSession] = WeakValueDictionary()
         self._recent: deque[OpenSession] = deque(maxlen=64)
 
@@ -247,7 +250,9 @@ class _DispatchingRunner(Runner):
     async def wake(self, caller: Caller) -> None:
         config = self.runtime.config
         if config.dispatcher and (not (state := self.open().log.state).idle or state.timed):
-            await config.dispatcher.dispatch(AgentId(config.name), self.id)
+            dispatch = config.dispatcher.dispatch
+            more = {"store": self.store} if "store" in signature(dispatch).parameters else {}
+            await dispatch(AgentId(config.name), self.id, **more)
 
     async def run(self, queued: log.InputQueued, caller: Caller) -> None:
         resent = (await self.open().log.refresh()).knows(queued.id)

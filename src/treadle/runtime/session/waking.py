@@ -15,8 +15,10 @@ from treadle.runtime.turn.turn import Caller
 from treadle.sessions import SessionInfo, SessionState, Store
 from treadle.types import DueNoted, SessionId
 
-_AT_ONCE = 100
+AT_ONCE = 100
 _POLL_SECONDS = 0.25
+_SWEEP_SECONDS = 5.0
+"""In place of that with a dispatcher, which has been told of nearly all the work already."""
 _LOOK_AGAIN_SECONDS = 2.0
 """For a session that has a writer, which may yet die."""
 _LEAVE_SECONDS = 60.0
@@ -33,10 +35,10 @@ class Woken:
 
 
 class Waker:
-    def __init__(self, sessions: Sessions, store: Store) -> None:
+    def __init__(self, sessions: Sessions, store: Store, concurrency: int = AT_ONCE) -> None:
         self._sessions = sessions
         self._store = store
-        self._room = asyncio.Semaphore(_AT_ONCE)
+        self._room = asyncio.Semaphore(concurrency)
         self._retries = Retries(lambda: sessions.background.closing)
 
     async def wake(self, owner: str | None) -> Woken:
@@ -49,12 +51,12 @@ class Waker:
             for info in infos:
                 await self._look(info, woken)
 
-        await asyncio.gather(*(work() for _ in range(min(len(due), _AT_ONCE))))
+        await asyncio.gather(*(work() for _ in range(min(len(due), AT_ONCE))))
         return woken
 
     async def keep_waking(self) -> None:
         """Start each turn as it becomes due, until the agent closes. None waits for another."""
-        background = self._sessions.background
+        background, dispatcher = self._sessions.background, self._sessions.runtime.config.dispatcher
         busy: set[SessionId] = set()
         rest: dict[SessionId, tuple[int, float]] = {}
 
@@ -65,8 +67,9 @@ class Waker:
             finally:
                 busy.discard(info.id)
                 self._room.release()
-            pause = _LEAVE_SECONDS if woken.left else 0 if woken.carried_on else _LOOK_AGAIN_SECONDS
-            rest[info.id] = info.seq if woken.left else -1, time.monotonic() + pause
+            left = woken.left or (dispatcher and woken.carried_on)
+            pause = _LEAVE_SECONDS if left else 0 if woken.carried_on else _LOOK_AGAIN_SECONDS
+            rest[info.id] = info.seq if left else -1, time.monotonic() + pause
 
         failing = False
         while not background.closing:
@@ -88,7 +91,7 @@ class Waker:
                     return
                 busy.add(info.id)
                 background.spawn(look(info))
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(_SWEEP_SECONDS if dispatcher else _POLL_SECONDS)
 
     async def _look(self, info: SessionInfo, woken: Woken) -> None:
         """One session's trouble does not stop the others."""
@@ -113,7 +116,7 @@ class Waker:
             if state.due is None or state.due > time.time():
                 await _correct_index(session, info)
                 return None
-            if why := _obstacle(session, state):
+            if why := _obstacle(session, state) or self._sessions.why_to_leave(info.id):
                 return why
             if not config.dispatcher:
 
@@ -127,7 +130,8 @@ class Waker:
                     await self._retries.attempt(self._store, name, state, work, writer.give_up)
                 if not state.idle or state.timed:
                     await work(lambda: self._sessions.background.closing)
-        await self._sessions.runner(self._store, info.id, writer.caller).wake(writer.caller)
+        if not self._sessions.background.closing:  # Or a turn that yielded would pass for crashed.
+            await self._sessions.runner(self._store, info.id, writer.caller).wake(writer.caller)
         woken.carried_on.append(info.id)
         return None
 
