@@ -142,7 +142,10 @@ async def test_turns_go_to_workers_where_there_is_a_dispatcher(serve, model):
     await asyncio.gather(*jobs)
 
 
-async def test_only_a_turn_that_nobody_runs_is_offered_for_resuming(serve, model, refunds):
+async def test_only_a_turn_that_nobody_runs_is_offered_for_resuming(
+    serve, model, refunds, monkeypatch
+):
+    monkeypatch.setattr(Agent, "keep_waking", lambda agent: None)  # As for a turn that it leaves.
     site = await serve()
     model.reply(ToolCall("1", "refund", {"cents": 5}))
     left = await site.alice.start()

@@ -98,7 +98,6 @@ async def test_the_page_outlives_restarts_in_an_approval_and_in_a_reply(page, tm
             await expect(page.locator("#draft")).to_contain_text("Half a reply")
 
         async with serving(*options, cwd=tmp_path):
-            await page.get_by_role("button", name="Resume").click()
             await expect(page.locator(".assistant .markdown")).to_have_text(["Sent back."])
     assert (tmp_path / "ledger").read_text() == "5\n"
 

@@ -131,14 +131,18 @@ class Visit:
             raise HTTPException(404, "You have no such session.")
         return id
 
-    async def decide(self, request: Pending, approved: bool, reason: str = "") -> None:
-        """Approve or reject. Anyone may reject what is asked on their own behalf."""
+    async def decide(
+        self, request: Pending, approved: bool, reason: str = "", keep: bool = False
+    ) -> None:
+        """Approve, reject or `keep`. Anyone may reject what is asked on their own behalf."""
         own = request.principal == self.user.id
-        if not ((own and not approved) or await self.can_approve(request)):
+        if not ((own and not (approved or keep)) or await self.can_approve(request)):
             raise HTTPException(403, "You may not approve this. The app's `can_approve` decides.")
         # The turn goes on with its owner's rights, never with the approver's.
         session = self.site.agent.session(request.session, principal=self.user if own else None)
-        await session.decide(request.id, approved, by=self.user.id, reason=reason, go_on=True)
+        await session.decide(
+            request.id, approved, by=self.user.id, reason=reason, keep=keep, go_on=True
+        )
 
     def _chat(self, id: str) -> ChatController:
         site = self.site

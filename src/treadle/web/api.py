@@ -19,7 +19,7 @@ from treadle.tools.plain import jsonable
 from treadle.types import events as log
 from treadle.types.data import new_id
 from treadle.web.access import Visit
-from treadle.web.attachments import IMAGE_TYPES, Upload, check_size, find_attachment
+from treadle.web.attachments import IMAGE_TYPES, Upload, as_prompt, find_attachment
 from treadle.web.controller import ChatController
 from treadle.web.patches import Patcher, with_html, with_rights
 from treadle.web.sse import KEEP_ALIVE, EventStream, frame, snapshots
@@ -42,6 +42,7 @@ class _MessageBody(_Body):
 class _DecisionBody(_Body):
     approved: bool
     reason: Reason = ""
+    keep: bool = False
 
 
 class _AnswerBody(_Body):
@@ -101,9 +102,8 @@ async def _send(chat: ChatController, message: _MessageBody) -> Any:
     prompt: list[Any] = [upload.content() for upload in message.attachments]
     if message.text.strip():
         prompt.append(message.text)
-    check_size(prompt)
-    await (chat.steer if message.steer else chat.run)(prompt, id=message.id)
-    return {"session": chat.session.id, "id": message.id}
+    id = await (chat.steer if message.steer else chat.run)(as_prompt(prompt), id=message.id)
+    return {"session": chat.session.id, "id": id}
 
 
 async def list_messages(visit: Visit) -> Any:
@@ -180,12 +180,14 @@ async def list_approvals(visit: Visit) -> Any:
 
 async def decide(visit: Visit) -> None:
     decision, id = await visit.body(_DecisionBody), visit.request.path_params["id"]
+    if decision.approved and decision.keep:
+        raise HTTPException(422, "A step is either approved, or its logged result is kept.")
     state = await visit.site.agent.session(visit.session_id).state()
     request = next((request for request in state.pending if request.id == id), None)
     started = state.started
     if not (request and started and started.agent == visit.site.agent.name and not started.parent):
         raise ApprovalClosed(f"The request {id!r:.100} was decided, was withdrawn or has expired.")
-    await visit.decide(request, decision.approved, decision.reason)
+    await visit.decide(request, decision.approved, decision.reason, decision.keep)
 
 
 async def resolve(visit: Visit) -> None:

@@ -13,6 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Mount, Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from treadle.agent import Agent
 from treadle.errors import ConfigError, StoreError, TreadleError
@@ -77,7 +78,7 @@ def create_app(
     max_body: int = 25_000_000,
     max_rate: int = 600,
 ) -> Starlette:
-    """The chat page and its API. It needs no lifespan, and leaves closing the agent to its owner.
+    """The chat page and its API. It keeps the agent waking, and leaves closing it to its owner.
 
     Args:
         authenticate: Gives a request's `Principal`, or `None` for a 401.
@@ -140,9 +141,19 @@ def create_app(
     )
     # Probes come by address and with no credentials, so they stand outside the guard.
     probes = [Route("/healthz", _health), Route("/readyz", partial(_readiness, site))]
-    app = Starlette(routes=[*probes, Mount("", guarded)])
+    app = Starlette(routes=[*probes, Mount("", guarded)], middleware=[Middleware(_waking, agent)])
     app.state.closing = site.closing
     return app
+
+
+def _waking(app: ASGIApp, agent: Agent[Any]) -> ASGIApp:
+    """A mounted app is not told that its server has started, so whatever comes first counts."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        agent.keep_waking()
+        await app(scope, receive, send)
+
+    return call
 
 
 async def _handle(site: Site, handler: Handler, request: Request) -> Response:

@@ -38,13 +38,15 @@ def inline_file(data: str, media_type: str, name: str | None = None) -> Image | 
         raise ConfigError(f"Send each file inline, as base64: {error}.") from None
 
 
-def check_size(prompt: Sequence[str | Image | File]) -> None:
+def as_prompt(prompt: list[Any]) -> Any:
+    """Check a message's size. One text goes as a string, which a workflow reads as its input."""
     texts = [part for part in prompt if isinstance(part, str)]
     if sum(map(len, texts)) > _MAX_CHARACTERS or len(prompt) - len(texts) > _MAX_FILES:
         raise ConfigError(
             f"A message holds at most {_MAX_CHARACTERS:,} characters and {_MAX_FILES} files. "
             "Send it in parts."
         )
+    return texts[0] if len(texts) == len(prompt) == 1 else prompt
 
 
 def attachments_of(event: Event) -> tuple[Attachment, ...]:

@@ -103,7 +103,7 @@ class ChatController:
         return not grant or grant.client == client
 
     async def answer(self, id: str, result: Any) -> None:
-        """Hand in the result of a tool that the client runs."""
+        """Hand in the result of a tool that the client runs, or the answer to a question."""
         result = "" if result is None else result
         try:
             await self.session.decide(id, True, answer=result, go_on=True)

@@ -11,7 +11,8 @@ from treadle.types import Pending
 from treadle.web import markdown
 from treadle.web.snapshot import AssistantMessage, ChatMessage, Snapshot
 
-_REPLACED = ("session", "seq", "phase", "queued", "retry", "todos", "usage", "error", "resumable")
+_PATCHED = ("messages", "text", "reasoning", "calls", "output", "pending", "unknown")
+_REPLACED = [name for name in Snapshot.__struct_fields__ if name not in _PATCHED]
 _RENDERED_ON_THE_LOOP = 3000
 
 

@@ -15,7 +15,7 @@ from treadle.prompts.messages import user_message
 from treadle.types import ApprovalAsked, ApprovalDecided, Event, Pending, TurnPaused
 from treadle.types.data import new_id
 from treadle.web.access import Visit
-from treadle.web.attachments import check_size
+from treadle.web.attachments import as_prompt
 from treadle.web.snapshot import Snapshot
 from treadle.web.sse import KEEP_ALIVE, EventStream, frame, snapshots
 from treadle.web.translator import Dialect, Translator
@@ -48,7 +48,7 @@ class ProtocolRun:
 
     async def send(self, id: str, prompt: list[Any]) -> None:
         """Send a message. One that is known is answered from the log, or retried if it failed."""
-        check_size(prompt)
+        given = as_prompt(prompt)
         state, self._translator.input = await self.chat.session.state(), id
         turn = state.turn_of.get(id)
         if turn and turn.input.id == id and turn.input.message != user_message(prompt):
@@ -57,7 +57,7 @@ class ProtocolRun:
             self._after = state.seq
             await self.chat.resume()
         else:
-            await self.chat.run(prompt, id=id)
+            self._translator.input = await self.chat.run(given, id=id)
 
     async def respond(self, responses: Sequence[ClientResponse]) -> list[Pending]:
         """Record the responses whose requests are open, and return all that they name.
@@ -75,7 +75,8 @@ class ProtocolRun:
         }
         unanswered, named = {request.id for request in state.pending}, {}
         for id, request in asked.items():
-            said = given.get((request.kind, id)) or given.get((request.kind, request.call_id))
+            kind = "answer" if request.kind == "question" else request.kind
+            said = given.get((kind, id)) or given.get((kind, request.call_id))
             repeats = said and said.kind == "approval" and said.accepted == (id in approved)
             if said and (id in unanswered or repeats):
                 named[id] = said
@@ -104,7 +105,6 @@ class ProtocolRun:
 
     async def _frames(self, end: bytes) -> AsyncGenerator[bytes, None]:
         yield b"".join(map(frame, self._dialect.start(self._translator.input)))
-        resumed = False
         async with self.chat, aclosing(snapshots(self.chat.store)) as latest:
             async for snapshot in latest:
                 ending = self._ending(snapshot)
@@ -113,9 +113,6 @@ class ProtocolRun:
                 yield b"".join(map(frame, chunks)) or KEEP_ALIVE
                 if ending:
                     break
-                if self.chat.store.transcript.stalled and not resumed:  # No Resume button here.
-                    resumed = True
-                    await self.chat.resume()
         yield end
 
     def _ending(self, snapshot: Snapshot) -> str | None:
@@ -123,7 +120,7 @@ class ProtocolRun:
         turn = transcript.state.turn_of.get(self._translator.input)
         if self.chat.store.failure:
             return "failed"
-        if not turn or snapshot.seq <= self._after:
+        if not turn or turn.resent or snapshot.seq <= self._after:
             return None
         return turn.ended.status if turn.ended else "waiting" if turn.blocked else None
 
@@ -134,10 +131,12 @@ class ProtocolRun:
             self._translator.as_told, snapshot.pending if status == "waiting" else ()
         ):
             announced = request.call_id in self._translator.announced
-            if announced or request.kind == "approval" or await self._claim(request):
+            if announced or request.kind != "answer" or await self._claim(request):
                 chunks += self._dialect.ask(request, announced)
             else:
                 status, error = "failed", _TAKEN.format(request.tool)
+        if status == "waiting" and snapshot.waits and not snapshot.pending:
+            chunks += self._translator.say_waiting(snapshot)
         return [*chunks, *self._dialect.finish(status, error or "The turn failed.")]
 
     async def _claim(self, request: Pending) -> bool:
@@ -147,7 +146,7 @@ class ProtocolRun:
             return False
 
     async def _record(self, request: Pending, response: ClientResponse) -> None:
-        if request.kind == "answer" and response.accepted:
+        if request.kind != "approval" and response.accepted:
             await self.chat.answer(request.id, response.result)
         else:
             await self._visit.decide(request, response.accepted, response.reason)

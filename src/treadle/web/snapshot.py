@@ -29,6 +29,8 @@ class _ShownMessage(Struct, frozen=True, kw_only=True, tag_field="role"):
 class UserMessage(_ShownMessage, frozen=True, tag="user"):
     text: str
     attachments: tuple[Attachment, ...] = ()
+    scheduled: bool = False
+    """The program set it for this time, and the user did not write it."""
 
 
 class AssistantMessage(_ShownMessage, frozen=True, tag="assistant"):
@@ -41,13 +43,15 @@ class ToolMessage(_ShownMessage, frozen=True, tag="tool"):
     name: str
     arguments: dict[str, Any] | None
     """Redacted. `None` if they are unreadable, or if it is not known which to redact."""
-    kind: Literal["tool", "agent", "client"] = "tool"
+    kind: Literal["tool", "agent", "client", "wait"] = "tool"
     """What runs the call. A sub-agent's own session is `sub-` and this message's id."""
     status: Literal["queued", "waiting", "running"] | Outcome = "queued"
     result: str = ""
     attachments: tuple[Attachment, ...] = ()
     sources: tuple[Source, ...] = ()
     duration: float = 0.0
+    parent: str | None = None
+    """The call whose tool made this one."""
 
 
 class Notice(_ShownMessage, frozen=True, tag="notice"):
@@ -75,6 +79,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     messages: tuple[ChatMessage, ...] = ()
     queued: tuple[UserMessage, ...] = ()
     """Messages that no turn has taken yet."""
+    scheduled: tuple[UserMessage, ...] = ()
+    """Messages that are set for a later time, which is their `at`."""
     text: str = ""
     """The reply that is streaming, until it is whole and joins `messages`."""
     reasoning: str = ""
@@ -86,6 +92,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     """The latest live output of those calls, by their id."""
     todos: tuple[Mapping[str, str], ...] = ()
     pending: tuple[Pending, ...] = ()
+    waits: tuple[Pending, ...] = ()
+    """What else a workflow waits for: its timers, signals and unknown outcomes."""
     unknown: tuple[Pending, ...] = ()
     """Calls that may have had their effect, until `resolve` is told what came of them."""
     usage: Totals = Totals()

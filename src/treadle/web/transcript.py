@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 from msgspec.structs import replace
 
 from treadle.sessions import SessionState, fold
+from treadle.tools.redaction import redacted
 from treadle.types import (
     CallId,
     ChildEvent,
@@ -41,6 +42,7 @@ from treadle.web.tool_facts import ToolFacts
 
 Shown = TypeVar("Shown", bound=ChatMessage)
 _KEPT_OUTPUT = 20_000
+_WAITS = ("question", "timer", "signal", "outcome")
 _HARMLESS_ERRORS = ("LimitReached", "TreadleError")
 """Errors whose text anyone may see. Others may quote a provider, and so a host or a key."""
 
@@ -122,6 +124,11 @@ class Transcript:
                 self._add_reply(event, text)
             case log.Spent(charge):
                 self._charge(charge)
+            case log.CallAsked(id, call):
+                self._add_call(id, call, event)
+            case log.ApprovalAsked(request, id) if request.call_id == id and request.kind in _WAITS:
+                if request.kind != "outcome":  # That call has finished.
+                    self._change_call(id, status="waiting", kind="wait")
             case log.ApprovalAsked(call_id=id) | log.CallParked(id):
                 self._change_call(id, status="waiting")
             case log.CallStarted(id):
@@ -142,7 +149,9 @@ class Transcript:
                 self._add_notice(event, "compacted", "Earlier messages were summarised.")
             case log.TurnEnded(status):
                 self._preview = Preview()
-                if status == "cancelled":
+                if event.value and not (turn := self.state.turns[-1]).replies:
+                    self._add_reply(event, "Done." if event.value[1] == "null" else turn.text)
+                elif status == "cancelled":
                     self._add_notice(event, "stopped", "Stopped.")
                 elif status == "failed":
                     unsaid = f"The turn failed with {event.error_type}. The server's log says more."
@@ -157,9 +166,14 @@ class Transcript:
 
     def _add_call(self, id: CallId, call: ToolCall, event: log.Event) -> None:
         arguments, kind = self.tools.redacted(call.name, call.arguments), self.tools.kind(call.name)
+        place = self._place(id, event.at)
+        if isinstance(event, log.CallAsked):
+            place["parent"] = event.parent
+            if event.redact is not None:  # Its tool need not be one of the agent's own.
+                arguments = redacted(call.arguments or {}, event.redact)
         if arguments != call.arguments:
             self._with_secrets.add(id)
-        self._calls[id] = ToolMessage(call.name, arguments, kind, **self._place(id, event.at))
+        self._calls[id] = ToolMessage(call.name, arguments, kind, **place)
         self._put(self._calls[id])
 
     def _change_call(self, id: CallId, **changes: Any) -> None:
@@ -173,8 +187,10 @@ class Transcript:
         # A sub-agent's task is its call's argument, which its parent's chat shows redacted.
         if not queued.message or (self.state.started and self.state.started.parent):
             return None
-        place = self._place(queued.id, queued.at)
-        return self._filtered(UserMessage(queued.message.text, attachments_of(queued), **place))
+        later = self.state.scheduled.get(queued.id)
+        place = self._place(queued.id, later.due if later else queued.at)
+        text, files = queued.message.text, attachments_of(queued)
+        return self._filtered(UserMessage(text, files, queued.scheduled, **place))
 
     def _unknown_call(self, call: log.CallStarted) -> Pending:
         return Pending(
@@ -213,17 +229,20 @@ class Transcript:
         if phase == "error":
             notice = self._shown.get((Notice, f"notice-{state.stopped_at}"))
             error = notice.text if isinstance(notice, Notice) else "The turn failed."
-        active = [c.id for c in state.turn.calls.values() if not c.finished] if state.turn else ()
+        active = state.turn.open if state.turn else ()
         calls = (self._shown[ToolMessage, id] for id in active)
+        later = (self._user_message(it.input) for it in state.scheduled.values())
         return Snapshot(
             session=self._session,
             seq=state.seq,
             phase=phase,
             messages=tuple(filter(None, self._shown.values())),
             queued=tuple(filter(None, map(self._user_message, state.queue.values()))),
+            scheduled=tuple(filter(None, later)),
             calls=tuple(call for call in calls if isinstance(call, ToolMessage)),
             todos=tuple(state.plugin_data.get("todos") or ()),
             pending=tuple(state.pending),
+            waits=tuple(state.waits),
             unknown=tuple(map(self._unknown_call, state.unknown.values())),
             usage=self._usage,
             error=error,
@@ -235,7 +254,7 @@ class Transcript:
         if not state.idle:
             if self.stalled:
                 return "idle"
-            return "tool-calling" if state.turn and state.turn.calls else "thinking"
+            return "tool-calling" if state.turn and state.turn.open else "thinking"
         if state.turn:
             return "waiting"
         ended = state.turns[-1].ended if state.turns else None

@@ -50,7 +50,7 @@ class Translator:
         """The client has been told all up to here, and has been asked what was pending."""
         self.announced = {call.id for call in paused.calls if _is_under_way(call, paused)}
         self.announced |= {self.as_told(request).call_id for request in paused.pending}
-        self._handed = {request.call_id for request in paused.pending if request.kind == "answer"}
+        self._handed = {request.call_id for request in paused.pending if request.kind != "approval"}
         self._told = {message.id for message in paused.messages} - {c.id for c in paused.calls}
 
     def news(self, snapshot: Snapshot) -> Chunks:
@@ -79,7 +79,7 @@ class Translator:
         if (finished or _is_under_way(call, snapshot)) and call.id not in self.announced:
             self.announced.add(call.id)
             yield from self.close()
-            done = finished and (call.kind == "client" or call.arguments is None)
+            done = finished and (call.kind in ("client", "wait") or call.arguments is None)
             yield from self._dialect.call(call.id, call.name, call.arguments or {}, done)
         if finished:
             self._told.add(call.id)
@@ -102,6 +102,12 @@ class Translator:
                 yield from self._dialect.delta(kind, id, more)
         self._sent = now
 
+    def say_waiting(self, snapshot: Snapshot) -> Chunks:
+        """A stream that ended in silence would pass for a finished run."""
+        kinds = " and ".join(sorted({request.kind for request in snapshot.waits}))
+        yield from self._write(snapshot, f"wait-{snapshot.seq}", "", f"Waiting for its {kinds}.")
+        yield from self.close()
+
     def close(self) -> Chunks:
         if self._open:
             yield from self._dialect.close(*self._open)
@@ -119,7 +125,7 @@ def _is_under_way(call: ToolMessage, snapshot: Snapshot) -> bool:
     """Whether the server runs it. Other calls are told by their request, with its arguments."""
     asked = any(request.call_id == call.id for request in snapshot.pending)
     known = call.arguments is not None
-    return call.status != "queued" and call.kind != "client" and known and not asked
+    return call.status != "queued" and call.kind in ("tool", "agent") and known and not asked
 
 
 def _without(snapshot: Snapshot, id: str) -> Snapshot:

@@ -97,6 +97,7 @@ class Vercel:
         self.unseen: dict[str, bool] = {}
         """Decisions on calls whose result the client is not shown, such as a sub-agent's."""
         self._step: str | None = None
+        self._running: set[str] = set()
 
     def start(self, input_id: str) -> Chunks:
         yield {"type": "start", "messageId": self.message_id or f"{input_id}-reply"}
@@ -123,6 +124,7 @@ class Vercel:
     def call(self, id: str, name: str, arguments: Any, done: bool = False) -> Chunks:
         if self._step is None:
             yield from self._next_step(id)
+        self._running.add(id)
         call = {"toolCallId": id, "toolName": name, "input": arguments}
         # `providerExecuted` keeps the client from running the call.
         yield {
@@ -132,16 +134,18 @@ class Vercel:
         }
 
     def result(self, call: ToolMessage) -> Chunks:
+        self._running.discard(call.id)
         yield _output(call.id, call.status, call.result)
         yield from _sources(call.sources)
 
     def ask(self, request: Pending, announced: bool) -> Chunks:
         if not announced:
-            # A client responds once all calls of the last step are settled, and a sub-agent's
-            # own call is not.
-            if self._step != "requests" and request.agent != self._agent:
+            # A client responds once all calls of the last step are settled, and one that
+            # waits for a request from within it is not.
+            if self._step != "requests" and (self._running or request.agent != self._agent):
                 yield from self._next_step("requests")
             yield from self.call(request.call_id, request.tool, request.arguments)
+            self._running.discard(request.call_id)
         if request.kind == "approval":
             ids = {"approvalId": request.id, "toolCallId": request.call_id}
             yield {"type": "tool-approval-request", "reason": request.reason, **ids}

@@ -26,6 +26,8 @@ export interface UserMessage extends Placed {
   readonly role: "user";
   readonly text: string;
   readonly attachments: readonly Attachment[];
+  /** The program set it for this time, and the user did not write it. */
+  readonly scheduled: boolean;
 }
 
 export interface AssistantMessage extends Placed {
@@ -43,7 +45,9 @@ export interface ToolMessage extends Placed {
   /** Redacted. `null` if they are unreadable, or if it is not known which to redact. */
   readonly arguments: Json | null;
   /** What runs it. A sub-agent's own session is `sub-` and this message's id. */
-  readonly kind: "tool" | "agent" | "client";
+  readonly kind: "tool" | "agent" | "client" | "wait";
+  /** The call whose tool made this one. */
+  readonly parent: string | null;
   readonly status:
     | "queued" | "waiting" | "running" | "ok" | "error" | "invalid" | "denied" | "rate_limited"
     | "rejected" | "expired" | "not_run" | "interrupted" | "unknown";
@@ -70,8 +74,10 @@ export interface Pending {
   readonly principal: string | null;
   readonly asked_at: number;
   readonly expires_at: number;
-  /** `answer`: the client runs the tool, and hands in its result. */
-  readonly kind: "approval" | "answer";
+  /** `answer`: the client runs the tool, and hands in its result. The last three are in `waits`. */
+  readonly kind: "approval" | "answer" | "question" | "timer" | "signal" | "outcome";
+  /** For a workflow's changed step: the logged one, whose result `keep` gives it. */
+  readonly replaces: { readonly tool: string; readonly arguments: Json } | null;
   readonly reason: string;
   readonly agent: string;
   readonly can_approve: boolean;
@@ -87,6 +93,8 @@ export interface Snapshot {
   readonly earlier: number;
   /** Sent, and not yet taken by a turn. */
   readonly queued: readonly UserMessage[];
+  /** Set for a later time, which is their `at`. */
+  readonly scheduled: readonly UserMessage[];
   /** The reply that is streaming, until it is whole and joins `messages`. */
   readonly text: string;
   /** `text` as safe HTML: whole blocks, the last block, and plain text that belongs at its end. */
@@ -106,6 +114,8 @@ export interface Snapshot {
     readonly status: "pending" | "in_progress" | "completed";
   }[];
   readonly pending: readonly Pending[];
+  /** What else a workflow waits for: its timers, signals and unknown outcomes. */
+  readonly waits: readonly Omit<Pending, "can_approve">[];
   /** Calls that may have had their effect, if this user may `resolve` them. */
   readonly unknown: readonly Pending[];
   /** `cost` is in USD, or `null` if a price is unknown. */
@@ -166,6 +176,8 @@ export interface Chat {
   reset(): Promise<void>;
   approve(request: Pending | string): Promise<void>;
   reject(request: Pending | string, reason?: string): Promise<void>;
+  /** Gives a workflow's changed step the logged result, and does not run it. */
+  keep(request: Pending | string): Promise<void>;
   answer(id: string, result: unknown): Promise<void>;
   /** Says what came of a call in `unknown`: its result, or `null` if it had no effect. */
   resolve(id: string, result: string | null): Promise<void>;

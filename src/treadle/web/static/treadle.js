@@ -144,6 +144,7 @@ export function createChat(options = {}) {
     },
     approve: (request) => decide(request, { approved: true }),
     reject: (request, reason = "") => decide(request, { approved: false, reason }),
+    keep: (request) => decide(request, { approved: false, keep: true }),
     answer: (id, result) => answer({ id, session: snapshot.session }, { result }),
     resolve: async (id, result) => http.post(own("outcomes", id), { result }),
     resume: async () => http.post(own("resume")),

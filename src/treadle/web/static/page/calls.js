@@ -78,6 +78,7 @@ export function callCard(first, session, viewOf) {
   };
 
   card.dataset.id = first.id;
+  card.classList.toggle("inner", Boolean(first.parent));
   card.update(first);
   return card;
 }

@@ -24,7 +24,13 @@ export function reasoningView(text) {
   return el("details.reasoning", {}, summary, el("div", { dir: "auto" }, text));
 }
 
+function scheduledMessage({ text, at }) {
+  const label = el("p.quiet", {}, `Scheduled by the program for ${moment(at)}`);
+  return el("article.scheduled", { ariaLabel: "Scheduled message" }, label, el("div", { dir: "auto" }, text));
+}
+
 function userMessage(message, session) {
+  if (message.scheduled) return scheduledMessage(message);
   const edit = async () => {
     await chat.fork(message.turn);
     setInput(message.text);

@@ -4,7 +4,7 @@ import { argumentList } from "./calls.js";
 import { chat } from "./chat.js";
 import { button, focusInput } from "./controls.js";
 import { el } from "./dom.js";
-import { joined, moment } from "./format.js";
+import { joined, literal, moment } from "./format.js";
 import { icon } from "./icons.js";
 
 export function unknownOutcomeCard({ id, tool, reason, arguments: values }) {
@@ -21,22 +21,33 @@ export function unknownOutcomeCard({ id, tool, reason, arguments: values }) {
   );
 }
 
+const TEN_YEARS = 10 * 365 * 86_400; // A wait with no time-out lasts a century.
+
+export function waitNotice({ kind, tool, arguments: values, asked_at, expires_at }) {
+  const what = { timer: "", signal: ` for the signal ${literal(values.name ?? "")}`, outcome: ` for the outcome of ${tool}` };
+  const until = expires_at - asked_at < TEN_YEARS ? ` until ${moment(expires_at)}` : "";
+  return el("div.notice", { role: "status" }, el("span", {}, `Waiting${what[kind]}${until}`));
+}
+
 /** With `onDecided` it stands outside its conversation, so it says who is asking. */
 export function requestCard(request, onDecided) {
-  const asks = request.kind === "answer";
-  const placeholder = asks ? "Your answer" : "Reason, if you reject";
+  const asks = request.kind !== "approval";
+  const { question, schema } = request.kind === "question" ? request.arguments : {};
+  const typed = schema && schema.type !== "string";
+  const placeholder = typed ? "Your answer, as JSON" : asks ? "Your answer" : "Reason, if you reject";
   const note = el("input", { placeholder, ariaLabel: placeholder });
   const choice = (label, decide, style) => button(label, () => decide().then(onDecided ?? focusInput), style);
   const accept = asks
     ? choice("Answer", () => chat.answer(request.id, note.value), ".primary")
     : request.can_approve && choice("Approve", () => chat.approve(request), ".primary");
   const reject = choice(asks ? "Decline" : "Reject", () => chat.reject(request, note.value));
+  const keep = request.replaces && request.can_approve && choice("Keep the logged result", () => chat.keep(request));
   note.onkeydown = (event) => {
     if (event.key === "Enter" && !event.isComposing && note.value) (asks ? accept : reject).click();
   };
 
   const wants = asks ? "needs your answer" : accept ? "needs approval" : "waits for an approver";
-  const why = !asks && request.reason !== `${request.tool} needs approval.` && request.reason;
+  const why = request.kind !== "answer" && request.reason !== `${request.tool} needs approval.` && request.reason;
   const who = onDecided && joined(`For ${request.principal ?? "the program"}`, moment(request.asked_at));
   const url = asks && /^https?:\/\//i.test(request.arguments.url) && URL.parse(request.arguments.url);
   const link = url && el("a", { href: url.href, target: "_blank", rel: "noopener noreferrer" }, `Open ${url.host}`);
@@ -46,8 +57,8 @@ export function requestCard(request, onDecided) {
     el("h3", {}, icon("shield"), el("span", {}, el("code", {}, request.tool), ` ${wants}`)),
     who && el("p.quiet", {}, who),
     why && el("p", {}, why),
-    argumentList(request.arguments),
+    argumentList(schema ? { question, ...(typed && { schema }) } : request.arguments),
     link && el("p", {}, link),
-    el("div.choices", {}, note, reject, accept),
+    el("div.choices", {}, note, reject, keep, accept),
   );
 }

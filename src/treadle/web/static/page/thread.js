@@ -6,7 +6,7 @@ import { byId, el, fill, keyedList } from "./dom.js";
 import { showReply } from "./reply.js";
 import { messageView } from "./messages.js";
 import { hold } from "./presses.js";
-import { requestCard, unknownOutcomeCard } from "./requests.js";
+import { requestCard, unknownOutcomeCard, waitNotice } from "./requests.js";
 
 const [scroller, messages, earlier, latest] = ["scroller", "messages", "earlier", "latest"].map(byId);
 const session = () => chat.getSnapshot().session;
@@ -15,6 +15,8 @@ const view = (message) => messageView(message, session());
 const cardOf = (id) => messages.querySelector(`.call[data-id="${CSS.escape(id)}"]`);
 const showMessages = keyedList(messages, key, view);
 const showQueued = keyedList(byId("queued"), key, view);
+const showScheduled = keyedList(byId("scheduled"), key, view);
+const showWaits = keyedList(byId("waits"), key, waitNotice);
 const showRequests = keyedList(byId("requests"), key, (request) => requestCard(request));
 const showUnknown = keyedList(byId("unknown"), key, unknownOutcomeCard);
 let following = true;
@@ -27,6 +29,8 @@ export function showThread(now, before) {
   showMessages(now.messages);
   showReply(now);
   showQueued(now.queued);
+  showScheduled(now.scheduled);
+  showWaits(now.waits);
   showUnknown(now.unknown);
   showRequests(now.pending);
   // A finger gives no sign of where it is about to land, so all cards that may have moved are held.
