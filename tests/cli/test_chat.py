@@ -319,3 +319,24 @@ def test_earlier_messages_are_recalled_until_their_session_is_deleted(
     chat.sees("›")
     chat.press("Up")
     chat.sees("› Kept words")
+
+
+@pytest.mark.needs("tmux")
+@pytest.mark.parametrize("command", ["run", "chat"])
+def test_a_workflows_question_is_asked_until_the_answer_fits(terminal, tmp_path, command):
+    (tmp_path / "count.py").write_text(
+        "from treadle import Workflow\n"
+        "async def count(flow, what: str) -> None:\n"
+        "    await flow.receive(f'{await flow.ask(what, int)}-packed')\n"
+        "agent = Workflow(count)\n"
+    )
+    screen = terminal(command, "count.py", *["How many?"] * (command == "run"))
+    if command == "chat":
+        screen.sees("›")
+        screen.type("How many?")
+    screen.sees("Your answer:")
+    screen.type("no")
+    screen.sees("does not fit")
+    screen.sees("Your answer:", 2)
+    screen.type("12")
+    screen.sees("12-packed")

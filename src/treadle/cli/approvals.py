@@ -1,31 +1,37 @@
 """`treadle approvals`."""
 
 import sys
-from typing import Annotated
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 from cyclopts import App, Parameter
 
 from treadle.cli.app import COMPLETED
 from treadle.cli.options import user
-from treadle.cli.saved_sessions import (
-    NO_RESUME_OPTIONS,
-    NO_STORE_OPTIONS,
-    ResumeOptions,
-    StoreOptions,
-)
+from treadle.cli.saved_sessions import NO_STORE_OPTIONS, ResumeOptions, StoreOptions
 from treadle.cli.text import AsJson, call_line, print_json, print_table, visible, when
 from treadle.cli.turns import TurnPrinter
-from treadle.errors import ApprovalClosed
+from treadle.errors import ApprovalClosed, ConfigError
 from treadle.sessions import pending_requests
+from treadle.workflows import Workflow
 
 approvals = App(
-    name="approvals", help="List and decide the calls that wait for approval.", version_flags=()
+    name="approvals", help="List and decide the requests that wait for a person.", version_flags=()
 )
 
-By = Annotated[str | None, Parameter(help="Who decides, for the log. By default your user name.")]
-RecordOnly = Annotated[
-    bool, Parameter(help="Leave the turn for `treadle sessions resume`.", show_default=False)
-]
+Id = Annotated[str, Parameter(help="The request, as `treadle approvals list` shows it.")]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class DecisionOptions(ResumeOptions):
+    by: Annotated[str | None, Parameter(help="Who decides, for the log. By default you.")] = None
+    record_only: Annotated[
+        bool, Parameter(help="Leave the turn for `sessions resume` or a wake.", show_default=False)
+    ] = False
+
+
+NO_OPTIONS = DecisionOptions()
 
 
 @approvals.command(name="list")
@@ -52,43 +58,41 @@ async def list_requests(*, json: AsJson = False, where: StoreOptions = NO_STORE_
 
 
 @approvals.command
-async def approve(
-    id: str,
-    /,
-    *,
-    by: By = None,
-    record_only: RecordOnly = False,
-    where: ResumeOptions = NO_RESUME_OPTIONS,
-) -> int:
-    """Approve a request, and carry its turn on.
-
-    Args:
-        id: The request, as `treadle approvals list` shows it.
-    """
-    return await _decide(id, True, "", by, record_only, where)
+async def approve(id: Id, /, *, where: DecisionOptions = NO_OPTIONS) -> int:
+    """Approve a request, and carry its turn on."""
+    return await _decide(id, True, where)
 
 
 @approvals.command
-async def reject(
-    id: str,
-    /,
-    *reason: str,
-    by: By = None,
-    record_only: RecordOnly = False,
-    where: ResumeOptions = NO_RESUME_OPTIONS,
-) -> int:
+async def reject(id: Id, /, *reason: str, where: DecisionOptions = NO_OPTIONS) -> int:
     """Reject a request, and carry its turn on.
 
     Args:
-        id: The request, as `treadle approvals list` shows it.
         reason: What the model is told.
     """
-    return await _decide(id, False, " ".join(reason), by, record_only, where)
+    return await _decide(id, False, where, reason=" ".join(reason))
+
+
+@approvals.command
+async def answer(id: Id, text: str, /, *, where: DecisionOptions = NO_OPTIONS) -> int:
+    """Answer a question, in JSON unless it asks for text, and carry its turn on."""
+    return await _decide(id, True, where, answer=text)
+
+
+@approvals.command
+async def keep(id: Id, /, *, all: bool = False, where: DecisionOptions = NO_OPTIONS) -> int:
+    """Give a workflow's changed step the logged result in place of running it, and go on.
+
+    Args:
+        all: Do so in every run of --agent that has this change. They go on at the next wake.
+    """
+    return await _decide(id, False, where, everywhere=all, keep=True)
 
 
 async def _decide(
-    id: str, approved: bool, reason: str, by: str | None, record_only: bool, where: ResumeOptions
+    id: str, approved: bool, where: DecisionOptions, everywhere: bool = False, **more: Any
 ) -> int:
+    more["by"] = where.by or user()
     async with where.open() as stored:
         request = next((it for it in await pending_requests(stored.store) if it.id == id), None)
         if not request:
@@ -96,10 +100,14 @@ async def _decide(
                 f"There is no open request {id!r}: it may have been decided or withdrawn, or "
                 "have expired. See `treadle approvals list`."
             )
-        if record_only:
-            session = stored.agent.session(request.session)
-            await session.decide(id, approved, by=by or user(), reason=reason)
-            return COMPLETED
-        async with where.session(stored, request.session) as session:
-            await session.decide(id, approved, by=by or user(), reason=reason)
-            return await TurnPrinter(stored.agent.store).finish(session, session.stream())
+        if everywhere:
+            if not isinstance(stored.agent, Workflow):
+                raise ConfigError("With --all, name the workflow: --agent MODULE:NAME.")
+            await stored.agent.keep_all(request, by=more["by"])
+        elif where.record_only:
+            await stored.agent.session(request.session).decide(id, approved, **more)
+        else:
+            async with where.session(stored, request.session) as session:
+                await session.decide(id, approved, **more)
+                return await TurnPrinter(stored.agent.store).finish(session, session.stream())
+    return COMPLETED

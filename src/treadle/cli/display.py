@@ -87,6 +87,8 @@ class Display:
             case t.Interrupted():
                 self._write("text", event.text[self._streamed["text"] :])
                 self._end_reply(keep=True)
+            case t.CallAsked():
+                self._calls[event.call_id] = event.call
             case t.CallStarted():
                 call = self._calls.pop(event.call_id, None)
                 arguments = call.arguments if call else event.arguments
@@ -109,19 +111,21 @@ class Display:
             case t.TurnEnded():
                 self._end_reply(keep=True)
                 self._calls.clear()
+                if event.value and self._inputs:
+                    self.line(f"Result: {event.value[1]}", "bold")
                 if self._inputs and event.status == "cancelled":
                     self.line("The turn was cancelled.", "yellow")
                 elif self._inputs and event.status == "failed":
                     self.line(f"Error: {event.error or event.error_type}", "red")
             case t.InputQueued() if self._inputs and event.message:
                 parts = [it for it in event.message.parts if isinstance(it, t.Content)]
-                self.queued[event.id] = content_text(parts)
+                self.queued[event.id] = "(scheduled) " * event.scheduled + content_text(parts)
             case t.InputTaken() if event.input_id in self.queued:
                 self.said(self.queued.pop(event.input_id))
             case t.ApprovalDecided() if self._whole:
-                self.line(
-                    f"{'Approved' if event.approved else 'Rejected'} by {event.by}.", "yellow"
-                )
+                yes, no = "Answered" if event.answer else "Approved", "Rejected"
+                did = "The logged result was kept" if event.keep else yes if event.approved else no
+                self.line(f"{did} by {event.by}.", "yellow")
             case t.CallResolved():
                 found = content_text(event.content)
                 self.line(f"{event.by} settled call {event.call_id}: {found}", "yellow")
@@ -137,6 +141,8 @@ class Display:
         self._print(Text.assemble(("› ", "bold green"), (text, "bold")), "said")
 
     def request(self, request: t.Pending, footer: str = "") -> None:
+        if not request.asks_someone:
+            return self.line(footer, "yellow")
         self._print(_request_view(request, footer, self.console), "request")
 
     def catch_up(self) -> None:
@@ -262,7 +268,8 @@ def _request_view(request: t.Pending, footer: str, console: Console) -> Text:
     why = "needs your answer." if request.kind == "answer" else request.reason
     reason = one_line(why.removeprefix(f"{request.tool} "), 500)
     lines = [Text(f"? {tool}", "bold yellow")]
-    lines[0].append(f" {reason}" if reason[:1].islower() else f": {reason}", "not bold")
+    if reason:
+        lines[0].append(f" {reason}" if reason[:1].islower() else f": {reason}", "not bold")
     width = console.width if console.is_terminal else None
     for name, value in request.arguments.items():
         lines += _argument(name if name.isidentifier() else as_json(name), value, width)

@@ -91,6 +91,21 @@ class Launches:
         return data_folder() / "launches" / sha256(key).hexdigest()[:32]
 
 
+def leave_other_launches(agent: Agent[Any], options: AgentOptions) -> None:
+    """Wake no session that a command began in another folder, or with another model."""
+
+    def why(session: str) -> str | None:
+        if agent.dispatcher or not (launch := Launches(agent.store).get(session)):
+            return None
+        if os.path.isdir(launch.folder) and not os.path.samefile(launch.folder, "."):
+            return f"It was started in {launch.folder}. Go on from there."
+        if (launch.model, launch.base_url) not in ((None, None), (options.model, options.base_url)):
+            return "It was started with another --model or --base-url. Go on with those."
+        return None
+
+    agent._sessions.why_to_leave = why
+
+
 def store_flag(store: object) -> str:
     """What a later command needs in order to find this store. A URL may hold a password."""
     if not isinstance(store, str | os.PathLike):

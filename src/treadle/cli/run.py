@@ -1,6 +1,7 @@
 """`treadle run`."""
 
 from pathlib import Path
+from types import NoneType
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -27,7 +28,7 @@ async def run(
     """Send an agent one message.
 
     Args:
-        message: What to say. Piped input comes before it.
+        message: What to say. Piped input comes before it. For a workflow, its input.
         attach: Add a file to the message: text, an image or a PDF. It may be repeated.
         tool: Make the model call this tool first.
         json: Print each event as a line of JSON, and then the result.
@@ -38,10 +39,12 @@ async def run(
         content = [*map(attachment, attach)]
         if text := "\n\n".join(filter(str.strip, (piped_text(), " ".join(message).lstrip(" ")))):
             content.append(Text(text))
-        if not content:
+        if not content and getattr(loaded._driver, "input_type", str) is not NoneType:
             raise ConfigError(f"There is no message. Give one, or use `treadle chat {agent}`.")
         conversation.remember()
         output = TurnPrinter(loaded.store if conversation.saved else None, json=json)
         session, run_options = conversation.session, flags.options
         run_options["force_tool"] = tool
-        return await output.finish(session, session.stream(content, **run_options))
+        return await output.finish(
+            session, session.stream(content if attach else text, **run_options)
+        )

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from cyclopts import Parameter, validators
 
+from treadle.cli.launches import leave_other_launches
 from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions
 from treadle.errors import ConfigError, needs_extra
 
@@ -36,6 +37,8 @@ async def serve(
     with _listen(host, port) as listener:
         async with options.load(agent) as loaded:
             await loaded.available_tools()  # A plugin that cannot start fails now, not in a chat.
+            leave_other_launches(loaded, options)
+            loaded.keep_waking()
             address, port = listener.getsockname()[:2]
             local = address in ("127.0.0.1", "::1")
             name = "localhost" if address in ("0.0.0.0", "::") else host

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -10,8 +11,8 @@ import msgspec
 from cyclopts import App, Parameter, validators
 
 from treadle import sessions as saved
-from treadle.cli.launches import store_flag
-from treadle.cli.options import user
+from treadle.cli.launches import leave_other_launches, store_flag
+from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions, user
 from treadle.cli.saved_sessions import (
     NO_RESUME_OPTIONS,
     NO_STORE_OPTIONS,
@@ -26,6 +27,7 @@ from treadle.cli.text import (
     inert,
     print_json,
     print_table,
+    waiting_line,
     when,
     write_json,
 )
@@ -107,8 +109,11 @@ async def show(
             display.line(f"step {(steps := steps + 1)} · {event.reply.model_id}", "dim")
         display.show(event)
     flag = store_flag(stored.agent.store)
-    for pending in state.pending:
-        display.request(pending, f"Waiting: treadle approvals approve {pending.id}{flag}")
+    for wait in (*state.pending, *state.waits):
+        display.request(wait, waiting_line(wait, flag))
+    for later in state.scheduled.values():
+        text = later.input.message.text if later.input.message else ""
+        display.line(f"Scheduled for {when(later.due)}: {text}", "yellow")
     for call in _unknown_calls(state):
         display.line(
             f"Outcome unknown: {call.call_id} {call_line(call.name, call.arguments)}", "red"
@@ -208,6 +213,42 @@ async def resume(session: Id, /, *, where: ResumeOptions = NO_RESUME_OPTIONS) ->
 
 
 @sessions.command
+async def signal(
+    session: Id,
+    name: str,
+    payload: str = "null",
+    /,
+    *,
+    id: str | None = None,
+    where: ResumeOptions = NO_RESUME_OPTIONS,
+) -> int:
+    """Tell a workflow that something has happened, and carry its run on.
+
+    Args:
+        name: The signal, as the workflow's `receive` names it.
+        payload: What comes with it: JSON, or else text.
+        id: Names this signal, so that sending it again counts once.
+    """
+    value: object = payload
+    with suppress(msgspec.DecodeError):
+        value = msgspec.json.decode(payload)
+    async with where.open() as stored, where.session(stored, session) as opened:
+        await opened.signal(name, value, id=id)
+        return await TurnPrinter(stored.agent.store).finish(opened, opened.stream())
+
+
+@sessions.command
+async def wake(agent: AgentName, /, *, options: AgentOptions = NO_OPTIONS) -> None:
+    """Carry on, once, each turn of an agent that is due or has crashed, and list them."""
+    async with options.load(agent) as loaded:
+        leave_other_launches(loaded, options)
+        woken = await loaded.wake()
+        rows = [(id, _status(await loaded.session(id).state())) for id in woken.carried_on]
+    rows += [(id, f"left: {why}") for id, why in woken.left.items()]
+    print_table(("session", "status"), rows)
+
+
+@sessions.command
 async def resolve(
     session: Id,
     call: str,
@@ -242,13 +283,13 @@ def _read(file: Path) -> bytes:
 
 def _unknown_calls(state: saved.SessionState) -> list[CallStarted]:
     """Calls that started and have no known result. Those of an open turn may still be running."""
-    calls = state.turn.calls.values() if state.turn else ()
+    calls = state.turn.open.values() if state.turn else ()
     unfinished = [it.started for it in calls if not (it.finished or it.resolved or it.parked)]
     return [*state.unknown.values(), *filter(None, unfinished)]
 
 
 def _last_turn(state: saved.SessionState) -> str:
-    if state.pending:
+    if state.pending or (state.turn and state.idle):
         return "waiting"
     if not state.idle:
         return "unfinished"

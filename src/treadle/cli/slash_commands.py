@@ -60,11 +60,11 @@ class Commands:
             raise ConfigError(unknown_name("command", name, self.summaries))
         return await self._built_in[name][0](rest)
 
-    def message(self, text: str) -> list[Content]:
+    def message(self, text: str) -> str | list[Content]:
         """The text, with the files that were attached for it."""
         attached, self._attached = self._attached, []
         self.chat.remember()
-        return [*attached, Text(text)]
+        return [*attached, Text(text)] if attached else text
 
     async def _new(self, _: str) -> str:
         chat = self.chat

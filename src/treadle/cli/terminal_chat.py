@@ -20,13 +20,13 @@ from treadle.cli.launches import store_flag
 from treadle.cli.screen import Screen
 from treadle.cli.slash_commands import Commands, LeaveChat
 from treadle.cli.stderr import Warnings, note
-from treadle.cli.text import counted, one_line, quoted
+from treadle.cli.text import counted, one_line, quoted, waiting_line
 from treadle.cli.turns import charges_of, spending, take_answer
 from treadle.errors import ConfigError, TreadleError
 from treadle.runtime import Session
 
 RECAP_TURNS = 3
-_LABELS = {"approval": "Allow it? ", "answer": "Your answer: "}
+_LABELS = {"approval": "Allow it? ", "answer": "Your answer: ", "question": "Your answer: "}
 _WORK = (t.InputQueued, t.TurnStarted, t.TurnResumed, t.Replied, t.CallStarted)
 
 
@@ -91,7 +91,7 @@ class TerminalChat:
     def status(self) -> str:
         if self._asking and self._asking[0].kind == "answer":
             return "type the answer, or y once you have visited its link; n declines"
-        if self._asking:
+        if self._asking and self._asking[0].kind == "approval":
             return "y allows it, n rejects it, other words say what to do instead, Ctrl-C cancels"
         keys = "a line steers, Ctrl-C cancels" if self._busy_since is not None else ""
         try:
@@ -139,7 +139,11 @@ class TerminalChat:
 
     async def _answer(self, request: t.Pending, line: str, *, last: bool) -> None:
         async with self._in_order:
-            await take_answer(self.chat.session, request, line, go_on=last)
+            try:
+                await take_answer(self.chat.session, request, line, go_on=last)
+            except ConfigError:  # The answer does not fit, so the question stands.
+                await self._paused(self.chat.session)
+                raise
 
     async def _run_command(self, line: str) -> None:
         async with self._in_order:
@@ -215,7 +219,9 @@ class TerminalChat:
                 self.screen.app.invalidate()
 
     async def _paused(self, session: Session[Any]) -> None:
-        self._asking = list(await session.pending())
+        self._asking = (state := await session.state()).pending
+        for wait in state.waits:
+            self._say(waiting_line(wait, store_flag(self.chat.agent.store)), "yellow")
         self._ask()
 
     def _ask(self) -> None:

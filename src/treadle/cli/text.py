@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
 import msgspec
 from cyclopts import Parameter
 
-from treadle.types import Content, Text
+from treadle.types import Content, Pending, Text
+from treadle.types.events import NO_TIME_OUT
 
 if TYPE_CHECKING:
     from treadle.tools import Tool
@@ -112,6 +113,25 @@ def write_json(document: bytes, file: BinaryIO | None = None) -> None:
     file = file or sys.stdout.buffer
     file.write(inert_json(document.decode()).encode())
     file.flush()
+
+
+def waiting_line(request: Pending, store_flag: str) -> str:
+    """What a turn waits for, and the command that gives it that."""
+    limited = request.expires_at - request.asked_at < NO_TIME_OUT
+    until = f" until {when(request.expires_at)}" if limited else ""
+    match request.kind:
+        case "timer":
+            return f"Waiting{until}. {request.reason}".strip()
+        case "signal":
+            words = quoted(request.session, request.arguments["name"])
+            return f"Waiting for a signal{until}: treadle sessions signal {words}{store_flag}"
+        case "outcome":
+            words = quoted(request.session, request.call_id)
+            return f"Waiting for an outcome: treadle sessions resolve {words} RESULT{store_flag}"
+        case "approval":
+            keep = f"\nOr: treadle approvals keep {request.id}{store_flag}" * bool(request.replaces)
+            return f"Waiting: treadle approvals approve {request.id}{store_flag}{keep}"
+    return f"Waiting: treadle approvals answer {request.id} ANSWER{store_flag}"
 
 
 def when(moment: float) -> str:

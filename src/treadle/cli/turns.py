@@ -11,8 +11,8 @@ from treadle.cli.app import COMPLETED, FAILED, INTERRUPTED, WAITING
 from treadle.cli.launches import store_flag
 from treadle.cli.options import user
 from treadle.cli.stderr import note, prints_to_stderr
-from treadle.cli.text import content_text, inert, print_json
-from treadle.errors import ApprovalClosed, TreadleError
+from treadle.cli.text import content_text, inert, print_json, waiting_line
+from treadle.errors import ApprovalClosed, ConfigError, TreadleError
 from treadle.runtime import RunStream, Session
 from treadle.sessions import SessionState
 from treadle.types import CallFinished, Pending, Result, TurnEnded
@@ -30,6 +30,7 @@ _EXIT_CODES = {
 _QUESTIONS = {
     "approval": "Allow it? y, n, or what to do instead: ",
     "answer": "Your answer, or n to decline: ",
+    "question": "Your answer: ",
 }
 _NOBODY = "Nobody is there to approve or answer it."
 _CANCELLED = "The turn was cancelled."
@@ -40,10 +41,10 @@ async def take_answer(
 ) -> None:
     """Only `y` or `yes` approves. Any other words than `n` or `no` are the reason why not.
 
-    For a request of the kind `answer`, those other words are the answer.
+    For a request of the kind `answer`, those other words are the answer. A question takes any.
     """
     word = typed.strip().lower()
-    if request.kind == "answer" and word not in ("n", "no"):
+    if request.kind == "question" or (request.kind == "answer" and word not in ("n", "no")):
         return await session.decide(request.id, True, by=user(), answer=typed, go_on=go_on)
     approved = word in ("y", "yes")
     reason = "" if approved or word in ("n", "no") else typed.strip()
@@ -73,17 +74,18 @@ class TurnPrinter:
             result = await self._watch(session.stream())
         if self._json:
             self._print_result(result)
-        elif result.status == "completed" and result.calls and not result.steps:
-            return print_outcome(result.calls[-1])  # The turn was a `treadle call`.
-        elif self._piped and result.status == "completed":
-            print(result.text.removesuffix("\n"), flush=True)
+        elif result.status == "completed" and (self._piped or not result.steps):
+            if result.calls and (await session.state()).turns[-1].input.call and not result.steps:
+                return print_outcome(result.calls[-1])  # The turn was a `treadle call`.
+            text = result.text if self._piped else inert(result.text)
+            print(text.removesuffix("\n"), flush=True)
         if self.display.console.is_terminal and (spent := spending(result.charges)):
             self.display.line(spent, "dim")
         return await self.conclude(session, result)
 
     async def decide(self, session: Session[Any], result: Result[Any]) -> bool:
         """Ask about each open request, if someone is there. Returns whether the turn can go on."""
-        if result.status != "waiting":
+        if result.status != "waiting" or not result.pending:
             return False
         present = sys.stdin.isatty() and self.display.console.is_terminal and not self._json
         if self._saved and not present:
@@ -94,18 +96,24 @@ class TurnPrinter:
                     await session.decide(request.id, False, by=user(), reason=_NOBODY)
                     continue
                 self.display.request(request)
-                if (typed := await _ask(_QUESTIONS[request.kind])) is None:
+                while typed := await _ask(_QUESTIONS[request.kind]):
+                    try:
+                        await take_answer(session, request, typed)
+                        break
+                    except ConfigError as error:  # The answer does not fit.
+                        self.display.line(str(error), "red")
+                else:
                     return False
-                await take_answer(session, request, typed)
         return True
 
     async def conclude(self, session: Session[Any], result: Result[Any]) -> int:
         """Say how to go on with a turn that did not complete, and return the exit code."""
         if result.status == "cancelled":
             self.display.line(_CANCELLED, "yellow")
-        for request in await session.pending() if self._saved and result.pending else ():
-            where = store_flag(self._store)
-            self.display.request(request, f"Waiting: treadle approvals approve {request.id}{where}")
+        if self._saved and (result.pending or result.waiting_for):
+            state = await session.state()
+            for request in (*state.pending, *state.waits):
+                self.display.request(request, waiting_line(request, store_flag(self._store)))
         return _EXIT_CODES[result.status]
 
     async def _watch(self, run: RunStream[Any]) -> Result[Any]:
@@ -140,7 +148,7 @@ class TurnPrinter:
         return preview(self.display)
 
     def _print_result(self, result: Result[Any], **more: str) -> None:
-        names = ("status", "session", "text", "pending", "usage", "cost")
+        names = ("status", "session", "text", "pending", "waiting_for", "usage", "cost")
         print_json({"type": "Result"} | {name: getattr(result, name) for name in names} | more)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 
 from treadle.cli.app import FAILED
+from treadle.cli.launches import leave_other_launches
 from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions
 from treadle.cli.stderr import note
 from treadle.errors import ConfigError
@@ -23,7 +24,7 @@ async def worker(
     host: str = "127.0.0.1",
     options: AgentOptions = NO_OPTIONS,
 ) -> None:
-    """Run an agent's turns for other processes, as Temporal hands them out.
+    """Run an agent's turns that are due or have crashed or, with Temporal, all of them.
 
     Args:
         concurrency: The most turns that run at once.
@@ -37,6 +38,7 @@ async def worker(
         raise ConfigError(f"--grace is a number of seconds, 0 or more, not {grace}.")
     async with AsyncExitStack() as stack:
         loaded = await stack.enter_async_context(options.load(agent))
+        leave_other_launches(loaded, options)
         running = Worker(loaded, concurrency=concurrency)
         if port is not None:
             port = await stack.enter_async_context(serve_probes(running, port, host))
@@ -44,7 +46,8 @@ async def worker(
 
         async def announce() -> None:
             await running.started.wait()
-            note(f"Working for {loaded.name!r} on {loaded.dispatcher}, in {loaded.open_store}.")
+            through = f" on {loaded.dispatcher}," if loaded.dispatcher else ""
+            note(f"Working for {loaded.name!r}{through} in {loaded.open_store}.")
 
         stack.callback(asyncio.create_task(announce()).cancel)
         _on_signals(running.drain, grace)
