@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from treadle.plugins.compaction import Compaction as Compaction
     from treadle.plugins.completion import Completion as Completion
     from treadle.plugins.files import Files as Files
+    from treadle.plugins.follow_ups import FollowUps as FollowUps
     from treadle.plugins.mcp import MCP as MCP
     from treadle.plugins.recall import Recall as Recall
     from treadle.plugins.rules import identity as identity
@@ -30,6 +31,7 @@ else:
         "Compaction": "compaction",
         "Completion": "completion",
         "Files": "files",
+        "FollowUps": "follow_ups",
         "Recall": "recall",
         "Shell": "shell",
         "Skills": "skills",
