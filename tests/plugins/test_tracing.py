@@ -164,3 +164,17 @@ async def test_a_summary_has_a_span_and_a_compaction_shows_no_hidden_field():
     assert summary.name == f"chat {compaction.model.name}"
     assert "DE-1" in server.requests[-1].turns[0][1]
     assert "DE-1" not in everything(spans())
+
+
+async def test_an_agent_that_a_tool_runs_is_in_its_callers_trace():
+    tracing, spans = traced()
+    inner = Agent("claude-sonnet-5-6", name="inner")
+
+    async def extract() -> str:
+        return (await inner.run("Go")).text
+
+    with fake_models([tool_call(extract), "Found.", "Done."]):
+        await Agent("claude-sonnet-5-6", tools=[extract], plugins=[tracing]).run("Hi")
+    named = {span.name: span for span in spans()}
+    assert named["invoke_agent inner"].parent == named["execute_tool extract"].context
+    assert sum(span.name.startswith("chat") for span in spans()) == 3

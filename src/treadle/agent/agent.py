@@ -327,10 +327,8 @@ class Agent(_Configured[Output, Deps]):
             config = dataclasses.replace(original.runtime.config, **changes)
             shared = dataclasses.replace(original.runtime.shared, hooks=hooks)
             runtime = Runtime(config, shared)
-            runtime.handoffs, runtime.silenced = (
-                original.runtime.handoffs,
-                ("on_approval", "on_audit"),
-            )
+            runtime.handoffs = original.runtime.handoffs
+            runtime.silenced = ("on_approval", "on_audit", *changes)
             return Sessions(runtime, original.driver)
 
         async def into_sub_agents(call: Call, run: Callable[[], Any]) -> Any:
@@ -362,7 +360,7 @@ class Agent(_Configured[Output, Deps]):
             for default in _DEFAULT_PLUGINS
             if not any(isinstance(plugin, default) for plugin in self.plugins)
         ]
-        self._stack.load([self._own_parts, *self.plugins, *defaults])
+        self._stack.load([self._own_parts, *self.plugins, *defaults, self._withdrawing])
         runtime = self._runtime
         for tool in runtime.instructions.tools if runtime.instructions else ():
             if tool.name not in runtime.tools:  # Skill tools that no plugin has provided.
@@ -385,8 +383,6 @@ class Agent(_Configured[Output, Deps]):
         given = rendered.tools_beside(rendered.skill_tools) if rendered else ()
         for tool in (*self.tools, *given):
             host.tool(tool.as_tool() if isinstance(tool, Agent) else tool)
-        if any(getattr(tool, "on_message", "") == "keep" for tool in self._runtime.tools):
-            host.tool(WithdrawRequest())
 
         def add_handoffs() -> None:
             listed = self.handoffs() if callable(self.handoffs) else self.handoffs
@@ -404,6 +400,12 @@ class Agent(_Configured[Output, Deps]):
             host.policy(policy)
         if self.on_approval:
             host.on_approval(self.on_approval)
+
+    def _withdrawing(self, host: Host) -> None:
+        """Any tool may come to keep a request. The model is shown this one only once one has."""
+        tools = self._runtime.tools
+        if WithdrawRequest.name not in tools or any(it.on_message == "keep" for it in tools):
+            host.tool(WithdrawRequest())
 
     def _session(
         self, id: str | None, principal: Principal | None, options: RunArguments[Any]

@@ -51,8 +51,9 @@ class WithdrawRequest(Tool):
                 raise ToolError("No such request is open. It may just have been decided.")
             return [CancelAsked(request, turn.config.name)]
 
-        await turn.log.append_if(if_open)
-        assert kept
-        job = Job(turn, kept.call, turn.find(kept.call.call.name))
-        await audit(job, "not_run", "The model withdrew it.", settled_by=turn.config.name)
+        if kept or request not in turn.state.dismissed:  # Or else a crash has cut this call short.
+            await turn.log.append_if(if_open)
+        if kept:
+            job = Job(turn, kept.call, turn.find(kept.call.call.name))
+            await audit(job, "not_run", "The model withdrew it.", settled_by=turn.config.name)
         return "The request is withdrawn, and the call will not run."

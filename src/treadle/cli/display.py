@@ -201,7 +201,8 @@ class Display:
 
     def _replied(self, event: t.Replied) -> None:
         reply = event.reply
-        for kind, whole in (("reasoning", reply.reasoning), ("text", reply.text)):
+        reasoning = "" if event.private else reply.reasoning
+        for kind, whole in (("reasoning", reasoning), ("text", reply.text)):
             if kind == "text" or not any(self._streamed.values()):
                 self._write(kind, whole[self._streamed[kind] :])  # Deltas may have been missed.
         if event.unfinished:

@@ -56,9 +56,9 @@ class Tracing:
         self._tracer = trace.get_tracer("treadle", tracer_provider=tracer_provider)
 
     def setup(self, host: Host) -> None:
-        host.around_turn(self._turn)
-        host.around_request(self._request)
-        host.around_call(self._call)
+        host.around_turn(self._turn, below=True)
+        host.around_request(self._request, below=True)
+        host.around_call(self._call, below=True)
         agent = host.service("agent")
 
         @host.on_audit

@@ -1,7 +1,7 @@
 """What an agent's plugins have registered. `Host` gives each hook's exact signature."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from treadle.concurrency.callbacks import Maybe
@@ -55,6 +55,17 @@ class Hooks:
     on_audit: tuple[Hook, ...] = ()
     on_flush: tuple[Hook, ...] = ()
     on_start: tuple[Hook, ...] = ()
+    passed_down: tuple[tuple[str, str, Hook], ...] = ()
+    """Wrappers that agents below get too: the plugin's name, the kind of hook, and the hook."""
+
+    def under(self, above: "Hooks") -> "Hooks":
+        """These, with what is passed down by plugins that this agent does not have itself."""
+        hooks, own = self, {plugin for plugin, _, _ in self.passed_down}
+        for plugin, kind, hook in above.passed_down:
+            if plugin not in own:
+                more = {kind: (hook,), "passed_down": ((plugin, kind, hook),)}
+                hooks = replace(hooks, **{key: more[key] + getattr(hooks, key) for key in more})
+        return hooks
 
 
 @dataclass(slots=True)

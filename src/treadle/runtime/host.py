@@ -84,17 +84,20 @@ class Host:
         """Run before each request is built."""
         return self._hook("before_step", hook)
 
-    def around_turn(self, hook: AroundTurn) -> AroundTurn:
-        """Wrap a turn, from its start or resumption to its end or pause: `await run()`."""
-        return self._hook("around_turn", hook)
+    def around_turn(self, hook: AroundTurn, *, below: bool = False) -> AroundTurn:
+        """Wrap a turn, from its start or resumption to its end or pause: `await run()`.
 
-    def around_request(self, hook: AroundRequest) -> AroundRequest:
+        With `below`, a wrapper also holds in sub-agents, and in agents that a tool or check runs.
+        """
+        return self._hook("around_turn", hook, below)
+
+    def around_request(self, hook: AroundRequest, *, below: bool = False) -> AroundRequest:
         """Wrap each request: `return await send(request)`."""
-        return self._hook("around_request", hook)
+        return self._hook("around_request", hook, below)
 
-    def around_call(self, hook: AroundCall) -> AroundCall:
+    def around_call(self, hook: AroundCall, *, below: bool = False) -> AroundCall:
         """Wrap each tool's body: `return await run()`."""
-        return self._hook("around_call", hook)
+        return self._hook("around_call", hook, below)
 
     def on_clip(self, hook: Callable[[Turn, CallId], str]) -> object:
         """Give a sentence that tells the model how to read the rest of a clipped result."""
@@ -156,7 +159,9 @@ class Host:
         table[name] = value
         self._undo.append(lambda: table.pop(name))
 
-    def _hook(self, kind: str, hook: T) -> T:
+    def _hook(self, kind: str, hook: T, below: bool = False) -> T:
+        if below:
+            self._hook("passed_down", (self.name, kind, hook))
         hooks = self._shared.hooks
         setattr(hooks, kind, (*getattr(hooks, kind), hook))
         self._undo.append(lambda: setattr(hooks, kind, without(getattr(hooks, kind), hook)))

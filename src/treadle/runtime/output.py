@@ -8,6 +8,7 @@ import msgspec
 
 from treadle.errors import ToolError
 from treadle.models.arguments import read_arguments
+from treadle.tools.lossless import lossless
 from treadle.tools.shapes import Shape
 from treadle.types import PartialOutput
 
@@ -44,6 +45,15 @@ class TypedOutput:
             value = parsed
         is_bare = value is parsed and _is_json(text)
         return text if is_bare else msgspec.json.encode(value).decode()
+
+    def write(self, output: Any) -> str:
+        """JSON that `read` takes. Members of a union that look alike are told apart by a tag."""
+        data, name = lossless(output), type(output).__name__
+        for member in self._shape.schema.get("anyOf", ()):
+            fields = member.get("properties", {})
+            if tag := next((key for key in fields if fields[key].get("enum") == [name]), None):
+                data = {tag: name} | data
+        return msgspec.json.encode(data).decode()
 
     def so_far(self, text: str) -> PartialOutput | None:
         """What the start of an answer holds."""

@@ -30,6 +30,7 @@ _TEAM_HOOKS = (
     "on_stream",
     "on_approval",
     "on_audit",
+    "passed_down",
 )
 
 
@@ -69,7 +70,7 @@ class Runtime:
         self.lead: Runtime | None = None
         """On a view of a team's member: the agent that the conversation was begun with."""
         self.silenced: tuple[str, ...] = ()
-        """The kinds of hook that its team's members are not to use, as in a test."""
+        """The kinds of hook and check that its team's members are not to use, as in a test."""
         self.closed = False
         self._models: dict[object, Model] = {}
         self._demanding: tuple[int, list[Tool]] = (-1, [])
@@ -108,10 +109,19 @@ class Runtime:
 
     def named(self, name: str) -> "Runtime":
         """The agent of this name that handoffs lead to, under this one's rules, or this one."""
+<<<<<<< HEAD
         if name == self.config.name:
             return self
         found = next((it for it in self._team() if it.config.name == name), self)
         return self if found is self else self._leading(found)
+=======
+        found = [it for it in self._team() if it.config.name == name]
+        if not found or found[0] is self:
+            return self
+        if len(found) > 1:  # The log has only the name.
+            raise ConfigError(f"Two agents of a team are named {name!r}. Set `name`.")
+        return self._leading(found[0])
+>>>>>>> b2a9db6 (Close gaps in checks, handoffs, kept requests and seeding)
 
     def _team(self) -> Iterator["Runtime"]:
         for runtime in (team := [self]):
@@ -133,7 +143,8 @@ class Runtime:
             for name in Limits.__struct_fields__
         }
         for name in ("check_input", "check_output", "budgets"):
-            changes[name] = list(dict.fromkeys((*getattr(lead, name), *getattr(own, name))))
+            theirs = () if name in self.silenced else getattr(own, name)
+            changes[name] = list(dict.fromkeys((*getattr(lead, name), *theirs)))
         if lead.deps is not None or lead.deps_for:
             changes |= {"deps": lead.deps, "deps_for": lead.deps_for}
         changes |= {"model": own.model or lead.model, "refresh_principal": lead.refresh_principal}

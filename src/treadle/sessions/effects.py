@@ -90,21 +90,33 @@ async def guards_to_inherit(
     return found
 
 
+def record_id(*name: Any, owner: str | None = None) -> SessionId:
+    return SessionId(f"once-{EffectRecord.digest('record', (owner, *name))}")
+
+
 async def open_record(store: Store, *name: Any, owner: str | None = None) -> Log:
     """A small log beside the sessions, for `PluginEvent`s. `erase` removes those of an `owner`."""
-    record = Log(store, SessionId(f"once-{EffectRecord.digest('record', (owner, *name))}"))
+    record = Log(store, record_id(*name, owner=owner))
     await record.refresh()
     started = log.SessionStarted(AgentId(""), owner, RECORDS)
     await record.append_if(lambda state: [] if state.started else [started])
     return record
 
 
-async def note_kept(store: Store, owner: str, path: str | os.PathLike[str]) -> None:
-    """Log that a file or a folder holds only this owner's data, so that `erase` removes it."""
-    record = await open_record(store, KEPT_AT, path := os.path.abspath(path), owner=owner)
-    await record.append_if(
-        lambda state: [] if state.plugin_data else [log.PluginEvent(KEPT_AT, path)]
-    )
+async def note_kept(
+    store: Store, owner: str | None, path: str | os.PathLike[str], *, session: str | None = None
+) -> None:
+    """Log that a file or a folder holds only this owner's data, so that `erase` removes it.
+
+    With `session`, it is that session's, and goes when that is deleted. Its own log cannot say
+    so, since forks copy a log and anyone may write an export.
+    """
+    path = os.path.abspath(path)
+    record = await open_record(store, KEPT_AT, session or path, owner=None if session else owner)
+    if not any(
+        type(it) is log.PluginEvent and it.data == path for it in await store.read(record.id)
+    ):
+        await record.append([log.PluginEvent(KEPT_AT, path)], durable=True)
 
 
 class EffectRecord:

@@ -45,6 +45,7 @@ def _input_queued(state: SessionState, event: log.InputQueued) -> None:
     if not ((turn := state.turn) and turn.undecided and not turn.stop):
         return
     undecided = [it for it in turn.approvals.values() if not (it.decision or it.answered_by)]
+    undecided = [it for it in undecided if event.answers in (None, it.asked.request.id)]
     ways = {it.asked.request.on_message for it in undecided}
     if ways == {"answer"} and event.message and event.principal in (None, turn.input.principal):
         for each in undecided:
@@ -189,7 +190,7 @@ def _turn_started(state: SessionState, event: log.TurnStarted) -> None:
     if state.turns:
         state.turns[-1].resent = False
     queued = state.queue[event.input_id]
-    state.turn = TurnState(queued, event.seq, state.holders.get(queued.agent, queued.agent))
+    state.turn = TurnState(queued, event.seq, state.agent_for(queued))
     state.turns.append(state.turn)
     if event.input_id in state.cancelled:
         state.turn.stop = "cancelled"
@@ -270,7 +271,6 @@ def _input_taken(state: SessionState, turn: TurnState, event: log.InputTaken) ->
         )
         turn.calls, turn.open[call.id] = {call.id: call}, call
         turn.approvals[kept.approval.asked.request.id] = kept.approval
-        turn.agent = kept.approval.asked.request.agent
     elif queued.call:
         _take_call(turn, queued.call, event)
 
@@ -387,6 +387,8 @@ def _call_finished(state: SessionState, turn: TurnState, event: log.CallFinished
         pass
     elif turn.input.message or turn.replies:
         _add_results(state, turn)
+    elif turn.input.request:
+        _add_outcome(state, turn, event)
     else:
         turn.text, turn.answered, turn.calls = event.text, True, {}
     if (started := call.started) and not started.read_only:
@@ -398,6 +400,15 @@ def _call_finished(state: SessionState, turn: TurnState, event: log.CallFinished
                 _call_resolved(state, call.resolved)
         elif event.outcome == "ok" and started.key:
             _drop_attempts(state, started)
+
+
+def _add_outcome(state: SessionState, turn: TurnState, end: log.CallFinished) -> None:
+    """A kept call has had a result in history already, so how it ended comes as user text."""
+    said = f"Your earlier call of {end.name} (request {turn.input.request}) no longer waits"
+    said = f"{said}. Its outcome is {end.outcome}: {end.text}"
+    note = log.Reminded(said, "decided", id=end.id, at=end.at, seq=end.seq)
+    _add(state, Message("user", said), note)
+    turn.calls = {}
 
 
 def _add_results(state: SessionState, turn: TurnState) -> None:

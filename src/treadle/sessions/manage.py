@@ -165,11 +165,17 @@ async def erase(store: Store, owner: str) -> list[SessionId]:
     for session in sessions:
         await delete_session(store, session)
     for record in await store.sessions(owner=owner, parent=effects.RECORDS):
-        for event in await store.read(record.id):
-            if type(event) is log.PluginEvent and event.name == effects.KEPT_AT:
-                await in_thread(partial(remove_tree, Path(event.data)))
-        await delete_session(store, record.id)
+        await _delete_record(store, record.id)
     return sessions
+
+
+async def _delete_record(store: Store, record: SessionId) -> None:
+    """Remove the paths that a record names, and then the record."""
+    for event in (events := await store.read(record)):
+        if type(event) is log.PluginEvent and event.name == effects.KEPT_AT:
+            await in_thread(partial(remove_tree, Path(event.data)))
+    if events:
+        await store.delete(record, None)
 
 
 def remove_tree(folder: Path) -> None:
@@ -222,7 +228,9 @@ async def _delete(store: Store, session: SessionId, head: int | None = None) -> 
     for child in await store.children(session):
         await delete_session(store, child)
     _open.get(store, {}).pop(session, None)
-    return await store.delete(session, head)
+    if (deleted := await store.delete(session, head)) or head is None:
+        await _delete_record(store, effects.record_id(effects.KEPT_AT, session))
+    return deleted
 
 
 async def pending_requests(

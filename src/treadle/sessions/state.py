@@ -264,6 +264,14 @@ class SessionState:
         """A paused turn can go on."""
         return bool(self.turn and self.turn.paused and not self.turn.stop) and not self.idle
 
+    def agent_for(self, queued: log.InputQueued) -> str:
+        """Who runs an input's turn. Only a message follows a handoff."""
+        if turn := self.turn_of.get(queued.id):
+            return turn.agent
+        if kept := self.kept.get(queued.request or ""):
+            return kept.approval.asked.request.agent
+        return queued.agent if queued.call else self.holders.get(queued.agent, queued.agent)
+
     def knows(self, input_id: str) -> bool:
         return input_id in self.inputs
 

@@ -60,7 +60,7 @@ def outline(events: Iterable[log.Event]) -> Outline:
         step = f"{turn}, step {len(state.turn.replies)}" if state.turn else turn
         if type(event) is log.SettingsChanged:
             setup = list(_setup(event.setup))
-        elif type(event) is log.Reminded and event.source != SETTLED:
+        elif type(event) is log.Reminded and event.source not in (SETTLED, "check"):
             news += _labelled("reminder", event.text)
         elif type(event) is log.Replied:
             made.sections[f"{step}, request"], news = setup + news, []

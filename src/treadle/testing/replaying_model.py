@@ -101,8 +101,8 @@ class ReplayingModel(ModelAdapter):
                     return await pieces_of(reply, request)
                 except Exception:
                     break  # A function in the script cannot make sense of what the crash left.
-        if turn and request.agent in self._answers:
-            return [self._answers[request.agent]]
+        if turn:  # An agent that only hands off, or ends on a tool, has no answer in the script.
+            return await pieces_of(self._answers.get(request.agent, "Done."), request)
         raise ModelError("The script has no reply for this request.")
 
 

@@ -150,12 +150,12 @@ class _Playback:
 
     async def play(self, agent: Agent[Any], id: SessionId, deps: Any) -> None:
         # Rate limits and a principal's present rights both depend on the moment.
-        agent = await agent.rehearsal(
-            self.store, self._adapt, rate_limits=(), refresh_principal=None
-        )
+        # The log holds only what checks have passed.
+        off: dict[str, Any] = dict.fromkeys(("rate_limits", "check_input", "check_output"), ())
+        agent = await agent.rehearsal(self.store, self._adapt, refresh_principal=None, **off)
         state = self.outlines[id].state
         assert state.started
-        session = agent.session(id, deps=deps, approver=self._decide)
+        session = agent.session(id, deps=deps, approver=lambda it: self._decide(session, it))
         await self.store.append(id, [replace(state.started, parent=None)], after=0)
         for turn in state.turns:
             inputs = [replace(turn.input, deps=""), *self._steers(id, turn.input.id, 0)]
@@ -213,7 +213,7 @@ class _Playback:
         last = request.messages[-1].text
         raise ModelError(f"The saved session has no reply to this request. {last:.300}".strip())
 
-    async def _decide(self, request: Pending) -> bool | str:
+    async def _decide(self, session: Session[Any], request: Pending) -> bool | str:
         """Only what a person approved then, with the same arguments, is approved now."""
         saved = self.calls[request.call_id]
         if was_cut_short(saved):
@@ -223,6 +223,8 @@ class _Playback:
                 if not decision.approved:
                     return decision.reason or False
                 if asked.asked.request.arguments == request.arguments:
+                    if decision.arguments:
+                        await session.decide(request.id, True, arguments=decision.arguments)
                     return True
         return "The saved session has no approval for this call."
 
@@ -257,7 +259,8 @@ def saved_result(call: CallState) -> ToolReturn:
     done = call.finished
     if done and done.outcome == "ok":
         whole = (Text(done.full_text), *done.content[1:]) if done.full_text else done.content
-        return ToolReturn(whole, done.sources)
+        edited = bool(call.requested and not done.full_text)  # The pipeline says so again.
+        return ToolReturn(whole[edited:], done.sources)
     error = ToolError(done.full_text or done.text if done else "This call had not finished.")
     error.outcome = done.outcome if done else "not_run"  # type: ignore[assignment]
     raise error

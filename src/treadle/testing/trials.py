@@ -190,7 +190,7 @@ class Scenario:
         while (state := await session.state()).turn or state.queue:
             for request in state.pending:
                 verdict = await trial.decide(self.approver, request)
-                if request.kind == "answer" and verdict is not False:
+                if request.kind != "approval" and verdict is not False:
                     answer = "Done." if verdict is True else verdict
                     await session.decide(request.id, True, answer=answer)
                 else:

@@ -121,6 +121,8 @@ class InputQueued(Event, frozen=True):
     """The program set it for this time, so no user has just said it."""
     request: str | None = None
     """The request, kept open past its turn, whose `call` this is."""
+    answers: str | None = None
+    """The one question that it answers."""
 
 
 class InputScheduled(Event, frozen=True):

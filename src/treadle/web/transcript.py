@@ -43,7 +43,7 @@ from treadle.web.tool_facts import ToolFacts
 Shown = TypeVar("Shown", bound=ChatMessage)
 _KEPT_OUTPUT = 20_000
 _WAITS = ("question", "timer", "signal", "outcome")
-_HARMLESS_ERRORS = ("LimitReached", "TreadleError")
+_HARMLESS_ERRORS = ("Blocked", "LimitReached", "TreadleError")
 """Errors whose text anyone may see. Others may quote a provider, and so a host or a key."""
 
 
@@ -116,7 +116,8 @@ class Transcript:
         match event:
             case log.Replied(reply):
                 text = reply.text or reply.refusal or ""
-                self._add_reply(event, text, reply.reasoning, reply.sources)
+                reasoning = "" if event.private else reply.reasoning
+                self._add_reply(event, text, reasoning, reply.sources)
                 for id, call in zip(event.call_ids, reply.tool_calls, strict=True):
                     self._add_call(id, call, event)
                 self._charge(reply.charge(event.at))

@@ -127,3 +127,14 @@ def test_settings_that_would_be_ignored_are_refused(root):
     ):
         with pytest.raises(ConfigError, match="Workspace"):
             make()
+
+
+async def test_a_sessions_folder_goes_with_it_on_any_store_and_not_with_its_fork(root, tmp_path):
+    workspace = Workspace(root, per="session", home=tmp_path / "homes")
+    async with agent_on(workspace) as agent:
+        await Workbench(agent=agent, session="s").write_file(path="a", content="a")
+        own = await workspace.of(session := agent.session("s"))
+        await delete_session(session.store, (await session.fork()).id)
+        assert own.home.exists()
+        await delete_session(session.store, "s")
+        assert not own.home.exists()

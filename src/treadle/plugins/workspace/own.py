@@ -48,14 +48,13 @@ class OwnFolder:
         """Delete it for good. If it is used again, it starts from the seed."""
         await call_maybe_async(remove_tree, self.home)
 
-    def seed(self, gate: Gate, limit: int, note: bytes) -> None:
+    def seed(self, gate: Gate, limit: int) -> None:
         """Make it, whole or not at all. Of two processes at once, one wins."""
         self.home.parent.mkdir(0o700, parents=True, exist_ok=True)
         draft = self.home.with_name(f".{self.home.name}-{secrets.token_hex(4)}")
         try:
             draft.mkdir(0o700)
             (draft / "files").mkdir()
-            (draft / "session").write_bytes(note)
             Mirror(gate.root, draft / "files", lambda: gate, limit, watched=False).sync("in")
             skipped = shutil.ignore_patterns(*_UNCOMPARED)
             shutil.copytree(draft / "files", draft / "seed", symlinks=True, ignore=skipped)

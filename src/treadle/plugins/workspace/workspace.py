@@ -3,12 +3,9 @@
 import os
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal
-
-import msgspec
 
 from treadle.errors import ConfigError, ToolError
 from treadle.plugins.kit import (
@@ -25,9 +22,9 @@ from treadle.plugins.workspace.mirror import size_of
 from treadle.plugins.workspace.own import OwnFolder
 from treadle.plugins.workspace.survey import Survey
 from treadle.runtime import Host, Session, Turn
-from treadle.sessions import SessionState, Store
+from treadle.sessions import SessionState
 from treadle.tools import Context
-from treadle.types import PluginEvent, Principal, SessionId
+from treadle.types import PluginEvent, Principal
 
 
 class Workspace:
@@ -72,7 +69,6 @@ class Workspace:
         reserve(data, config, self._home)
         self._survey = Survey(self.folder, self.private)
         self._turns: Counter[str] = Counter()
-        self._stores: set[Store] = set()
 
     async def of(self, owner: Session[Any] | Principal | str) -> OwnFolder:
         """The workspace of a session, or of a principal or its id."""
@@ -88,7 +84,6 @@ class Workspace:
         """`Shell` and `Files` call this."""
         if self.per and not self.executor:
             host.around_turn(self._tidy_around)
-            host.on_dispose(self._prune_known_stores)
 
     def gate(
         self, copy: Path | None = None, *, kept: Iterable[Path] = (), guard_imports: bool = True
@@ -127,13 +122,12 @@ class Workspace:
         record |= {"path": str(home)} if home else {}
         # Logged first, so that no folder is ever kept that the log does not name.
         if turn.state.plugin_data.get("workspace") != record:
-            if home and (owner := _owner(turn.state)):
-                await note_kept(turn.shared_store, owner, home)
+            if home and (owned or turn.caller.can_wait):
+                session = None if owned else turn.session
+                await note_kept(turn.shared_store, _owner(turn.state), home, session=session)
             await turn.record(PluginEvent("workspace", record))
         if home and not home.exists():
-            started = turn.state.started
-            note = [] if owned or not started else [turn.store.files, turn.session, started.at]
-            await uninterrupted(call_maybe_async(self._seed, name, msgspec.json.encode(note)))
+            await uninterrupted(call_maybe_async(self._seed, name))
         return name
 
     def path_of(self, name: str) -> Path:
@@ -149,21 +143,13 @@ class Workspace:
         # Not the session's id, which another store may use too, or a later session.
         return _digest("session", state.started.id if state.started else "")
 
-    def _seed(self, name: str, note: bytes) -> None:
+    def _seed(self, name: str) -> None:
         self.require_room()
-        self._own(name).seed(self.gate(), self.disk, note)
-
-    async def _prune_known_stores(self) -> None:
-        while self._stores:
-            await self.prune(self._stores.pop())
+        self._own(name).seed(self.gate(), self.disk)
 
     async def _tidy_around(self, turn: Turn, run: Callable[[], Awaitable[None]]) -> None:
-        """Remove what deleted sessions have left, and afterwards that of a run with no session."""
+        """Remove the workspace of a run with no session, once that has ended."""
         top = _outermost(turn)
-        # Only its files tell a store from another, whose sessions would seem deleted.
-        if top.store.files and top.store not in self._stores:
-            self._stores.add(top.store)
-            await self.prune(top.store)
         if top.caller.can_wait or (self.per == "principal" and _owner(top.state)):
             return await run()
         name = self._name(top.state)
@@ -175,30 +161,6 @@ class Workspace:
             if not self._turns[name]:
                 del self._turns[name]
                 await uninterrupted(self._own(name).remove())
-
-    async def prune(self, store: Store) -> None:
-        """Remove the workspaces of the sessions that have been deleted from a store.
-
-        An agent on SQLite or JSON Lines does this at its first turn, and as it closes. Before you
-        do it for a store of another kind, give that store's workspaces a `home` of their own.
-        """
-        noted = await call_maybe_async(self._sessions_of, store)
-        # Listed second, so that a session which begins meanwhile is not taken for deleted.
-        listed = {info.id: info.created_at for info in await store.sessions()} if noted else {}
-        for name, (session, created_at) in noted.items():
-            if listed.get(session) != created_at:
-                first = (await store.read(session))[:1]
-                if not first or name != _digest("session", first[0].id):
-                    await self._own(name).remove()
-
-    def _sessions_of(self, store: Store) -> dict[str, tuple[SessionId, float]]:
-        noted = {}
-        for path in self._home.glob("[!.]*/session"):
-            with suppress(OSError, ValueError):
-                files, session, created_at = msgspec.json.decode(path.read_bytes())
-                if files == list(store.files):
-                    noted[path.parent.name] = session, created_at
-        return noted
 
 
 def as_workspace(

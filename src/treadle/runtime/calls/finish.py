@@ -10,6 +10,7 @@ from treadle.errors import ToolError, logger
 from treadle.runtime.calls import checks
 from treadle.runtime.calls.audit import audit, shown_as
 from treadle.runtime.calls.checks import Job
+from treadle.runtime.turn.guardrails import checked_output
 from treadle.runtime.turn.turn import Turn
 from treadle.sessions.effects import EffectRecord
 from treadle.tools import ToolReturn
@@ -18,6 +19,7 @@ from treadle.tools.results import clip, to_content
 from treadle.types import CallFinished, CallResolved, Content, Text
 from treadle.types.events import GuardKind, Outcome
 
+_WITHHELD = "The call ran, but its result did not pass a check, and the user has not seen it."
 _MAX_KEPT_CHARS = 20_000_000
 _MAX_MEDIA_BYTES = 20_000_000
 
@@ -35,6 +37,16 @@ async def finish(
     call, tool, exact = job.call, job.tool, None
     heard = not call.asked and bool(job.turn.progress.replies or job.turn.progress.input.request)
     encode = dumped if heard and tool and tool.ends_turn else job.terms.encode
+    if heard and tool and tool.ends_turn and outcome == "ok" and not told:
+        returned = value if isinstance(value, ToolReturn) else ToolReturn(value)
+        try:  # Ahead of the log, which anyone may read.
+            passed = await checked_output(job.turn, returned.value)
+        except ToolError as error:
+            return await finish(job, "ok", f"{_WITHHELD} {error}", duration=duration, told=True)
+        except Exception:
+            await finish(job, "ok", _WITHHELD, duration=duration, told=True)
+            raise
+        value = ToolReturn(passed, returned.sources)
     try:
         content = to_content(value, tool.redact_result if tool else ())
         if encode and outcome == "ok" and not (told or (tool and tool.redact_result)):

@@ -168,7 +168,7 @@ class Pipeline:
         if turn.progress.stop:
             return
         body: Callable[[], Awaitable[Any]] = partial(tool.execute, job.arguments, context)
-        for hook in reversed(turn.runtime.hooks.around_call):
+        for hook in reversed(turn.hooks.around_call):
             body = partial(hook, Call(tool, job.arguments, context), body)
         seconds = turn.config.tool_timeout if tool.timeout is None else tool.timeout
         if seconds not in (None, math.inf) and (tool.timeout or seconds != DEFAULT_TOOL_TIMEOUT):

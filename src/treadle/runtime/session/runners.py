@@ -114,13 +114,13 @@ class Runner:
             raise ConfigError(f"Session {self.id!r} is in use. A workflow's run needs its own.")
         return self.opening(state, queued if at is None else log.InputScheduled(queued, at))
 
-    def opening(self, state: SessionState, event: log.Event) -> list[log.Event]:
-        """An event, after the one that begins the session if that is still to come."""
-        if state.started:
-            return [event]
+    def opening(self, state: SessionState, *events: log.Event) -> list[log.Event]:
+        """Events, after the one that begins the session if that is still to come."""
+        if state.started or not events:
+            return list(events)
         principal, parent = self.caller.principal, self.caller.parent
         owner, above = principal.id if principal else None, parent.session if parent else None
-        return [log.SessionStarted(AgentId(self.runtime.config.name), owner, above), event]
+        return [log.SessionStarted(AgentId(self.runtime.config.name), owner, above), *events]
 
     def lend(self, input_id: str) -> None:
         """Let a background writer use this handle's `deps` and approver for an input."""

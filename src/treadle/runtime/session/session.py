@@ -1,7 +1,7 @@
 """A handle on one conversation. It holds no state of its own, so any process may have one."""
 
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from datetime import datetime, timedelta
 from functools import partial
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from treadle import errors
 from treadle.errors import ConfigError, Forbidden, StoreError, TreadleError, logger
 from treadle.prompts.messages import UserInput
-from treadle.prompts.render import render
+from treadle.prompts.past import past_messages
 from treadle.runtime.calls import approvals
 from treadle.runtime.config import Deps, Options, Output, RunArguments, checked, logged_options
 from treadle.runtime.session.resolving import resolve
@@ -197,6 +197,9 @@ class Session(Generic[Output, Deps]):
             asker = asked.principal if asked.options.needs_another_approver else None
             if (approved or keep) and not content and asker and (self.principal or by == asker.id):
                 raise Forbidden("This caller cannot approve their own call.")
+            if content and state.turn and self._checks_answer(state.turn, id):
+                answer = Message("user", content)
+                return [log.InputQueued(answer, steer=True, agent=asked.agent, answers=id)]
             return events
 
         await runner.append_if(if_open)
@@ -214,14 +217,12 @@ class Session(Generic[Output, Deps]):
         runner, by = self._runner, name_of(self._caller, by)
         await resolve(runner.runtime, runner.open().log, CallId(call_id), result, by)
 
-    async def seed(self, messages: Sequence[Message | Mapping[str, Any]]) -> None:
-        """Add past history, as `Message`s or OpenAI's dicts, and run nothing.
+    async def seed(self, messages: Iterable[Any]) -> None:
+        """Add past history, as `Message`s or OpenAI's messages and items, and run nothing.
 
         System messages are left out, since the agent's instructions take their place.
         """
-        if isinstance(messages, str | Mapping) or any(isinstance(it, str) for it in messages):
-            raise ConfigError("seed takes a list of Messages, or of dicts with a role and content.")
-        seeded = log.Seeded(tuple(render(list(messages)).messages))
+        seeded = log.Seeded(past_messages(messages))
 
         def if_idle(state: SessionState) -> list[log.Event]:
             if state.turn or not state.idle:
@@ -322,7 +323,7 @@ class Session(Generic[Output, Deps]):
 
         It takes no claim, so it works while a turn runs anywhere.
         """
-        await self._runner.append_if(decide)
+        await self._runner.append_if(lambda state: self._runner.opening(state, *decide(state)))
 
     async def _writable(self) -> SessionState:
         await self.state()
@@ -409,24 +410,26 @@ class Session(Generic[Output, Deps]):
         kept = state.kept.get(request_id)
         return kept.as_input().id if kept else state.turn.input.id if state.turn else None
 
+    def _checks_answer(self, turn: TurnState, request_id: str) -> bool:
+        """The user's answer to a question is input too, however it is handed in."""
+        asked = any(it.id == request_id and it.on_message == "answer" for it in turn.pending)
+        checks = asked and self._runner.runtime.named(turn.agent).config.check_input
+        return bool(checks) and not self._caller.parent
+
     async def _check_edits(self, request_id: str, edits: dict[str, Any]) -> None:
         """Refuse changed arguments that are not valid, so that the request stays open."""
-        state, runtime = await self._writable(), self._runner.runtime
-        await runtime.start()
-        request = next((it for it in state.pending if it.id == request_id), None)
-        calls = [it.call for it in state.kept.values()]
+        state = await self._writable()
+        if not (request := next((it for it in state.pending if it.id == request_id), None)):
+            return
+        tool = (await self._runner.runtime.member(request.agent)).reachable_tool(request.tool)
+        calls = {it.call.id: it.call for it in state.kept.values()}
         async for each in with_open_children(self._runner.open().log):
-            calls += each.state.turn.open.values() if each.state.turn else ()
-        for call in calls:
-            if (
-                request
-                and call.id == request.call_id
-                and (tool := runtime.reachable_tool(request.tool))
-            ):
-                try:
-                    tool.validate((call.call.arguments or {}) | edits)
-                except errors.ToolError as error:
-                    raise ConfigError(f"The changed arguments are not valid. {error}") from None
+            calls |= each.state.turn.open if each.state.turn else {}
+        if tool and (call := calls.get(request.call_id)):
+            try:
+                tool.validate((call.call.arguments or {}) | edits)
+            except errors.ToolError as error:
+                raise ConfigError(f"The changed arguments are not valid. {error}") from None
 
     async def _resume(
         self, given: RunArguments[Any], listener: Listener | None = None

@@ -234,7 +234,7 @@ class Writer:
             principal = acting  # Their rights as they are now.
         caller = caller if caller.principal is principal else replace(caller, principal=principal)
         runtime, state = session.runtime, self.log.state
-        if state.holders and (name := _agent_for(state, queued)) != runtime.config.name:
+        if state.holders and (name := state.agent_for(queued)) != runtime.config.name:
             runtime = await runtime.member(name)
         return Pipeline(Turn(runtime, self.log, self._claim, session.memo, caller))
 
@@ -338,15 +338,6 @@ class Writer:
             with suppress(StoreError):  # The turn's end is durable, so its run has succeeded.
                 if (await self.log.refresh()).asked_for:
                     session.wake()
-
-
-def _agent_for(state: SessionState, queued: InputQueued) -> str:
-    """Who runs an input's turn, in a session that has had a handoff."""
-    if turn := state.turn_of.get(queued.id):
-        return turn.agent
-    if kept := state.kept.get(queued.request or ""):
-        return kept.approval.asked.request.agent
-    return queued.agent if queued.call else state.holders.get(queued.agent, queued.agent)
 
 
 def _scheduled_input(state: SessionState) -> list[InputQueued]:

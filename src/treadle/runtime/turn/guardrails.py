@@ -45,15 +45,13 @@ async def checked_output(turn: Turn, output: Any) -> Any:
     return output
 
 
-def as_text(output: Any) -> str:
-    return output if isinstance(output, str) else msgspec.json.encode(lossless(output)).decode()
-
-
 async def _ask(turn: Turn, check: Any, value: Any) -> Any:
     if hasattr(check, "as_tool"):  # An agent, whose output says whether the value may pass.
         if check.output is not bool:
             raise ConfigError(f"The agent {check.name!r} is a check, so give it output=bool.")
-        if not (await check.run(as_text(value) or "(nothing)")).output:
+        text = value if isinstance(value, str) else msgspec.json.encode(lossless(value)).decode()
+        model = None if check.model else turn.model
+        if not (await check.run(text.strip() or "(nothing)", model=model)).output:
             raise Blocked(f"The check {check.name!r} has blocked this.")
         return None
     parameters = _parameters(check)[1:]

@@ -11,17 +11,16 @@ from msgspec.structs import replace
 from treadle.concurrency.callbacks import resolved
 from treadle.concurrency.tasks import Bell, LoopTask, uninterrupted
 from treadle.concurrency.threads import without_caller
-from treadle.errors import StoreError, ToolError, TreadleError
+from treadle.errors import StoreError, TreadleError
 from treadle.prompts.messages import user_message
 from treadle.runtime.calls.pipeline import Pipeline
 from treadle.runtime.runtime import Runtime
-from treadle.runtime.turn.guardrails import check_inputs, checked_output
+from treadle.runtime.turn.guardrails import check_inputs
 from treadle.runtime.turn.limits import Allowance, Watchdog
-from treadle.runtime.turn.step import objection, sent_back, steers, step
+from treadle.runtime.turn.step import objection, steers, step
 from treadle.runtime.turn.turn import Turn, prepare, running_turn
-from treadle.sessions.state import TurnState
 from treadle.tools.base import Parked
-from treadle.tools.lossless import dumped, loader
+from treadle.tools.lossless import loader
 from treadle.types import Message, Principal, Retrying, TextDelta
 from treadle.types import events as log
 from treadle.types.data import encodable
@@ -60,13 +59,12 @@ class Driver:
                 await calls.run_asked()
                 if not progress.stop and (warning := watchdog.review(asked.values())):
                     await turn.record(warning)
-            elif progress.input.request and not (progress.reminders or progress.replies):
-                await turn.record(_outcome_of_request(progress))
-            elif (progress.answered or progress.final) and not steers(turn):
-                end = await (_final(turn) if progress.final else objection(turn))
-                if not isinstance(end, log.Reminded):
-                    return end or log.TurnEnded("completed")
-                await turn.record(end)
+            elif progress.final and not steers(turn):
+                return log.TurnEnded("completed", value=progress.final.value)
+            elif progress.answered and not steers(turn):
+                if not (reminder := await objection(turn)):
+                    return log.TurnEnded("completed")
+                await turn.record(reminder)
             elif turn.caller.yields():
                 break
             else:
@@ -97,26 +95,6 @@ def _answers(turn: Turn) -> list[log.Event]:
     return [log.InputTaken(id, unchecked=True) for id in turn.state.queue if id in ids]
 
 
-def _outcome_of_request(progress: TurnState) -> log.Reminded:
-    end = progress.results[-1]
-    said = f"Your earlier call of {end.name} (request {progress.input.request}) no longer waits"
-    return log.Reminded(f"{said}. Its outcome is {end.outcome}: {end.text}", "decided")
-
-
-async def _final(turn: Turn) -> log.TurnEnded | log.Reminded:
-    """End the turn on what a tool has returned."""
-    final = turn.progress.final
-    assert final and final.value
-    value = final.value
-    if turn.config.check_output:
-        try:
-            output = loader(_returned_by(turn.runtime, final.name))(*value)
-            value = dumped(await checked_output(turn, output))
-        except ToolError as error:
-            return sent_back(turn, error)
-    return log.TurnEnded("completed", value=value)
-
-
 def _returned_by(runtime: Runtime, name: str) -> Any:
     """The type of the output, where this tool has ended the turn."""
     if runtime.output:
@@ -143,7 +121,7 @@ async def run_turn(
     """
     turn = calls.turn
     run: Callable[[], Awaitable[None]] = partial(_interruptible, calls, driver)
-    for hook in reversed(turn.runtime.hooks.around_turn):
+    for hook in reversed(turn.hooks.around_turn):
         run = partial(hook, turn, run)
     try:
         if refresh and turn.principal and (current := turn.config.refresh_principal):

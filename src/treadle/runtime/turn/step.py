@@ -5,7 +5,6 @@ import time
 from inspect import isawaitable
 from itertools import count
 
-import msgspec
 from msgspec.structs import replace
 
 from treadle.concurrency.callbacks import resolved
@@ -16,7 +15,6 @@ from treadle.models.request import media_in
 from treadle.runtime.turn.guardrails import check_inputs, checked_output
 from treadle.runtime.turn.turn import Turn, sender
 from treadle.sessions.fold import SETTLED
-from treadle.tools.lossless import lossless
 from treadle.types import CallId, File, Image, Message, Part, Reply, Text, ToolResult
 from treadle.types import events as log
 from treadle.types.data import new_id
@@ -78,19 +76,19 @@ async def _checked(turn: Turn, request: Request, reply: Reply) -> Reply | None:
     try:
         if reply.finish_reason == "length":
             raise _not_whole(turn)
-        output = typed.read(text) if typed else text
-        if (passed := await checked_output(turn, output)) is not output:
-            text = msgspec.json.encode(lossless(passed)).decode() if typed else passed
+        # A check may change a typed output in place, so what it leaves is always written anew.
+        passed = await checked_output(turn, typed.read(text) if typed else text)
+        text = typed.write(passed) if typed else passed
     except Exception as error:
         await turn.spend(reply.charge(time.time()), name, step=True)
         if not isinstance(error, ToolError):
             raise
-        await turn.record(sent_back(turn, error))
+        await turn.record(_sent_back(turn, error))
         return None
     return replace(reply, parts=(Text(text),), refusal=None, finish_reason="stop")
 
 
-def sent_back(turn: Turn, error: ToolError) -> log.Reminded:
+def _sent_back(turn: Turn, error: ToolError) -> log.Reminded:
     if turn.progress.reminders.get("check", 0) >= turn.config.max_corrections:
         raise LimitReached(f"The model's answer still does not pass its checks: {error}")
     return log.Reminded(f"Your answer was not shown to the user. {error} Answer again.", "check")

@@ -15,7 +15,7 @@ from treadle.models import Model, Request
 from treadle.prompts.render import render_instructions
 from treadle.runtime.budgets import within_budgets
 from treadle.runtime.config import Approver
-from treadle.runtime.hooks import Hook
+from treadle.runtime.hooks import Hook, Hooks
 from treadle.runtime.runtime import Runtime
 from treadle.runtime.turn.setup import Prefix, build_request
 from treadle.sessions import Claim, SessionState, Store
@@ -79,6 +79,9 @@ class Turn:
         self.prefix = Prefix([turn.runtime for turn in self.lineage], caller.principal)
         self.sub_agents: list[SessionState] = caller.parent.sub_agents if caller.parent else []
         """The states of all the sub-agents that are running under the topmost turn."""
+        above = caller.parent or caller.payer
+        self.hooks: Hooks = runtime.hooks.under(above.hooks) if above else runtime.hooks
+        """Its agent's, and those that the plugins above it pass down."""
         self.active = True
         self.held: list[Event] = []
         """Events that go into the log ahead of the next that are recorded, to save an append."""
@@ -248,7 +251,7 @@ async def prepare(turn: Turn) -> None:
 def sender(turn: Turn, model: Model, emit: Emit | None) -> Callable[[Request], Awaitable[Reply]]:
     """The way to a model, through the `around_request` hooks."""
     send: Callable[[Request], Awaitable[Reply]] = partial(model.complete, emit=emit)
-    for hook in reversed(turn.runtime.hooks.around_request):
+    for hook in reversed(turn.hooks.around_request):
         send = partial(_through, hook, turn, send)
     if turn.config.budgets or turn.caller.parent or turn.caller.payer:
         send = partial(_charged, turn, send)
