@@ -109,19 +109,12 @@ class Runtime:
 
     def named(self, name: str) -> "Runtime":
         """The agent of this name that handoffs lead to, under this one's rules, or this one."""
-<<<<<<< HEAD
         if name == self.config.name:
             return self
-        found = next((it for it in self._team() if it.config.name == name), self)
-        return self if found is self else self._leading(found)
-=======
         found = [it for it in self._team() if it.config.name == name]
-        if not found or found[0] is self:
-            return self
         if len(found) > 1:  # The log has only the name.
             raise ConfigError(f"Two agents of a team are named {name!r}. Set `name`.")
-        return self._leading(found[0])
->>>>>>> b2a9db6 (Close gaps in checks, handoffs, kept requests and seeding)
+        return self._leading(found[0]) if found else self
 
     def _team(self) -> Iterator["Runtime"]:
         for runtime in (team := [self]):
