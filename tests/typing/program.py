@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, assert_type
 
-from treadle import Agent, Context, Image, tool
+from treadle import Agent, Context, Flow, Image, Workflow, tool
 
 
 @dataclass
@@ -44,3 +44,31 @@ async def main() -> None:
     Agent("m", tools=[42])  # wrong
     Agent("m", max_step=3)  # wrong
     plain.max_steps = 3  # wrong
+
+
+async def count(order: int) -> list[int]:
+    return [order]
+
+
+def judge(order: int) -> Approve | Reject:
+    return Approve(str(order))
+
+
+async def review(flow: Flow[Database], order: int) -> Approve:
+    assert_type(flow.deps, Database)
+    assert_type(await flow.call(count, order), list[int])
+    assert_type(await flow.retry(3).call(judge, order=order), Approve | Reject)
+    assert_type(await flow.call(look_up, order=order), str)
+    assert_type((await flow.run(Agent("m", output=Reject), "Hi")).output, Reject)
+    assert_type((await flow.run(Workflow(review), order)).output, Approve)
+    assert_type(await flow.ask("Why?"), str)
+    assert_type(await flow.ask("Well?", Approve | Reject), Approve | Reject)
+    await flow.sleep("a day")  # wrong
+    return await flow.receive("verdict", Approve)
+
+
+async def reviews() -> None:
+    workflow = Workflow(review)
+    assert_type(workflow.run_sync(7).output, Approve)
+    assert_type((await workflow.session("s").signal("verdict", Approve("Fine"))).output, Approve)
+    Workflow(judge)  # wrong

@@ -1,8 +1,8 @@
 """New code under runs that are waiting."""
 
 import asyncio
-from collections import Counter
-from itertools import pairwise
+from contextlib import suppress
+from itertools import count, pairwise
 from uuid import uuid4
 
 import pytest
@@ -123,49 +123,61 @@ async def test_check_looks_into_nested_workflows_names_failures_and_runs_nothing
     assert (world.done, await outer(broken).session("s").events()) == (["ann"], before)
 
 
-STEPS = st.tuples(st.sampled_from(["pay", "mail"]), st.sampled_from("abc"))
-PROGRAMS = st.lists(st.lists(STEPS, min_size=1, max_size=3), max_size=4)
-
-
 @st.composite
 def edits(draw):
     """A program, and then that program edited a few times. Each group runs side by side."""
-    versions = [draw(PROGRAMS)]
-    for _ in range(draw(st.integers(1, 3))):
+    fresh, names = map(str, count()), st.sampled_from(["pay", "mail"])
+
+    def step():
+        return next(fresh), draw(names), next(fresh)
+
+    sizes = draw(st.lists(st.integers(1, 3), min_size=1, max_size=3))
+    versions = [[[step() for _ in range(size)] for size in sizes]]
+    for _ in range(draw(st.integers(1, 4))):
         groups = [list(group) for group in versions[-1]]
-        place = draw(st.integers(0, len(groups)))
-        match draw(st.sampled_from(["none", "insert", "remove", "reorder", "change"])):
+        place = draw(st.integers(0, max(len(groups) - 1, 0)))
+        match draw(st.sampled_from(["change", "insert", "rename", "remove", "reorder", "none"])):
             case "insert":
-                groups.insert(place, [draw(STEPS)])
+                groups.insert(place, [step()])
             case "remove":
                 del groups[place : place + 1]
             case "reorder":
                 groups = draw(st.permutations(groups))
-            case "change" if place < len(groups):
-                groups[place][0] = (groups[place][0][0], draw(st.sampled_from("xyz")))
+            case "change" if groups:
+                groups[place][0] = (*groups[place][0][:2], next(fresh))
+            case "rename" if groups:
+                label, _, to = groups[place][0]
+                groups[place][0] = (label, draw(names), to)
         versions.append(groups)
     return versions
 
 
-@settings(max_examples=120)
+@settings(max_examples=200)
 @given(edits(), st.randoms(use_true_random=False))
 def test_no_edit_repeats_an_effect_unasked(versions, random):
-    done = []
+    """Each step of a program has a label, which no edit changes and the engine never sees."""
+    done, got, store = [], {}, open_store("memory")
 
     async def effect(name, to):
         done.append((name, to))
+        receipt = len(done)
         for _ in range(random.randrange(30)):
             await asyncio.sleep(0)
+        return receipt
 
     tools = {
         name: tool(lambda to, name=name: effect(name, to), name=name) for name in ("pay", "mail")
     }
-    store = open_store("memory")
 
     def session(groups):
         async def flow(flow):
+            async def take(label, name, to):
+                with suppress(ToolError):
+                    got[label] = await flow.call(tools[name], to=to)
+
+            got.clear()
             for group in groups:
-                steps = [flow.call(tools[name], to=to) for name, to in group]
+                steps = [take(*step) for step in group]
                 await (asyncio.gather(*steps) if len(steps) > 1 else steps[0])
             while True:
                 await flow.receive("again")
@@ -174,20 +186,21 @@ def test_no_edit_repeats_an_effect_unasked(versions, random):
 
     async def play():
         await session(versions[0]).run(None)
-        most = Counter(done)
+        decided = {}
         for old, new in pairwise(versions):
-            wanted, before = Counter(step for group in new for step in group), Counter(done)
-            result, approved = await session(new).signal("again"), Counter()
-            assert old != new or (not result.pending and Counter(done) == before)
+            had, before = dict(got), len(done)
+            result = await session(new).signal("again")
+            assert old != new or (not result.pending and got == had and len(done) == before)
             while result.pending:
-                request = result.pending[0]
-                approved[request.tool, request.arguments["to"]] += 1
-                result = await session(new).approve(request.id)
-            most |= wanted
-            assert Counter(done) == most  # Each step that any version has, once.
-            dropped = Counter(step for group in old for step in group) - wanted
-            for name, to in Counter(done) - before - approved:
-                like = [it for it in dropped if it[0] == name or it[1] == to]
-                assert not like or approved, (name, to)
+                request, how = result.pending[0], random.choice(["approve", "keep", "reject"])
+                decided[request.tool, request.arguments["to"]] = how
+                result = await getattr(session(new), how)(request.id)
+            assert len(done) == len(set(done))
+            for label, *step in (step for group in new for step in group):
+                step, how = tuple(step), decided.get(tuple(step))
+                assert (step in done) == (how in (None, "approve"))
+                assert (label in got) == (how != "reject")
+                if label in had and step in done[before:]:  # It had its effect, and has another.
+                    assert how == "approve"
 
     asyncio.run(play())

@@ -1,7 +1,11 @@
 import asyncio
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from enum import Enum
+from ipaddress import IPv4Address
+from pathlib import Path
+from uuid import UUID
 
 import pydantic
 import pytest
@@ -20,6 +24,7 @@ from treadle import (
     tool,
 )
 from treadle.plugins import Audit
+from treadle.sessions import export_session, import_session
 
 
 @dataclass
@@ -344,3 +349,76 @@ async def test_a_cancel_withdraws_the_requests_of_an_agent_within(deploy, world)
     result = await session.wait()
     assert (result.status, result.calls[0].outcome) == ("cancelled", "not_run")
     assert (await workflow.pending(), await workflow.unsettled()) == ([], [])
+
+
+@pytest.mark.parametrize("verdict", [Yes("same"), No("same")])
+async def test_members_of_a_union_that_look_alike_are_told_apart(deploy, verdict):
+    def file(verdict: Yes | No) -> Yes | No:
+        return verdict
+
+    async def flow(flow, verdict: Yes | No) -> Yes | No:
+        await flow.receive("go")
+        return await flow.call(file, verdict)
+
+    await deploy(flow).run(verdict, session="s")
+    assert (await deploy(flow).session("s").signal("go")).output == verdict
+
+
+class Colour(Enum):
+    RED = "red"
+
+
+@dataclass
+class Parcel:
+    colour: Colour
+    lines: list[Account]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (UUID, UUID(int=7)),
+        (Decimal, Decimal("0.10")),
+        (datetime, datetime(2024, 2, 29, 1, 2, 3, 4, UTC)),
+        (timedelta, timedelta(days=1, microseconds=1)),
+        (Path, Path("a/b")),
+        (bytes, b"\xff\x00"),
+        (frozenset[str], frozenset("abc")),
+        (dict[int, date], {1: date(2024, 1, 2)}),
+        (IPv4Address, IPv4Address("192.0.2.1")),
+        (pydantic.HttpUrl, pydantic.HttpUrl("https://example.com/a")),
+        (Parcel, Parcel(Colour.RED, [ACCOUNT])),
+        (str, '"quoted"'),
+        (str | None, "null"),
+        (int | str, "7"),
+        (float, 0.1),
+    ],
+    ids=lambda it: f"{it!r:.20}",
+)
+async def test_a_value_is_the_same_as_an_input_an_argument_and_a_result(deploy, kind, value):
+    def echo(given: kind) -> kind:
+        return given
+
+    async def inner(flow, given: kind) -> kind:
+        return await flow.call(echo, given)
+
+    async def flow(flow) -> kind:
+        return (await flow.run(deploy(inner, name="inner"), value)).output
+
+    assert (await deploy(flow).run(session="s")).output == value
+
+
+async def test_neither_a_fork_nor_an_import_of_a_waiting_run_repeats_a_step(deploy, world):
+    async def flow(flow) -> str:
+        receipt = await flow.call(world.pay, to="ann")
+        await flow.receive("go")
+        return receipt
+
+    session = deploy(flow).session("s")
+    await session.run(None)
+    elsewhere = deploy(flow, store="memory")
+    id = await import_session(elsewhere.open_store, await export_session(session.store, "s"))
+    assert (await elsewhere.session(id).signal("go")).output == "receipt 1"
+    for turns in (None, 0):
+        await (await session.fork(turns)).run(None)
+    assert world.done == ["ann"]

@@ -18,7 +18,8 @@ from treadle.tools.results import ToolReturn
 def lossless(value: Any) -> Any:
     """Plain JSON, in an order that is the same in every process."""
     hook = partial(_simpler, by_alias=True)
-    return msgspec.json.decode(msgspec.json.encode(value, enc_hook=hook, order="deterministic"))
+    plain = msgspec.to_builtins(value, enc_hook=hook, str_keys=True, order="deterministic")
+    return msgspec.json.decode(msgspec.json.encode(plain))
 
 
 def dumped(value: Any) -> tuple[str, str]:
@@ -59,8 +60,9 @@ def _simpler(value: Any, by_alias: bool) -> Any:
     if hasattr(value, "get_secret_value"):
         return _bytes_as_text(value.get_secret_value())
     if hasattr(value, "__pydantic_serializer__"):
-        dump = value.__pydantic_serializer__.to_python
-        return _bytes_as_text(dump(value, by_alias=by_alias, round_trip=True))
+        dump = partial(value.__pydantic_serializer__.to_python, value, by_alias=by_alias)
+        plain = dump(round_trip=True)  # A URL gives itself.
+        return dump(mode="json") if type(plain) is type(value) else _bytes_as_text(plain)
     return fspath(value) if isinstance(value, PathLike) else jsonable(value)
 
 

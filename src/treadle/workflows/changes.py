@@ -12,8 +12,8 @@ from treadle.sessions.state import CallState
 from treadle.tools import Tool
 from treadle.tools.redaction import redacted
 from treadle.tools.results import clip
-from treadle.types import ApprovalDecided, CallFinished, CallId, PluginEvent, Text
-from treadle.workflows.replay import Replay
+from treadle.types import ApprovalDecided, CallFinished, CallId, Text
+from treadle.workflows.replay import Replay, step_of
 
 if TYPE_CHECKING:
     from treadle.workflows.steps import CallStep
@@ -35,7 +35,10 @@ class _Asked:
     step: str
     change: str
     decision: ApprovalDecided | None
-    ran: bool
+    replaced: bool
+    """The step that was asked about has run, or has kept the result. So it is the effect now."""
+    refused: bool
+    """That very step has come again, and was turned down. So the decision is for it alone."""
 
 
 class Changes:
@@ -55,9 +58,16 @@ class Changes:
     def kept(self, call: CallState) -> CallFinished | None:
         """The logged result that a person has chosen in place of this call."""
         last = call.approvals[-1] if call.approvals else None
-        if last and last.decision and last.decision.keep and (old := last.asked.request.replaces):
+        old = last and last.asked.request.call_id == call.id and last.asked.request.replaces
+        if last and old and last.decision and last.decision.keep:
             return self._result_of(self._by_id[old["call_id"]])
         return None
+
+    def meet(self, old: CallState) -> None:
+        """The code asks for a logged step. So one that was taken to replace it has not done so."""
+        asked = self._asked.get(old.id)
+        if step := self._paired.get(old.id) or (asked and asked.decision and asked.step):
+            self._replay.note(f"{old.id} outlived {step}", True)
 
     async def judge(
         self, tool: Tool, arguments: dict[str, Any], key: str
@@ -68,20 +78,14 @@ class Changes:
         async with self._lock:  # Steps side by side each get an old one of their own.
             for old in self._like(tool, arguments, key):
                 change, asked = self._change(old, tool, arguments), self._asked.get(old.id)
-                decision = asked and asked.decision
-                if (
-                    asked
-                    and asked.step != key
-                    and (asked.ran or asked.step in self._replay.matched)
-                ):
+                other = asked if asked and asked.step != key else None
+                if other and (other.replaced or other.step in self._replay.matched):
                     continue  # It has been paired with another step.
-                if decision and not (asked and asked.change == change and self._is_unused(old)):
-                    continue  # Any decision settles the old step.
-                if not await self._had_effect(old):
+                if not (self._is_unused(old) and await self._had_effect(old)):
                     continue
                 self._paired[old.id] = key
-                if decision:
-                    return self._as_decided(old, tool, decision)
+                if asked and asked.decision and asked.change == change and not asked.refused:
+                    return self._as_decided(old, tool, asked.decision)
                 if await self._is_kept_for_all(old, change):
                     return self._result_of(old)
                 return self._stop(old, tool, arguments, change)
@@ -110,18 +114,20 @@ class Changes:
     def _unmatched(self) -> list[CallState]:
         """The side effects that were in the log when this replay began, and that it has not met."""
         matched = self._replay.matched
-        self._effects[:] = [call for call in self._effects if _step_of(call) not in matched]
+        self._effects[:] = [call for call in self._effects if step_of(call) not in matched]
         return self._effects
 
     @cached_property
     def _effects(self) -> list[CallState]:
         prefix = f"{self._replay.prefix}/"
-        return [
-            call
-            for call in self._calls
-            if call.started and not call.started.read_only and _step_of(call).startswith(prefix)
-            if not call.finished or call.finished.outcome in ("ok", "unknown", "interrupted")
-        ]
+        return [it for it in self._calls if step_of(it).startswith(prefix) and self._is_effect(it)]
+
+    def _is_effect(self, call: CallState) -> bool:
+        """A step that has kept another's result stands for that one's effect."""
+        if not call.started:
+            return _was_refused(call) and self.kept(call) is not None
+        may_have = not call.finished or call.finished.outcome in ("ok", "unknown", "interrupted")
+        return may_have and not call.started.read_only
 
     @cached_property
     def _by_id(self) -> dict[CallId, CallState]:
@@ -130,12 +136,17 @@ class Changes:
     @cached_property
     def _asked(self) -> dict[CallId, _Asked]:
         """The last request about each old step."""
-        found, ran = {}, {_step_of(call) for call in self._calls if call.started}
+        found, notes = {}, self._replay.turn.state.plugin_data
+        ran = {step_of(call) for call in self._calls if call.started or self._is_effect(call)}
         for call in self._calls:
-            step = _step_of(call)
             for each in call.approvals:
-                if (old := each.asked.request.replaces) and each.asked.request.call_id == call.id:
-                    found[old["call_id"]] = _Asked(step, old["change"], each.decision, step in ran)
+                step, old = step_of(call), each.asked.request.replaces
+                if not old or f"{old['call_id']} outlived {step}" in notes:
+                    continue
+                if each.asked.request.call_id == call.id:
+                    found[old["call_id"]] = _Asked(
+                        step, old["change"], each.decision, step in ran, _was_refused(call)
+                    )
         return found
 
     def _like(self, tool: Tool, arguments: dict[str, Any], key: str) -> list[CallState]:
@@ -171,20 +182,20 @@ class Changes:
         if not decision.approved:
             text = Text(f"This changed step was rejected. {decision.reason}".strip())
             return CallFinished(old.id, tool.name, "rejected", (text,))
-        if not self._replay.dry:  # An approval is used once.
-            self._replay.turn.held.append(PluginEvent(f"{old.id} replaced", True))
+        self._replay.note(f"{old.id} replaced", True)  # An approval is used once.
         return None
 
     async def _is_kept_for_all(self, old: CallState, change: str) -> bool:
         """`Workflow.keep_all` records when it was called. That covers what was logged by then."""
-        assert old.started
+        assert old.asked
         store = self._replay.turn.shared_store
         times = await EffectRecord(store, change).calls()
-        return bool(old.finished) and any(old.started.at <= float(at) for at in times)
+        return bool(old.finished) and any(old.asked.at <= float(at) for at in times)
 
     def _result_of(self, old: CallState) -> CallFinished:
         unknown = Text("The step whose result was to be kept has none: its outcome is unknown.")
-        return old.finished or CallFinished(old.id, old.call.name, "unknown", (unknown,))
+        end = self.kept(old) or old.finished
+        return end or CallFinished(old.id, old.call.name, "unknown", (unknown,))
 
     def _stop(self, old: CallState, tool: Tool, arguments: dict[str, Any], change: str) -> Stop:
         secret = [*tool.redact, *((old.asked and old.asked.redact) or ())]
@@ -197,8 +208,8 @@ class Changes:
         return Stop(reason, replaces)
 
 
-def _step_of(call: CallState) -> str:
-    return call.asked.key.rpartition("~")[0] if call.asked else ""
+def _was_refused(call: CallState) -> bool:
+    return call.finished is not None and call.finished.outcome == "rejected"
 
 
 def _differing(old: CallState, arguments: dict[str, Any]) -> list[str]:

@@ -28,6 +28,7 @@ from treadle.workflows.replay import Replay, Step
 from treadle.workflows.steps import CallStep, QuestionStep, Retry, SignalStep, WaitStep
 
 T = TypeVar("T")
+S = TypeVar("S", bound=CallStep)
 Duration = timedelta | float
 _ANYTHING: Any = Any
 _shape_of: Callable[[Any], Shape] = lru_cache(256)(Shape)
@@ -89,7 +90,9 @@ class Flow(Generic[Deps]):
             kwargs = dict(zip(names, args, strict=True)) | kwargs
         kind = found.result_type
         load = _loader_of(kind)  # A type that the log cannot give back shows before the effect.
-        end = await self._call(found, lossless(kwargs), kind)
+        sent, fields = lossless(kwargs), found.spec.parameters.get("properties", {})
+        sent = {name: tagged(it, kwargs[name], fields.get(name, {})) for name, it in sent.items()}
+        end = await self._take(self._step(CallStep, found, sent, kind))
         try:
             return load(*end.value) if end.value else _from_text(end, kind)
         except (ValueError, ToolError) as error:
@@ -103,8 +106,8 @@ class Flow(Generic[Deps]):
             tool = self._tools[agent] = _AgentStep.of(agent)
         assert isinstance(tool, _AgentStep)
         task = lossless(tool.sessions.driver.message(prompt).content)
-        end = await self._call(tool, {"task": task}, tool.output_type)
-        return await tool.result(self._replay.turn, end)  # type: ignore[no-any-return]
+        await self._take(step := self._step(_RunStep, tool, {"task": task}, tool.output_type))
+        return step.loaded  # type: ignore[no-any-return]
 
     @overload
     async def ask(self, question: str, *, timeout: Duration | None = None) -> str: ...
@@ -156,7 +159,8 @@ class Flow(Generic[Deps]):
 
     def restart(self, input: Any = None) -> NoReturn:
         """Go on afresh with a new input, and no steps to replay. Signals are kept."""
-        raise Restart(input)
+        self._replay.failure = restart = Restart(input)  # A `TaskGroup` would wrap it.
+        raise restart
 
     def _noted(self, name: str, make: Callable[[], float]) -> float:
         return self._replay.noted(self._replay.key_for(name, None), make)
@@ -176,11 +180,8 @@ class Flow(Generic[Deps]):
         listed = turn.find(made.name)
         return listed if listed and getattr(listed, "run", None) == source else made
 
-    def _call(self, tool: Tool, arguments: dict[str, Any], kind: Any) -> Awaitable[CallFinished]:
-        schema = partial(_schema, kind)
-        return self._take(
-            CallStep(self._replay, tool, arguments, self._changes, self._retry, schema)
-        )
+    def _step(self, make: type[S], tool: Tool, sent: dict[str, Any], kind: Any) -> S:
+        return make(self._replay, tool, sent, self._changes, self._retry, partial(_schema, kind))
 
     async def _take(self, step: Step) -> CallFinished:
         if isinstance(step, WaitStep):
@@ -209,14 +210,28 @@ class _AgentStep(SubAgent):
     def prompt(self, task: Any) -> Any:
         return msgspec.convert({"role": "user", "content": task}, Message)
 
-    async def result(self, turn: Any, end: CallFinished) -> Any:
+
+class _RunStep(CallStep):
+    tool: _AgentStep
+    loaded: Any = None
+
+    async def load(self, end: CallFinished) -> None:
         """The result of its turn or, where a person has resolved it, one made of their words."""
-        if not end.call_id:
-            return None
+        tool, turn = self.tool, self.replay.turn
         if end.value:
-            return await self.session(turn, end.call_id).result()
-        output, text = self.sessions.driver.output(self.runtime, end.text, None)
-        return Result(status="completed", text=text, output=output, session=turn.session)
+            self.loaded = await tool.session(turn, end.call_id).result()
+        elif end.call_id and end.outcome == "ok":
+            output, text = tool.sessions.driver.output(tool.runtime, end.text, None)
+            self.loaded = Result(status="completed", text=text, output=output, session=turn.session)
+
+
+def tagged(plain: Any, value: Any, schema: Any) -> Any:
+    """A value's JSON, with the field that tells look-alike members of a union apart."""
+    for member in schema.get("anyOf", ()) if type(plain) is dict and type(schema) is dict else ():
+        for name, field in member.get("properties", {}).items():
+            if name not in plain and field.get("enum") == [type(value).__name__]:
+                return {name: type(value).__name__} | plain
+    return plain
 
 
 def _schema(kind: Any) -> dict[str, Any] | None:

@@ -6,6 +6,7 @@ path as the first run, and has matched all that it can before it does anything n
 """
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -19,10 +20,12 @@ from typing import Any, TypeVar
 import msgspec
 
 from treadle.concurrency.tasks import Bell, uninterrupted
+from treadle.errors import ConfigError
 from treadle.runtime.calls.pipeline import Pipeline
 from treadle.sessions.state import CallState
 from treadle.tools.base import Parked
 from treadle.types import CallFinished, CallId, Pending, PluginEvent
+from treadle.workflows.outside import owner, waits_outside
 
 T = TypeVar("T")
 _SETTLE_TICKS = 12
@@ -30,10 +33,17 @@ _SETTLE_TICKS = 12
 _POLL_SECONDS = 0.1
 _FLUSH_SECONDS = 0.002
 _UNWIND_SECONDS = 5
+_OUTSIDE_SECONDS = 10
+"""How long a run that has nothing else to do waits for a branch that awaits no step."""
 
 
 class Yielded(Exception):
     """A worker is stopping, and leaves the rest of the run to another."""
+
+
+def step_of(call: CallState) -> str:
+    """The key of the step that this call is an attempt at."""
+    return call.asked.key.rpartition("~")[0] if call.asked else ""
 
 
 class Step(ABC):
@@ -74,6 +84,12 @@ class Step(ABC):
         """In a dry run, in place of `advance`: a result to go on with, or `None` to stop here."""
         return None
 
+    async def load(self, end: CallFinished) -> None:  # noqa: B027
+        """Read what else the function needs, which must wait for nothing once it has `end`."""
+
+    def give_back(self) -> None:  # noqa: B027
+        """The function has stopped waiting for it. Leave to later steps what it has taken."""
+
 
 class Replay:
     """One run of the function, from its start until it ends or can only wait."""
@@ -94,6 +110,8 @@ class Replay:
         """The function has asked for a step from a second task."""
         self.check_limits: Callable[[], None] = lambda: None
         """Raises if no new step may begin."""
+        self.failure: BaseException | None = None
+        """Ends the run, whatever the function makes of it."""
         self._counts: Counter[str] = Counter()
         self._order = count()
         self._delivered = 0
@@ -101,7 +119,8 @@ class Replay:
         self._new: list[Step] = []
         self._running: dict[asyncio.Task[None], Step] = {}
         self._parked: list[Step] = []
-        self._failure: BaseException | None = None
+        self._withheld: dict[Step, asyncio.TimerHandle] = {}
+        self._idle_since: float | None = None
         self._main: asyncio.Future[Any] | None = None
         self._bell = Bell()
         self._stirred = False
@@ -125,24 +144,50 @@ class Replay:
         if key in data:
             return data[key]  # type: ignore[no-any-return]
         value = make()
-        if not self.dry:
-            self.turn.held.append(PluginEvent(key, value))
+        self.note(key, value)
         return value
 
-    def take(self, step: Step) -> Awaitable[CallFinished]:
+    def note(self, key: str, value: Any) -> None:
+        if not self.dry:
+            self.turn.held.append(PluginEvent(key, value))
+
+    async def take(self, step: Step) -> CallFinished:
+        """A step that the function once gave up on is kept from it until it has done so again."""
         self.matched.add(step.key)
+        began, dropped = time.monotonic(), f"{step.key} dropped"
+        if (waited := self.turn.state.plugin_data.get(dropped)) is None:
+            self._admit(step)
+        else:
+            self._withheld[step] = step.answer.get_loop().call_later(waited + 1, self._admit, step)
+        self._stirred = True
+        self._bell.ring()
+        try:
+            return await step.answer
+        except asyncio.CancelledError:
+            if timer := self._withheld.pop(step, None):
+                timer.cancel()
+            if not self._over:
+                if not timer:
+                    self.note(dropped, time.monotonic() - began)
+                step.give_back()
+                self.concurrent = self._stirred = True
+                self._bell.ring()
+            raise
+
+    def _admit(self, step: Step) -> None:
+        if self._withheld.pop(step, None):  # New code waits for it for longer.
+            self.note(f"{step.key} dropped", None)
+            self._bell.ring()
         if end := step.result():
             self._queue(step, end)
         else:
             self._new.append(step)
-        self._stirred = True
-        self._bell.ring()
-        return step.answer
 
     async def run(self, function: Callable[[], Awaitable[T]]) -> T:
         """The function's value. It raises what the function does, or `Parked`, or `Yielded`."""
 
         async def call() -> T:
+            owner.set(self)
             return await function()
 
         main = asyncio.create_task(call())
@@ -150,25 +195,29 @@ class Replay:
         main.add_done_callback(lambda _: self._bell.ring())
         try:
             await self._bell.wait()
-            while not (main.done() or self._failure):
+            while not (main.done() or self.failure):
                 await self._move_on(main)
             if self._running:  # A side effect that has begun is left to finish.
                 await asyncio.wait(self._running)
-            if self._failure:
-                raise self._failure
+            if self.failure:
+                raise self.failure
+            if main.cancelled():  # Passed on, that would look like a cancel of the whole run.
+                raise ConfigError("The workflow's function has awaited a task that was cancelled.")
             return main.result()
         finally:
             self._over = True
-            if self._running or self._parked or self._new or not main.done():
+            if self._running or self._parked or self._new or self._withheld or not main.done():
                 await uninterrupted(self._unwind(main))
 
     async def _move_on(self, main: asyncio.Future[Any]) -> None:
         if self.concurrent or self._parked or (self._new and not self._has_started):
             await self._settle()
-        if self._failure or main.done():
+        if self.failure or main.done():
+            return
+        if not self._has_started and self._is_behind() and await self._catch_up():
             return
         if self._ready:
-            self._deliver()
+            await self._deliver()
             if self.concurrent:
                 return
         elif self._new and not self._yields():
@@ -177,7 +226,8 @@ class Replay:
         elif self._parked and self._reopen():
             return
         elif not self._running and (self._new or self._parked):
-            await self._stop()
+            if not await self._catch_up(time_outs=True):
+                await self._stop()
             return
         await self._wait()
 
@@ -192,15 +242,47 @@ class Replay:
             await asyncio.sleep(0)
             ticks = 0 if self._stirred else ticks + 1
 
+    def _is_behind(self) -> bool:
+        """Whether the log has a step that should come next, and that the function has not met."""
+        if self._ready:
+            return self.concurrent and self._ready[0][0] > self._delivered + 1
+        logged = map(step_of, self.progress.keyed.values() if self._new else ())
+        return any(key.startswith(self.prefix) and key not in self.matched for key in logged)
+
+    async def _catch_up(self, *, time_outs: bool = False) -> bool:
+        """Give a branch that awaits no step time to reach its next. Say whether there was one."""
+        met = len(self.matched)
+        if not (self._withheld or waits_outside(self, time_outs=time_outs)):
+            await self._settle()  # Its wait may have ended just now.
+            if not waits_outside(self, time_outs=time_outs):
+                return len(self.matched) > met or bool(self._main and self._main.done())
+        self._idle_since = self._idle_since or time.monotonic()
+        if not self._withheld and time.monotonic() > self._idle_since + _OUTSIDE_SECONDS:
+            if not time_outs:
+                return False
+            raise ConfigError(
+                "The workflow must wait, but a timer or a thread of its own is still running, and "
+                "would be lost. Use flow.sleep, the `timeout` of ask or receive, or a step."
+            )
+        await self._wait(poll=True)
+        return True
+
     def _queue(self, step: Step, end: CallFinished) -> None:
-        place = self.turn.state.plugin_data.get(f"{step.key} seen", inf) if self.concurrent else 0
+        place = self.turn.state.plugin_data.get(f"{step.key} seen", inf)
+        self.concurrent |= place != inf
         heappush(self._ready, (place, next(self._order), step, end))
 
-    def _deliver(self) -> None:
-        *_, step, end = heappop(self._ready)
+    async def _deliver(self) -> None:
+        place, _, step, end = heappop(self._ready)
+        try:
+            await step.load(end)
+        except BaseException:
+            self._new.append(step)  # To be put aside with the others.
+            raise
         if step.answer.done():  # The function has stopped waiting for it.
             return
-        self._delivered += 1
+        self._delivered = max(self._delivered + 1, 0 if place == inf else int(place))
+        self._idle_since = None
         if self.concurrent:
             self.noted(f"{step.key} seen", lambda: self._delivered)
         step.answer.set_result(end)
@@ -233,8 +315,10 @@ class Replay:
             step.waits_for = parked.requests
             self._parked.append(step)
         except BaseException as error:
-            self._failure = self._failure or error
+            self.failure = self.failure or error
         finally:
+            if step.answer.cancelled() and not self._over:
+                step.give_back()
             del self._running[asyncio.current_task()]  # type: ignore[arg-type]
             self._bell.ring()
 
@@ -258,11 +342,11 @@ class Replay:
                 await self.calls.close_call(call, "the code no longer waits for it")
         raise Parked(tuple(request for step in self._parked for request in step.waits_for))
 
-    async def _wait(self) -> None:
+    async def _wait(self, *, poll: bool = False) -> None:
         """Until a step ends, the function asks for one, or a parked one may be able to go on."""
         loop = asyncio.get_running_loop()
         unlogged = self.turn.held and not self._running
-        if not (unlogged or self._parked):
+        if not (unlogged or self._parked or poll):
             return await self._bell.wait()
         timer = loop.call_later(_FLUSH_SECONDS if unlogged else _POLL_SECONDS, self._bell.ring)
         self._stirred = False
@@ -279,6 +363,7 @@ class Replay:
             *self._running.values(),
             *self._parked,
             *self._new,
+            *self._withheld,
             *(it[2] for it in self._ready),
         )
         for future in (*tasks, *(step.answer for step in waiting)):

@@ -17,13 +17,14 @@ from treadle.tools.lossless import dumped
 from treadle.tools.shapes import Shape
 from treadle.types import ApprovalAsked, CallAsked, CallFinished, CallId, Pending, SignalTaken, Text
 from treadle.types.data import new_id
-from treadle.types.events import Outcome, WaitKind
+from treadle.types.events import Outcome, Signalled, WaitKind
 from treadle.types.messages import ToolCall, text_of
 from treadle.workflows.changes import Changes
 from treadle.workflows.replay import Replay, Step
 
 _SHORT_SECONDS = 5
 """A longer pause between two attempts holds no process."""
+_AGAIN = " given back"
 
 
 class Retry(NamedTuple):
@@ -53,6 +54,8 @@ class CallStep(Step):
         self._end: CallFinished | None = None
         if (last := self.last) and not last.finished:
             replay.calls.tools[last.id] = tool
+        if last and changes:
+            changes.meet(last)
 
     def result(self) -> CallFinished | None:
         end = self._end or (last.finished if (last := self.last) else None)
@@ -175,6 +178,15 @@ class _TypedWait(WaitStep):
 
 class SignalStep(_TypedWait):
     kind = "signal"
+    _has_given_back = False
+
+    def give_back(self) -> None:
+        root = self.replay.turn.lineage[-1]
+        signal = root.state.received.get(f"{self.replay.turn.session} {self.key}")
+        if signal and not (self._has_given_back or self.replay.dry):
+            self._has_given_back = True
+            if (id := signal.id + _AGAIN) not in root.state.signals:
+                root.held.append(Signalled(signal.name, signal.payload, id=id, at=signal.at))
 
     async def take_what_has_come(self, call: CallState, until: float) -> bool:
         """Signals are sent to the topmost session, also where this workflow is another's step."""
@@ -192,9 +204,12 @@ class SignalStep(_TypedWait):
                     await self.finish(call, "ok", msgspec.json.encode(signal.payload).decode())
                     return True
             async with root.memo.setdefault(SignalStep, asyncio.Lock()):
-                unread = root.state.unread_signals.values()
-                first = next((it for it in unread if it.name == name and it.at <= until), None)
-                if not first:
+                if root.held:
+                    await root.record()
+                unread = [it for it in root.state.unread_signals.values() if it.name == name]
+                # One that was given back is later in the log than those that it came before.
+                unread = [it for it in unread if it.id.endswith(_AGAIN)] + unread
+                if not (first := next((it for it in unread if it.at <= until), None)):
                     return False
                 await root.record(SignalTaken(first.id, own))
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from inspect import iscoroutinefunction
-from types import NoneType
-from typing import Any, Unpack
+from types import NoneType, UnionType
+from typing import Any, Union, Unpack, get_args, get_origin
 
 import msgspec
 
@@ -43,7 +43,7 @@ from treadle.types import (
     TurnEnded,
 )
 from treadle.workflows.changes import Changes
-from treadle.workflows.flow import Flow, Restart
+from treadle.workflows.flow import Flow, Restart, tagged
 from treadle.workflows.replay import Replay, Yielded
 
 MAX_STEPS = 25_000
@@ -169,15 +169,15 @@ class _FunctionDriver(Driver):
         self._load_output = loader(self.output_type)
 
     def message(self, prompt: Any) -> Message:
-        """Text is read as a person typed it, in a chat or on a command line: it may be JSON."""
+        """Unless the input may be text, text is read as typed in a chat or a command: as JSON."""
         if isinstance(prompt, Message):
             return prompt
         if not self._takes_input:
             return Message("user", "Start")
         try:
-            if isinstance(prompt, str) and self.input_type is not Any:
+            if isinstance(prompt, str) and not _takes_text(self.input_type):
                 prompt = read_reply(prompt, self._input.convert, self._input.schema)
-            plain = lossless(prompt)
+            plain = tagged(lossless(prompt), prompt, self._input.schema)
             self._input.convert(plain)
         except ToolError as error:
             raise ConfigError(f"This is not an input for the workflow. {error}") from None
@@ -231,6 +231,10 @@ class _FunctionDriver(Driver):
         assert message
         plain = message.text if self.input_type is str else msgspec.json.decode(message.text)
         return self._function(flow, self._input.convert(plain))
+
+
+def _takes_text(kind: Any) -> bool:
+    return kind is Any or (get_origin(kind) in (Union, UnionType) and str in get_args(kind))
 
 
 def _json(plain: Any) -> str:
