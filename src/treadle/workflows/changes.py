@@ -1,9 +1,8 @@
 """Noticing that a new step may be a logged side effect, which the code now asks for otherwise."""
 
 import asyncio
-from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,10 +12,7 @@ from treadle.tools import Tool
 from treadle.tools.redaction import redacted
 from treadle.tools.results import clip
 from treadle.types import ApprovalDecided, CallFinished, CallId, Text
-from treadle.workflows.replay import Replay, step_of
-
-if TYPE_CHECKING:
-    from treadle.workflows.steps import CallStep
+from treadle.workflows.replay import Replay, Step, step_of
 
 _MAX_GUESSES = 1000
 
@@ -28,8 +24,7 @@ class Stop(NamedTuple):
     replaces: dict[str, Any]
 
 
-@dataclass(slots=True)
-class _Asked:
+class _Asked(NamedTuple):
     """A request in the log about an old step."""
 
     step: str
@@ -47,10 +42,9 @@ class Changes:
         """In a dry run, the steps that would stop."""
         self.guessed: str | None = None
         """In a dry run, the first new step that was given a made-up result."""
-        self.open_steps: list[CallStep] = []
-        """In a dry run, the steps that had begun, and have not ended."""
         self._replay = replay
-        self._calls = list(replay.progress.keyed.values())
+        self._notes = replay.turn.state.plugin_data
+        self._calls = {call.id: call for call in replay.progress.keyed.values()}
         self._paired: dict[CallId, str] = {}
         self._guesses = 0
         self._lock = asyncio.Lock()
@@ -60,7 +54,7 @@ class Changes:
         last = call.approvals[-1] if call.approvals else None
         old = last and last.asked.request.call_id == call.id and last.asked.request.replaces
         if last and old and last.decision and last.decision.keep:
-            return self._result_of(self._by_id[old["call_id"]])
+            return self._result_of(self._calls[old["call_id"]])
         return None
 
     def meet(self, old: CallState) -> None:
@@ -81,7 +75,7 @@ class Changes:
                 other = asked if asked and asked.step != key else None
                 if other and (other.replaced or other.step in self._replay.matched):
                     continue  # It has been paired with another step.
-                if not (self._is_unused(old) and await self._had_effect(old)):
+                if f"{old.id} replaced" in self._notes or not await self._had_effect(old):
                     continue
                 self._paired[old.id] = key
                 if asked and asked.decision and asked.change == change and not asked.refused:
@@ -91,25 +85,19 @@ class Changes:
                 return self._stop(old, tool, arguments, change)
         return None
 
-    async def preview(self, step: "CallStep") -> CallFinished | None:
+    async def preview(self, step: Step) -> CallFinished | None:
         """In a dry run, note what would stop. Go past new steps while logged ones are ahead."""
-        if (last := step.last) and not last.finished:
-            self.open_steps.append(step)
-            return self.guess(step.name)
-        verdict = (
-            None if step.tool.read_only else await self.judge(step.tool, step.arguments, step.key)
-        )
-        if isinstance(verdict, Stop):
-            self.stops.append(verdict)
-        return verdict if isinstance(verdict, CallFinished) else self.guess(step.name)
-
-    def guess(self, name: str) -> CallFinished | None:
+        tool, is_open = getattr(step, "tool", None), step.last and not step.last.finished
+        if tool and not (tool.read_only or is_open):
+            verdict = await self.judge(tool, step.arguments, step.key)
+            if isinstance(verdict, CallFinished):
+                return verdict
+            self.stops += [verdict] if verdict else []
         self._guesses += 1
-        ahead = any(old.id not in self._paired for old in self._unmatched())
-        if not ahead or self._guesses > _MAX_GUESSES:
+        if self._guesses > _MAX_GUESSES or all(it.id in self._paired for it in self._unmatched()):
             return None
-        self.guessed = self.guessed or name
-        return CallFinished(CallId(""), name, "ok", ())
+        self.guessed = self.guessed or step.name
+        return CallFinished(CallId(""), step.name, "ok", ())
 
     def _unmatched(self) -> list[CallState]:
         """The side effects that were in the log when this replay began, and that it has not met."""
@@ -119,8 +107,8 @@ class Changes:
 
     @cached_property
     def _effects(self) -> list[CallState]:
-        prefix = f"{self._replay.prefix}/"
-        return [it for it in self._calls if step_of(it).startswith(prefix) and self._is_effect(it)]
+        prefix, calls = f"{self._replay.prefix}/", self._calls.values()
+        return [it for it in calls if step_of(it).startswith(prefix) and self._is_effect(it)]
 
     def _is_effect(self, call: CallState) -> bool:
         """A step that has kept another's result stands for that one's effect."""
@@ -130,20 +118,15 @@ class Changes:
         return may_have and not call.started.read_only
 
     @cached_property
-    def _by_id(self) -> dict[CallId, CallState]:
-        return {call.id: call for call in self._calls}
-
-    @cached_property
     def _asked(self) -> dict[CallId, _Asked]:
         """The last request about each old step."""
-        found, notes = {}, self._replay.turn.state.plugin_data
-        ran = {step_of(call) for call in self._calls if call.started or self._is_effect(call)}
-        for call in self._calls:
+        found, calls = {}, self._calls.values()
+        ran = {step_of(call) for call in calls if call.started or self._is_effect(call)}
+        for call in calls:
             for each in call.approvals:
                 step, old = step_of(call), each.asked.request.replaces
-                if not old or f"{old['call_id']} outlived {step}" in notes:
-                    continue
-                if each.asked.request.call_id == call.id:
+                is_own = each.asked.request.call_id == call.id
+                if old and is_own and f"{old['call_id']} outlived {step}" not in self._notes:
                     found[old["call_id"]] = _Asked(
                         step, old["change"], each.decision, step in ran, _was_refused(call)
                     )
@@ -169,9 +152,6 @@ class Changes:
         store = self._replay.turn.store
         events = await store.read(child_session(old.id))
         return not events or bool(await guards_to_inherit(store, events))
-
-    def _is_unused(self, old: CallState) -> bool:
-        return f"{old.id} replaced" not in self._replay.turn.state.plugin_data
 
     def _as_decided(
         self, old: CallState, tool: Tool, decision: ApprovalDecided

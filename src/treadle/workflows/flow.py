@@ -8,7 +8,7 @@ from contextlib import suppress
 from copy import copy
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache, partial
-from typing import Any, Generic, NoReturn, Self, TypeVar, overload
+from typing import Any, Generic, NoReturn, Self, TypeVar, cast, overload
 
 import msgspec
 from typing_extensions import TypeForm
@@ -53,7 +53,7 @@ class Flow(Generic[Deps]):
         self._replay = replay
         self._changes = changes
         self._retry = Retry()
-        self._tools: dict[Any, Tool] = {}
+        self._agents: dict[Agent[Any, Any], AgentTool] = {}
 
     @property
     def session(self) -> SessionId:
@@ -94,7 +94,9 @@ class Flow(Generic[Deps]):
         sent = {name: tagged(it, kwargs[name], fields.get(name, {})) for name, it in sent.items()}
         end = await self._take(self._step(CallStep, found, sent, kind))
         try:
-            return load(*end.value) if end.value else _from_text(end, kind)
+            if end.value:
+                return load(*end.value)
+            return from_text(end.full_text or end.text, kind) if end.content else None
         except (ValueError, ToolError) as error:
             raise ConfigError(
                 f"The logged result of {found.name} does not fit its return type: {error}"
@@ -102,9 +104,8 @@ class Flow(Generic[Deps]):
 
     async def run(self, agent: Agent[T, Any], prompt: Any = None) -> Result[T]:
         """Run one turn of an agent, or a whole workflow, in a session of its own."""
-        if (tool := self._tools.get(agent)) is None:
-            tool = self._tools[agent] = _AgentStep.of(agent)
-        assert isinstance(tool, _AgentStep)
+        if (tool := self._agents.get(agent)) is None:
+            tool = self._agents[agent] = AgentTool(agent)
         task = lossless(tool.sessions.driver.message(prompt).content)
         await self._take(step := self._step(_RunStep, tool, {"task": task}, tool.output_type))
         return step.loaded  # type: ignore[no-any-return]
@@ -136,7 +137,8 @@ class Flow(Generic[Deps]):
 
     async def sleep(self, duration: Duration) -> None:
         """Wait for a `timedelta`, or so many seconds. The run holds no process meanwhile."""
-        await self._take(WaitStep(self._replay, "sleep", {}, _seconds(duration) or 0))
+        seconds = _seconds(duration) or 0
+        await self._take(WaitStep(self._replay, "sleep", {}, seconds, _shape_of(None)))
 
     def now(self) -> datetime:
         """The time, in UTC, at which the run first came here."""
@@ -184,35 +186,28 @@ class Flow(Generic[Deps]):
         return make(self._replay, tool, sent, self._changes, self._retry, partial(_schema, kind))
 
     async def _take(self, step: Step) -> CallFinished:
-        if isinstance(step, WaitStep):
-            step.changes = self._changes
         end = await self._replay.take(step)
         if end.outcome == "ok":
             return end
         if end.outcome == "expired" and isinstance(step, WaitStep):
-            raise TimeoutError(f"Nothing came for {step.name}{step.shown} in time.")
+            raise TimeoutError(f"Nothing came for {step.name}{step.arguments} in time.")
         raise ToolError(end.text)
 
 
-class _AgentStep(SubAgent):
+class AgentTool(SubAgent):
     """Its task is the content of a message, as the log has it."""
 
-    @classmethod
-    def of(cls, agent: Agent[Any, Any]) -> "_AgentStep":
-        plain = agent.as_tool()
-        assert isinstance(plain, SubAgent)
-        return cls(plain.sessions, agent.name, plain.description, Any, 10)
-
-    @property
-    def output_type(self) -> Any:
-        return getattr(self.sessions.driver, "output_type", self.runtime.config.output or str)
+    def __init__(self, agent: Agent[Any, Any]) -> None:
+        plain = cast(SubAgent, agent.as_tool())
+        super().__init__(plain.sessions, agent.name, plain.description, Any, 10)
+        self.output_type = getattr(plain.sessions.driver, "output_type", agent.output or str)
 
     def prompt(self, task: Any) -> Any:
         return msgspec.convert({"role": "user", "content": task}, Message)
 
 
 class _RunStep(CallStep):
-    tool: _AgentStep
+    tool: AgentTool
     loaded: Any = None
 
     async def load(self, end: CallFinished) -> None:
@@ -240,12 +235,10 @@ def _schema(kind: Any) -> dict[str, Any] | None:
     return None
 
 
-def _from_text(end: CallFinished, kind: Any) -> Any:
+def from_text(text: str, kind: Any) -> Any:
     """A result that someone has handed in, or that is logged only in its redacted form."""
-    if not end.content or kind is type(None):
-        return None
     shape = Shape(kind, for_result=True)
-    return read_reply(end.full_text or end.text, shape.convert, shape.schema)
+    return None if kind is type(None) else read_reply(text, shape.convert, shape.schema)
 
 
 def _seconds(duration: Duration | None) -> float | None:

@@ -49,10 +49,11 @@ def step_of(call: CallState) -> str:
 class Step(ABC):
     """One thing that the function awaits. Each attempt at it is a call in the log."""
 
-    def __init__(self, replay: "Replay", name: str, identity: Any = None) -> None:
+    def __init__(self, replay: "Replay", name: str, arguments: dict[str, Any] | None) -> None:
         self.replay = replay
         self.name = name
-        self.key = replay.key_for(name, identity)
+        self.arguments = arguments or {}
+        self.key = replay.key_for(name, arguments)
         self.attempts: list[CallState] = []
         self.waits_for: tuple[Pending, ...] = ()
         self.answer: asyncio.Future[CallFinished] = asyncio.get_running_loop().create_future()
@@ -80,10 +81,6 @@ class Step(ABC):
     async def advance(self) -> None:
         """Take it towards a result, or raise `Parked`."""
 
-    async def preview(self) -> CallFinished | None:
-        """In a dry run, in place of `advance`: a result to go on with, or `None` to stop here."""
-        return None
-
     async def load(self, end: CallFinished) -> None:  # noqa: B027
         """Read what else the function needs, which must wait for nothing once it has `end`."""
 
@@ -94,18 +91,17 @@ class Step(ABC):
 class Replay:
     """One run of the function, from its start until it ends or can only wait."""
 
-    def __init__(
-        self, calls: Pipeline, prefix: str, parent: CallId | None = None, *, dry: bool = False
-    ) -> None:
-        """The keys of its steps begin with `prefix`. A `dry` run logs and carries out nothing."""
+    def __init__(self, calls: Pipeline, prefix: str, parent: CallId | None = None) -> None:
+        """The keys of its steps begin with `prefix`."""
         self.calls = calls
         self.turn = calls.turn
         self.progress = calls.turn.progress
         self.prefix = prefix
         self.parent = parent
-        self.dry = dry
-        self.matched: set[str] = set()
-        """The keys of the steps that the function has asked for."""
+        self.dry: Callable[[Step], Awaitable[CallFinished | None]] | None = None
+        """If set, nothing is logged or carried out. It gives a new step's result, or `None`."""
+        self.matched: dict[str, Step] = {}
+        """The steps that the function has asked for, by their key."""
         self.concurrent = False
         """The function has asked for a step from a second task."""
         self.check_limits: Callable[[], None] = lambda: None
@@ -153,7 +149,7 @@ class Replay:
 
     async def take(self, step: Step) -> CallFinished:
         """A step that the function once gave up on is kept from it until it has done so again."""
-        self.matched.add(step.key)
+        self.matched[step.key] = step
         began, dropped = time.monotonic(), f"{step.key} dropped"
         if (waited := self.turn.state.plugin_data.get(dropped)) is None:
             self._admit(step)
@@ -274,11 +270,7 @@ class Replay:
 
     async def _deliver(self) -> None:
         place, _, step, end = heappop(self._ready)
-        try:
-            await step.load(end)
-        except BaseException:
-            self._new.append(step)  # To be put aside with the others.
-            raise
+        await step.load(end)
         if step.answer.done():  # The function has stopped waiting for it.
             return
         self._delivered = max(self._delivered + 1, 0 if place == inf else int(place))
@@ -293,7 +285,7 @@ class Replay:
         self._has_started = True
         if self.dry:
             for step in new:
-                if end := await step.preview():
+                if end := await self.dry(step):
                     self._queue(step, end)
                 else:
                     self._parked.append(step)
@@ -358,15 +350,7 @@ class Replay:
 
     async def _unwind(self, main: asyncio.Future[Any]) -> None:
         """Put the function aside, with the tasks that it has left waiting for steps."""
-        tasks: list[asyncio.Future[Any]] = [main, *self._running]
-        waiting = (
-            *self._running.values(),
-            *self._parked,
-            *self._new,
-            *self._withheld,
-            *(it[2] for it in self._ready),
-        )
-        for future in (*tasks, *(step.answer for step in waiting)):
+        for future in (main, *self._running, *(step.answer for step in self.matched.values())):
             future.cancel()
         if self._running:
             await asyncio.wait(self._running)

@@ -169,7 +169,7 @@ class _Script:
         return [call for call in self.made() if call.started and not call.started.read_only]
 
     def _check_path(self) -> None:
-        if not self._logged <= self._replay.matched:
+        if not self._logged <= self._replay.matched.keys():
             raise ToolError("It took another path when it was resumed, so it was stopped.")
 
     async def _drive(self, code: str) -> Any:

@@ -46,7 +46,6 @@ class CallStep(Step):
         """With no `result_schema`, an unknown outcome ends the step, and does not park it."""
         super().__init__(replay, tool.name, arguments)
         self.tool = tool
-        self.arguments = arguments
         self.encode: Callable[[Any], tuple[str, str] | None] = dumped
         self._changes = changes
         self._retry = retry or Retry()
@@ -63,8 +62,8 @@ class CallStep(Step):
             return end
         if self._changes and self.attempts and (kept := self._changes.kept(self.attempts[-1])):
             return kept
-        goes_on = _is_void(end) or self._is_unsettled(end) or self._failures() in self._retries
-        return None if goes_on else end
+        is_retried = 0 < self._failures() < self._retry.attempts
+        return None if is_retried or _is_void(end) or self._is_unsettled(end) else end
 
     async def advance(self) -> None:
         replay, last = self.replay, self.last
@@ -87,13 +86,6 @@ class CallStep(Step):
         key, parent = self.attempt_key, replay.parent
         end = await replay.calls.make(self.tool, self.arguments, key, parent, terms)
         self._end = end if end.outcome == "ok" else None
-
-    async def preview(self) -> CallFinished | None:
-        return await self._changes.preview(self) if self._changes else None
-
-    @property
-    def _retries(self) -> range:
-        return range(1, self._retry.attempts)
 
     def _was_withdrawn(self) -> bool:
         last = self.attempts[-1]
@@ -127,34 +119,27 @@ class WaitStep(Step):
     """It waits from its logged start, for `seconds` if they are given."""
 
     kind: WaitKind = "timer"
-    on_time_out: Outcome = "ok"
     reason = ""
-    changes: Changes
 
     def __init__(
-        self, replay: Replay, name: str, shown: dict[str, Any], seconds: float | None
+        self, replay: Replay, name: str, shown: dict[str, Any], seconds: float | None, shape: Shape
     ) -> None:
         super().__init__(replay, name, shown or None)
-        self.shown = shown
+        self.shape = shape
         self._seconds = CENTURY if seconds is None else min(seconds, CENTURY)
 
     async def advance(self) -> None:
-        replay = self.replay
-        call = await _opened(replay, self.attempt_key, self.name, self.shown)
+        replay, is_timer = self.replay, self.kind == "timer"
+        call = await _opened(replay, self.attempt_key, self.name, self.arguments)
         first = (self.last and self.attempts[0]) or call
         assert first.asked
         until = first.asked.at + self._seconds
         if await self.take_what_has_come(call, until):
             return
         if time.time() >= until:
-            return await self.finish(call, self.on_time_out, "The time has passed.")
-        await _wait(replay, call, self.kind, self.details(), until, self.reason)
-
-    async def preview(self) -> CallFinished | None:
-        return self.changes.guess(self.name)
-
-    def details(self) -> dict[str, Any]:
-        return self.shown
+            return await self.finish(call, "ok" if is_timer else "expired", "The time has passed.")
+        details = {} if is_timer else self.arguments | {"schema": self.shape.schema}
+        await _wait(replay, call, self.kind, details, until, self.reason)
 
     async def take_what_has_come(self, call: CallState, until: float) -> bool:
         return False
@@ -163,20 +148,7 @@ class WaitStep(Step):
         await self.replay.turn.record(CallFinished(call.id, self.name, outcome, (Text(text),)))
 
 
-class _TypedWait(WaitStep):
-    on_time_out = "expired"
-
-    def __init__(
-        self, replay: Replay, name: str, shown: dict[str, Any], seconds: float | None, shape: Shape
-    ) -> None:
-        super().__init__(replay, name, shown, seconds)
-        self.shape = shape
-
-    def details(self) -> dict[str, Any]:
-        return self.shown | {"schema": self.shape.schema}
-
-
-class SignalStep(_TypedWait):
+class SignalStep(WaitStep):
     kind = "signal"
     _has_given_back = False
 
@@ -190,7 +162,7 @@ class SignalStep(_TypedWait):
 
     async def take_what_has_come(self, call: CallState, until: float) -> bool:
         """Signals are sent to the topmost session, also where this workflow is another's step."""
-        root, name = self.replay.turn.lineage[-1], self.shown["name"]
+        root, name = self.replay.turn.lineage[-1], self.arguments["name"]
         own = f"{self.replay.turn.session} {self.key}"
         while True:
             if signal := root.state.received.get(own):
@@ -214,7 +186,7 @@ class SignalStep(_TypedWait):
                 await root.record(SignalTaken(first.id, own))
 
 
-class QuestionStep(_TypedWait):
+class QuestionStep(WaitStep):
     kind = "question"
 
     async def take_what_has_come(self, call: CallState, until: float) -> bool:

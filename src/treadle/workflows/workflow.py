@@ -43,7 +43,7 @@ from treadle.types import (
     TurnEnded,
 )
 from treadle.workflows.changes import Changes
-from treadle.workflows.flow import Flow, Restart, tagged
+from treadle.workflows.flow import Flow, Restart, from_text, tagged
 from treadle.workflows.replay import Replay, Yielded
 
 MAX_STEPS = 25_000
@@ -164,7 +164,9 @@ class _FunctionDriver(Driver):
         self._takes_input = len(free) == 2
         signature = signature_of(function)
         self.input_type = signature.type_of(free[1]) if self._takes_input else NoneType
-        self._input = Shape(self.input_type)
+        self._input = Shape(kind := self.input_type)
+        is_union = get_origin(kind) in (Union, UnionType)
+        self._takes_text = kind is Any or (is_union and str in get_args(kind))
         self.output_type = signature.returns
         self._load_output = loader(self.output_type)
 
@@ -175,21 +177,21 @@ class _FunctionDriver(Driver):
         if not self._takes_input:
             return Message("user", "Start")
         try:
-            if isinstance(prompt, str) and not _takes_text(self.input_type):
+            if isinstance(prompt, str) and not self._takes_text:
                 prompt = read_reply(prompt, self._input.convert, self._input.schema)
             plain = tagged(lossless(prompt), prompt, self._input.schema)
             self._input.convert(plain)
         except ToolError as error:
             raise ConfigError(f"This is not an input for the workflow. {error}") from None
-        return Message("user", plain if self.input_type is str else _json(plain))
+        text = plain if self.input_type is str else msgspec.json.encode(plain).decode()
+        return Message("user", text)
 
     def output(
         self, runtime: Runtime, text: str, value: tuple[str, str] | None, ended_by: str = ""
     ) -> tuple[Any, str]:
         if value:
             return self._load_output(*value), text
-        shape = Shape(self.output_type, for_result=True)  # A person has resolved it.
-        return read_reply(text, shape.convert, shape.schema), text
+        return from_text(text, self.output_type), text  # A person has resolved it.
 
     async def drive(self, calls: Pipeline, allowance: Allowance) -> TurnEnded | None:
         turn = calls.turn
@@ -215,13 +217,17 @@ class _FunctionDriver(Driver):
     async def before_closing(self, calls: Pipeline) -> None:
         """Only the function knows the tools of the steps that are open."""
         if any(call.started for call in calls.turn.progress.open.values()):
-            replay = self.replay(calls, dry=True)
-            async with asyncio.timeout(_DRY_SECONDS):
-                await replay.run(partial(self.call, replay, Changes(replay)))
+            await self.dry_run(replay := self.replay(calls), Changes(replay))
 
-    def replay(self, calls: Pipeline, *, dry: bool = False) -> Replay:
+    def replay(self, calls: Pipeline) -> Replay:
         restarted = calls.turn.progress.restarted
-        return Replay(calls, f"flow{restarted.seq}" if restarted else "flow", dry=dry)
+        return Replay(calls, f"flow{restarted.seq}" if restarted else "flow")
+
+    async def dry_run(self, replay: Replay, changes: Changes) -> Any:
+        """Run the function as far as the log answers its steps."""
+        replay.dry = changes.preview
+        async with asyncio.timeout(_DRY_SECONDS):
+            return await replay.run(partial(self.call, replay, changes))
 
     def call(self, replay: Replay, changes: Changes) -> Awaitable[Any]:
         flow: Flow = Flow(replay, changes)
@@ -231,14 +237,6 @@ class _FunctionDriver(Driver):
         assert message
         plain = message.text if self.input_type is str else msgspec.json.decode(message.text)
         return self._function(flow, self._input.convert(plain))
-
-
-def _takes_text(kind: Any) -> bool:
-    return kind is Any or (get_origin(kind) in (Union, UnionType) and str in get_args(kind))
-
-
-def _json(plain: Any) -> str:
-    return msgspec.json.encode(plain).decode()
 
 
 def _check_limits(replay: Replay, allowance: Allowance) -> None:
@@ -258,23 +256,20 @@ async def _check(sessions: Sessions, store: Store, id: SessionId, root: SessionI
     if not progress or progress.stop or not isinstance(driver, _FunctionDriver):
         return []
     turn = Turn(sessions.runtime, own, None, {}, Caller(principal=progress.input.principal))
-    replay = driver.replay(Pipeline(turn), dry=True)
+    replay = driver.replay(Pipeline(turn))
     changes, problems = Changes(replay), []
     try:
-        async with asyncio.timeout(_DRY_SECONDS):
-            await prepare(turn)
-            await replay.run(partial(driver.call, replay, changes))
+        await prepare(turn)
+        await driver.dry_run(replay, changes)
     except (Parked, Restart):
         pass
     except Exception as error:
         what = f"The replay fails with {type(error).__name__}: {error}"
-        if changes.guessed:
-            what = (
-                f"It cannot be checked past {changes.guessed}, whose result is not logged. {what}"
-            )
+        if name := changes.guessed:
+            what = f"It cannot be checked past {name}, whose result is not logged. {what}"
         if not changes.stops:
             problems.append(Problem(root, what))
-    for step in changes.open_steps:
-        if isinstance(step.tool, SubAgent) and (last := step.last):
-            problems += await _check(step.tool.sessions, store, child_session(last.id), root)
+    for step in replay.matched.values():
+        if isinstance(tool := getattr(step, "tool", None), SubAgent) and (last := step.last):
+            problems += await _check(tool.sessions, store, child_session(last.id), root)
     return [*(Problem(root, *stop) for stop in changes.stops), *problems]
