@@ -21,6 +21,7 @@ _COMMANDS = {
     "sessions": "List, show, copy, mend and delete saved conversations.",
     "approvals": "List and decide the requests that wait for a person.",
     "check": "Replay a workflow's waiting runs on its present code.",
+    "eval": "Evaluate an agent on a suite of cases, or on a saved session.",
     "models": "List providers and presets, or check a model.",
     "serve": "Serve an agent over HTTP, with a web page.",
     "mcp": "Serve an agent's tools over MCP.",

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 from treadle.concurrency.blocking import run_blocking
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,11 +32,11 @@ class Report:
             raise AssertionError(str(self))
 
 
-def blocking(test: Callable[P, Coroutine[Any, Any, Report]]) -> Callable[P, Report]:
+def blocking(test: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
     """The same test for sync code, on the loop that `run_sync` uses."""
 
     @wraps(test)
-    def run(*args: P.args, **options: P.kwargs) -> Report:
+    def run(*args: P.args, **options: P.kwargs) -> T:
         __tracebackhide__ = True
         return run_blocking(test(*args, **options))
 
