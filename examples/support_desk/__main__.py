@@ -2,26 +2,20 @@
 
 import argparse
 import asyncio
-import os
 import socket
 from contextlib import suppress
 from pathlib import Path
 
 import uvicorn
 
-from treadle.models.providers import PROVIDERS
-
 from .desk import create_desk
-from .stand_in import StandIn
+from .stand_in import unless_configured
 
 
 async def serve(port: int, folder: Path) -> None:
-    has_model = os.environ.get("TREADLE_MODEL") or any(
-        provider.default_model and provider.key_from_environment()
-        for provider in PROVIDERS.current.values()
-    )
+    stand_in = unless_configured()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    app = create_desk(folder, None if has_model else StandIn())
+    app = create_desk(folder, stand_in)
 
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -30,7 +24,7 @@ async def serve(port: int, folder: Path) -> None:
 
     with socket.create_server(("127.0.0.1", port)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        if not has_model:
+        if stand_in:
             print("No API key is set, so a stand-in that knows four phrases plays the model.")
         for user, token in app.state.database.issue_tokens().items():
             print(f"{user:8}{url}/login?token={token}")

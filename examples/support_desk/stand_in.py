@@ -1,11 +1,13 @@
 """Takes the model's place when no key is set. It matches a few phrases, and understands nothing."""
 
+import os
 import re
 from collections.abc import AsyncIterator
 from decimal import Decimal
 
 from treadle import ModelAdapter, ToolCall
 from treadle.models import Request
+from treadle.models.providers import PROVIDERS
 
 HELP = """\
 No API key is set, so I am a stand-in that knows four phrases:
@@ -25,6 +27,15 @@ class StandIn(ModelAdapter):
             yield "\n\n".join(f"{result.name} said:\n\n    {result.text}" for result in last.parts)
         else:
             yield _call_for(last.text.strip()) or HELP
+
+
+def unless_configured() -> StandIn | None:
+    """The stand-in, unless a key or `TREADLE_MODEL` names a real model."""
+    has_model = os.environ.get("TREADLE_MODEL") or any(
+        provider.default_model and provider.key_from_environment()
+        for provider in PROVIDERS.current.values()
+    )
+    return None if has_model else StandIn()
 
 
 def _call_for(text: str) -> ToolCall | None:
