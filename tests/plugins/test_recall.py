@@ -59,8 +59,13 @@ async def test_pages_add_up_to_the_whole_result(session):
 
 @pytest.mark.parametrize("query", ["SECRET word", "  word\r\nsecret ", "istanbul secret"])
 async def test_a_hit_says_where_to_read(session, query):
-    [(id, offset)] = re.findall(r'id="(\w+)" offset=(\d+)', await recall(session, query=query))
-    assert "Secret Word" in (await recall(session, id=id, offset=int(offset)))[:300]
+    id, offset = re.match(r'id="(\w+)" offset=(\d+)', await recall(session, query=query)).groups()
+    assert "Secret Word" in (await recall(session, id=id, offset=int(offset)))[:400]
+
+
+async def test_a_question_need_not_match_in_every_word(session):
+    best = (await recall(session, query="Which of the lines had secrets in it?")).splitlines()[0]
+    assert "Secret Word" in best
 
 
 async def test_many_hits_are_paged(session):

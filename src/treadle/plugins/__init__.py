@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from treadle.plugins.files import Files as Files
     from treadle.plugins.follow_ups import FollowUps as FollowUps
     from treadle.plugins.mcp import MCP as MCP
+    from treadle.plugins.memory import Memory as Memory
     from treadle.plugins.recall import Recall as Recall
     from treadle.plugins.rules import identity as identity
     from treadle.plugins.rules import working_rules as working_rules
@@ -32,6 +33,7 @@ else:
         "Completion": "completion",
         "Files": "files",
         "FollowUps": "follow_ups",
+        "Memory": "memory",
         "Recall": "recall",
         "Shell": "shell",
         "Skills": "skills",

@@ -2,19 +2,16 @@
 
 import json
 from collections.abc import Awaitable, Iterator
-from itertools import islice
 from typing import NamedTuple
 
 from treadle.errors import ConfigError, ToolError
-from treadle.plugins.kit import RECALL
+from treadle.plugins.kit import RECALL, Ranking, passages
 from treadle.runtime import Host, Turn
 from treadle.sessions import SessionState
 from treadle.tools import Context, Tool
 from treadle.types import CallFinished, InputQueued, Interrupted, Reminded, Replied
 
-_EXCERPT = 240
-_HITS_IN_EACH = 3
-_MAX_QUERY_WORDS = 20
+_PASSAGE, _MARGIN = 220, 40
 
 
 class _Record(NamedTuple):
@@ -64,23 +61,23 @@ class _RecallTool(Tool):
         """Search or read this conversation's record, with all that was clipped or compacted.
 
         Args:
-            query: Words that must all occur. With no query and no id, the record is listed.
+            query: Words to look for. With no query and no id, the record is listed.
             id: The result or message to read, or to search in.
             offset: Where to go on, as the last answer said.
         """
-        turn, id, words = Turn.of(context), id.strip(), _folded(query).split()
-        if offset < 0 or len(words) > _MAX_QUERY_WORDS:
-            raise ToolError(f"Give an offset of 0 or more, and at most {_MAX_QUERY_WORDS} words.")
+        turn, id = Turn.of(context), id.strip()
+        if offset < 0:
+            raise ToolError("Give an offset of 0 or more.")
         # A page and its notes stay within the pipeline's cap, or they would be clipped in turn.
         page = max(min(self._page_chars, turn.config.max_result_chars - 200), 100)
-        records = _records(turn.state)
-        if not id:
-            return _listed(_hits(records, words, _HITS_IN_EACH if words else 1), offset, page)
-        if not (record := next((it for it in records if it.id == id), None)):
+        records = [it for it in _records(turn.state) if id in ("", it.id)]
+        if id and not records:
             raise ToolError(f"Nothing in this conversation has the id {id[:80]!r}. Try a query.")
-        if words:
-            return _listed(_hits(iter([record]), words, None), offset, page)
-        return _read(record, offset, page)
+        if query.strip():
+            return _listed(_search(turn, records, query, id), offset, page)
+        if id:
+            return _read(records[0], offset, page)
+        return _listed([(it, 0) for it in records if it.text], offset, page)
 
 
 def _records(state: SessionState) -> Iterator[_Record]:
@@ -110,41 +107,29 @@ def _of_result(finished: CallFinished) -> _Record:
     return _Record(finished.call_id, kind, finished.full_text or finished.text)
 
 
-def _folded(text: str) -> str:
-    return text.replace("İ", "i").lower()  # The one letter whose lower case is longer.
-
-
-def _hits(
-    records: Iterator[_Record], words: list[str], most: int | None
-) -> Iterator[tuple[_Record, int]]:
-    phrase = " ".join(words)
+def _search(turn: Turn, records: list[_Record], query: str, id: str) -> list[tuple[_Record, int]]:
+    """Each passage that matches, by its record and its start. Each is indexed only once."""
+    ranking: Ranking[tuple[_Record, int]] = turn.memo.setdefault((RECALL, id), Ranking())
     for record in records:
-        text = _folded(record.text) if words else record.text
-        if text and all(word in text for word in words):
-            sought = phrase if phrase in text else min(words, key=text.count)
-            yield from ((record, place) for place in islice(_places(text, sought), most))
+        start = 0
+        for passage in passages(record.text, _PASSAGE):
+            ranking.add((record, start), passage)
+            start += len(passage)
+    return ranking.search(query)
 
 
-def _places(text: str, sought: str) -> Iterator[int]:
-    """Where excerpts begin. A match that the last excerpt shows whole gets none of its own."""
-    place = text.find(sought)
-    while place >= 0:
-        start = max(place - _EXCERPT // 3, 0)
-        yield start
-        place = text.find(sought, max(start + _EXCERPT - len(sought), place) + 1)
-
-
-def _listed(hits: Iterator[tuple[_Record, int]], offset: int, page: int) -> str:
+def _listed(hits: list[tuple[_Record, int]], offset: int, page: int) -> str:
     lines: list[str] = []
-    for record, start in islice(hits, min(offset, 1 << 31), None):
-        excerpt = " ".join(record.text[start : start + _EXCERPT].split())
+    for record, start in hits[offset:]:
+        start = max(start - _MARGIN, 0)
+        excerpt = " ".join(record.text[start : start + _PASSAGE + 2 * _MARGIN].split())
         line = f'id="{record.id}" offset={start} ({record.kind}): {excerpt}'
         page -= len(line) + 1
         if lines and page < 0:
             lines.append(f"[There is more: ask the same with offset={offset + len(lines)}.]")
             break
         lines.append(line)
-    return "\n".join(lines) or ("No more matches." if offset else "No match. Try fewer words.")
+    return "\n".join(lines) or ("No more matches." if offset else "No match. Try other words.")
 
 
 def _read(record: _Record, offset: int, page: int) -> str:

@@ -7,6 +7,7 @@ from treadle.models.failures import failure as api_error
 from treadle.plugins.kit.http import http_request
 from treadle.plugins.kit.private import PRIVATE, Private, importable_in
 from treadle.plugins.kit.processes import supervised
+from treadle.plugins.kit.ranking import Ranking, passages
 from treadle.sessions.effects import note_kept, open_record
 from treadle.sessions.manage import remove_tree
 from treadle.tools.base import Parked
@@ -25,6 +26,7 @@ __all__ = [
     "LoopThread",
     "Parked",
     "Private",
+    "Ranking",
     "api_error",
     "call_maybe_async",
     "clip",
@@ -33,6 +35,7 @@ __all__ = [
     "needs_extra",
     "note_kept",
     "open_record",
+    "passages",
     "redacted",
     "remove_tree",
     "reserve",

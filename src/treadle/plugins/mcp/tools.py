@@ -1,15 +1,13 @@
 """A server's tool, and the tool that finds those which are not offered at first."""
 
 import asyncio
-import heapq
-import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import OutcomeUnknown, ToolError
+from treadle.plugins.kit import Ranking, call_maybe_async
 from treadle.plugins.mcp.questions import CANCEL, Wait
 from treadle.plugins.mcp.remote import Remote, RemoteError, Request, SignInNeeded
 from treadle.runtime import Turn
@@ -127,11 +125,6 @@ class RemoteTool(ProxyTool):
             return shared
         return self._personal(shared, context.principal)
 
-    @cached_property
-    def words(self) -> dict[str, int]:
-        """What a search can match, and how much a match counts."""
-        return dict.fromkeys(_words(self.description), 1) | dict.fromkeys(_words(self.name), 3)
-
 
 class SearchMcpTools(Tool):
     """Find more tools by keywords or by name. Those that are found can then be called."""
@@ -145,7 +138,7 @@ class SearchMcpTools(Tool):
         """
         turn = Turn.of(context)
         tools = [tool for tool in turn.tools() if isinstance(tool, RemoteTool) and tool.deferred]
-        if not (found := _best(query, tools)):
+        if not (found := await call_maybe_async(_best, query, tools)):
             names = ", ".join(tool.name for tool in tools[:100]) or "none"
             return f"No tool matches. Try other words, or one of these names: {names}."
         await turn.reveal(*(tool.name for tool in found))
@@ -162,17 +155,7 @@ def _best(query: str, tools: list[RemoteTool]) -> list[RemoteTool]:
     names = set(re.findall(r"[^\s,]+", query))
     if named := [tool for tool in tools if tool.name in names]:
         return named
-    scores: dict[RemoteTool, float] = {}
-    for word in sorted(_words(query)):
-        matches = [tool for tool in tools if word in tool.words]
-        for tool in matches:  # A rare word says more.
-            rarity = math.log(1 + len(tools) / len(matches))
-            scores[tool] = scores.get(tool, 0) + tool.words[word] * rarity
-    return heapq.nsmallest(_FOUND, scores, key=lambda it: (-scores[it], len(it.name), it.name))
-
-
-def _words(text: str) -> set[str]:
-    """Less their commonest endings. Scripts that have no spaces match by the character."""
-    spaced = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", text).lower()
-    words = re.findall(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+", spaced)
-    return {re.sub(r"(?<=\w{3})(ies|ing|ed|es|e|y|(?<!s)s)$", "", word) for word in words}
+    ranking = Ranking[RemoteTool]()
+    for tool in tools:  # The name is there twice, since it says more than the description.
+        ranking.add(tool, f"{tool.name} {tool.name} {tool.description}")
+    return ranking.search(query)[:_FOUND]
