@@ -10,7 +10,7 @@ from fastapi.responses import RedirectResponse
 
 from treadle import Agent, ModelAdapter, Pending, Principal, RateLimit
 from treadle.mcp_server import mcp_app
-from treadle.plugins import Audit
+from treadle.plugins import Audit, Memory
 from treadle.web import create_app
 
 from .api import CurrentUser, create_api, token_of
@@ -34,7 +34,7 @@ def create_desk(folder: Path, model: ModelAdapter | str | None = None) -> FastAP
         tools=GRANTS.tools(app, "tickets.list", "tickets.show", "tickets.reply", "refunds.create"),
         scopes=GRANTS.scopes,
         rate_limits=[RateLimit(10, seconds=3600, scope="tool:refunds.create")],
-        plugins=[Audit(audit_file)],
+        plugins=[Audit(audit_file), Memory()],
         store=folder / "sessions.db",
     )
 

@@ -1,5 +1,6 @@
 """Takes the model's place when no key is set. It matches a few phrases, and understands nothing."""
 
+import json
 import os
 import re
 from collections.abc import AsyncIterator
@@ -10,12 +11,14 @@ from treadle.models import Request
 from treadle.models.providers import PROVIDERS
 
 HELP = """\
-No API key is set, so I am a stand-in that knows four phrases:
+No API key is set, so I am a stand-in that knows six phrases:
 
 - List my tickets
 - Show ticket 1
 - Reply on ticket 1: the lid is missing too
-- Refund $49 on ticket 1"""
+- Refund $49 on ticket 1
+- Remember that I am away on Fridays
+- What do you remember?"""
 
 
 class StandIn(ModelAdapter):
@@ -25,6 +28,9 @@ class StandIn(ModelAdapter):
         last = request.messages[-1]
         if last.role == "tool":
             yield "\n\n".join(f"{result.name} said:\n\n    {result.text}" for result in last.parts)
+        elif last.text.strip().lower().startswith("what do you remember"):
+            facts = [json.loads(line) for line in request.system.splitlines() if line[:1] == "{"]
+            yield "\n".join(f"- {fact['text']}" for fact in facts) or "Nothing yet."
         else:
             yield _call_for(last.text.strip()) or HELP
 
@@ -51,4 +57,6 @@ def _call_for(text: str) -> ToolCall | None:
     if found := said(r"refund \$(\d{1,9}(?:\.\d\d)?) on ticket (\d+)"):
         cents = int(Decimal(found[1]) * 100)
         return ToolCall("1", "refunds.create", {"id": found[2], "cents": cents, "reason": text})
+    if found := said("remember that (.+)"):
+        return ToolCall("1", "update_memory", {"action": "remember", "fact": found[1]})
     return None

@@ -11,6 +11,7 @@ import pytest
 
 from examples.support_desk.api import create_api
 from examples.support_desk.desk import create_desk
+from examples.support_desk.stand_in import StandIn
 from tests.support.mcp_serving import connected, served
 from treadle import Principal
 from treadle.routes import route_tools
@@ -97,6 +98,15 @@ async def test_a_refund_over_mcp_waits_for_the_same_manager_and_obeys_the_apps_r
 async def test_a_customer_cannot_go_round_the_manager(desk):
     response = await desk.request("alice", "/tickets/1/refunds", REFUND, **{"Idempotency-Key": "k"})
     assert (response.status_code, await desk.refunded()) == (403, 0)
+
+
+async def test_it_remembers_a_customer_after_a_restart_and_tells_no_other(tmp_path):
+    async with create_desk(tmp_path, StandIn()).state.agent as agent:
+        await agent.run("Remember that I am away on Fridays", principal=ALICE, session="a")
+    async with create_desk(tmp_path, StandIn()).state.agent as agent:
+        to_alice = await agent.run("What do you remember?", principal=ALICE, session="b")
+        to_bob = await agent.run("What do you remember?", principal=Principal("bob"), session="c")
+    assert (to_alice.text, to_bob.text) == ("- I am away on Fridays", "Nothing yet.")
 
 
 def test_the_typed_module_is_up_to_date():
