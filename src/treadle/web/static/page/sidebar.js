@@ -11,6 +11,7 @@ const MOST_SHOWN = 300;
 const narrow = matchMedia("(max-width: 800px)");
 let sessions = [];
 let approvals = [];
+let newestShown = 0;
 let drawn = "";
 let refreshes = 0;
 
@@ -36,7 +37,8 @@ export function goTo(session) {
 export async function refreshSidebar() {
   const own = ++refreshes;
   const fetched = await Promise.all([chat.sessions(), chat.approvals()]).catch(() => null);
-  if (!fetched || own !== refreshes) return; // The conversation reports a lost connection.
+  if (!fetched || own < newestShown) return; // The conversation reports a lost connection.
+  newestShown = own;
   [sessions, approvals] = fetched;
   draw();
 }
