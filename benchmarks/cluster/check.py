@@ -13,13 +13,13 @@ import os
 import time
 from functools import partial
 
-from benchmarks.cluster import desk
+from benchmarks.cluster import desk, orders
 from benchmarks.cluster.faults import Faults
 from benchmarks.cluster.ledger import Ledger
 from tests.support.server import Server
 from treadle.workers import Temporal
 
-WORKLOADS = {"desk": desk}
+WORKLOADS = {"desk": desk, "workflows": orders}
 
 
 def takeovers(lines, struck):

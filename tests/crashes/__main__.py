@@ -10,6 +10,7 @@ A workload is a module with these names:
     live(round, seed, ready)        async: call `ready()`, and work until the process is killed
     inspect(round, server)          async: finish the round's sessions, and return its figures
     MISTAKES                        what `--careless` can have its app get wrong
+    PROCESSES                       how many live at once, if more than one
 """
 
 import argparse
@@ -25,13 +26,13 @@ from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tests.crashes import conversations, scripts
+from tests.crashes import conversations, scripts, workflows
 from tests.crashes.rounds import Round, is_unplanned, run_life
 from tests.support.server import Server
 
-WORKLOADS = {"conversations": conversations, "scripts": scripts}
+WORKLOADS = {"conversations": conversations, "scripts": scripts, "workflows": workflows}
 KILLS_A_ROUND = 5
-FAULTS = ("repeated", "unapproved", "lost", "stuck", "invalid_history", "died_alone")
+FAULTS = ("repeated", "unapproved", "lost", "stuck", "stopped", "invalid_history", "died_alone")
 
 
 def parse():
@@ -49,17 +50,22 @@ def parse():
     return options
 
 
-def kill_one(processes, workload, round, dice):
-    """Returns whether it was the kill that ended the process."""
-    hear, tell = processes.Pipe(duplex=False)
-    life = (workload.live, round, dice.getrandbits(40), tell)
-    process = processes.Process(target=run_life, args=life)
-    process.start()
-    hear.poll(60)
-    time.sleep(dice.random() * 0.15)
-    process.kill()
-    process.join()
-    return process.exitcode == -signal.SIGKILL
+def kill_all(processes, workload, round, dice):
+    """Live a round's lives. Returns how many ended before their kill."""
+    alive, died_alone = [], 0
+    for left in reversed(range(KILLS_A_ROUND)):
+        hear, tell = processes.Pipe(duplex=False)
+        life = (workload.live, round, dice.getrandbits(40), tell)
+        alive.append(processes.Process(target=run_life, args=life))
+        alive[-1].start()
+        hear.poll(60)
+        while len(alive) >= (getattr(workload, "PROCESSES", 1) if left else 1):
+            time.sleep(dice.random() * 0.15)
+            process = alive.pop(dice.randrange(len(alive)))
+            process.kill()
+            process.join()
+            died_alone += process.exitcode != -signal.SIGKILL
+    return died_alone
 
 
 def main():
@@ -73,9 +79,8 @@ def main():
         while figures["kills"] < options.kills:
             round = Round(server.url, store, Path(root, str(figures["kills"])), options.careless)
             round.folder.mkdir()
-            for _ in range(KILLS_A_ROUND):
-                figures["died_alone"] += not kill_one(processes, workload, round, dice)
-                figures["kills"] += 1
+            figures["died_alone"] += kill_all(processes, workload, round, dice)
+            figures["kills"] += KILLS_A_ROUND
             figures.update(asyncio.run(workload.inspect(round, server)))
             server.requests.clear()
         figures["invalid_history"] = len(server.refused)

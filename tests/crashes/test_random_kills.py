@@ -26,3 +26,9 @@ def test_nothing_is_repeated_lost_or_stuck(store):
     assert figures["effects"] > 0
     assert figures["failed_after_effect"] > 0
     assert figures["acknowledged"] > 0
+
+
+def test_workflows_repeat_and_lose_nothing():
+    code, figures = kill_at_random("--store", "sqlite", "--workload", "workflows", "--kills", "15")
+    assert code == 0, figures
+    assert figures["effects"] > 0

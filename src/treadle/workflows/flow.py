@@ -8,6 +8,7 @@ from contextlib import suppress
 from copy import copy
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache, partial
+from inspect import ismethod
 from typing import Any, Generic, NoReturn, Self, TypeVar, cast, overload
 
 import msgspec
@@ -53,6 +54,7 @@ class Flow(Generic[Deps]):
         self._replay = replay
         self._changes = changes
         self._retry = Retry()
+        self._tools: dict[Any, Tool] = {}
         self._agents: dict[Agent[Any, Any], AgentTool] = {}
 
     @property
@@ -177,7 +179,8 @@ class Flow(Generic[Deps]):
             return named
         if isinstance(source, Tool):
             return source
-        made = as_tool(source)
+        key = source if ismethod(source) else id(source)  # A callable object may have no hash.
+        made = self._tools.get(key) or self._tools.setdefault(key, as_tool(source))
         # A function that the workflow lists as a tool keeps the facts that it is given there.
         listed = turn.find(made.name)
         return listed if listed and getattr(listed, "run", None) == source else made
