@@ -276,3 +276,20 @@ async def test_a_damaged_log_costs_only_itself(tmp_path, caplog):
         await agent.open_store.append("bad", events, after=0)
         assert await found(agent, "umbrella") == [("good", "An umbrella")]
     assert "'bad'" in caplog.text
+
+
+@pytest.mark.parametrize("handoff", [False, True])
+async def test_a_team_shares_the_memory_of_the_agent_that_began_the_session(handoff):
+    search = ToolCall("2", "search_memory", {"query": "invoice"})
+    member, model = make(search, store=None, name="billing")
+    if handoff:
+        lead, _ = make(ToolCall("1", "transfer_to_billing", {}), handoffs=[member])
+    else:
+        lead, _ = make(ToolCall("1", "billing", {"task": "Look"}), tools=[member.as_tool()])
+    await say(lead, "a", "Invoice 77 is wrong")
+    await say(lead, "b", "Invoice 88 is wrong", principal=BEN)
+    await call(lead, "remember", fact="Pays by cheque")
+    await lead.run("Help", session="c", principal=Principal("ann", ["tools:*"]))
+    seen = model.requests[-1].messages[-1].parts[0].text
+    assert "Invoice 77" in seen and "Invoice 88" not in seen
+    assert "Pays by cheque" in model.requests[0].system
