@@ -1,7 +1,7 @@
 """What a tool is."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence, Sized
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence, Sized
 from enum import Enum
 from functools import cached_property
 from inspect import Parameter
@@ -17,7 +17,7 @@ from treadle.tools.plain import exact
 from treadle.tools.redaction import check_declared, is_write_only, redacted
 from treadle.tools.results import ToolReturn
 from treadle.tools.shapes import Parameters
-from treadle.tools.signature import Signature, is_context, parameters_of, signature_of
+from treadle.tools.signature import VARIADIC, Signature, is_context, parameters_of, signature_of
 from treadle.types.events import Pending
 from treadle.types.schemas import fields_in
 from treadle.types.settings import ToolSpec
@@ -25,6 +25,7 @@ from treadle.types.settings import ToolSpec
 Target = Literal["tool", "bash", "background_bash"]
 Arguments = dict[str, Any]
 Getter = Callable[[Arguments, Context], Any]
+Binding = Callable[[Arguments, Context], Awaitable[Any]]
 
 
 class _Outcome(Enum):
@@ -62,44 +63,30 @@ class Facts(TypedDict, total=False):
     remember: Callable[[str], str] | None
 
 
-class Binding:
+def _binding(
+    function: Callable[..., Any], names: Collection[str], owner: str, instance: object
+) -> Binding:
     """A function such as `approval`, called with what its parameters ask for.
 
     Each gets the tool's argument of that name, the `Context`, or all the arguments.
     """
+    parameters = parameters_of(function).values()
+    getters = {
+        it.name: _getter(it, names, owner, instance) for it in parameters if it.kind not in VARIADIC
+    }
+    positional = [it.name for it in parameters if it.kind is Parameter.POSITIONAL_ONLY]
+    takes_the_rest = any(it.kind is Parameter.VAR_KEYWORD for it in parameters)
 
-    def __init__(
-        self, function: Callable[..., Any], names: Collection[str], *, owner: str, instance: object
-    ) -> None:
-        self._function = function
-        self._positional: list[Getter] = []
-        self._named: dict[str, Getter] = {}
-        self._takes_the_rest = False
-        for name, parameter in parameters_of(function).items():
-            if parameter.kind in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL):
-                self._takes_the_rest |= parameter.kind is Parameter.VAR_KEYWORD
-                continue
-            getter = _getter(parameter, names, instance)
-            if getter is None:
-                # Were it handed all of them, `lambda curency: curency == "EUR"` would never ask.
-                raise ConfigError(
-                    f"{owner}: {unknown_name('parameter', name, names)} "
-                    "It may also take `context`, and `arguments` for all of them as a dict."
-                )
-            if parameter.kind is Parameter.POSITIONAL_ONLY:
-                self._positional.append(getter)
-            else:
-                self._named[name] = getter
+    async def call(arguments: Arguments, context: Context) -> Any:
+        kwargs = {name: get(arguments, context) for name, get in getters.items()}
+        args = [kwargs.pop(name) for name in positional]
+        kwargs = arguments | kwargs if takes_the_rest else kwargs
+        return await run_body(function, args, kwargs, drain=False)
 
-    async def __call__(self, arguments: dict[str, Any], context: Context) -> Any:
-        args = [get(arguments, context) for get in self._positional]
-        kwargs = {name: get(arguments, context) for name, get in self._named.items()}
-        if self._takes_the_rest:
-            kwargs = arguments | kwargs
-        return await run_body(self._function, args, kwargs, drain=False)
+    return call
 
 
-def _getter(parameter: Parameter, names: Collection[str], instance: object) -> Getter | None:
+def _getter(parameter: Parameter, names: Collection[str], owner: str, instance: object) -> Getter:
     name = parameter.name
     default = None if parameter.default is Parameter.empty else parameter.default
     if is_context(parameter.annotation) or (name in ("ctx", "context") and name not in names):
@@ -110,7 +97,13 @@ def _getter(parameter: Parameter, names: Collection[str], instance: object) -> G
         return lambda arguments, _: dict(arguments)
     if name == "self":
         return lambda *_: instance
-    return None if parameter.default is Parameter.empty else lambda *_: default
+    if parameter.default is not Parameter.empty:
+        return lambda *_: default
+    # Were it handed all of them, `lambda curency: curency == "EUR"` would never ask.
+    raise ConfigError(
+        f"{owner}: {unknown_name('parameter', name, names)} "
+        "It may also take `context`, and `arguments` for all of them as a dict."
+    )
 
 
 class Tool:
@@ -208,7 +201,7 @@ class Tool:
         """Derived on first use, and then the same object."""
         self._check_facts()
         # A mistake in one of these shows before the first request.
-        _ = self._approval, self._reconcile, self._once_per
+        _ = self._bindings, self._once_per
         check_declared(self._redact, self._input.schema, f"Tool {self.name!r}, redact")
         if self.redact_result and hasattr(self, "run"):
             returned = self._signature.output_schema or {}
@@ -247,13 +240,12 @@ class Tool:
         return plain
 
     async def needs_approval(self, arguments: Arguments, context: Context) -> bool:
-        if self._approval is None:
-            return bool(self.approval)
-        return bool(await self._approval(arguments, context))
+        asks = self._bindings.get("approval")
+        return bool(await asks(arguments, context) if asks else self.approval)
 
     async def effect_name(self, arguments: Arguments, context: Context) -> Any:
         """What `once_per` makes of validated arguments, as plain JSON, secrets included."""
-        if isinstance(once_per := self._once_per, Binding):
+        if callable(once_per := self._once_per):
             return exact({"name": await once_per(arguments, context)})
         sent = self.plain(arguments)
         return {it: _as_sent(exact(arguments.get(it)), sent.get(it)) for it in sorted(once_per)}
@@ -275,7 +267,8 @@ class Tool:
 
         Gives its result, `NOT_DONE` if it had no effect, or `None` if nobody knows.
         """
-        return await self._reconcile(arguments, context) if self._reconcile else None
+        reconcile = self._bindings.get("reconcile")
+        return await reconcile(arguments, context) if reconcile else None
 
     async def withdraw(self, context: Context) -> None:
         """A parked call of this tool will not be taken up again."""
@@ -284,7 +277,7 @@ class Tool:
     def _signature(self) -> Signature:
         if not hasattr(self, "run") and type(self).execute is Tool.execute:
             raise ConfigError(f"{self.origin} has no `run` method. Write one, sync or async.")
-        return signature_of(getattr(self, "run", _no_parameters))
+        return signature_of(getattr(self, "run", lambda: None))
 
     @cached_property
     def _input(self) -> Parameters | Checker:
@@ -304,33 +297,27 @@ class Tool:
         return marked
 
     @cached_property
-    def _approval(self) -> Binding | None:
-        return self._bind("approval")
-
-    @cached_property
-    def _reconcile(self) -> Binding | None:
-        return self._bind("reconcile")
+    def _bindings(self) -> dict[str, Binding]:
+        """The facts that are functions of a call."""
+        instance = getattr(getattr(self, "run", None), "__self__", self)
+        return {
+            fact: _binding(
+                function, self._input.names, f"The {fact} function of tool {self.name!r}", instance
+            )
+            for fact in ("approval", "reconcile", "once_per")
+            if callable(function := getattr(self, fact))
+        }
 
     @cached_property
     def _once_per(self) -> Binding | Sequence[str]:
         if callable(self.once_per):
-            return self._bind("once_per") or ()
+            return self._bindings["once_per"]
         known = self._input.names
         for name in self.once_per or ():
             if name not in known:
                 problem = unknown_name("parameter", name, known)
                 raise ConfigError(f"Tool {self.name!r}, once_per: {problem}")
         return self.once_per or ()
-
-    def _bind(self, fact: str) -> Binding | None:
-        if not callable(function := getattr(self, fact)):
-            return None
-        return Binding(
-            function,
-            self._input.names,
-            owner=f"The {fact} function of tool {self.name!r}",
-            instance=getattr(getattr(self, "run", None), "__self__", self),
-        )
 
     def _declare(self, facts: Mapping[str, Any]) -> None:
         for fact in facts.keys() - Facts.__optional_keys__:
@@ -377,7 +364,3 @@ def _as_sent(value: Any, sent: Any) -> Any:
     if type(value) is type(sent) is list and len(value) == len(sent):
         return list(map(_as_sent, value, sent))
     return value
-
-
-def _no_parameters() -> None:
-    pass

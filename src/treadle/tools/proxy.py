@@ -9,7 +9,7 @@ from treadle.errors import ConfigError
 from treadle.tools.base import Arguments, Facts, Parked, Tool
 from treadle.tools.calling import run_body
 from treadle.tools.context import Context
-from treadle.tools.signature import is_context, parameters_of
+from treadle.tools.signature import VARIADIC, is_context, parameters_of
 
 
 class ProxyTool(Tool):
@@ -51,10 +51,8 @@ class ProxyTool(Tool):
     def _context_parameter(self) -> Parameter | None:
         assert self.callback is not None
         for parameter in list(parameters_of(self.callback).values())[1:]:
-            if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
-                continue
             # One with a default may be a captured variable, as in `lambda args, name=name: ...`.
             named = parameter.name in ("ctx", "context") or is_context(parameter.annotation)
-            if named or parameter.default is Parameter.empty:
+            if (named or parameter.default is Parameter.empty) and parameter.kind not in VARIADIC:
                 return parameter
         return None

@@ -20,6 +20,8 @@ from treadle.tools.shapes import Field, Parameters, Shape
 from treadle.types.messages import File, Image, Text
 from treadle.types.schemas import rewritten
 
+VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
 
 class Signature:
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -74,7 +76,7 @@ class Signature:
 
     def _field(self, parameter: Parameter) -> Field:
         name, annotation, default = parameter.name, parameter.annotation, parameter.default
-        if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
+        if parameter.kind in VARIADIC:
             raise _variadic(self._owner, str(parameter).partition(":")[0])
         if annotation is Parameter.empty:
             if name == "self":
