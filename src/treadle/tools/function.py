@@ -1,9 +1,10 @@
 """A function as a tool."""
 
 from collections.abc import Callable
+from dataclasses import MISSING
 from functools import cached_property, partial
 from types import MethodType
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
 from treadle.errors import ConfigError
 from treadle.tools.base import Facts, Tool, snake_case
@@ -68,19 +69,8 @@ class FunctionTool(Tool, Generic[P, R]):
         return FunctionTool(MethodType(self.run, instance), name, description, **facts)
 
 
-class _Decorator:
-    def __init__(self, name: str | None, description: str | None, facts: Facts) -> None:
-        self._name, self._description, self._facts = name, description, facts
-
-    def __call__(self, function: Callable[P, R], /) -> FunctionTool[P, R]:
-        name, description, facts = self._name, self._description, self._facts
-        if declared := next((it for it in layers(function) if isinstance(it, FunctionTool)), None):
-            # Renaming or wrapping a tool must not shed its need for approval.
-            old_name, old_description, old_facts = declared._options
-            name, description = name or old_name, description or old_description
-            facts = old_facts | facts
-            function = declared.run if function is declared else function
-        return FunctionTool(function, name, description, **facts)
+class _Decorator(Protocol):
+    def __call__(self, function: Callable[P, R], /) -> FunctionTool[P, R]: ...
 
 
 @overload
@@ -97,7 +87,7 @@ def tool(
     *, name: str | None = None, description: str | None = None, **facts: Unpack[Facts]
 ) -> _Decorator: ...
 def tool(
-    function: Callable[..., Any] | None = None,
+    function: Any = MISSING,
     /,
     *,
     name: str | None = None,
@@ -105,8 +95,15 @@ def tool(
     **facts: Unpack[Facts],
 ) -> Any:
     """Add facts to a function: `@tool(approval=True)`, or `tool(function, read_only=True)`."""
-    decorate = _Decorator(name, description, facts)
-    return decorate if function is None else decorate(function)
+    if function is MISSING:
+        return partial(tool, name=name, description=description, **facts)
+    if declared := next((it for it in layers(function) if isinstance(it, FunctionTool)), None):
+        # Renaming or wrapping a tool must not shed its need for approval.
+        old_name, old_description, old_facts = declared._options
+        name, description = name or old_name, description or old_description
+        facts = old_facts | facts
+        function = declared.run if function is declared else function
+    return FunctionTool(function, name, description, **facts)
 
 
 def as_tool(source: object) -> Tool:
@@ -118,7 +115,7 @@ def as_tool(source: object) -> Tool:
             return source()
         except TypeError as error:
             raise ConfigError(f"Give an instance of {source.__qualname__}: {error}") from error
-    return _Decorator(None, None, {})(source)  # type: ignore[arg-type]
+    return tool(source)  # type: ignore[call-overload,no-any-return]
 
 
 def _name_of(function: Callable[..., Any]) -> str:
