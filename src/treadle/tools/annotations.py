@@ -4,20 +4,14 @@ import dataclasses
 import typing
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace, UnionType
-from typing import Annotated, Any, ForwardRef, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from treadle.errors import ConfigError
 
 
 def resolve(annotation: Any, module: dict[str, Any]) -> Any:
-    """Evaluate an annotation that is, or that holds, text."""
-    if not _holds_text(annotation):
-        return annotation
+    """Evaluate whatever text an annotation is or holds. `None` becomes its type."""
     return _hints(SimpleNamespace(__annotations__={"it": annotation}), module, {})["it"]
-
-
-def _holds_text(annotation: Any) -> bool:
-    return isinstance(annotation, (str, ForwardRef)) or any(map(_holds_text, get_args(annotation)))
 
 
 def _hints(holder: Any, module: dict[str, Any] | None, names: dict[str, Any]) -> dict[str, Any]:

@@ -49,21 +49,18 @@ class Signature:
     @cached_property
     def returns(self) -> Any:
         """The type of its result, or `Any` if it does not say."""
-        if self._returns is Parameter.empty:
-            return Any
-        return resolve(self._returns, self._module) or NoneType
+        return Any if self._returns is Parameter.empty else resolve(self._returns, self._module)
 
     def type_of(self, parameter: str) -> Any:
         return self._field(self._parameters[parameter]).annotation
 
     @cached_property
     def output_schema(self) -> dict[str, Any] | None:
-        if self._returns is Parameter.empty:
-            return None
         with suppress(ConfigError):
-            returns = resolve(self._returns, self._module)
-            if not any(it in (Text, Image, File, bytes, ToolReturn) for it in named_in(returns)):
-                return rewritten(Shape(returns, for_result=True).schema, _opened) or None
+            if not any(
+                it in (Text, Image, File, bytes, ToolReturn) for it in named_in(self.returns)
+            ):
+                return rewritten(Shape(self.returns, for_result=True).schema, _opened) or None
         return None
 
     def _is_context(self, parameter: Parameter) -> bool:
