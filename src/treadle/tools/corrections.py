@@ -116,31 +116,32 @@ def problems_in(errors: Iterable[Any], schema: dict[str, Any]) -> list[Problem]:
 
 
 def _read(error: Any, root: dict[str, Any]) -> Iterator[Problem]:
-    path, kind, facts = tuple(error.instance_path), error.kind.name, error.kind.as_dict()
-    if kind in ("type", "enum", "const"):
-        steps = list(map(str, error.evaluation_path))
-        is_field = bool(path) and ("properties", path[-1]) in pairwise(steps)
-        options = [*facts.values()] if kind == "const" else facts.get("options", [])
-        yield Problem(path, "", error.instance, facts.get("types", []), options, is_field)
-    elif kind in ("anyOf", "oneOf") and all(facts["context"]):
-        yield from _nearest([problems_in(branch, root) for branch in facts["context"]], path)
-    elif kind == "required":
-        wanted = _summary(_fields_at(root, error).get(facts["property"]))
-        text = "is missing" + (wanted and f": give {wanted}")
-        yield Problem((*path, facts["property"]), text, is_missing=True)
-    elif kind in ("additionalProperties", "unevaluatedProperties"):
-        known = ", ".join(_fields_at(root, error))
-        advice = f"The fields are: {known}" if known else "Leave it out"
-        for name in facts["unexpected"]:
-            yield Problem((*path, name), f"is not a known field. {advice}", is_unknown=True)
-    elif kind == "not" and (keys := _rule_for_keys(facts["schema"])) is not None:
-        yield Problem(path, f"has a key that does not fit {json.dumps(keys):.300}")
-    elif kind in RULES:
-        yield Problem(path, "should " + RULES[kind].format(*facts.values()))
-    elif error.schema_path[-1:] == ["additionalProperties"] and isinstance(error.instance, dict):
-        yield Problem(path, "should have no fields", is_unknown=True)
-    else:
-        yield Problem(path, f"is not valid: {error.message:.300}")
+    path, is_object = tuple(error.instance_path), isinstance(error.instance, dict)
+    match error.kind.name, error.kind.as_dict():
+        case "type" | "enum" | "const" as kind, facts:
+            steps = list(map(str, error.evaluation_path))
+            is_field = bool(path) and ("properties", path[-1]) in pairwise(steps)
+            options = [*facts.values()] if kind == "const" else facts.get("options", [])
+            yield Problem(path, "", error.instance, facts.get("types", []), options, is_field)
+        case "anyOf" | "oneOf", {"context": branches} if all(branches):
+            yield from _nearest([problems_in(branch, root) for branch in branches], path)
+        case "required", {"property": name}:
+            wanted = _summary(_fields_at(root, error).get(name))
+            text = "is missing" + (wanted and f": give {wanted}")
+            yield Problem((*path, name), text, is_missing=True)
+        case "additionalProperties" | "unevaluatedProperties", {"unexpected": names}:
+            known = ", ".join(_fields_at(root, error))
+            advice = f"The fields are: {known}" if known else "Leave it out"
+            for name in names:
+                yield Problem((*path, name), f"is not a known field. {advice}", is_unknown=True)
+        case "not", {"schema": {"not": {"propertyNames": rule}}}:  # As `Checker` rewrites it
+            yield Problem(path, f"has a key that does not fit {json.dumps(rule):.300}")
+        case kind, facts if kind in RULES:
+            yield Problem(path, "should " + RULES[kind].format(*facts.values()))
+        case _ if is_object and error.schema_path[-1:] == ["additionalProperties"]:
+            yield Problem(path, "should have no fields", is_unknown=True)
+        case _:
+            yield Problem(path, f"is not valid: {error.message:.300}")
 
 
 def _nearest(branches: list[list[Problem]], path: Path) -> list[Problem]:
@@ -169,14 +170,6 @@ def _either(problems: list[Problem]) -> Problem:
     first.types = list(dict.fromkeys(name for problem in problems for name in problem.types))
     first.options = [option for problem in problems for option in problem.options]
     return first
-
-
-def _rule_for_keys(negated: Any) -> Any:
-    """Undo what `Checker` does to `propertyNames`."""
-    match negated:
-        case {"not": {"propertyNames": rule}}:
-            return rule
-    return None
 
 
 def _fields_at(root: dict[str, Any], error: Any) -> dict[str, Any]:

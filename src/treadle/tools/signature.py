@@ -21,6 +21,7 @@ from treadle.types.messages import File, Image, Text
 from treadle.types.schemas import rewritten
 
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_NOT_JSON = (Text, Image, File, bytes, ToolReturn)
 
 
 class Signature:
@@ -57,9 +58,7 @@ class Signature:
     @cached_property
     def output_schema(self) -> dict[str, Any] | None:
         with suppress(ConfigError):
-            if not any(
-                it in (Text, Image, File, bytes, ToolReturn) for it in named_in(self.returns)
-            ):
+            if not any(it in _NOT_JSON for it in named_in(self.returns)):
                 return rewritten(Shape(self.returns, for_result=True).schema, _opened) or None
         return None
 
