@@ -4,7 +4,6 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequenc
 from contextlib import aclosing
 from functools import partial
 from inspect import CO_COROUTINE, isawaitable, iscoroutinefunction
-from itertools import islice
 from types import AsyncGeneratorType, FunctionType, GeneratorType
 from typing import Any
 
@@ -40,7 +39,7 @@ async def run_body(
 
 async def _drained(stream: Iterator[Any] | AsyncGenerator[Any]) -> list[Any]:
     if isinstance(stream, Iterator):
-        return first_items(await in_thread(lambda: list(islice(stream, MAX_STREAM_ITEMS + 1))))
+        return await in_thread(partial(first_items, stream))
     items = []
     async with aclosing(stream):
         async for item in stream:

@@ -181,7 +181,7 @@ class Walk:
         if isinstance(value, set | frozenset):
             return _in_order(list(map(self.visit, value)))
         if isinstance(value, Iterator | range):
-            return first_items(list(islice(value, MAX_STREAM_ITEMS + 1)))
+            return first_items(value)
         return self.described(value) if (held := _held_by(value)) is value else held
 
     def described(self, value: Any) -> Any:
@@ -239,7 +239,8 @@ def _held_by(value: Any) -> Any:
     """The rows or items of a table, a series, an array or a query. Else the value itself."""
     kind = type(value)
     if names := getattr(getattr(value, "dtype", None), "names", None):  # A structured array
-        return _rows(names, [value[name] for name in names]) if value.shape else _row(value, names)
+        columns = [value[name] for name in names]
+        return _rows(names, columns) if value.shape else _labelled(names, columns)
     if hasattr(kind, "shape") and hasattr(kind, "columns"):
         if hasattr(kind, "reset_index") and (
             value.index.name or list(value.index) != [*range(len(value))]
@@ -265,10 +266,6 @@ def _held_by(value: Any) -> Any:
 def _rows(names: Iterable[Any], columns: list[Any]) -> list[Any]:
     keys = list(names)
     return [_labelled(keys, row) for row in zip(*map(_held_by, columns), strict=True)]
-
-
-def _row(row: Any, names: Sequence[str]) -> dict[str, Any]:
-    return {name: row[name] for name in names}
 
 
 def _labelled(keys: list[Any], items: Sequence[Any]) -> Any:
@@ -321,7 +318,8 @@ def _struct_fields(struct: msgspec.Struct) -> dict[str, Any]:
     return tag | {name: item for name, item in pairs if item is not msgspec.UNSET}
 
 
-def first_items(items: list[Any]) -> list[Any]:
+def first_items(stream: Iterable[Any]) -> list[Any]:
+    items = list(islice(stream, MAX_STREAM_ITEMS + 1))
     if len(items) > MAX_STREAM_ITEMS:
         items[MAX_STREAM_ITEMS:] = [f"[stopped after {MAX_STREAM_ITEMS} items]"]
     return items
