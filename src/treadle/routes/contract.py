@@ -14,8 +14,8 @@ from starlette.responses import FileResponse, StreamingResponse
 
 from treadle.routes.exposure import Entry
 from treadle.tools.redaction import without_fields
+from treadle.types.schemas import Schema, reachable, rewritten
 
-Schema = dict[str, Any]
 Place = Literal["path", "query", "field", "body"]
 """A `field` is one of the body's, and `body` is the whole of it."""
 
@@ -23,7 +23,6 @@ FORM = "application/x-www-form-urlencoded"
 _COMPONENTS = "#/components/schemas/"
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "title", "description"}
 _DATA = {"default", "const", "enum", "examples", "example"}
-_SCHEMA_MAPS = {"properties", "patternProperties", "dependentSchemas"}
 
 
 class Unfit(Exception):
@@ -229,33 +228,22 @@ def _resolved(schema: Schema, components: Schema) -> Schema:
 
 def _standalone(root: Schema, components: Schema, hidden: Sequence[str] = ()) -> Schema:
     """With the components that it uses as `$defs`, and without titles, which only cost tokens."""
-    used: list[str] = []
 
-    def rewrite(node: Any) -> Any:
-        if isinstance(node, list):
-            return list(map(rewrite, node))
-        if not isinstance(node, dict):
-            return node
-        copy: Schema = {}
-        for key, value in _without(node, "title", "discriminator").items():
-            if key == "$ref" and (name := value.removeprefix(_COMPONENTS)) in components:
-                used.extend({name}.difference(used))
-                copy[key] = f"#/$defs/{name}"
-            elif key in _SCHEMA_MAPS:
+    def tidy(part: Schema) -> Schema:
+        part = _without(part, "title", "discriminator")
+        for key, value in part.items():
+            if key == "$ref":
+                part[key] = value.replace(_COMPONENTS, "#/$defs/")
+            elif key == "properties":
                 gone = without_fields(dict.fromkeys(value), hidden)
-                copy[key] = {
-                    name: {"type": "string"} if gone[name] else rewrite(item)
-                    for name, item in value.items()
-                }
+                value |= {name: {"type": "string"} for name in gone if gone[name]}
             elif isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-                copy[key] = int(value)  # FastAPI writes ge=1 as 1.0.
-            else:
-                copy[key] = value if key in _DATA else rewrite(value)
-        return copy
+                part[key] = int(value)  # FastAPI writes ge=1 as 1.0.
+        return part
 
-    schema: Schema = rewrite(root) | _only(root, "title")
-    for name in used:  # It grows as components refer to others.
-        schema.setdefault("$defs", {})[name] = rewrite(components[name])
+    schema: Schema = rewritten(root, tidy) | _only(root, "title")
+    if used := reachable(schema, {name: rewritten(it, tidy) for name, it in components.items()}):
+        schema.setdefault("$defs", {}).update(used)
     return schema
 
 

@@ -5,7 +5,8 @@ import keyword
 import re
 from typing import Any
 
-Schema = dict[str, Any]
+from treadle.types.schemas import Schema, reachable
+
 _SCALARS = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
 
 
@@ -30,7 +31,7 @@ class Types:
     def define(self, hint: str, schema: Schema, root: Schema) -> str:
         """Give a schema a name, and return that."""
         body = {key: value for key, value in schema.items() if key not in ("$defs", "title")}
-        identity = json.dumps([hint, body, _reachable(body, root)], sort_keys=True)
+        identity = json.dumps([hint, body, reachable(body, root.get("$defs", {}))], sort_keys=True)
         if identity not in self._names:
             name = self._names[identity] = self._free_name(hint)  # First, as it may be recursive.
             self._unfinished.add(name)
@@ -61,7 +62,7 @@ class Types:
     def hint(self, place: str, schema: Any, root: Schema) -> str:
         if not isinstance(schema, dict):
             return "Any"
-        if (name := _referent(schema)) in root.get("$defs", {}):
+        if (name := str(schema.get("$ref", "")).removeprefix("#/$defs/")) in root.get("$defs", {}):
             return self.define(name, root["$defs"][name], root)
         values = [schema["const"]] if "const" in schema else schema.get("enum")
         if values and all(isinstance(value, str | int | None) for value in values):
@@ -101,18 +102,3 @@ def _is_plain_name(name: str) -> bool:
     """One that can be a field in a class, without hiding a type from the fields after it."""
     hides = name in ("list", "dict", *_SCALARS.values()) or name.startswith("__")
     return name.isascii() and name.isidentifier() and not (keyword.iskeyword(name) or hides)
-
-
-def _referent(schema: Schema) -> str:
-    return str(schema.get("$ref", "")).removeprefix("#/$defs/")
-
-
-def _reachable(schema: Schema, root: Schema) -> Schema:
-    found: Schema = {}
-    waiting = [schema]
-    for part in waiting:
-        for name in re.findall(r'"#/\$defs/([^"]+)"', json.dumps(part)):
-            if name not in found and name in root.get("$defs", {}):
-                found[name] = root["$defs"][name]
-                waiting.append(found[name])
-    return found

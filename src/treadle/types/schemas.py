@@ -62,16 +62,20 @@ def references(schema: Any) -> list[str]:
     return [str(part["$ref"]).rpartition("/")[2] for part in subschemas(schema) if "$ref" in part]
 
 
+def reachable(schema: Any, definitions: Schema) -> Schema:
+    """The definitions that a schema refers to, itself or through others."""
+    found: Schema = {}
+    for name in (names := references(schema)):  # It grows as definitions refer to others.
+        if name in definitions and name not in found:
+            found[name] = definitions[name]
+            names += references(found[name])
+    return found
+
+
 def recursive(schema: Schema) -> Schema:
     """Those of a schema's definitions that hold themselves."""
-    definitions, cyclic = schema.get("$defs", {}), {}
-    for name, definition in definitions.items():
-        reached = references(definition)
-        for other in reached:  # It grows as definitions refer to others.
-            reached += {*references(definitions.get(other))}.difference(reached)
-        if name in reached:
-            cyclic[name] = definition
-    return cyclic
+    definitions = schema.get("$defs", {})
+    return {name: it for name, it in definitions.items() if name in reachable(it, definitions)}
 
 
 def modernised(schema: Any) -> Any:
