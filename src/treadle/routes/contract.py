@@ -32,7 +32,8 @@ class Unfit(Exception):
 @dataclass(slots=True)
 class Contract:
     method: str
-    input: Schema = field(default_factory=dict)
+    input: Schema
+    """Path, query and body, merged into one object."""
     output: Schema | None = None
     places: dict[str, Place] = field(default_factory=dict)
     """Where each argument goes. Any other is a field of the body."""
@@ -42,6 +43,37 @@ class Contract:
     """For each argument in a query or a form, the values that FastAPI takes for none at all."""
     media_type: str = ""
     needs_body: bool = False
+
+    def add(self, name: str, place: Place, schema: Schema, required: bool) -> None:
+        if name in self.places:
+            first, second = (it.replace("field", "body") for it in (self.places[name], place))
+            raise Unfit(
+                f"{name!r} names both a {first} parameter and a {second} one. Rename one, "
+                "or give it an alias."
+            )
+        self.places[name] = place
+        self.input["properties"][name] = schema
+        if required:
+            self.input.setdefault("required", []).append(name)
+        if place == "query":
+            self.blanks[name] = (None, [])
+        elif place == "field" and self.media_type == FORM:
+            self.blanks[name] = (None, [], "")
+
+    def add_body(self, body: Schema, components: Schema) -> None:
+        self.media_type, schema = _body(body)
+        self.needs_body = body.get("required", False)
+        model = dict(_resolved(schema, components))
+        has_fields = "properties" in model and model.keys() - _DATA <= _PLAIN_OBJECT
+        if not has_fields or (model.get("required") and not self.needs_body):
+            return self.add("body", "body", schema, self.needs_body)
+        _tighten(model, self.method)
+        for name, part in model["properties"].items():
+            if self.places.get(name) == "path":  # One argument, so that the two cannot differ.
+                self.repeated.add(name)
+            else:
+                self.add(name, "field", part, name in model.get("required", ()))
+        self.input["additionalProperties"] = model["additionalProperties"]
 
 
 def read_contract(entry: Entry, headers: Collection[str] | None, hidden: Sequence[str]) -> Contract:
@@ -54,63 +86,22 @@ def read_contract(entry: Entry, headers: Collection[str] | None, hidden: Sequenc
     [method] = route.methods or set[str]()
     operation, components = _operation(entry)
     _check_demands(route, headers)
-    contract, merged = Contract(method), _Input()
-    for parameter in operation.get("parameters", ()):
-        if parameter["in"] in ("path", "query"):
-            schema = parameter["schema"] | _only(parameter, "description")
-            merged.add(parameter["name"], parameter["in"], schema, parameter.get("required", False))
+    contract = Contract(method, {"type": "object", "properties": {}, "additionalProperties": False})
+    for given in operation.get("parameters", ()):
+        if given["in"] in ("path", "query"):
+            schema = given["schema"] | _only(given, "description")
+            contract.add(given["name"], given["in"], schema, given.get("required", False))
     for name, convertor in entry.parameters.items():  # One that only `request.path_params` reads.
-        if merged.places.get(name) != "path":
-            merged.add(name, "path", {"type": "string", "pattern": f"^{convertor.regex}$"}, True)
+        if contract.places.get(name) != "path":
+            contract.add(name, "path", {"type": "string", "pattern": f"^{convertor.regex}$"}, True)
     if body := operation.get("requestBody"):
-        contract.media_type, schema = _body(body)
-        contract.needs_body = body.get("required", False)
-        merged.add_body(schema, components, contract)
-    contract.input, contract.places = _standalone(merged.schema, components), merged.places
+        contract.add_body(body, components)
+    contract.input = _standalone(contract.input, components)
     for model in contract.input.get("$defs", {}).values():
         _tighten(model, method)
-    for name, place in contract.places.items():
-        if place == "query":
-            contract.blanks[name] = (None, [])
-        elif place == "field" and contract.media_type == FORM:
-            contract.blanks[name] = (None, [], "")
     if result := _result(route, operation):
         contract.output = _standalone(_resolved(result, components), components, hidden)
     return contract
-
-
-class _Input:
-    """Path, query and body, merged into one object."""
-
-    def __init__(self) -> None:
-        self.places: dict[str, Place] = {}
-        self.schema: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
-
-    def add(self, name: str, place: Place, schema: Schema, required: bool) -> None:
-        if name in self.places:
-            first, second = (it.replace("field", "body") for it in (self.places[name], place))
-            raise Unfit(
-                f"{name!r} names both a {first} parameter and a {second} one. Rename one, "
-                "or give it an alias."
-            )
-        self.places[name] = place
-        self.schema["properties"][name] = schema
-        if required:
-            self.schema.setdefault("required", []).append(name)
-
-    def add_body(self, schema: Schema, components: Schema, contract: Contract) -> None:
-        model = _resolved(schema, components)
-        has_fields = "properties" in model and model.keys() - _DATA <= _PLAIN_OBJECT
-        if not has_fields or (model.get("required") and not contract.needs_body):
-            return self.add("body", "body", schema, contract.needs_body)
-        model = dict(model)
-        _tighten(model, contract.method)
-        for name, part in model["properties"].items():
-            if self.places.get(name) == "path":  # One argument, so that the two cannot differ.
-                contract.repeated.add(name)
-            else:
-                self.add(name, "field", part, name in model.get("required", ()))
-        self.schema["additionalProperties"] = model["additionalProperties"]
 
 
 def _tighten(model: Schema, method: str) -> None:

@@ -91,11 +91,7 @@ class RouteTool(Tool):
         self.parameters = contract.input
         self._declare({"read_only": contract.method in ("GET", "HEAD"), **exposure.facts})
         self.output_schema = contract.output
-        self._hidden = [
-            name
-            for names in (self.redact, self.redact_result)
-            for name in ([names] if isinstance(names, str) else names)
-        ]
+        self._hidden = [*self.redact, *([redacted] if isinstance(redacted, str) else redacted)]
         _ = self.spec  # A mistake in a fact shows now, with the others.
 
     @property
