@@ -24,7 +24,7 @@ from treadle.sessions.stores.sql import (
     event_values,
     minute,
 )
-from treadle.sessions.stores.sqlite_commits import Commits
+from treadle.sessions.stores.sqlite_commits import NO_ROOM, Commits, read_only
 from treadle.sessions.stores.threaded import POLL_SECONDS, Append, Poller, Watched
 from treadle.types.data import SessionId
 from treadle.types.events import Event
@@ -72,6 +72,9 @@ class _Database(SqlBackend):
     size = "length(CAST(event AS BLOB))"
 
     _job: Job
+    _writes = False
+    _only_reads = False
+    """The disk was full, so the connection cannot write. It is closed after each job."""
     _locked_out: sqlite3.OperationalError | None = None
 
     def __init__(self, path: str, claims: files.FileClaims) -> None:
@@ -92,6 +95,7 @@ class _Database(SqlBackend):
         waiting = sorted(jobs, key=lambda job: job.writes)  # Reads see only what is committed.
         while waiting:
             self._job = job = waiting.pop(0)
+            self._writes = job.writes
             try:
                 job.result, job.error = job.work(self), None
             except StoreError as error:  # These are raised before the job's first write.
@@ -99,6 +103,8 @@ class _Database(SqlBackend):
             except Exception as error:  # It may be one session's damage, so the rest try again.
                 waiting[:0] = [undone for undone in self._sharing if undone is not job]
                 self._fail([job], error)
+            if self._only_reads:
+                self.close()
         if self._sharing:
             try:
                 self._commit()
@@ -141,6 +147,18 @@ class _Database(SqlBackend):
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             os.close(files.open_private(os.path.realpath(self.name), flags))
             files.sync_folder(os.path.dirname(self.name))
+        try:
+            return self._connect()
+        except sqlite3.OperationalError as error:
+            if self._writes or error.sqlite_errorcode not in NO_ROOM:
+                raise
+        self._commits.check(without_room=True)
+        db = self._db = read_only(self.name, without_room=True)
+        db.text_factory, self._only_reads = _text, True
+        self.version()
+        return db
+
+    def _connect(self) -> sqlite3.Connection:
         self._commits.check()
         db = self._db = sqlite3.connect(self.name, timeout=files.LOCK_SECONDS, isolation_level=None)
         db.text_factory = _text
@@ -175,6 +193,7 @@ class _Database(SqlBackend):
 
     def close(self) -> None:
         self._commits.close()
+        self._only_reads = False
         if db := self._db:
             self._db = None
             db.close()

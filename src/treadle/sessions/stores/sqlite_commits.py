@@ -24,6 +24,13 @@ _NOTE = (
 )
 _RECEIPT = struct.Struct("<5q")
 """The commit's time, the version of the schema, and the `_stamp` of the main file."""
+NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE, sqlite3.SQLITE_IOERR_SHMOPEN)
+
+
+def read_only(database: str, *, without_room: bool) -> sqlite3.Connection:
+    """With no room for the index of the write-ahead log, SQLite builds it in memory."""
+    uri = f"{Path(database).as_uri()}?mode=ro&readonly_shm={without_room:d}"
+    return sqlite3.connect(uri, uri=True, timeout=files.LOCK_SECONDS)
 
 
 class Commits:
@@ -57,7 +64,7 @@ class Commits:
         finally:
             unlock_descriptor(self._fd)
 
-    def check(self) -> None:
+    def check(self, *, without_room: bool = False) -> None:
         """Refuse a database that has lost commits. Call this before connecting to it."""
         try:
             fd, _ = files.open_locked(self._receipt, os.O_RDONLY, files.LOCK_SECONDS)
@@ -71,8 +78,7 @@ class Commits:
         if stamp != self._stamp():  # The log has been moved into it, or it is a copy or a backup.
             return
         # A connection that may write would, as it closes, delete what is left of the log.
-        uri = f"{Path(self._database).as_uri()}?mode=ro"
-        with closing(sqlite3.connect(uri, uri=True, timeout=files.LOCK_SECONDS)) as db:
+        with closing(read_only(self._database, without_room=without_room)) as db:
             db.execute("BEGIN")
             if db.execute("PRAGMA schema_version").fetchone()[0] > schema:  # As `.restore` does.
                 return
