@@ -4,6 +4,7 @@ Import the `postgres` and `postgres_url` fixtures, and mark the test `needs("ini
 """
 
 import atexit
+import contextlib
 import functools
 import os
 import shutil
@@ -21,6 +22,12 @@ import pytest
 PASSWORD = "hunter2-treadle"
 
 
+def _free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 class Postgres:
     """Use it with `with`. `database()` makes an empty database, and returns its URL."""
 
@@ -32,9 +39,7 @@ class Postgres:
         if os.getuid() == 0:  # PostgreSQL refuses to run as root.
             shutil.chown(self._folder, "nobody")
             self._as |= {"user": "nobody", "group": self._nobodys_group(), "extra_groups": []}
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
+        self.port = _free_port()
 
     @staticmethod
     def _nobodys_group():
@@ -74,6 +79,27 @@ class Postgres:
         with psycopg.connect(self.url(), autocommit=True) as connection:
             connection.execute(f"CREATE SCHEMA {name}")
         return f"{self.url()}?options=-csearch_path%3D{name}&application_name={name}"
+
+    @contextlib.contextmanager
+    def pooler(self, mode="transaction", size=3):
+        """The URL of an empty database, behind a PgBouncer with `size` connections to it."""
+        name, port = self.database().rpartition("/")[2], _free_port()
+        (self._folder / "users").write_text(f'"treadle" "{PASSWORD}"\n')
+        (self._folder / "pooler.ini").write_text(
+            f"[databases]\n{name} = host=127.0.0.1 port={self.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_type = scram-sha-256\nauth_file = users\npool_mode = {mode}\n"
+            f"default_pool_size = {size}\nserver_round_robin = 1\n"
+        )
+        url = f"postgresql://treadle:{PASSWORD}@127.0.0.1:{port}/{name}"
+        with subprocess.Popen([shutil.which("pgbouncer"), "-q", "pooler.ini"], **self._as) as child:
+            try:
+                while psycopg.pq.PGconn.ping(url.encode()) != psycopg.pq.Ping.OK:
+                    assert child.poll() is None, "PgBouncer did not start."
+                    time.sleep(0.02)
+                yield url
+            finally:
+                child.kill()
 
     def start(self):
         """Start the server unless it runs, and return once it takes connections."""

@@ -21,7 +21,8 @@ class PostgresStore(SqlStore):
     """Uses up to `connections` for reads and writes, one for leases and one to listen.
 
     An outage shorter than `patience` seconds only delays its callers. The claims of a process
-    that dies or freezes are free after `lease` seconds.
+    that dies or freezes are free after `lease` seconds. It finds out whether it is `pooled`;
+    say `False` for a pooler in session mode, through which it can listen.
     """
 
     def __init__(
@@ -31,10 +32,11 @@ class PostgresStore(SqlStore):
         connections: int = 8,
         patience: float = 20.0,
         lease: float = LEASE_SECONDS,
+        pooled: bool | None = None,
     ) -> None:
         if connections < 1 or lease <= 0:
             raise ConfigError("A PostgresStore needs `connections` and `lease` above zero.")
-        self._server = server = Server(url, patience)
+        self._server = server = Server(url, patience, pooled)
         watched = Watched()
         self._relay = relay = Relay(watched)
         database = partial(Database, server, relay, lease)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import psycopg
 
@@ -12,7 +12,7 @@ from treadle.sessions.store import Claim, SessionInfo, superseded
 from treadle.sessions.stores.codec import FORMAT
 from treadle.sessions.stores.postgres.messages import Appended, payloads
 from treadle.sessions.stores.postgres.relay import Relay
-from treadle.sessions.stores.postgres.server import Server
+from treadle.sessions.stores.postgres.server import BEGIN_POOLED, Connection, Server
 from treadle.sessions.stores.sql import (
     INFO,
     MIGRATIONS,
@@ -70,8 +70,8 @@ class Database(SqlBackend):
         """Names the present job, so that its second try knows the work of its first."""
 
     @property
-    def connection(self) -> psycopg.Connection[Row]:
-        return (self._cursor or self._open()).connection
+    def connection(self) -> Connection:
+        return cast(Connection, (self._cursor or self._open()).connection)
 
     def run(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
@@ -115,10 +115,12 @@ class Database(SqlBackend):
         cursor = self._cursor = self._server.connect().cursor()
         try:
             if self.version() != FORMAT:
-                self.query("BEGIN")
+                self._begin()
                 self.query("SELECT pg_advisory_xact_lock(?)", (_MIGRATION_LOCK,))
+                self.connection.migrating = True
                 self.migrate()
                 self.query("COMMIT")
+                self.connection.migrating = False
             self._relay.secret = self.query("SELECT secret FROM treadle_secret")[0][0]
         except BaseException:
             self.close()
@@ -138,13 +140,22 @@ class Database(SqlBackend):
             cursor.execute(sql, prepare=False)
         return [] if cursor.rownumber is None else cursor.fetchall()
 
+    def _write(self, sql: str, values: Sequence[Any]) -> list[Row]:
+        """A statement that commits by itself. Behind a pooler, only a transaction has settings."""
+        if not self.connection.pooled:
+            return self.query(sql, values)
+        self._begin()
+        rows = self.query(sql, values)
+        self.connection.execute("COMMIT")  # On another cursor, which leaves the count of rows.
+        return rows
+
     def _grow(self, asked: Append, new: list[Event], due: list[Any], where: Row) -> bool:
         session, claim, last = asked.session, asked.claim, new[-1]
         marks = ", ".join(["(?, ?, ?)"] * len(new))
         values = [self._lease, session, claim.epoch] if claim else []
         values += [*due, last.seq, last.at, minute(last.at), *where, *event_values(session, new)]
         held = _RENEW if claim else "SELECT"
-        self.query(_GROW.format(held=held, due="due = ?, " * len(due), marks=marks), values)
+        self._write(_GROW.format(held=held, due="due = ?, " * len(due), marks=marks), values)
         return bool(self._cursor and self._cursor.rowcount)
 
     def _has_tables(self) -> bool:
@@ -153,7 +164,7 @@ class Database(SqlBackend):
         return bool(self.query(sql, ("treadle_format", False)))
 
     def _begin(self) -> None:
-        self.query("BEGIN")
+        self.query(BEGIN_POOLED if self.connection.pooled else "BEGIN")
 
     def _check_claim(self, asked: Append) -> None:
         if asked.claim and not self.query(_RENEW, (self._lease, asked.session, asked.claim.epoch)):
@@ -200,8 +211,8 @@ class Database(SqlBackend):
             "DELETE FROM treadle_claims WHERE session = ? "
             "AND (expires < clock_timestamp() OR token = ?) RETURNING 1"
         )
-        while not (rows := self.query(take, (session, self._token, self._lease))):
-            if not self.query(free, (session, self._token)):
+        while not (rows := self._write(take, (session, self._token, self._lease))):
+            if not self._write(free, (session, self._token)):
                 return None
         claim = Claim(session, rows[0][0])
         self._relay.hold(claim)
@@ -209,13 +220,13 @@ class Database(SqlBackend):
 
     def release(self, claim: Claim) -> None:
         sql = "DELETE FROM treadle_claims WHERE session = ? AND epoch = ?"
-        self.query(sql, (claim.session, claim.epoch))
+        self._write(sql, (claim.session, claim.epoch))
 
     def tick(self) -> None:
         """Renew the leases. A locked one is being renewed by an append, or being taken over."""
         held = self._relay.held.copy()
         try:
-            self.query(
+            self._write(
                 f"UPDATE treadle_claims SET expires = {_EXPIRY} WHERE session IN (SELECT session "
                 "FROM treadle_claims WHERE session = ANY(?) AND epoch = ANY(?) "
                 "FOR UPDATE SKIP LOCKED)",

@@ -37,6 +37,9 @@ class Listener(Worker):
             raise
 
     def _tick(self) -> None:
+        if self._database.connection.pooled:  # Another client would get what it listened to.
+            self._poller.tick()
+            return time.sleep(POLL_SECONDS)
         relay, held = self._relay, self._relay.held.copy()
         fresh = not self._topics
         joined = self._listen(held.keys() | relay.watched.channels().keys())

@@ -17,30 +17,38 @@ FIRST_PATIENCE = 2.0
 """A server that has never answered is more likely to be misnamed than restarting."""
 
 _SETTINGS = """
-    SET idle_in_transaction_session_timeout = '3s';  -- A frozen client soon loses its locks,
-    SET tcp_user_timeout = '5s';                     -- also one that has stopped reading.
-    SET lock_timeout = '10s';
-    SET default_transaction_isolation = 'read committed';
-    SELECT set_config('synchronous_commit', 'on', false)
+    SET {0} idle_in_transaction_session_timeout = '3s';  -- A frozen client soon loses its locks,
+    SET {0} tcp_user_timeout = '5s';                     -- also one that has stopped reading.
+    SET {0} lock_timeout = '10s';
+    SELECT set_config('synchronous_commit', 'on', '{0}' = 'LOCAL')
     WHERE current_setting('synchronous_commit') = 'off'
 """
+_DIRECT = f"SET default_transaction_isolation = 'read committed'; {_SETTINGS.format('SESSION')}"
+BEGIN_POOLED = f"BEGIN ISOLATION LEVEL READ COMMITTED; {_SETTINGS.format('LOCAL')}"
 # A lost connection, a deadlock, a shutdown, a primary that has become a standby, or a time-out.
 _PASSING = ("08", "40", "57", "25006", "25P03", "25P04", "55P03")
 
 
 class Connection(psycopg.Connection[tuple[Any, ...]]):
+    pooled = False
+    """Each transaction may get another server process, so none may leave anything behind."""
+    migrating = False
+    """A migration reads whole tables, and takes as long as that does."""
+
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
-        return super().wait(gen, interval, ANSWER_SECONDS if timeout is None else timeout)
+        bounded = timeout is None and not self.migrating
+        return super().wait(gen, interval, ANSWER_SECONDS if bounded else timeout)
 
 
 class Server:
     """Shared by a store's threads, so that they sit one outage out together."""
 
-    def __init__(self, url: str, patience: float) -> None:
+    def __init__(self, url: str, patience: float, pooled: bool | None) -> None:
         self._address = address = _parse(url)
         place = ":".join(filter(None, (address.get("host"), address.get("port"))))
         self.name = f"PostgreSQL at {place or 'its default address'}/{address.get('dbname', '')}"
         self._patience = patience
+        self._pooled = pooled
         self._reached = False
         self._down_since: float | None = None
         self._failed_at = 0.0
@@ -51,7 +59,12 @@ class Server:
         options: dict[str, Any] = defaults | self._address | {"client_encoding": "utf8"}
         connection = Connection.connect(autocommit=True, **options)
         try:
-            connection.execute(_SETTINGS)
+            # A pooler greets its clients with a process id of its own making.
+            ((pid,),) = connection.execute("SELECT pg_backend_pid()")
+            if self._pooled or (self._pooled is None and pid != connection.info.backend_pid):
+                connection.pooled, connection.prepare_threshold = True, None
+            else:
+                connection.execute(_DIRECT)
         except BaseException:
             connection.close()
             raise
