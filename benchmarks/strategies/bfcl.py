@@ -13,6 +13,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from treadle import Agent, Blocked, ModelError, ProxyTool
 from treadle.types.settings import ToolSpec
 
 PACKAGE = "bfcl-eval==2026.3.23"
@@ -44,6 +45,47 @@ class Item:
             return False
         schema = next(tool.parameters for tool in self.tools if tool.name == call.name)
         return all(name in call.arguments for name in schema.get("required", ()))
+
+
+class Question:
+    """One run of an item. It is marked on the first reply, and no tool runs."""
+
+    def __init__(self, item, folder):
+        self._item, self._refusal = item, None
+
+    def agent(self, model, strategy):
+        return Agent(
+            model,
+            instructions=self._text("system"),
+            tools=[ProxyTool(it.name, it.description, it.parameters) for it in self._item.tools],
+            plugins=[lambda host: host.around_request(self._send)],
+            strategy=strategy,
+            max_steps=1,
+            max_continuations=0,
+        )
+
+    def say(self, run):
+        return None if run.results else self._text("user")
+
+    def marks(self, run):
+        if self._refusal is not None:
+            return {"passed": [False], "error": self._refusal}
+        calls = run.result.reply.tool_calls
+        made = [[call.name, call.arguments] for call in calls]
+        return {"passed": [self._item.passes(calls)], "calls": made}
+
+    def _text(self, role):
+        return "\n\n".join(it["content"] for it in self._item.messages if it["role"] == role)
+
+    async def _send(self, turn, request, send):
+        try:
+            return await send(request)
+        except ModelError as error:
+            if error.status != 400:
+                raise
+            # The server refuses this very request, so asking again would never get past it.
+            self._refusal = error.message
+            raise Blocked(error.message) from error
 
 
 def fetch():

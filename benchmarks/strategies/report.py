@@ -6,12 +6,12 @@ python -m benchmarks.strategies.report RESULTS.jsonl CHART.svg
 import json
 import sys
 from html import escape
-from math import sqrt
 from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
 
 from benchmarks.strategies.bfcl import CATEGORIES
+from treadle.testing.evaluation import wilson
 
 COLUMNS = [*CATEGORIES, "scenarios"]
 
@@ -37,12 +37,8 @@ class Score(NamedTuple):
     passed: int
     total: int
 
-    def interval(self, z=1.96):
-        """Wilson's 95% interval, which stays sound for small samples and at 0 and 1."""
-        passed, total = self
-        centre = (passed + z * z / 2) / (total + z * z)
-        reach = z * sqrt(passed * (total - passed) / total + z * z / 4) / (total + z * z)
-        return max(centre - reach, 0), min(centre + reach, 1)
+    def interval(self):
+        return wilson(self.passed / self.total, self.total)
 
     def __str__(self):
         low, high = (round(end * 100) for end in self.interval())

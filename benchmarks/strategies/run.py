@@ -9,42 +9,31 @@ import argparse
 import asyncio
 import json
 import sys
+import tempfile
 import time
+from contextlib import asynccontextmanager
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
-
-from rich.console import Console
-from rich.progress import track
+from types import SimpleNamespace
 
 from benchmarks.strategies import bfcl, report
-from benchmarks.strategies.scenarios import SCENARIOS, play
-from treadle import Model, ModelError, ProxyTool, TreadleError, Usage, call
+from benchmarks.strategies.scenarios import SCENARIOS, Play
+from treadle import Blocked, ContextOverflow, LimitReached, Model, TreadleError, Usage, call
 from treadle.errors import unknown_name
 from treadle.models.strategies import strategy_names
+from treadle.testing import Case, Suite
 
 STRATEGIES = ["auto", "native", "nlt", "xml", "natural", "hybrid"]
 """`constrained` is left out because it is what `auto` means on the embedded model."""
 SCENARIO_CAP_FACTOR = 3
 """A reply in a scenario may hold a whole file."""
-
-
-async def ask(item, model, strategy):
-    tools = [ProxyTool(tool.name, tool.description, tool.parameters) for tool in item.tools]
-    try:
-        reply = await call([*tools, *item.messages], model, strategy=strategy)
-    except ModelError as error:
-        if error.status != 400:
-            raise
-        # The server refuses this very request, so asking again would never get past it.
-        print(f"{item.id} fails under {strategy}: {error}", file=sys.stderr)
-        return {"passed": [False], "error": error.message}, Usage()
-    calls = [[made.name, made.arguments] for made in reply.tool_calls]
-    return {"passed": [item.passes(reply.tool_calls)], "calls": calls}, reply.usage
+ALLOWED = (Blocked, ContextOverflow, LimitReached)
+"""What a model did before its turn ended with one of these still counts."""
 
 
 def plan(options, model):
-    """Each piece of work as (what names its result, a function that does it)."""
+    """Each piece of work as (what names its result, (what makes its world, its model))."""
     folder = (options.data or bfcl.fetch()) if options.count and options.categories else None
     samples = [
         [(kind, item) for item in bfcl.sample(folder, kind, options.seed, options.count)]
@@ -56,27 +45,54 @@ def plan(options, model):
     for strategy in options.strategies:
         key = partial(report.Key, label, options.max_tokens, strategy)
         for kind, item in items:
-            yield key(kind, item.id), partial(ask, item, model, strategy)
+            yield key(kind, item.id), (partial(bfcl.Question, item), model)
         roomy = model.replace(max_tokens=options.max_tokens * SCENARIO_CAP_FACTOR)
         for name in options.scenarios:
-            yield key("scenarios", name), partial(play, SCENARIOS[name], roomy, strategy)
+            yield key("scenarios", name), (partial(Play, SCENARIOS[name]), roomy)
+
+
+def suite(work, results):
+    """A case for each piece of work. Its check adds a row to the file of results."""
+    keys, started = {" ".join(map(str, key)): key for key in work}, {}
+
+    @asynccontextmanager
+    async def setup(case):
+        make, model = work[key := keys[case.name]]
+        with tempfile.TemporaryDirectory() as folder:
+            started[key] = time.perf_counter()
+            yield SimpleNamespace(key=key, model=model, task=make(Path(folder)))
+
+    def marked(run):
+        key, row = run.world.key, run.world.task.marks(run)
+        usage = sum((result.usage for result in run.results), Usage())
+        row |= {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
+        row |= {"seconds": round(time.perf_counter() - started[key], 2)}
+        with results.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(key._asdict() | row) + "\n")
+        return all(row["passed"])
+
+    return Suite(
+        lambda world: world.task.agent(world.model, world.key.strategy),
+        [
+            Case(it, lambda run: run.world.task.say(run), [marked], allowed_errors=ALLOWED)
+            for it in keys
+        ],
+        setup=setup,
+        concurrency=1,  # Each is timed.
+        threshold=0,
+    )
 
 
 async def measure(options):
     model = Model(options.model, base_url=options.base_url, max_tokens=options.max_tokens)
     work = dict(plan(options, model))
     done = {record.key for record in report.load(options.results)}
-    to_do = [key for key in work if key not in done]
     try:
-        if to_do:  # Loading a model is not charged to the first item.
-            await call("Hello", model, max_tokens=1)
-        for key in track(to_do, "Measuring", console=Console(stderr=True), refresh_per_second=1):
-            start = time.perf_counter()
-            outcome, usage = await work[key]()
-            outcome |= {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
-            outcome |= {"seconds": round(time.perf_counter() - start, 2)}
-            with options.results.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(key._asdict() | outcome) + "\n")
+        if to_do := {key: work[key] for key in work if key not in done}:
+            await call("Hello", model, max_tokens=1)  # Loading it is not charged to the first item.
+            evaluation = await suite(to_do, options.results).run()
+            if errors := dict.fromkeys(it.error for it in evaluation.outcomes if it.error):
+                raise TreadleError("\n".join(errors))
     finally:
         await model.aclose()
     return [record for record in report.load(options.results) if record.key in work]

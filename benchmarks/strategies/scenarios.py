@@ -1,13 +1,12 @@
 """Conversations of several turns. Each phase is marked on the state that the tools left behind."""
 
 import shlex
-import tempfile
 from collections.abc import Awaitable, Callable
 from inspect import isawaitable
 from pathlib import Path
 from typing import NamedTuple
 
-from treadle import Agent, ContextOverflow, LimitReached, ScriptedModel, ToolError, Usage
+from treadle import Agent, ScriptedModel, ToolError
 from treadle.plugins import Shell
 
 MAX_STEPS = 5
@@ -128,28 +127,31 @@ assert store.get("c") is None, "delete should remove the key"
 SCENARIOS = {"desk": Desk, "store": KeyValueStore}
 
 
-async def play(scenario, model, strategy):
-    """The outcome of each phase, and the tokens that they used."""
-    passed, calls, usage = [], [], Usage()
-    with tempfile.TemporaryDirectory() as folder:
-        world = scenario(Path(folder))
-        async with Agent(
+class Play:
+    """One run of a scenario. As the user, it marks each phase before it asks for the next."""
+
+    def __init__(self, scenario, folder):
+        self._world = scenario(folder)
+        self._phases, self._phase, self._passed = self._world.phases(), None, []
+
+    def agent(self, model, strategy):
+        return Agent(
             model,
-            instructions=world.instructions,
-            tools=world.tools,
+            instructions=self._world.instructions,
+            tools=self._world.tools,
             strategy=strategy,
             max_steps=MAX_STEPS,
             max_continuations=0,
-        ) as agent:
-            session = agent.session()
-            for phase in world.phases():
-                try:
-                    result = await session.run(phase.request)
-                except (LimitReached, ContextOverflow) as error:
-                    result = error.result  # What its tools did still counts.
-                usage += result.usage
-                calls.append([call.name for call in result.calls])
-                mark = phase.passed()
-                # Leaving things alone counts only for a model that has shown that it can act.
-                passed.append(bool(await mark if isawaitable(mark) else mark) and any(calls))
-    return {"passed": passed, "calls": calls}, usage
+        )
+
+    async def say(self, run):
+        if self._phase:
+            mark = self._phase.passed()
+            # Leaving things alone counts only for a model that has shown that it can act.
+            self._passed.append(bool((await mark if isawaitable(mark) else mark) and run.calls))
+        self._phase = next(self._phases, None)
+        return self._phase and self._phase.request
+
+    def marks(self, run):
+        calls = [[call.name for call in result.calls] for result in run.results]
+        return {"passed": self._passed, "calls": calls}

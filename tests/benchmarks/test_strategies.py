@@ -1,11 +1,12 @@
 import json
+from functools import partial
 from xml.etree import ElementTree
 
 import pytest
 
 from benchmarks.strategies import bfcl, run
-from benchmarks.strategies.report import Score
-from benchmarks.strategies.scenarios import Desk, KeyValueStore, play
+from benchmarks.strategies.report import Key, Score, load
+from benchmarks.strategies.scenarios import Desk, KeyValueStore, Play
 from tests.support.server import Call, Fail, Server
 from treadle import ScriptedModel, ToolCall
 
@@ -89,18 +90,31 @@ def test_a_run_that_fails_goes_on_where_it_stopped(data, capsys):
         with pytest.raises(SystemExit, match="Run again"):
             run.main(map(str, arguments))
         run.main(map(str, arguments))
-    assert len(server.requests) == 5 + 1 + 5
+    assert len(server.requests) == 1 + 8 + 1 + 1
     row = capsys.readouterr().out.splitlines()[-1].split(" | ")
     assert row[2:6] == ["2/2, 100% (34–100)"] * 2 + ["0/2, 0% (0–66)"] * 2
     assert "a<b: native" in ElementTree.parse(data / "chart").getroot().itertext()
 
 
-async def test_phases_are_marked_on_what_the_tools_did():
+@pytest.fixture
+def play(tmp_path):
+    async def marks(scenario, model):
+        work = {Key("scripted", 1, "native", "scenarios", "it"): (partial(Play, scenario), model)}
+        await run.suite(work, tmp_path / "results").run()
+        return load(tmp_path / "results")[-1].passed
+
+    return marks
+
+
+async def test_phases_are_marked_on_what_the_tools_did(play):
     refund = made("refund", order_id="A17", cents=2350)
     acts = ScriptedModel(refund, "Done.", "I have sent the email.", "Goodbye.")
-    assert (await play(Desk, acts, "native"))[0]["passed"] == [True, False, True]
+    assert await play(Desk, acts) == [True, False, True]
     talks = ScriptedModel("Refunded.", "Sent.", "Goodbye.")
-    assert (await play(Desk, talks, "native"))[0]["passed"] == [False, False, False]
+    assert await play(Desk, talks) == [False, False, False]
+    look_ups = [made("find_order", order_id=str(n)) for n in range(4)]
+    runs_out = ScriptedModel(refund, *look_ups, "Sent.", "Goodbye.")
+    assert await play(Desk, runs_out) == [True, False, True]
 
 
 STORE = """
@@ -118,10 +132,10 @@ DELETE = "    def delete(self, key):\n        del self.items[key]\n"
 
 @pytest.mark.needs("bwrap")
 @pytest.mark.parametrize(("mend", "mended"), [(DELETE, True), ("", False)])
-async def test_the_store_is_marked_by_running_its_tests(mend, mended):
+async def test_the_store_is_marked_by_running_its_tests(play, mend, mended):
     model = ScriptedModel(
         *(made("write_file", path="PLAN.md", content="set, get, expiry"), "Planned."),
         *(made("write_file", path="store.py", content=STORE), "Written."),
         *(made("write_file", path="store.py", content=STORE + mend), "Mended."),
     )
-    assert (await play(KeyValueStore, model, "native"))[0]["passed"] == [True, True, mended]
+    assert await play(KeyValueStore, model) == [True, True, mended]
