@@ -311,3 +311,11 @@ def test_a_name_that_a_folder_here_has_too_is_pointed_out(treadle, desk):
     assert ("pay(" in out, "write ./desk" in err) == (True, True)
     os.chdir(desk.parent)
     assert treadle("call", "desk").err == ""
+
+
+def test_the_user_is_told_of_an_attachment_that_was_refused(treadle, desk, server, tmp_path):
+    server.images, server.default = False, "I see none."
+    (picture := tmp_path / "cat.png").write_bytes(b"\x89PNG\r\n\x1a\n a cat")
+    code, out, err = treadle("run", "desk", "Look", "-a", str(picture))
+    assert (code, out) == (0, "I see none.\n")
+    assert "did not get all of this part of your message: [cat.png" in err

@@ -9,7 +9,9 @@ import pytest
 from tests.models.conversations import ADD, ask, chat_stream, fragment, read
 from tests.support.server import Call, Fail, Server, Think, Verbatim
 from treadle import Agent, ConfigError, Image, Message, Model, ModelError, Text, ToolSpec
-from treadle.types import File
+from treadle.models import Request
+from treadle.models.http.sign_in import AzureAuth
+from treadle.types import File, ToolCall
 
 CLOSED = ToolSpec("add", "Add.", ADD.parameters | {"required": ["a", "b"]})
 USE_RESPONSES = (
@@ -273,3 +275,52 @@ async def test_a_template_token_after_a_tools_name_and_a_long_header_are_passed_
     async with Server(Verbatim(body, headers={"Set-Cookie": "a=" + "b" * 20_000})) as server:
         reply = await server.model().complete(ask(tools=(ADD,)))
     assert reply.tool_calls[0].name == "add"
+
+
+async def test_signatures_that_gemini_refuses_are_left_out():
+    def answer(seen):
+        return Fail(400, "Invalid thought signature.") if seen.signatures else "Fine."
+
+    async with Server([Think("Hm."), "One."], default=answer) as server:
+        agent = Agent(server.model("gemini"), store="memory")
+        for _ in range(3):
+            await agent.run("Go on.", session="s")
+    assert [seen.signatures for seen in server.requests] == [0, 1, 0, 0]
+
+
+@pytest.mark.parametrize(("bad", "good"), [("old", "new"), ("new", "old")])
+async def test_a_refused_image_does_not_cost_a_good_one(bad, good):
+    def answer(seen):
+        is_bad = f"{bad}.png" in json.dumps(seen.body).replace(f"{bad}.png]", "")
+        return Fail(400, "Unable to download the image.") if is_bad else "Seen."
+
+    old, new = (Image(url=f"https://example.com/{name}.png") for name in ("old", "new"))
+    async with Server("Seen.", default=answer) as server:
+        agent = Agent(server.model(), store="memory")
+        await agent.run(["Look.", old], session="s")
+        result = await agent.run(["And this.", new], session="s")
+        asked = len(server.requests)
+        await agent.run("Compare them.", session="s")
+    assert result.left_out == ((new,) if bad == "new" else ())
+    assert (len(server.requests), server.requests[-1].media) == (asked + 1, 1)
+    assert f'{good}.png"' in json.dumps(server.requests[-1].body)
+
+
+def test_past_calls_have_the_property_names_that_their_tools_are_sent_with():
+    spec = ToolSpec("find", "Find.", {"type": "object", "properties": {"$filter": {}}})
+    call = ToolCall("a", "find", {"$filter": {"free key": 1}})
+    history = [Message("user", "Find."), Message("assistant", (call,))]
+    body = Model("claude-sonnet-5-6").prepare(Request(messages=history, tools=(spec,))).body
+    [name] = body["tools"][0]["input_schema"]["properties"]
+    assert name != "$filter"
+    assert body["messages"][1]["content"][0]["input"] == {name: {"free key": 1}}
+
+
+async def test_an_async_azure_credential_is_named_as_the_mistake():
+    class Credential:
+        async def get_token(self, scope):
+            raise AssertionError
+
+    async with Server() as server:
+        with pytest.raises(ConfigError, match=r"not from azure\.identity\.aio"):
+            await Agent(server.model(auth=AzureAuth(Credential()))).run("Hello")

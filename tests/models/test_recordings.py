@@ -9,7 +9,9 @@ import os
 import random
 import re
 from base64 import b64decode
+from contextlib import suppress
 from datetime import datetime
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -20,13 +22,20 @@ from tests.support.server import Server, Verbatim
 from treadle.errors import ContextOverflow, ModelError
 from treadle.models import Model, Request
 from treadle.models.http.sign_in import AwsAuth
-from treadle.types import Message, Opaque, ReasoningDelta, Text, TextDelta, ToolResult
+from treadle.types import (
+    HostedProgress,
+    Message,
+    ReasoningDelta,
+    Text,
+    TextDelta,
+    ToolResult,
+)
 
 FOLDERS = [Path(it) for it in os.environ.get("TREADLE_RECORDINGS", "").split(os.pathsep) if it]
 QUESTION = Message("user", "A question.")
 OPAQUE = {"signature", "thoughtSignature", "thought_signature", "encrypted_content", "data"}
 OPAQUE |= {"encrypted_index", "reasoning_content", "reasoning", "phase", "container"}
-OPAQUE |= {"redactedContent", "toolUseId"}
+OPAQUE |= {"redactedContent", "toolUseId", "container_id"}
 
 
 def pytest_generate_tests(metafunc):
@@ -79,12 +88,17 @@ def assert_expected(reply, expect, events):
         assert (call.name, call.arguments) == (expected["name"], expected["arguments"])
         assert call.raw_arguments == expected.get("raw_arguments", "")
     assert reply.raw_finish_reason == expect["finish"]
-    if "converse" in reply.origin:
-        uses = [part.state.get("toolUse") for part in reply.parts if type(part) is Opaque]
-        hosted = [{"id": use["toolUseId"], "name": use["name"]} for use in uses if use]
-        assert hosted == expect.get("hosted_calls", [])
+    hosted = [{"id": call.id, "name": call.name} for call in reply.hosted_calls]
+    assert hosted == expect.get("hosted_calls", [])
+    live = {event.call.id: event.call for event in events if type(event) is HostedProgress}
+    assert list(live.values()) == reply.hosted_calls
+    assert [
+        {"media_type": it.media_type, "bytes": len(it.data), "sha256": sha256(it.data).hexdigest()}
+        for it in reply.images
+    ] == expect.get("images", [])
     assert reply.refusal == expect.get("refusal")
-    assert {source.url for source in reply.sources} == set(expect["source_urls"])
+    pages = {source.url for source in reply.sources if not source.url.startswith("file:")}
+    assert pages == set(expect["source_urls"])
     for name in ("input", "output", "cache_read", "cache_write"):
         assert getattr(reply.usage, f"{name}_tokens") == (expect["usage"] or {}).get(name, 0)
 
@@ -117,9 +131,28 @@ def assert_echoed(case, model, reply):
     assert accepted <= ours
 
 
+def hosted_calls_in(case):
+    """Read from the body, for the recordings whose `expect` was written without them."""
+    found, text = {}, body_of(case).decode(errors="replace")
+    documents = re.findall(r"(?m)^data: ?(\{.*)", text) or [text]
+
+    def note(node):
+        kind = node.get("type")
+        if kind in ("server_tool_use", "web_search_call", "code_interpreter_call") and "id" in node:
+            found[node["id"]] = node.get("name", kind.removesuffix("_call"))
+        elif "toolCall" in node:
+            found[node["toolCall"]["id"]] = node["toolCall"]["toolType"]
+        return node
+
+    for document in documents:
+        with suppress(ValueError):
+            json.loads(document, object_hook=note)
+    return [{"id": id, "name": name} for id, name in found.items()]
+
+
 async def test_a_recording_gives_its_result_however_it_is_cut(path):
     case = json.loads(path.read_text(encoding="utf-8"))
-    expect = case["expect"]
+    expect = {"hosted_calls": hosted_calls_in(case)} | case["expect"]
     async with (Bedrock if case["protocol"] == "bedrock-converse" else Server)() as server:
         model = model_for(case, server)
         if "request_path" in case:

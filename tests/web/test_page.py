@@ -11,6 +11,8 @@ from tests.web.hosting import Puppet
 from treadle import (
     Agent,
     Context,
+    HostedCall,
+    Image,
     ModelError,
     Principal,
     ProxyTool,
@@ -351,3 +353,13 @@ async def test_a_draft_outlasts_a_reload_and_is_gone_for_the_next_user(serve, pa
     await expect(page.locator("#user")).to_have_text("bob")
     await expect(box).to_have_value("")
     assert "salary" not in await page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+
+
+async def test_a_hosted_call_and_a_generated_image_are_shown(visit, page, model):
+    await visit()
+    await say(page, "Draw it")
+    call = HostedCall("a", "code_interpreter", {"code": "<b>plot()</b>"}, "Drawn.")
+    model.reply(call, Image(base64.b64decode(PIXEL)), Source("file:f1", "sales.csv"))
+    await expect(page.locator(".call[data-status=ok] .gist")).to_contain_text("<b>plot()</b>")
+    await expect(page.locator("article.assistant img")).to_have_js_property("naturalWidth", 1)
+    await expect(page.get_by_role("group", name="Sources")).to_have_text("sales.csv")

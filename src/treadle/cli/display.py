@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.cells import cell_len, chop_cells
@@ -64,6 +64,8 @@ class Display:
         self._streamed = {"text": 0, "reasoning": 0}
         self._calls: dict[str, t.ToolCall] = {}
         """The calls that have not been printed."""
+        self._hosted: set[str] = set()
+        """The hosted calls of this reply that have been printed."""
         self._last = ""
         """The kind of the last thing printed or, for a call, its id."""
         self._group = ""
@@ -79,6 +81,10 @@ class Display:
             case t.BlockStart(kind="call"):
                 self._flush()
                 self.doing = f"calling {event.name}"
+            case t.HostedProgress():
+                self.doing = f"running {event.call.name}"
+                if event.call.result is not None:
+                    self._hosted_call(event.call)
             case t.Replied():
                 self._replied(event)
             case t.Retrying():
@@ -132,6 +138,15 @@ class Display:
 
     def line(self, text: str, style: str = "") -> None:
         self._print(Text(inert(text), style), "line")
+
+    def left_out(self, parts: Sequence[t.Part]) -> None:
+        """Tell the user what of their message the model did not get."""
+        for part in parts:
+            if isinstance(part, t.Content):
+                what = one_line(content_text([part]), 80)
+                self.line(
+                    f"The model did not get all of this part of your message: {what}", "yellow"
+                )
 
     def said(self, text: str) -> None:
         """A message of the user's."""
@@ -201,6 +216,9 @@ class Display:
 
     def _replied(self, event: t.Replied) -> None:
         reply = event.reply
+        for call in reply.hosted_calls:
+            self._hosted_call(call)
+        self._hosted.clear()
         reasoning = "" if event.private else reply.reasoning
         for kind, whole in (("reasoning", reasoning), ("text", reply.text)):
             if kind == "text" or not any(self._streamed.values()):
@@ -209,7 +227,20 @@ class Display:
             self._streamed = dict.fromkeys(self._streamed, 0)
         else:
             self._end_reply(keep=bool(reply.tool_calls))
+        for image in reply.images:
+            self.line(f"The model made an image: {image.label}.", "dim")
         self._calls = dict(zip(event.call_ids, reply.tool_calls, strict=False))
+
+    def _hosted_call(self, call: t.HostedCall) -> None:
+        if call.id not in self._hosted:
+            self._hosted.add(call.id)
+            self._flush()
+            self._call(call.id, call.name, call.arguments)
+            if call.result:
+                id, content = t.CallId(call.id), (t.Text(call.result),)
+                self._finished(
+                    t.CallFinished(id, call.name, "error" if call.is_error else "ok", content)
+                )
 
     def _end_reply(self, *, keep: bool) -> None:
         self._flush()

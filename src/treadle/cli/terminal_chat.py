@@ -209,6 +209,9 @@ class TerminalChat:
                 self.display.show(event)
                 if isinstance(event, t.TurnEnded | t.TurnPaused):
                     self._busy_since = None
+                    for turn in (await session.state()).turns:
+                        if turn.ended and turn.ended.seq == event.seq:
+                            self.display.left_out(turn.left_out)
                     await self._paused(session)
                 elif isinstance(event, _WORK):
                     self._busy_since = self._busy_since or time.monotonic()

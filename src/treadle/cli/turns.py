@@ -72,6 +72,8 @@ class TurnPrinter:
         result = await self._watch(run)
         while await self.decide(session, result):
             result = await self._watch(session.stream())
+        if result.left_out:
+            self.display.left_out(result.left_out)
         if self._json:
             self._print_result(result)
         elif result.status == "completed" and (self._piped or not result.steps):

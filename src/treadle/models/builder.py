@@ -1,11 +1,13 @@
 """Collects the pieces of one reply as they arrive, and tells the listener about each."""
 
+from base64 import b64decode
 from collections.abc import Callable, Container, Mapping
 from typing import Any, Literal
 
 from msgspec import convert
 from msgspec.structs import asdict, astuple, replace
 
+from treadle.errors import ModelError
 from treadle.models.arguments import agreed, holds, is_deeper, is_whole, read_arguments, to_json
 from treadle.models.schemas import renamed
 from treadle.types.data import encodable, new_id
@@ -14,12 +16,13 @@ from treadle.types.live import (
     BlockEnd,
     BlockStart,
     Emit,
+    HostedProgress,
     LiveEvent,
     ReasoningDelta,
     TextDelta,
     UsageReported,
 )
-from treadle.types.messages import Opaque, Part, Reasoning, Text, ToolCall
+from treadle.types.messages import HostedCall, Image, Opaque, Part, Reasoning, Text, ToolCall
 from treadle.types.reply import FinishReason, Pricing, Reply, Source, Usage
 
 Kind = Literal["text", "reasoning", "call"]
@@ -30,6 +33,7 @@ _DELTAS: dict[Kind, Callable[[str, int], LiveEvent]] = {
 }
 _INT = frozenset([int])
 _NO_USAGE = Usage()
+_MAX_HOSTED_RESULT = 4000  # The log has the whole of it in the provider's own block.
 _MAX_DEPTH = 200
 """Arguments near the recursion limit could be logged, and then never sent or read again."""
 
@@ -111,7 +115,7 @@ class ReplyBuilder:
         self._text: Block | None = None
         self._reasoning: Block | None = None
 
-    def _tell(self, event: LiveEvent) -> None:
+    def tell(self, event: LiveEvent) -> None:
         try:
             self.emit(event)  # type: ignore[misc]  # Callers make no event unless there is `emit`.
         except Exception as error:
@@ -129,7 +133,7 @@ class ReplyBuilder:
         elif kind == "reasoning":
             self._reasoning = block
         if self.emit:
-            self._tell(BlockStart(block.index, kind, block.name))
+            self.tell(BlockStart(block.index, kind, block.name))
         return block
 
     @property
@@ -155,15 +159,15 @@ class ReplyBuilder:
                 self._text = self._reasoning = None
             if self.emit:
                 if not block.pieces and (unstreamed := block.written()):
-                    self._tell(ArgumentsDelta(unstreamed, block.index))
-                self._tell(BlockEnd(block.index))
+                    self.tell(ArgumentsDelta(unstreamed, block.index))
+                self.tell(BlockEnd(block.index))
 
     def text(self, piece: str) -> Block:
         block = self._text or self.start("text")
         if piece:
             block.pieces.append(piece)
             if self.emit:
-                try:  # This is `_tell` written out, which spares each token a call.
+                try:  # This is `tell` written out, which spares each token a call.
                     self.emit(TextDelta(piece, block.index))
                 except Exception as error:
                     self.listener_error = error
@@ -175,7 +179,7 @@ class ReplyBuilder:
         if piece:
             block.pieces.append(piece)
             if self.emit:
-                self._tell(ReasoningDelta(piece, block.index))
+                self.tell(ReasoningDelta(piece, block.index))
         return block
 
     def arguments(self, call: Block, piece: str) -> None:
@@ -196,7 +200,7 @@ class ReplyBuilder:
         """Add to any block, which need not be the latest."""
         block.pieces.append(piece)
         if self.emit and block.open:
-            self._tell(_DELTAS[block.kind](piece, block.index))
+            self.tell(_DELTAS[block.kind](piece, block.index))
 
     def add(self, part: Part) -> None:
         """Take a finished part that listeners are not shown."""
@@ -205,6 +209,30 @@ class ReplyBuilder:
 
     def opaque(self, state: dict[str, Any]) -> None:
         self.add(Opaque(state))
+
+    def hosted(self, id: str | None, name: str, arguments: Any) -> None:
+        """Note a call that the provider makes itself."""
+        given = arguments if type(arguments) is dict else {}
+        call = HostedCall(encodable(id or f"hosted_{new_id()}"), encodable(name), given)
+        self.add(call)
+        if self.emit:
+            self.tell(HostedProgress(call))
+
+    def hosted_result(self, id: str | None, result: Any, is_error: bool = False) -> None:
+        """Finish that call or, with no id, the latest."""
+        for place in reversed(range(len(self.blocks))):
+            if type(call := self.blocks[place]) is HostedCall and id in (None, call.id):
+                text = result if type(result) is str else to_json(result).decode() if result else ""
+                call = replace(call, result=text[:_MAX_HOSTED_RESULT], is_error=is_error)
+                self.blocks[place] = call
+                return self.tell(HostedProgress(call)) if self.emit else None
+
+    def image(self, data: str, media_type: str, state: dict[str, Any] | None = None) -> None:
+        """Take an image that the model made, as base64."""
+        try:
+            self.add(Image(b64decode(data, "-_"), encodable(media_type), state=state))
+        except ValueError as error:
+            raise ModelError(f"The reply's image is damaged: {error}", retryable=True) from None
 
     def source(self, url: str | None, title: str | None = None) -> None:
         if url and not (url in self._sources and self._sources[url].title):
@@ -237,7 +265,7 @@ class ReplyBuilder:
             if self.refusal and reason == "stop":
                 reason = "refusal"
         if self.emit and usage.total_tokens:
-            self._tell(UsageReported(usage))
+            self.tell(UsageReported(usage))
         return Reply(
             tuple(parts),
             usage,

@@ -45,9 +45,13 @@ _MEDIA = (
     r"|variant `file`|content(\[\]\.| )type|invalid_file|document has no pages"
     r"|(document|video|audio) content block|support documents|\d documents|s3uri"  # Bedrock
     r"|unable to download|while downloading|cannot fetch content"  # A URL in history has expired.
+    r"|input_audio|audio input|file.?id|\bfile\b.{0,60}not found"
 )
 # Media that are blamed leave the history, and a tool's or a model's name may hold those words.
-_NOT_MEDIA = r"invalid schema|tools[.\[]\d|model_not_found|model.{0,80}(does not exist|not found)"
+_NOT_MEDIA = (
+    r"invalid schema|tools[.\[]\d|model_not_found|model.{0,80}(does not exist|not found)"
+    r"|image_generation|response modalities"
+)
 TOO_MANY_IMAGES = r"(?i)many.image|image count|number of images|\d image(s|\(s\))"
 """A `MediaRefused` that blames no one image."""
 _PERMANENT = (
@@ -74,7 +78,8 @@ def failure(
             is_image = re.search(r"image.{0,40}(exceeds|too large)", words) and "token" not in words
             return (MediaRefused if is_image else ContextOverflow)(message, status=status)
         is_media = re.search(_MEDIA, words) and not re.search(_NOT_MEDIA, words)
-        if is_media and meant in (None, 400, 404, 415, 422, 500):
+        is_gone = meant == 403 and "access the file" in words  # Gemini keeps uploads for two days.
+        if is_gone or (is_media and meant in (None, 400, 404, 415, 422, 500)):
             return MediaRefused(message, status=status)
     if re.search(_NO_CREDIT, words) and _QWEN_RATE_LIMIT not in words:
         retryable = False

@@ -10,9 +10,10 @@ from treadle.models.arguments import to_json
 from treadle.models.protocols.base import WireProtocol
 from treadle.models.providers.target import Target
 from treadle.models.request import Request
-from treadle.models.schemas import wire_name
+from treadle.models.schemas import renamed, wire_name
 from treadle.types.messages import (
     File,
+    HostedCall,
     Image,
     Message,
     Opaque,
@@ -30,8 +31,11 @@ ONE_OFF = " (one-off prefix)"
 """Ends the origin of a reply to a request that later ones do not extend."""
 NO_RESULT = "No result was recorded for this call, so whether it ran is unknown."
 OPENING = Text("(The conversation begins.)")
+MADE = Text("(An image, which follows.)")
+SHOWN = Text("(This is the image from your last reply. The user did not send it.)")
 BLANK = Text("(empty message)")
 
+_Names = dict[str, str] | None
 _Entry = tuple[Role, list[Part]]
 _MISSING = ToolResult("", "", (Text(NO_RESULT),), is_error=True)
 _TEXT_TYPE = re.compile(r"text/|application/(.*\+)?(x-)?((nd)?json|xml|yaml|toml)\b", re.IGNORECASE)
@@ -44,8 +48,12 @@ class History:
     only where it still holds. Nothing is empty, and only the start has system messages.
     """
 
-    def __init__(self, target: Target, protocol: WireProtocol, stale_before: int) -> None:
+    def __init__(
+        self, target: Target, protocol: WireProtocol, stale_before: int, real_names: _Names
+    ) -> None:
         self.target = target
+        self.real_names = real_names
+        """Of the properties that go by another on the wire."""
         self.protocol = protocol
         self.stale_before = stale_before
         self.system: list[str] = []
@@ -57,13 +65,16 @@ class History:
         self._merges = protocol.alternating_roles or target.quirks.alternating_roles
 
     @classmethod
-    def of(cls, request: Request, target: Target, protocol: WireProtocol) -> "History":
+    def of(
+        cls, request: Request, target: Target, protocol: WireProtocol, names: _Names = None
+    ) -> "History":
         messages = list(request.messages)
         memo = {} if request.memo is None else request.memo
         key = (cls, target.origin)
         history: History | None = memo.pop(key, None)  # If encoding fails, nothing half-done stays.
-        if not (history and history._extend(messages, request.stale_before)):
-            history = cls(target, protocol, request.stale_before)
+        is_alike = history and (history.target, history.real_names) == (target, names)
+        if not (history and is_alike and history._extend(messages, request.stale_before)):
+            history = cls(target, protocol, request.stale_before, names)
             history._extend(messages, request.stale_before)
         memo[key] = history
         return history
@@ -121,6 +132,9 @@ class History:
                     if type(part) is ToolCall:
                         parts[index] = sent = self._for_wire(part, message)
                         calls.append((part.id, sent))
+                    elif type(part) is Image and not self._stays(part, message.origin, place):
+                        parts[index] = MADE  # Providers take images only from the user.
+                        said.append([SHOWN, replace(part, state=None)])
                 self._add(repaired, "assistant", parts)
         self._answer(repaired, calls, results, said)
         return repaired
@@ -162,8 +176,12 @@ class History:
     def _usable_parts(self, message: Message, place: int) -> list[Part]:
         parts: list[Part] = []
         for part in message.parts:
-            if isinstance(part, (ToolResult, Image, File)):
+            if type(part) is ToolCall and not part.state:
+                pass  # Most steps have one, and it needs none of the slower tests.
+            elif isinstance(part, (ToolResult, Image, File)):
                 part = readable(part)
+            elif isinstance(part, HostedCall):
+                continue
             elif not part.state or not self._holds(part, message.origin, place):
                 if isinstance(part, Reasoning) or (isinstance(part, Opaque) and part.state):
                     continue
@@ -179,7 +197,10 @@ class History:
         if origin.removesuffix(ONE_OFF) != self.target.origin:
             return False
         is_stale = place < self.stale_before or origin != self.target.origin
-        return not (is_stale and self.protocol.is_bound(part))
+        return not (is_stale and (self.target.quirks.bound_state or self.protocol.is_bound(part)))
+
+    def _stays(self, image: Image, origin: str, place: int) -> bool:
+        return self.protocol.takes_own_images and self._holds(image, origin, place)
 
     def _for_wire(self, call: ToolCall, message: Message) -> ToolCall:
         quirks, id, name = self.target.quirks, call.id, wire_name(call.name)
@@ -190,14 +211,17 @@ class History:
             number += 1
         self._ids.add(id)
         # Many servers parse the arguments in history, so unreadable ones go back as none.
-        return ToolCall(id, name, call.arguments or {}, state=call.state)
+        arguments = call.arguments or {}
+        if self.real_names:
+            arguments = renamed(arguments, {real: wire for wire, real in self.real_names.items()})
+        return ToolCall(id, name, arguments, state=call.state)
 
 
 def readable(part: Any) -> Any:
     """The part with its text files as text, since most providers take no file but a PDF."""
     if type(part) is ToolResult and File in map(type, part.content):
         return replace(part, content=tuple(map(readable, part.content)))
-    if type(part) is File and not part.url and _TEXT_TYPE.match(part.media_type):
+    if type(part) is File and not (part.url or part.id) and _TEXT_TYPE.match(part.media_type):
         return Text(f"[File: {part.label}]\n{part.data.decode('utf-8-sig', 'replace')}")
     return part
 

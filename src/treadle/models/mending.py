@@ -29,6 +29,10 @@ def _without_old_reasoning(endpoint: Endpoint, request: Request, _: str) -> Form
     yield endpoint, replace(request, stale_before=len(request.messages))
 
 
+def _without_old_signatures(endpoint: Endpoint, request: Request, words: str) -> Forms:
+    return _without_old_reasoning(_with_quirks(endpoint, {"bound_state": True}), request, words)
+
+
 def _on_responses(endpoint: Endpoint, request: Request, _: str) -> Forms:
     target, settings = endpoint.target, request.settings
     if endpoint.options.get("protocol") or settings.stop or settings.seed is not None:
@@ -55,6 +59,8 @@ def _at_another_level(endpoint: Endpoint, request: Request, words: str) -> Forms
 _REFUSALS: tuple[tuple[str, Change], ...] = (
     # "Invalid `signature` in `thinking` block", "The encrypted content could not be verified"
     (r"thinking`? block|encrypted.content|of type 'reasoning'|'rs_", _without_old_reasoning),
+    # "Invalid thought signature", "Corrupted thought signature"
+    (r"thought.?signature", _without_old_signatures),
     # "To use function tools, use /v1/responses or set reasoning_effort to 'none'"
     (r"v1/responses|responses (api|endpoint)", _on_responses),
     # "Encrypted content is not supported with this model"

@@ -78,8 +78,8 @@ def _part(item: object, role: str) -> Part:
     if type(part) is Text:
         return replace(part, text=encodable(part.text))
     if isinstance(part, Image | File):
-        if not (isinstance(part.data, bytes) and (part.data or part.url)):
-            raise ConfigError(f"{type(part).__name__} takes the bytes of a file, or url=.")
+        if not (isinstance(part.data, bytes) and (part.data or part.url or part.id)):
+            raise ConfigError(f"{type(part).__name__} takes the bytes of a file, url= or id=.")
         return truly_typed(part)
     return part
 

@@ -319,7 +319,7 @@ def _replied(state: SessionState, turn: TurnState, event: log.Replied) -> None:
     for id, call in zip(event.call_ids, reply.tool_calls, strict=True):
         turn.calls[id] = turn.open[id] = CallState(id, call)
     turn.answered = not turn.calls and not event.unfinished
-    if turn.calls or said.strip() or reply.finish_reason == "pause":
+    if turn.calls or said.strip() or reply.finish_reason == "pause" or reply.images:
         _add(state, Message("assistant", reply.parts, reply.origin), event)
     elif reply.refusal:
         _add(state, Message("assistant", reply.refusal), event)

@@ -163,10 +163,10 @@ def truly_typed(media: Image | File) -> Image | File:
 
 def _sendable(media: Image | File) -> Content:
     """Structs check no types when they are made, but the log does when it is read."""
-    if not media.data and not media.url:
+    if not (media.data or media.url or media.id):
         return Text(f"[an empty {type(media).__name__.lower()}]")
-    labels = {name: getattr(media, name) for name in ("media_type", "url", "name")}
-    texts = {name: storable(str(label)) for name, label in labels.items() if label is not None}
+    labels = {name: getattr(media, name) for name in ("media_type", "url", "name", "id")}
+    texts: Any = {name: storable(str(label)) for name, label in labels.items() if label is not None}
     kind = Image if isinstance(media, Image) else File
     return truly_typed(kind(bytes(memoryview(media.data)), **texts))
 

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from treadle.types.data import CallId, Data, SessionId
 from treadle.types.events import Event
+from treadle.types.messages import HostedCall
 from treadle.types.reply import Usage
 
 
@@ -36,6 +37,12 @@ class ArgumentsDelta(LiveEvent, frozen=True):
 
 class BlockEnd(LiveEvent, frozen=True):
     index: int
+
+
+class HostedProgress(LiveEvent, frozen=True):
+    """The provider has begun a call of its own or, if that has a `result`, has finished it."""
+
+    call: HostedCall
 
 
 class UsageReported(LiveEvent, frozen=True):

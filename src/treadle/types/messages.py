@@ -20,6 +20,9 @@ class _Media(Data, frozen=True):
     url: str | None = None
     """Where the provider can fetch it, in place of `data`."""
     name: str | None = None
+    id: str | None = None
+    """That of a file which you have uploaded to the provider, in place of `data`."""
+    state: dict[str, Any] | None = None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.label})"
@@ -27,7 +30,7 @@ class _Media(Data, frozen=True):
     @property
     def label(self) -> str:
         """A few words that stand for it where it cannot be shown."""
-        facts = (self.name, self.media_type, self.url or f"{len(self.data)} bytes")
+        facts = (self.name, self.media_type, self.url or self.id or f"{len(self.data)} bytes")
         return ", ".join(filter(None, facts))
 
 
@@ -38,7 +41,10 @@ class Image(_Media, frozen=True, tag="image"):
 
 
 class File(_Media, frozen=True, tag="file"):
-    """`File(data, "application/pdf", name="a.pdf")` or `File(url=...)`."""
+    """`File(data, "application/pdf", name="a.pdf")`, `File(url=...)` or `File(id=...)`.
+
+    Audio is a file too: `File(data, "audio/wav")`.
+    """
 
     media_type: str = "application/pdf"
 
@@ -82,7 +88,18 @@ class Opaque(Data, frozen=True, tag="opaque"):
     state: dict[str, Any]
 
 
-Part = Text | Image | File | Reasoning | ToolCall | ToolResult | Opaque
+class HostedCall(Data, frozen=True, tag="hosted"):
+    """A call that the provider made itself. It is for people: a model gets the provider's own."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    result: str | None = None
+    """The start of what it gave, as text or JSON. `None` until it has finished."""
+    is_error: bool = False
+
+
+Part = Text | Image | File | Reasoning | ToolCall | ToolResult | Opaque | HostedCall
 Role = Literal["system", "user", "assistant", "tool"]
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec.structs import astuple
 
 from treadle.types.data import Data
-from treadle.types.messages import Part, Reasoning, ToolCall, text_of
+from treadle.types.messages import HostedCall, Image, Part, Reasoning, ToolCall, text_of
 
 
 class Usage(Data, frozen=True):
@@ -138,6 +138,14 @@ class Reply(Data, frozen=True):
     @property
     def tool_calls(self) -> list[ToolCall]:
         return [part for part in self.parts if type(part) is ToolCall]
+
+    @property
+    def hosted_calls(self) -> list[HostedCall]:
+        return [part for part in self.parts if type(part) is HostedCall]
+
+    @property
+    def images(self) -> list[Image]:
+        return [part for part in self.parts if type(part) is Image]
 
     @property
     def cost(self) -> float | None:

@@ -4,7 +4,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from treadle.types.data import Data, SessionId
 from treadle.types.events import CallFinished, Pending
-from treadle.types.messages import Part
+from treadle.types.messages import HostedCall, Image, Part
 from treadle.types.reply import Charge, FinishReason, Reply, Source, Usage, total_cost
 
 Output = TypeVar("Output")
@@ -72,6 +72,16 @@ class Result(Data, Generic[Output], frozen=True, kw_only=True, gc=True):
                 for source in found:
                     by_url.setdefault(source.url, source)
         return list(by_url.values())
+
+    @property
+    def hosted_calls(self) -> list[HostedCall]:
+        """The calls that the provider made itself."""
+        return [call for step in self.steps for call in step.reply.hosted_calls]
+
+    @property
+    def images(self) -> list[Image]:
+        """Those that the model made."""
+        return [image for step in self.steps for image in step.reply.images]
 
     @property
     def reply(self) -> Reply:

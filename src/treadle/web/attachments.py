@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, convert
 
 from treadle.errors import ConfigError
 from treadle.runtime import Session
-from treadle.types import CallFinished, Event, File, Image, InputQueued, Part
+from treadle.types import CallFinished, Event, File, Image, InputQueued, Part, Replied
 from treadle.web.snapshot import Attachment
 
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
@@ -70,6 +70,8 @@ def _media(event: Event) -> dict[str, Image | File]:
         parts = event.message.parts
     elif isinstance(event, CallFinished):
         parts = event.content
+    elif isinstance(event, Replied):
+        parts = event.reply.parts
     # The digest keeps a client from guessing the id of a file that the app hides.
     return {
         f"{event.seq}-{sha256(f'{event.id} {place}'.encode()).hexdigest()[:16]}": part

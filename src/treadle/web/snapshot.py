@@ -37,13 +37,14 @@ class AssistantMessage(_ShownMessage, frozen=True, tag="assistant"):
     text: str
     reasoning: str = ""
     sources: tuple[Source, ...] = ()
+    attachments: tuple[Attachment, ...] = ()
 
 
 class ToolMessage(_ShownMessage, frozen=True, tag="tool"):
     name: str
     arguments: dict[str, Any] | None
     """Redacted. `None` if they are unreadable, or if it is not known which to redact."""
-    kind: Literal["tool", "agent", "client", "wait"] = "tool"
+    kind: Literal["tool", "agent", "client", "wait", "hosted"] = "tool"
     """What runs the call. A sub-agent's own session is `sub-` and this message's id."""
     status: Literal["queued", "waiting", "running"] | Outcome = "queued"
     result: str = ""

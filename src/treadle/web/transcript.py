@@ -15,6 +15,8 @@ from treadle.tools.redaction import redacted
 from treadle.types import (
     CallId,
     ChildEvent,
+    HostedCall,
+    HostedProgress,
     LiveEvent,
     OutputDelta,
     Pending,
@@ -60,7 +62,7 @@ class Transcript:
         self._session = session
         self._show = show
         self._error_texts = error_texts
-        self._preview = Preview()
+        self.preview = Preview()
         self._shown: dict[tuple[type, str], ChatMessage | None] = {}
         self._calls: dict[str, ToolMessage] = {}
         """Each call's message, before `show` has changed it."""
@@ -79,7 +81,7 @@ class Transcript:
         if self.stalled:
             self.mark_stalled(False)
         if isinstance(event, LiveEvent):
-            return self._preview.add(event)
+            return self.preview.add(event)
         self._logged = None
         taken = self.state.queue.get(event.input_id) if type(event) is log.InputTaken else None
         fold((event,), self.state)
@@ -93,23 +95,26 @@ class Transcript:
     def mark_stalled(self, stalled: bool) -> None:
         self.stalled, self._logged = stalled, None
         if stalled:
-            self._preview.discard_reply()
+            self.preview.discard_reply()
 
     def snapshot(self) -> Snapshot:
         logged = self._logged = self._logged or self._from_log()
         if not self.state.turn:
             return logged
-        text, reasoning = self._preview.reply()
-        retry = 0 if text or reasoning else self._preview.retry
+        text, reasoning = self.preview.reply()
+        retry = 0 if text or reasoning else self.preview.retry
         if self._show and (text or reasoning):
             place = self._place(self.reply_id, time.time())
             reply = self._filtered(AssistantMessage(text, reasoning, **place))
             text, reasoning = (reply.text, reply.reasoning) if reply else ("", "")
         output = {
             id: call.result
-            for id, live in self._preview.output.items()
+            for id, live in self.preview.output.items()
             if live and (call := self._filtered(replace(self._calls[id], result=live)))
         }
+        if hosted := self.preview.hosted:
+            cards = (self._filtered(self._hosted(*it, time.time())) for it in hosted.items())
+            logged = replace(logged, messages=(*logged.messages, *filter(None, cards)))
         return replace(logged, text=text, reasoning=reasoning, retry=retry, output=output)
 
     def _add_logged(self, event: log.Event) -> None:
@@ -117,7 +122,11 @@ class Transcript:
             case log.Replied(reply):
                 text = reply.text or reply.refusal or ""
                 reasoning = "" if event.private else reply.reasoning
-                self._add_reply(event, text, reasoning, reply.sources)
+                for number, hosted in enumerate(reply.hosted_calls):
+                    card = self._hosted(f"hosted-{event.seq}-{number}", hosted, event.at)
+                    end: Any = "ok" if reply.finish_reason == "stop" else "interrupted"
+                    self._put(replace(card, status=end) if hosted.result is None else card)
+                self._add_reply(event, text, reasoning, reply.sources, attachments_of(event))
                 for id, call in zip(event.call_ids, reply.tool_calls, strict=True):
                     self._add_call(id, call, event)
                 self._charge(reply.charge(event.at))
@@ -133,10 +142,10 @@ class Transcript:
             case log.ApprovalAsked(call_id=id) | log.CallParked(id):
                 self._change_call(id, status="waiting")
             case log.CallStarted(id):
-                self._preview.output.setdefault(id, "")
+                self.preview.output.setdefault(id, "")
                 self._change_call(id, status="running")
             case log.CallFinished(id):
-                self._preview.output.pop(id, None)
+                self.preview.output.pop(id, None)
                 may_quote = event.outcome == "invalid" and id in self._with_secrets
                 self._change_call(
                     id,
@@ -149,7 +158,7 @@ class Transcript:
             case log.Compacted() if event.summary:
                 self._add_notice(event, "compacted", "Earlier messages were summarised.")
             case log.TurnEnded(status):
-                self._preview = Preview()
+                self.preview = Preview()
                 if event.value and not (turn := self.state.turns[-1]).replies:
                     self._add_reply(event, "Done." if event.value[1] == "null" else turn.text)
                 elif status == "cancelled":
@@ -163,7 +172,7 @@ class Transcript:
         if text.strip() or any(more):
             self._put(AssistantMessage(text, *more, **self._place(self.reply_id, event.at)))
         self._replies += 1
-        self._preview.discard_reply()
+        self.preview.discard_reply()
 
     def _add_call(self, id: CallId, call: ToolCall, event: log.Event) -> None:
         arguments, kind = self.tools.redacted(call.name, call.arguments), self.tools.kind(call.name)
@@ -176,6 +185,11 @@ class Transcript:
             self._with_secrets.add(id)
         self._calls[id] = ToolMessage(call.name, arguments, kind, **place)
         self._put(self._calls[id])
+
+    def _hosted(self, id: str, call: HostedCall, at: float) -> ToolMessage:
+        status: Any = "running" if call.result is None else "error" if call.is_error else "ok"
+        place = self._place(id, at)
+        return ToolMessage(call.name, call.arguments, "hosted", status, call.result or "", **place)
 
     def _change_call(self, id: CallId, **changes: Any) -> None:
         self._calls[id] = replace(self._calls[id], **changes)
@@ -270,6 +284,7 @@ class Preview:
     def __init__(self) -> None:
         self.text: list[str] = []
         self.reasoning: list[str] = []
+        self.hosted: dict[str, HostedCall] = {}
         self.retry = 0
         self.output: dict[str, str] = {}
         """Live output by call id. Only a running call has a key, so a stopped one adds nothing."""
@@ -279,6 +294,8 @@ class Preview:
             self.text.append(event.text)
         elif type(event) is ReasoningDelta:
             self.reasoning.append(event.text)
+        elif type(event) is HostedProgress:
+            self.hosted[f"live-{event.call.id}"] = event.call
         elif type(event) is Retrying:
             self.discard_reply()
             self.retry = event.attempt
@@ -290,7 +307,7 @@ class Preview:
             )
 
     def discard_reply(self) -> None:
-        self.text, self.reasoning, self.retry = [], [], 0
+        self.text, self.reasoning, self.hosted, self.retry = [], [], {}, 0
 
     def reply(self) -> tuple[str, str]:
         """The text and the reasoning so far."""

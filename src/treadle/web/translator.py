@@ -69,7 +69,7 @@ class Translator:
                 yield from self.close()
                 yield from dialect.reply(message)
                 self._told.add(message.id)
-            elif isinstance(message, ToolMessage):
+            elif isinstance(message, ToolMessage) and message.id not in transcript.preview.hosted:
                 yield from self._tell_call(message, snapshot)
         if turn is state.turn and (snapshot.text or snapshot.reasoning):
             yield from self._write(snapshot, transcript.reply_id, snapshot.reasoning, snapshot.text)
@@ -79,7 +79,9 @@ class Translator:
         if (finished or _is_under_way(call, snapshot)) and call.id not in self.announced:
             self.announced.add(call.id)
             yield from self.close()
-            done = finished and (call.kind in ("client", "wait") or call.arguments is None)
+            done = finished and (
+                call.kind in ("client", "wait", "hosted") or call.arguments is None
+            )
             yield from self._dialect.call(call.id, call.name, call.arguments or {}, done)
         if finished:
             self._told.add(call.id)

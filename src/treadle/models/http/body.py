@@ -52,7 +52,8 @@ class BodyWriter:
             quirks.strict_tools,
             quirks.eager_input,
         )
-        tools = ToolSet.of(request.tools).derived(_written_tools, protocol, terms)
+        toolset = ToolSet.of(request.tools)
+        tools = toolset.derived(_written_tools, protocol, terms)
         if request.forced_tool:
             name = wire_name(request.forced_tool)
             if quirks.forced_tool in allowed:
@@ -62,7 +63,8 @@ class BodyWriter:
                 request = replace(request, forced_tool=None, messages=[*request.messages, ask])
         if native.forced_tool and not request.forced_tool:  # Later requests lack the order.
             origin += ONE_OFF
-        history = History.of(request, target, protocol)
+        renames = toolset.real_properties if quirks.plain_properties else None
+        history = History.of(request, target, protocol, renames or None)
         if history.system:
             system = "\n\n".join(filter(None, (request.system, *history.system)))
             request = replace(request, system=system)

@@ -6,6 +6,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Mapping
 from datetime import UTC
+from inspect import iscoroutinefunction
 from typing import Any
 
 from treadle.concurrency.threads import Job, Pool, Worker
@@ -146,5 +147,10 @@ class AzureAuth(CloudAuth):
             with needs_extra("azure"):
                 from azure.identity import DefaultAzureCredential
             self._source = DefaultAzureCredential()
+        if iscoroutinefunction(self._source.get_token):
+            raise ConfigError(
+                "AzureAuth takes a sync credential, which it calls in a thread. Import "
+                f"{type(self._source).__name__} from azure.identity, not from azure.identity.aio."
+            )
         token = self._source.get_token(self.scope)
         return {"Authorization": f"Bearer {token.token}"}, token.expires_on - _MARGIN

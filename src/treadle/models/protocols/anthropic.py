@@ -17,13 +17,23 @@ from treadle.models.protocols.base import (
     arguments_text,
     cache_mark,
     present,
+    refused,
     with_options,
 )
 from treadle.models.providers.target import Target
 from treadle.models.providers.thinking import CLAUDE
 from treadle.models.request import Request
 from treadle.models.schemas import object_root, strict
-from treadle.types.messages import Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
+from treadle.types.messages import (
+    HostedCall,
+    Message,
+    Opaque,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 from treadle.types.reply import FinishReason, Usage
 from treadle.types.settings import ToolSpec
 
@@ -190,6 +200,13 @@ class AnthropicParser(Parser):
             content, pieces = self._server_blocks.pop(index)
             if pieces:
                 content["input"] = read_arguments("".join(pieces)) or {}
+            if content.get("type") in ("server_tool_use", "mcp_tool_use"):
+                self.reply.hosted(content.get("id"), content.get("name", ""), content.get("input"))
+            elif id := content.get("tool_use_id"):
+                result = content.get("content")
+                kind = result.get("type", "") if type(result) is dict else ""
+                failed = bool(content.get("is_error")) or kind.endswith("_error")
+                self.reply.hosted_result(id, _legible(result), failed)
 
     def _usage(self, usage: Json | None) -> None:
         counts = self._counts  # Later counts are totals, and may leave some out.
@@ -223,6 +240,13 @@ class AnthropicParser(Parser):
                 reply.metadata[name] = fields[name]
         if container := (fields.get("container") or {}).get("id"):
             reply.opaque({"container": container})
+
+
+def _legible(result: Any) -> Any:
+    """A hosted call's result, less what is encrypted."""
+    if type(result) is dict:
+        return {key: _legible(it) for key, it in result.items() if "encrypted" not in key}
+    return list(map(_legible, result)) if type(result) is list else result
 
 
 class Anthropic(WireProtocol):
@@ -329,8 +353,16 @@ def _block(part: Part) -> Json | None:
             return state if is_redacted else {"type": "thinking", "thinking": text, **(state or {})}
         case Opaque(state):
             return state if "type" in state else None
+        case HostedCall():
+            return None
+    if part.media_type.startswith("audio/"):
+        raise refused(part, "Claude takes no audio")
     source = {"type": "base64", "media_type": part.media_type, "data": part.data}
     kind = "image" if part.media_type.startswith("image/") else "document"
+    if part.id:
+        if not part.media_type.startswith(("image/", "application/pdf", "text/plain")):
+            return {"type": "container_upload", "file_id": part.id}  # Only code can read it.
+        source = {"type": "file", "file_id": part.id}
     return {"type": kind, "source": {"type": "url", "url": part.url} if part.url else source}
 
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from msgspec import Raw, json
 from msgspec.structs import replace
 
-from treadle.errors import ContextOverflow
+from treadle.errors import ContextOverflow, MediaRefused
 from treadle.models.builder import ReplyBuilder
 from treadle.models.http.framing import Framing
 from treadle.models.providers.target import Target
@@ -62,6 +62,8 @@ class WireProtocol(ABC):
     parser: Callable[[ReplyBuilder], Parser]
     thinking = ThinkingFields()
     alternating_roles = False
+    takes_own_images = False
+    """An image that the model made can go back in the model's own message."""
     strict_fields: ClassVar[Json] = {}
     """Added to a tool whose arguments the provider should hold to their schema."""
     eager_fields: ClassVar[Json] = {}
@@ -149,6 +151,10 @@ def cache_mark(settings: Settings) -> Json:
     """The user's own, if there is one: a long-lived mark is refused after a short-lived one."""
     mark = (settings.options or {}).get("cache_control") or {}
     return {"cache_control": {"type": "ephemeral", **mark}}
+
+
+def refused(media: Image | File, why: str) -> MediaRefused:
+    return MediaRefused(f"{why}, so it cannot be sent this: {media.label}.")
 
 
 def data_url(media: Image | File) -> str | Raw:

@@ -15,7 +15,7 @@ from treadle.models.protocols.base import Json, Parser, WireProtocol, present
 from treadle.models.providers.target import Target
 from treadle.models.providers.thinking import merged
 from treadle.models.request import Request
-from treadle.types import File, Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
+from treadle.types import File, Image, Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
 from treadle.types.reply import FinishReason, Usage
 from treadle.types.settings import ToolSpec
 
@@ -107,6 +107,11 @@ class ConverseParser(Parser):
         hosted, pieces = self._hosted.pop(index, ({}, []))
         if any(pieces):
             hosted["input"] = read_arguments("".join(pieces)) or {}
+        if "input" in hosted:
+            self.reply.hosted(hosted.get("toolUseId"), hosted.get("name", ""), hosted["input"])
+        elif hosted:
+            failed = hosted.get("status") == "error"
+            self.reply.hosted_result(hosted.get("toolUseId"), hosted["content"], failed)
 
     def _outcome(self, event: Json) -> None:
         reply = self.reply
@@ -229,7 +234,8 @@ def _block(part: Part, has_status: bool) -> Json | None:
             return {"reasoningContent": state if state and "redactedContent" in state else signed}
         case Opaque(state):
             return state
-    if part.url and not part.url.startswith("s3://"):
+    assert isinstance(part, Image | File)
+    if part.id or (part.url and not part.url.startswith("s3://")):
         raise MediaRefused("Bedrock fetches no URL but s3://. Give the image or file as data.")
     kind, _, subtype = part.media_type.lower().partition(";")[0].strip().partition("/")
     ending = re.split("[.-]", subtype)[-1]

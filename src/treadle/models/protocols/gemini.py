@@ -2,7 +2,7 @@
 
 import re
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urljoin
 
 from msgspec import Raw, Struct, json
 from msgspec.structs import replace
@@ -25,11 +25,21 @@ from treadle.models.providers.target import Target
 from treadle.models.providers.thinking import GEMINI, merged
 from treadle.models.request import Request
 from treadle.models.schemas import object_root
-from treadle.types.messages import Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
+from treadle.types.messages import (
+    HostedCall,
+    Message,
+    Opaque,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 from treadle.types.reply import FinishReason, Usage
 from treadle.types.settings import ToolSpec
 
 _PATH_STEP = re.compile(r"""\[(\d+)\]|\[["'](.*?)["']\]|\.([^.\[]+)""")
+_FILES = "https://generativelanguage.googleapis.com/v1beta/"
 _TOKEN = "continuationToken"
 _FINISH: dict[str, FinishReason] = {"STOP": "stop", "MAX_TOKENS": "length", "CONTINUATION": "pause"}
 _SLIPS = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL", "OTHER")
@@ -111,6 +121,9 @@ class GeminiParser(Parser):
                 for chunk in grounding.get("groundingChunks") or ():
                     web = chunk.get("web") or {}
                     reply.source(web.get("uri"), web.get("title"))
+                    if file := chunk.get("retrievedContext"):
+                        name = file.get("title") or file.get("fileSearchStore")
+                        reply.source(file.get("uri") or f"file:{name}", name)
             self._token = candidate.continuation_token or self._token
             if candidate.finish_reason:
                 self._outcome(candidate.finish_reason, candidate.finish_message)
@@ -138,8 +151,12 @@ class GeminiParser(Parser):
         state = {"thoughtSignature": signature} if signature else None
         if (call := part.get("functionCall")) is not None:
             self._function_call(call, state)
+        elif (media := part.get("inlineData", {})).get("mimeType", "").startswith("image/"):
+            if not part.get("thought"):  # A draft is not part of the answer.
+                reply.image(media.get("data"), media["mimeType"], state)
         elif part.keys() - {"text", "thought", "thoughtSignature"} and "text" not in part:
             reply.opaque(part)
+            self._hosted(part)
         elif part.get("text") or state:
             write = reply.reasoning if part.get("thought") else reply.text
             block = write("")
@@ -147,6 +164,15 @@ class GeminiParser(Parser):
                 block = reply.start(block.kind)
             block.state = state or block.state
             write(part.get("text") or "")
+
+    def _hosted(self, part: Json) -> None:
+        if code := part.get("executableCode"):
+            self.reply.hosted(code.get("id"), "executableCode", {"code": code.get("code")})
+        elif call := part.get("toolCall"):
+            self.reply.hosted(call.get("id"), call.get("toolType", ""), call.get("args"))
+        elif end := part.get("codeExecutionResult") or part.get("toolResponse"):
+            failed = end.get("outcome", "OUTCOME_OK") != "OUTCOME_OK"
+            self.reply.hosted_result(end.get("id"), end.get("output", end.get("response")), failed)
 
     def _function_call(self, call: Json, state: Json | None) -> None:
         """A call comes whole, unless Vertex AI was asked to stream its arguments."""
@@ -211,6 +237,7 @@ def _put(arguments: Json, partial: Json) -> None:
 
 class Gemini(WireProtocol):
     parser = GeminiParser
+    takes_own_images = True
     alternating_roles = True
     thinking = GEMINI
 
@@ -307,9 +334,11 @@ def _part(part: Part) -> Json:
             return {} if _TOKEN in state else state
         case ToolResult():
             return _response(part)
-    if part.url:
-        return {"fileData": {"mimeType": part.media_type, "fileUri": part.url}}
-    return {"inlineData": {"mimeType": part.media_type, "data": part.data}}
+        case HostedCall():
+            return {}
+    if uri := part.url or (part.id and urljoin(_FILES, part.id)):
+        return {"fileData": {"mimeType": part.media_type, "fileUri": uri}}
+    return {"inlineData": {"mimeType": part.media_type, "data": part.data}, **(part.state or {})}
 
 
 PROTOCOL = Gemini()

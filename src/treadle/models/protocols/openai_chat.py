@@ -17,6 +17,7 @@ from treadle.models.protocols.base import (
     joined_text,
     media_shown_after,
     openai_format,
+    refused,
 )
 from treadle.models.protocols.openai_chat_parser import ChatParser
 from treadle.models.protocols.think_tags import CLOSE, OPEN
@@ -25,6 +26,8 @@ from treadle.models.providers.thinking import CHAT, merged
 from treadle.models.request import Request
 from treadle.types.messages import File, Image, Message, Part, Reasoning, Text, ToolCall
 from treadle.types.settings import ToolSpec
+
+_AUDIO = {"mpeg": "mp3", "wave": "wav", "vnd.wave": "wav", "mp4": "m4a"}
 
 
 class OpenAIChat(WireProtocol):
@@ -114,7 +117,15 @@ def _user_content(parts: list[Part], target: Target) -> str | list[Json]:
         if type(part) is Text:
             content.append({"type": "text", "text": part.text})
         elif type(part) is Image:
+            if part.id:
+                raise refused(part, "Chat takes no image by its id")
             content.append({"type": "image_url", "image_url": {"url": data_url(part)}})
+        elif type(part) is File and part.id:
+            content.append({"type": "file", "file": {"file_id": part.id}})
+        elif type(part) is File and part.media_type.startswith("audio/"):
+            kind = part.media_type.partition(";")[0].removeprefix("audio/").removeprefix("x-")
+            audio = {"data": part.url or part.data, "format": _AUDIO.get(kind, kind)}
+            content.append({"type": "input_audio", "input_audio": audio})
         elif type(part) is File and target.quirks.document_urls:
             content.append({"type": "document_url", "document_url": data_url(part)})
         elif type(part) is File:

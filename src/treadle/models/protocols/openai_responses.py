@@ -1,10 +1,11 @@
 """OpenAI Responses. Nothing is stored on the server: each request carries the whole history."""
 
+import re
 from typing import Any, ClassVar
 
 from msgspec import Raw, Struct, json
 
-from treadle.models.arguments import to_json
+from treadle.models.arguments import read_arguments, to_json
 from treadle.models.builder import Block, Kind, ReplyBuilder
 from treadle.models.failures import failure
 from treadle.models.protocols.base import (
@@ -18,13 +19,16 @@ from treadle.models.protocols.base import (
     joined_text,
     openai_format,
     present,
+    refused,
 )
 from treadle.models.protocols.think_tags import OPEN, ThinkTags
 from treadle.models.providers.target import Target
 from treadle.models.providers.thinking import RESPONSES
 from treadle.models.request import Request
+from treadle.types.live import HostedProgress
 from treadle.types.messages import (
     File,
+    HostedCall,
     Image,
     Message,
     Opaque,
@@ -43,6 +47,9 @@ _REASONING_DELTAS = (
     "response.reasoning_text.delta",
     "response.reasoning.delta",
 )
+# The fields of a hosted call's item that are its arguments, and those that may hold its result.
+_GIVEN = ("code", "queries", "revised_prompt")
+_GOT = ("error", "output", "outputs", "results")
 _ENDS = ("response.completed", "response.incomplete", "response.failed", "response.done")
 
 
@@ -101,6 +108,8 @@ class ResponsesParser(Parser):
         elif kind == "response.output_item.added" and event.item:
             if event.item.get("type") in _KINDS:
                 self._added(event.output_index, event.item)
+            elif self.reply.emit and (name := _hosted_name(event.item)):
+                self.reply.tell(HostedProgress(HostedCall(str(event.item.get("id")), name, {})))
         elif kind == "response.output_item.done" and event.item:
             if event != self._latest_done:  # Sent twice, a call would run twice.
                 self._item(event.output_index, event.item)
@@ -205,7 +214,7 @@ class ResponsesParser(Parser):
         reply = self.reply
         self._done.update(_keys(index, item))
         if item.get("type") not in _KINDS:
-            reply.opaque(item)
+            self._hosted(item)
             action = item.get("action") or {}
             if item.get("type") == "web_search_call":
                 self._searches += action.get("type", "search") == "search"
@@ -235,6 +244,26 @@ class ResponsesParser(Parser):
                 self._cite(annotation)
         reply.end(block)
 
+    def _hosted(self, item: Json) -> None:
+        """Images leave the item for parts of their own, so that the log holds each once."""
+        reply, images = self.reply, []
+        if item.get("type") == "image_generation_call" and (data := item.pop("result", None)):
+            images.append((data, f"image/{item.get('output_format') or 'png'}"))
+        for output in [*(item.get("outputs") or ())]:
+            if inline := re.match(r"data:(image/[\w.+-]+);base64,", output.get("url") or ""):
+                images.append((output["url"][inline.end() :], inline[1]))
+                item["outputs"].remove(output)
+        reply.opaque(item)
+        if name := _hosted_name(item):
+            given = item.get("arguments") or item.get("action")
+            given = read_arguments(given) if type(given) is str else given
+            given = given or {key: item[key] for key in _GIVEN if item.get(key)}
+            reply.hosted(item.get("id"), name, given)
+            failed = bool(item.get("error")) or item.get("status") == "failed"
+            reply.hosted_result(None, next(filter(None, map(item.get, _GOT)), ""), failed)
+        for image in images:
+            reply.image(*image)
+
     def _part_thoughts(self, block: Block, text: str) -> None:
         """A message with inline reasoning goes into blocks of its own, which hold no ids."""
         reply = self.reply
@@ -250,6 +279,13 @@ class ResponsesParser(Parser):
     def _cite(self, annotation: Json) -> None:
         if annotation.get("type") == "url_citation":
             self.reply.source(annotation.get("url"), annotation.get("title"))
+        elif id := annotation.get("file_id"):
+            self.reply.source(f"file:{id}", annotation.get("filename"))
+
+
+def _hosted_name(item: Json) -> str:
+    kind = str(item.get("type"))
+    return str(item.get("name") or kind.removesuffix("_call")) if kind.endswith("_call") else ""
 
 
 def _keys(index: int | None, item: Json) -> list[Any]:
@@ -325,7 +361,12 @@ def _input(parts: tuple[Part, ...]) -> str | list[Json]:
         if type(part) is Text:
             content.append({"type": "input_text", "text": part.text})
         elif type(part) is Image:
-            content.append({"type": "input_image", "image_url": data_url(part), "detail": "auto"})
+            source = {"file_id": part.id} if part.id else {"image_url": data_url(part)}
+            content.append({"type": "input_image", **source, "detail": "auto"})
+        elif type(part) is File and part.media_type.startswith("audio/"):
+            raise refused(part, "Responses takes no audio, which Chat does")
+        elif type(part) is File and part.id:
+            content.append({"type": "input_file", "file_id": part.id})
         elif type(part) is File:
             inline = {"filename": part.name or "file.pdf", "file_data": data_url(part)}
             content.append(
@@ -342,7 +383,12 @@ def _assistant(parts: tuple[Part, ...]) -> list[Json]:
     items: list[Json] = []
     reasoned = False
     for part in parts:
-        if type(part) is Reasoning and part.state:
+        state = getattr(part, "state", None) or {}
+        # A generated image's item would be looked for on the server.
+        if state.get("type") == "image_generation_call":
+            _drop_last_reasoning(items)
+            reasoned = False
+        elif type(part) is Reasoning and part.state:
             # With only an id and a summary, it would be looked for on the server.
             if part.state.get("encrypted_content") or part.state.get("content"):
                 items.append({"summary": [], **part.state})
@@ -350,7 +396,6 @@ def _assistant(parts: tuple[Part, ...]) -> list[Json]:
         elif type(part) is Opaque:
             items.append(part.state)
         elif isinstance(part, Text | ToolCall):
-            state = part.state or {}
             id = state.get("id") if reasoned else None
             if isinstance(part, ToolCall):
                 call = {"type": "function_call", "call_id": part.id, "name": part.name}
@@ -360,9 +405,13 @@ def _assistant(parts: tuple[Part, ...]) -> list[Json]:
                 whole = {"content": text, "id": id, "status": "completed"}
                 message = {"type": "message", "role": "assistant", "content": part.text}
                 items.append(present(**message | (whole if id else {}), phase=state.get("phase")))
+    _drop_last_reasoning(items)
+    return items
+
+
+def _drop_last_reasoning(items: list[Json]) -> None:
     while items and items[-1].get("type") == "reasoning":
         items.pop()
-    return items
 
 
 PROTOCOL = OpenAIResponses()

@@ -45,6 +45,8 @@ class Quirks(Data, frozen=True, kw_only=True):
     """A long argument streams only if its tool asks for that."""
     reports_cost: bool = False
     """A reply's usage says what was charged for it."""
+    bound_state: bool = False
+    """Any signature holds only while all that came before it is unchanged."""
     search_steps: bool = True
     """Gemini searches beside functions only if its steps are in the history."""
     default_max_tokens: int = 8192

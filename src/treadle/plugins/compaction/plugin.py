@@ -239,8 +239,8 @@ class Gauge:
             entry = state.transcript[-back]
             if type(entry) is Replied:
                 usage = entry.reply.usage
-                # With a search on the provider's side, usage is the sum of several requests.
-                if not usage.input_tokens or usage.web_search_requests:
+                # With a tool on the provider's side, usage is the sum of several requests.
+                if not usage.input_tokens or usage.web_search_requests or entry.reply.hosted_calls:
                     return 0
                 return usage.input_tokens + usage.output_tokens + since
             since += self.message(state.history[-back])

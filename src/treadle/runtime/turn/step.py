@@ -2,6 +2,8 @@
 
 import re
 import time
+from bisect import bisect_left
+from collections.abc import Awaitable, Callable, Container
 from inspect import isawaitable
 from itertools import count
 
@@ -15,7 +17,7 @@ from treadle.models.request import media_in
 from treadle.runtime.turn.guardrails import check_inputs, checked_output
 from treadle.runtime.turn.turn import Turn, sender
 from treadle.sessions.fold import SETTLED
-from treadle.types import CallId, File, Image, Message, Part, Reply, Text, ToolResult
+from treadle.types import CallId, File, HostedCall, Image, Message, Part, Reply, Text, ToolResult
 from treadle.types import events as log
 from treadle.types.data import new_id
 from treadle.types.messages import text_of
@@ -71,7 +73,7 @@ async def _checked(turn: Turn, request: Request, reply: Reply) -> Reply | None:
         reply = await sender(turn, turn.model, None)(replace(request, messages=more, memo=None))
         text += reply.text
     if reply.tool_calls or reply.finish_reason == "pause" or not text.strip():
-        parts = tuple(part for part in reply.parts if type(part) is not Text)
+        parts = tuple(part for part in reply.parts if type(part) not in (Text, HostedCall))
         return replace(reply, parts=parts, refusal=None)
     try:
         if reply.finish_reason == "length":
@@ -85,7 +87,7 @@ async def _checked(turn: Turn, request: Request, reply: Reply) -> Reply | None:
             raise
         await turn.record(_sent_back(turn, error))
         return None
-    return replace(reply, parts=(Text(text),), refusal=None, finish_reason="stop")
+    return replace(reply, parts=(Text(text), *reply.images), refusal=None, finish_reason="stop")
 
 
 def _sent_back(turn: Turn, error: ToolError) -> log.Reminded:
@@ -108,7 +110,7 @@ async def objection(turn: Turn) -> log.Reminded | None:
     if reply.finish_reason == "refusal" and (turn.runtime.output or not progress.text.strip()):
         said = progress.text.strip() or reply.raw_finish_reason
         raise ModelError(f"The model refused to answer ({said}). Rephrase the request.")
-    if not progress.text.strip():
+    if not (progress.text.strip() or reply.images):
         if progress.reminders.get("empty", 0) >= 2:
             raise ModelError("The model keeps giving empty replies. Try again, or another model.")
         return log.Reminded("Your reply was empty. Give your answer, or call a tool.", "empty")
@@ -177,6 +179,8 @@ async def _ask(turn: Turn) -> tuple[Request, Reply]:
             return request, await send(request)
         except (ContextOverflow, MediaRefused) as error:
             repairs += 1
+            if repairs == 1 and (answered := await _without_old_media(turn, error, send)):
+                return answered
             if repairs > _MAX_REPAIRS or not await _mend(turn, error):
                 raise
 
@@ -190,6 +194,27 @@ async def _mend(turn: Turn, error: ContextOverflow | MediaRefused) -> bool:
     return False
 
 
+async def _without_old_media(
+    turn: Turn, error: ModelError, send: Callable[[Request], Awaitable[Reply]]
+) -> tuple[Request, Reply] | None:
+    """Try with the newest attachments alone. The others leave history only if that helps."""
+    history, request = turn.state.history, turn.request()
+    places = [at for at, message in enumerate(history) for _ in media_in(message)]
+    if type(error) is not MediaRefused or re.search(TOO_MANY_IMAGES, error.message) or not places:
+        return None
+    newest = min(places[-1], _last_reply(history))
+    if not (changed := _with_notes(history, range(bisect_left(places, newest)))):
+        return None
+    messages = [*turn.setup.preamble, *(changed.get(at, it) for at, it in enumerate(history))]
+    request = replace(request, messages=messages, stale_before=len(messages), memo=None)
+    try:
+        reply = await send(request)
+    except (ContextOverflow, MediaRefused):
+        return None
+    await turn.record(log.Compacted(replace=changed, reason="media"))
+    return request, reply
+
+
 async def _drop_media(turn: Turn, error: MediaRefused) -> bool:
     """Put notes in place of the images and files that the refusal most likely blames.
 
@@ -198,11 +223,20 @@ async def _drop_media(turn: Turn, error: MediaRefused) -> bool:
     history = turn.state.history
     media = [(at, part) for at, message in enumerate(history) for part in media_in(message)]
     images = [number for number, (_, part) in enumerate(media) if type(part) is Image]
-    answered = max((at for at, it in enumerate(history) if it.role == "assistant"), default=0)
+    answered = _last_reply(history)
     unseen = [number for number, (at, _) in enumerate(media) if at >= answered]
     older = images[: len(images) // 2] if re.search(TOO_MANY_IMAGES, error.message) else []
-    if not (dropped := set(older or unseen or range(len(media)))):
-        return False
+    if changed := _with_notes(history, set(older or unseen or range(len(media)))):
+        await turn.record(log.Compacted(replace=changed, reason="media"))
+    return bool(changed)
+
+
+def _last_reply(history: list[Message]) -> int:
+    return max((at for at, it in enumerate(history) if it.role == "assistant"), default=0)
+
+
+def _with_notes(history: list[Message], dropped: Container[int]) -> dict[int, Message]:
+    """The messages that change if the attachments with these numbers become notes."""
     numbers = count()
 
     def kept(part: Part) -> Part:
@@ -212,10 +246,8 @@ async def _drop_media(turn: Turn, error: MediaRefused) -> bool:
             return Text(f"[The provider refused this attachment: {part.label}]")
         return part
 
-    changed = {
+    return {
         at: replace(message, content=parts)
         for at, message in enumerate(history)
         if (parts := tuple(map(kept, message.parts))) != message.parts
     }
-    await turn.record(log.Compacted(replace=changed, reason="media"))
-    return True

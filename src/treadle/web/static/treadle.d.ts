@@ -37,6 +37,7 @@ export interface AssistantMessage extends Placed {
   readonly html: string;
   readonly reasoning: string;
   readonly sources: readonly Source[];
+  readonly attachments: readonly Attachment[];
 }
 
 export interface ToolMessage extends Placed {
@@ -45,7 +46,7 @@ export interface ToolMessage extends Placed {
   /** Redacted. `null` if they are unreadable, or if it is not known which to redact. */
   readonly arguments: Json | null;
   /** What runs it. A sub-agent's own session is `sub-` and this message's id. */
-  readonly kind: "tool" | "agent" | "client" | "wait";
+  readonly kind: "tool" | "agent" | "client" | "hosted" | "wait";
   /** The call whose tool made this one. */
   readonly parent: string | null;
   readonly status:

@@ -61,6 +61,7 @@ export function callCard(first, session, viewOf) {
       icon(mark),
       el("span.name", {}, call.name),
       call.kind === "agent" && el("span.tag", {}, icon("agent"), "sub-agent"),
+      call.kind === "hosted" && el("span.tag", {}, "hosted"),
       el("span.gist", {}, values.join(", ").slice(0, 200)),
       el("span.meta", {}, joined(label, call.duration && duration(call.duration))),
       icon("chevron"),

@@ -44,13 +44,14 @@ function userMessage(message, session) {
   );
 }
 
-function reply(message) {
+function reply(message, session) {
   const fork = iconButton("fork", "Fork from here", () => chat.fork(message.turn + 1));
   return el(
     "article.assistant",
     { ariaLabel: "Assistant" },
     message.reasoning && reasoningView(message.reasoning),
     el("div.markdown", { dir: "auto" }, blocks(message.html)),
+    attachments(message.attachments, session),
     sources(message.sources),
     message.text.trim() && actions(message, fork),
   );
