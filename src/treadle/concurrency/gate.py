@@ -38,6 +38,12 @@ class Gate:
         self._lock = RLock()
         self._line: list[tuple[int, Future[None]]] = []
 
+    async def __aenter__(self) -> None:
+        await self.enter(next_ticket())
+
+    async def __aexit__(self, *_: object) -> None:
+        self.leave()
+
     async def enter(self, ticket: int) -> None:
         with self._lock:
             if self.inside + 1 <= self.limit and not self._line:

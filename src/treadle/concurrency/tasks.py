@@ -69,20 +69,6 @@ class Bell:
         self._rung = False
 
 
-class AnyLoopLock:
-    """A lock for tasks on several event loops. Waiters poll, so it suits what is rarely done."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-
-    async def __aenter__(self) -> None:
-        while not self._lock.acquire(blocking=False):
-            await asyncio.sleep(0.01)
-
-    async def __aexit__(self, *_: object) -> None:
-        self._lock.release()
-
-
 class LoopTask(asyncio.Task[BaseException | None]):
     """The task of a turn's loop, so that what a tool does to its own task is no cancel.
 

@@ -6,7 +6,6 @@ jobs, does not survive a fork, and holds up the process's exit.
 
 import asyncio
 import atexit
-import logging
 import math
 import os
 import time
@@ -18,12 +17,13 @@ from threading import Lock, Thread, current_thread
 from typing import Any, Literal, Protocol, TypeVar
 from weakref import WeakSet
 
+from treadle.errors import logger
+
 IDLE_SECONDS = 10.0
 MAX_SPARE = 32
 """Threads take jobs in turn, so after a burst even light work would keep them all from idling."""
 
 T = TypeVar("T")
-logger = logging.getLogger("treadle")
 
 
 class Job:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from treadle.concurrency.callbacks import resolved, without
-from treadle.concurrency.tasks import AnyLoopLock
+from treadle.concurrency.gate import Gate
 from treadle.errors import ConfigError, unknown_name
 from treadle.models import Model
 from treadle.models.model import as_model
@@ -75,7 +75,7 @@ class Runtime:
         self._models: dict[object, Model] = {}
         self._demanding: tuple[int, list[Tool]] = (-1, [])
         self._checked: set[object] = set()
-        self._starting = AnyLoopLock()
+        self._starting = Gate(1)
 
     def model(self, chosen: Any = None) -> Model:
         """The agent's model, or the one that a run has chosen."""
