@@ -12,7 +12,8 @@ from pathlib import Path
 from filelock import lock_descriptor
 
 from treadle.errors import ToolError
-from treadle.plugins.workspace import Gate, Mirror, Workspace, remove_tree
+from treadle.plugins.kit import remove_tree
+from treadle.plugins.workspace import Gate, Mirror, Workspace
 
 _PREFIX = "treadle-copy-"
 

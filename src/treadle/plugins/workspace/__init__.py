@@ -1,13 +1,6 @@
 """What `Shell` and `Files` share: the folder, whose it is, and the gate that guards it."""
 
-from treadle.plugins.kit import remove_tree
-from treadle.plugins.workspace.entries import (
-    HEAD_BYTES,
-    Entry,
-    Folder,
-    holds_key,
-    reach,
-)
+from treadle.plugins.workspace.entries import HEAD_BYTES, Entry, Folder, holds_key, reach
 from treadle.plugins.workspace.executor import Command, Executor
 from treadle.plugins.workspace.gate import Gate
 from treadle.plugins.workspace.mirror import Mirror, size_of
@@ -27,6 +20,5 @@ __all__ = [
     "as_workspace",
     "holds_key",
     "reach",
-    "remove_tree",
     "size_of",
 ]

@@ -10,9 +10,9 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
-from hashlib import sha1
+from hashlib import file_digest, sha1
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 # All else in a git folder may hold a remote's token: the settings, the reflogs, FETCH_HEAD.
 _HISTORY = re.compile(
@@ -109,12 +109,9 @@ def _paths_in(script: str) -> Iterator[str]:
         yield from filter(_PATH.fullmatch, ("/".join(parts[at:]) for at in range(len(parts))))
 
 
-def blob_id(file: BinaryIO, size: int) -> bytes:
+def blob_id(file: Any, size: int) -> bytes:
     """How a repository's index names that content."""
-    digest = sha1(b"blob %d\0" % size, usedforsecurity=False)
-    while block := file.read(1 << 20):
-        digest.update(block)
-    return digest.digest()
+    return file_digest(file, lambda: sha1(b"blob %d\0" % size, usedforsecurity=False)).digest()
 
 
 def _git(folder: Path, *words: str) -> str:

@@ -112,7 +112,7 @@ class Workspace:
 
     async def enter(self, context: Context) -> str:
         """The name of the caller's own workspace, which is ready and logged; or "" if shared."""
-        turn = _outermost(Turn.of(context))
+        turn = Turn.of(context).lineage[-1]  # A sub-agent shares its parent's workspace.
         if not self.per:
             return ""
         name = self._name(turn.state)
@@ -149,7 +149,7 @@ class Workspace:
 
     async def _tidy_around(self, turn: Turn, run: Callable[[], Awaitable[None]]) -> None:
         """Remove the workspace of a run with no session, once that has ended."""
-        top = _outermost(turn)
+        top = turn.lineage[-1]
         if top.caller.can_wait or (self.per == "principal" and _owner(top.state)):
             return await run()
         name = self._name(top.state)
@@ -175,13 +175,6 @@ def as_workspace(
     if private != PRIVATE or any(more.values()):
         raise ConfigError(f"{plugin}: give `private` and `executor` to the Workspace.")
     return given
-
-
-def _outermost(turn: Turn) -> Turn:
-    """A sub-agent works in the workspace of the session that it works for."""
-    while turn.caller.parent:
-        turn = turn.caller.parent
-    return turn
 
 
 def _owner(state: SessionState) -> str | None:
