@@ -1,22 +1,37 @@
 """Tools that a provider runs itself, audio, and files by id."""
 
+import asyncio
 import base64
 import io
 import json
+from shutil import copytree
 
 import pytest
+from anthropic.types.beta import BetaToolUnionParam
+from google.genai import types as google
+from openai.types.responses import ResponseInputItemParam, ToolParam
+from pydantic import TypeAdapter
 from rich.console import Console
 
-from tests.support.server import Fail, Server, Verbatim
+from tests.support.server import Call, Fail, Server, Verbatim
+from tests.support.waiting import until
 from treadle import (
     Agent,
+    CodeExecution,
+    ConfigError,
     File,
+    FileSearch,
     HostedCall,
+    HostedMCP,
     HostedProgress,
     Image,
+    ImageGeneration,
     Message,
     Model,
     Request,
+    ToolSearch,
+    ToolSpec,
+    WebFetch,
 )
 from treadle.cli.display import Display
 from treadle.web.attachments import find_attachment
@@ -25,6 +40,10 @@ from treadle.web.transcript import Transcript
 
 PNG = b"\x89PNG\r\n\x1a\n a chart"
 PNG64 = base64.b64encode(PNG).decode()
+URL = "https://bank.example/mcp"
+BANK = HostedMCP("bank", URL)
+WIKI = HostedMCP("wiki", URL, tools=("read",), read_only=True)
+SPECS = tuple(ToolSpec(name, "Do it.", {"type": "object"}) for name in ("rare", "usual"))
 CLAUDE, GPT, GEMINI = "claude-sonnet-5-6", "gpt-6.2-sol", "gemini-4-neon"
 
 
@@ -42,6 +61,54 @@ def prepared(name, *content, tools=(), **options):
 
 
 # What is sent.
+
+
+def test_claudes_tools_are_as_its_sdk_declares():
+    hosted = [CodeExecution(), WebFetch(options={"max_uses": 2}), ToolSearch(("usual",)), WIKI]
+    sent = prepared(CLAUDE, tools=SPECS, hosted_tools=hosted, headers={"Anthropic-Beta": "mine"})
+    tools = sent.body["tools"]
+    assert [TypeAdapter(BetaToolUnionParam).validate_python(it) for it in tools] == tools
+    assert [it.get("defer_loading") for it in tools] == [True] + [None] * 5
+    assert (tools[3]["max_uses"], tools[5]["configs"]) == (2, {"read": {"enabled": True}})
+    assert sent.body["mcp_servers"] == [{"type": "url", "name": "wiki", "url": URL}]
+    assert sent.headers["Anthropic-Beta"] == "mine,mcp-client-2025-11-20"
+
+
+def test_openais_tools_are_as_its_sdk_declares():
+    hosted = [CodeExecution(), FileSearch("vs_1"), ImageGeneration(), ToolSearch(), BANK, WIKI]
+    body = prepared(GPT, tools=SPECS, hosted_tools=hosted).body
+    adapter = TypeAdapter(ToolParam)
+    assert [adapter.validate_python(it).keys() for it in body["tools"]] == [
+        it.keys() for it in body["tools"]
+    ]
+    assert [it.get("require_approval") for it in body["tools"]] == [None] * 6 + ["always", "never"]
+    assert body["tools"][3]["vector_store_ids"] == ["vs_1"]
+    assert body["include"][1:] == ["code_interpreter_call.outputs", "file_search_call.results"]
+    assert "tools" not in prepared(GPT, hosted_tools=[ToolSearch()]).body
+
+
+def test_geminis_tools_are_as_its_sdk_declares():
+    hosted = [CodeExecution(), WebFetch(), FileSearch(("fileSearchStores/a",)), ImageGeneration()]
+    body = prepared(GEMINI, tools=SPECS, hosted_tools=hosted, seed=3).body
+    assert len([google.Tool.model_validate(it) for it in body["tools"]]) == 4
+    assert body["generationConfig"] == {"seed": 3, "responseModalities": ["TEXT", "IMAGE"]}
+    assert body["toolConfig"] == {"includeServerSideToolInvocations": True}
+
+
+@pytest.mark.parametrize(
+    ("name", "tool", "words"),
+    [
+        (CLAUDE, ImageGeneration(), "openai-responses or gemini"),
+        ("deepseek-flash", CodeExecution(), "has no CodeExecution"),
+        (CLAUDE, BANK, "unasked"),
+        (GPT, {"type": "file_search"}, "stores"),
+        (GPT, {"type": "mcp", "name": "a", "url": URL, "aproval": False}, "aproval"),
+        (GPT, CodeExecution, "hosted_tools"),
+    ],
+)
+def test_a_tool_that_cannot_work_is_an_error(name, tool, words):
+    with pytest.raises(ConfigError, match=words):
+        prepared(name, hosted_tools=[tool])
 
 
 @pytest.mark.parametrize(
@@ -141,3 +208,128 @@ async def test_gemini_gets_its_image_back_signed_and_others_get_it_from_the_user
         await agent.run("And you?", session="s", model=server.model("anthropic"))
     assert server.requests[1].body["contents"][1] == {"role": "model", "parts": [part]}
     assert server.requests[2].body["messages"][2]["content"][1]["type"] == "image"
+
+
+async def test_claudes_container_is_used_again_until_it_has_expired():
+    ran = {"content": [{"type": "text", "text": "Saved."}], "container": {"id": "box"}}
+    script = whole(ran | {"stop_reason": "end_turn"}), "Read.", Fail(404, "Container box not found")
+    async with Server(*script, default="Anew.") as server:
+        agent = Agent(server.model("anthropic", hosted_tools=[CodeExecution()]), store="memory")
+        for _ in range(4):
+            await agent.run("Go on.", session="s")
+    assert [it.body.get("container") for it in server.requests] == [None, "box", "box", None, None]
+
+
+# Hosted MCP.
+
+PAY = {"server_label": "bank", "name": "pay", "arguments": '{"iban":"DE1","cents":5}'}
+ASKS = output(THOUGHT, {"type": "mcp_approval_request", "id": "mcpr_1", **PAY})
+PAID = output({"type": "mcp_call", "id": "mcp_1", "output": "Paid.", **PAY})
+
+
+def approvals(server):
+    items = [item for seen in server.requests for item in seen.body.get("input", ())]
+    return [item for item in items if item.get("type") == "mcp_approval_response"]
+
+
+def banker(server, tool=BANK, fallbacks=(), **options):
+    model = server.model(
+        "openai-responses",
+        hosted_tools=[tool],
+        mcp_tokens={URL: "s3cret-token"},
+        fallbacks=fallbacks,
+    )
+    return Agent(model, **{"store": "memory"} | options)
+
+
+async def test_an_approval_is_ours_and_is_sent_once_whatever_the_next_step_meets():
+    trail = []
+    async with Server(ASKS, PAID, *[Fail()] * 4, "It is paid.") as server:
+        plugins = [lambda host: host.on_audit(trail.append)]
+        agent = banker(server, fallbacks=[server.model("anthropic")], plugins=plugins)
+        [request] = (await agent.run("Pay.", session="s")).pending
+        assert (request.tool, request.arguments["cents"]) == ("bank.pay", 5)
+        assert not approvals(server)
+        result = await agent.session("s").approve(request.id, by="ada")
+        logged = repr(await agent.session("s").events())
+    assert (result.text, server.requests[-1].results) == ("It is paid.", ["Paid."])
+    assert [it["approval_request_id"] for it in approvals(server)] == ["mcpr_1"]
+    assert [record.outcome for record in trail] == ["waiting", "started", "ok"]
+    sent = server.requests[1].body
+    assert [TypeAdapter(ResponseInputItemParam).validate_python(it) for it in sent["input"]]
+    assert sent["tools"][0]["authorization"] == "s3cret-token"
+    assert "s3cret" not in logged + repr(
+        agent.model.prepare(Request(messages=[Message("user", "a")]))
+    )
+
+
+async def test_a_rejected_call_is_never_approved():
+    async with Server(ASKS, "Not paid.") as server:
+        agent = banker(server)
+        [request] = (await agent.run("Pay.", session="s")).pending
+        await agent.session("s").reject(request.id, reason="Too much.")
+    assert "Too much." in server.requests[1].results[0]
+    assert not approvals(server)
+
+
+async def test_a_policy_judges_a_hosted_call_that_needs_no_person():
+    async with Server(ASKS, "Not paid.") as server:
+        unasked = HostedMCP("bank", URL, approval=False)
+        result = await banker(server, unasked, policies=[lambda *_: "No payments."]).run("Pay.")
+    assert (result.calls[0].outcome, approvals(server)) == ("denied", [])
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        Fail(),
+        Fail(400, "include is not supported"),
+        Verbatim("data: {}\n\n", then="drop"),
+        output(),
+        output({"type": "mcp_call", "error": {"type": "http_error", "code": 504}, **PAY}),
+    ],
+)
+async def test_a_lost_answer_leaves_the_outcome_open_and_a_repeat_waits(fault):
+    async def again(turn, request, send):
+        try:
+            return await send(request)
+        except Exception:
+            return await send(request)
+
+    async with Server(ASKS, fault, ASKS) as server:
+        agent = banker(
+            server,
+            HostedMCP("bank", URL, approval=False),
+            [server.model("openai-responses")],
+            plugins=[lambda host: host.around_request(again)],
+        )
+        result = await agent.run("Pay.", session="s")
+    assert (result.calls[0].outcome, result.status) == ("unknown", "waiting")
+    assert len(approvals(server)) == len(await agent.unsettled()) == 1
+
+
+async def test_a_resume_after_a_crash_does_not_approve_again(tmp_path):
+    async with Server(ASKS, Verbatim(": wait\n\n", then="hang"), "I cannot tell.") as server:
+        agent = banker(server, store=f"{tmp_path}/first/", approver=lambda _: True)
+        running = asyncio.create_task(agent.run("Pay.", session="s"))
+        await until(lambda: approvals(server))
+        copytree(tmp_path / "first", tmp_path / "second")  # What a kill would leave.
+        running.cancel()
+        await asyncio.wait([running])
+        async with agent, banker(server, store=f"{tmp_path}/second/") as restarted:
+            result = await restarted.session("s").resume()
+    assert (result.calls[0].outcome, len(approvals(server))) == ("unknown", 1)
+
+
+async def test_an_approver_may_change_the_arguments():
+    async with Server(ASKS, PAID, "Paid less.") as server:
+        agent = banker(server)
+        [request] = (await agent.run("Pay.", session="s")).pending
+        await agent.session("s").approve(request.id, arguments={"cents": 2})
+    assert server.requests[1].body["input"][1]["arguments"] == '{"iban":"DE1","cents":2}'
+
+
+async def test_a_model_cannot_call_the_server_by_writing_the_name():
+    async with Server(Call("bank.pay", {"cents": 5}), "No.") as server:
+        result = await banker(server, HostedMCP("bank", URL, approval=False)).run("Pay.")
+    assert (result.calls[0].outcome, approvals(server)) == ("invalid", [])

@@ -23,9 +23,11 @@ from treadle.errors import ContextOverflow, ModelError
 from treadle.models import Model, Request
 from treadle.models.http.sign_in import AwsAuth
 from treadle.types import (
+    CodeExecution,
     HostedProgress,
     Message,
     ReasoningDelta,
+    Settings,
     Text,
     TextDelta,
     ToolResult,
@@ -35,7 +37,7 @@ FOLDERS = [Path(it) for it in os.environ.get("TREADLE_RECORDINGS", "").split(os.
 QUESTION = Message("user", "A question.")
 OPAQUE = {"signature", "thoughtSignature", "thought_signature", "encrypted_content", "data"}
 OPAQUE |= {"encrypted_index", "reasoning_content", "reasoning", "phase", "container"}
-OPAQUE |= {"redactedContent", "toolUseId", "container_id"}
+OPAQUE |= {"redactedContent", "toolUseId", "namespace", "container_id"}
 
 
 def pytest_generate_tests(metafunc):
@@ -118,7 +120,9 @@ def assert_echoed(case, model, reply):
     history = [QUESTION, Message("assistant", reply.parts, reply.origin)]
     if reply.finish_reason != "pause":
         history.append(Message("tool", tuple(results)) if results else QUESTION)
-    ours = opaque_values(model.prepare(Request(messages=history)).body)
+    runs_code = "container" in case["next_request"]
+    settings = Settings(hosted_tools=(CodeExecution(),) if runs_code else None)
+    ours = opaque_values(model.prepare(Request(messages=history, settings=settings)).body)
     earlier = opaque_values(case.get("request", {}))
     recorded = body_of(case).decode(errors="replace")
     accepted = {
@@ -126,8 +130,6 @@ def assert_echoed(case, model, reply):
         for value in opaque_values(case["next_request"]) - earlier
         if value == reply.reasoning or json.dumps(value)[1:-1] in recorded
     }
-    if reply.finish_reason == "stop":  # A container may expire, so a new question gets a new one.
-        accepted.discard(case["next_request"].get("container"))
     assert accepted <= ours
 
 

@@ -19,6 +19,8 @@ from treadle.models.strategies import Strategy
 from treadle.types.reply import Reply
 
 MAX_CHANGES = 6
+# "Container is expired", "Items are not persisted when `store` is set to false"
+_GONE = r"(?i)container.{0,80}(expired|not found)|not persisted"
 
 Forms = Iterator[tuple[Endpoint, Request]]
 Change = dict[str, Any] | Callable[[Endpoint, Request, str], Forms]
@@ -61,6 +63,7 @@ _REFUSALS: tuple[tuple[str, Change], ...] = (
     (r"thinking`? block|encrypted.content|of type 'reasoning'|'rs_", _without_old_reasoning),
     # "Invalid thought signature", "Corrupted thought signature"
     (r"thought.?signature", _without_old_signatures),
+    (_GONE, _without_old_reasoning),
     # "To use function tools, use /v1/responses or set reasoning_effort to 'none'"
     (r"v1/responses|responses (api|endpoint)", _on_responses),
     # "Encrypted content is not supported with this model"
@@ -111,8 +114,9 @@ async def mended(
     """The reply to a changed request, and the endpoint that makes the same changes unasked."""
     stale_before = request.stale_before
     tried: list[object] = []
-    while type(refusal) is ModelError and refusal.status in (400, 422) and len(tried) < MAX_CHANGES:
-        if not isinstance(endpoint, Endpoint):
+    while type(refusal) is ModelError and len(tried) < MAX_CHANGES:
+        is_gone = refusal.status == 404 and re.search(_GONE, refusal.message)
+        if not (isinstance(endpoint, Endpoint) and (refusal.status in (400, 422) or is_gone)):
             break
         tried.append(endpoint.prepare(strategy.encode(request), request))
         for other, changed in _forms(endpoint, request, refusal.message.lower()):

@@ -31,6 +31,7 @@ from treadle.models.providers.thinking import thinking_level
 from treadle.models.request import Backend, PreparedRequest, Request
 from treadle.models.strategies import Strategy, get_strategy
 from treadle.models.throttle import Throttle, shared_throttle
+from treadle.types.hosted import HostedTool
 from treadle.types.live import Emit, Retrying
 from treadle.types.reply import Reply
 from treadle.types.settings import ModelRef, Settings, Thinking
@@ -64,6 +65,7 @@ class ModelOptions(EndpointOptions, total=False):
     seed: int | None
     thinking: Thinking | None
     web_search: bool | None
+    hosted_tools: Sequence[HostedTool] | None
     cache: bool | None
     options: dict[str, Any] | None
 
@@ -154,6 +156,12 @@ class Model:
                     raise
                 failed = error
         raise failed
+
+    async def send_once(self, request: Request) -> Reply:
+        """Get one reply with no retry, change or fallback, for a request that has an effect."""
+        own, double = self._with_settings(request), interceptor()
+        backend = self.backend if double is None else AdapterBackend(double, self.name, None)
+        return await (await backend.begin(own, own))(None)
 
     async def _with_retries(
         self, backend: Backend, strategy: Strategy, request: Request, emit: Emit | None
@@ -349,7 +357,8 @@ def _overridden(name: str, base: dict[str, Any], changes: dict[str, Any]) -> dic
     before, after = _target_of(name, base), _target_of(name, base | changes)
     if same_server(before.base_url, after.base_url):
         return base | changes
-    kept = {key: value for key, value in base.items() if key not in (*_SIGN_INS, "headers")}
+    secret = (*_SIGN_INS, "headers", "mcp_tokens")
+    kept = {key: value for key, value in base.items() if key not in secret}
     chosen = signs_in or "provider" in changes or serves(after.provider, after.base_url)
     return kept | ({} if chosen else {"api_key": ""}) | changes
 
@@ -365,9 +374,11 @@ def _checked(given: dict[str, Any]) -> tuple[ModelOptions, Settings]:
     for key in given.keys() - types.keys():
         raise ConfigError(unknown_name("model option", key, types))
     values: Any = _Unshown(_DEFAULTS | given)
-    for key in ("stop", "fallbacks"):
+    for key in ("stop", "fallbacks", "hosted_tools"):
         if key in values and not isinstance(values[key], list | tuple):
             values[key] = (values[key],)
+    if "hosted_tools" in values:  # As data, their fields are checked too.
+        values["hosted_tools"] = msgspec.to_builtins(values["hosted_tools"], enc_hook=repr)
     if isinstance(values.get("thinking"), str):
         values["thinking"] = thinking_level(values["thinking"].strip().lower())
     if "auth" in given and (not isinstance(given["auth"], Auth) or given.get("api_key")):

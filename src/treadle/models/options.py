@@ -18,6 +18,7 @@ class EndpointOptions(TypedDict, total=False):
     api_key_env: Annotated[str, Meta(pattern=r"^[A-Za-z_]\w*$")] | None
     auth: Auth | None
     headers: dict[str, str] | None
+    mcp_tokens: dict[str, str] | None
     context_window: Annotated[int, Meta(gt=0)] | None
     stream: bool
     stall_timeout: Annotated[float, Meta(gt=0)]

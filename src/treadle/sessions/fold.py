@@ -219,7 +219,8 @@ def _settings_changed(state: SessionState, event: log.SettingsChanged) -> None:
 def _prefix(setup: Setup) -> tuple[object, ...]:
     strategy = setup.strategy or setup.model.strategy
     settings = setup.model.settings | setup.settings
-    added = bool(settings.web_search), *map((settings.options or {}).get, ("tools", "system"))
+    raw = map((settings.options or {}).get, ("tools", "system"))
+    added = bool(settings.web_search), tuple(settings.hosted_tools or ()), *raw
     return setup.system, setup.preamble, setup.tools, setup.output_schema, strategy, added
 
 

@@ -99,6 +99,9 @@ class HostedCall(Data, frozen=True, tag="hosted"):
     is_error: bool = False
 
 
+HOSTED = "hosted"
+"""The key in a `ToolCall`'s state of a provider's request to make that call itself."""
+
 Part = Text | Image | File | Reasoning | ToolCall | ToolResult | Opaque | HostedCall
 Role = Literal["system", "user", "assistant", "tool"]
 

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec.structs import asdict, replace
 
 from treadle.types.data import Data
+from treadle.types.hosted import HostedTool
 from treadle.types.messages import Message
 
 Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
@@ -32,6 +33,8 @@ class Settings(Data, frozen=True, kw_only=True):
     thinking: Thinking | None = None
     web_search: bool | None = None
     """Let the provider search the web on its side."""
+    hosted_tools: tuple[HostedTool, ...] | None = None
+    """Other tools that the provider runs on its side."""
     cache: bool | None = None
     """Mark the prompt for caching where the provider needs that. Agents turn it on."""
     options: dict[str, Any] | None = None

@@ -27,6 +27,7 @@ from treadle.types import (
     ToolCall,
 )
 from treadle.types import events as log
+from treadle.types.messages import HOSTED
 from treadle.types.reply import Charge
 from treadle.web.attachments import attachments_of
 from treadle.web.snapshot import (
@@ -181,6 +182,8 @@ class Transcript:
             place["parent"] = event.parent
             if event.redact is not None:  # Its tool need not be one of the agent's own.
                 arguments = redacted(call.arguments or {}, event.redact)
+        if HOSTED in (call.state or ()):
+            arguments, kind = call.arguments, "tool"
         if arguments != call.arguments:
             self._with_secrets.add(id)
         self._calls[id] = ToolMessage(call.name, arguments, kind, **place)

@@ -1,7 +1,7 @@
 """The body of a request, as one model takes it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 
 from msgspec import Raw
@@ -35,8 +35,10 @@ class BodyWriter:
         self.stream = stream
         self._output: tuple[Json, Json | None] | None = None
 
-    def write(self, request: Request, native: Request) -> tuple[Body, str]:
-        """The body, and the origin that marks a reply to it."""
+    def write(
+        self, request: Request, native: Request, tokens: Mapping[str, str] | None = None
+    ) -> tuple[Body, str]:
+        """The body, and the origin that marks a reply to it. `tokens` are for hosted servers."""
         target, protocol, quirks = self.target, self.protocol, self.target.quirks
         is_explained = request.system != native.system
         request = protocol.resume(request, target)
@@ -82,6 +84,10 @@ class BodyWriter:
                 request = asking_for_output(request)
 
         body = protocol.body(request, target, history.items, tools, self.stream)
+        if settings.hosted_tools:
+            from treadle.models.hosted import with_hosted_tools
+
+            body = with_hosted_tools(body, request, target, protocol, tokens or {})
         thinking = quirks.thinking or protocol.thinking
         added = quirks.fields, thinking.fields(level) if level else None, output, settings.options
         for fields in filter(None, added):

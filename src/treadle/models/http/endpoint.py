@@ -50,13 +50,14 @@ class Endpoint(Backend):
 
     def prepare(self, request: Request, native: Request) -> PreparedRequest:
         body, _ = self.writer.write(request, native)
-        headers = {k: v for k, v in self._headers.items() if not SECRET_NAME.search(k)}
+        headers = self.protocol.hosted_headers(self._headers, request.settings)
+        headers = {k: v for k, v in headers.items() if not SECRET_NAME.search(k)}
         url = without_secrets(self._url(self.target.base_url))
         return PreparedRequest(url, headers, json.decode(b"".join(body)))
 
     async def begin(self, request: Request, native: Request) -> Attempt:
         route = self._route or await self._connect()
-        body, origin = self.writer.write(request, native)
+        body, origin = self.writer.write(request, native, self.options.get("mcp_tokens"))
         target, tools = self.target, ToolSet.of(request.tools)
         renames = tools.real_properties if target.quirks.plain_properties else None
         searching = bool(request.settings.web_search)
@@ -66,6 +67,8 @@ class Endpoint(Backend):
             headers = self._fixed_headers
             if self.auth:
                 headers = await self.signed_headers("POST", str(route.url), body)
+            if request.settings.hosted_tools:
+                headers = self.protocol.hosted_headers(headers, request.settings)
             reply = ReplyBuilder(emit, tools.real_names, searching, tools.parameterless, renames)
             parser = self.protocol.parser(reply)
             try:
@@ -165,6 +168,7 @@ class Endpoint(Backend):
             for name, value in sent.items()
             if SECRET_NAME.search(name) or name not in self._headers
         ]
+        secrets += (self.options.get("mcp_tokens") or {}).values()
         for secret in (*secrets, *secrets_in(self.target.base_url)):
             message = message.replace(secret, "[key]") if len(secret) >= 6 else message
         if kind is MediaRefused and not any(map(media_in, request.messages)):

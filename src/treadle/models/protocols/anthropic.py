@@ -24,6 +24,7 @@ from treadle.models.providers.target import Target
 from treadle.models.providers.thinking import CLAUDE
 from treadle.models.request import Request
 from treadle.models.schemas import object_root, strict
+from treadle.types.hosted import HostedMCP
 from treadle.types.messages import (
     HostedCall,
     Message,
@@ -35,9 +36,10 @@ from treadle.types.messages import (
     ToolResult,
 )
 from treadle.types.reply import FinishReason, Usage
-from treadle.types.settings import ToolSpec
+from treadle.types.settings import Settings, ToolSpec
 
 _WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+_MCP_BETA = "mcp-client-2025-11-20"
 _MIN_BUDGET = 1024
 _MAX_UNIONS = 16  # In an output schema, before Claude 5.6.
 _FINISH: dict[str, FinishReason] = {
@@ -250,6 +252,7 @@ def _legible(result: Any) -> Any:
 
 
 class Anthropic(WireProtocol):
+    hosts_as = "anthropic"
     parser = AnthropicParser
     thinking = CLAUDE
     strict_fields: ClassVar[Json] = {"strict": True}
@@ -261,6 +264,12 @@ class Anthropic(WireProtocol):
 
     def headers(self) -> dict[str, str]:
         return {"anthropic-version": "2023-06-01"}  # The one that compatible servers know.
+
+    def hosted_headers(self, headers: dict[str, str], settings: Settings) -> dict[str, str]:
+        if HostedMCP not in map(type, settings.hosted_tools or ()):
+            return headers
+        name = next((it for it in headers if it.lower() == "anthropic-beta"), "anthropic-beta")
+        return headers | {name: ",".join(filter(None, (headers.get(name), _MCP_BETA)))}
 
     def key_headers(self, key: str) -> dict[str, str]:
         return {"x-api-key": key, **super().key_headers(key)}
@@ -314,13 +323,18 @@ class Anthropic(WireProtocol):
         return {"output_config": {"format": {"type": "json_schema", "schema": closed}}}
 
     def is_bound(self, part: Part) -> bool:
+        if type(part) is Opaque:  # These are refused once their server or their tools have gone.
+            names = (str(part.state.get(key)) for key in ("type", "name"))
+            return any(name.startswith(("mcp_", "tool_search_tool")) for name in names)
         return type(part) is Reasoning
 
     def resume(self, request: Request, target: Target) -> Request:
         # Code that runs on the server, and is waiting, goes on only in its own container.
         last = next((each for each in reversed(request.messages) if each.role != "tool"), None)
-        if last and last.origin.startswith(target.origin):
-            for part in last.parts:
+        # Any other code gets the latest one too, with its files, until that is refused.
+        earlier = request.messages[request.stale_before :] if request.settings.hosted_tools else ()
+        for message in reversed([*earlier, last] if last else earlier):
+            for part in message.parts if message.origin.startswith(target.origin) else ():
                 if type(part) is Opaque and "container" in part.state:
                     return with_options(request, part.state)
         return request

@@ -62,6 +62,8 @@ class WireProtocol(ABC):
     parser: Callable[[ReplyBuilder], Parser]
     thinking = ThinkingFields()
     alternating_roles = False
+    hosts_as = ""
+    """The protocol whose hosted tools it has."""
     takes_own_images = False
     """An image that the model made can go back in the model's own message."""
     strict_fields: ClassVar[Json] = {}
@@ -75,6 +77,10 @@ class WireProtocol(ABC):
 
     def headers(self) -> dict[str, str]:
         return {}
+
+    def hosted_headers(self, headers: dict[str, str], settings: Settings) -> dict[str, str]:
+        """`headers`, with those that the hosted tools need."""
+        return headers
 
     def framing(self, content_type: str) -> Framing | None:
         """What cuts a response of this type into events. `None` means JSON or server-sent ones."""

@@ -237,6 +237,7 @@ def _put(arguments: Json, partial: Json) -> None:
 
 class Gemini(WireProtocol):
     parser = GeminiParser
+    hosts_as = "gemini"
     takes_own_images = True
     alternating_roles = True
     thinking = GEMINI
@@ -270,8 +271,8 @@ class Gemini(WireProtocol):
         tool_config: Json = {}
         if settings.web_search:
             offered.append({"googleSearch": {}})
-            if tools and target.quirks.search_steps:
-                tool_config["includeServerSideToolInvocations"] = True
+        if (settings.web_search or settings.hosted_tools) and tools and target.quirks.search_steps:
+            tool_config["includeServerSideToolInvocations"] = True
         if name := request.forced_tool:
             tool_config["functionCallingConfig"] = {"mode": "ANY", "allowedFunctionNames": [name]}
         config = present(

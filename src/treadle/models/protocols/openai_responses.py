@@ -27,6 +27,7 @@ from treadle.models.providers.thinking import RESPONSES
 from treadle.models.request import Request
 from treadle.types.live import HostedProgress
 from treadle.types.messages import (
+    HOSTED,
     File,
     HostedCall,
     Image,
@@ -213,6 +214,12 @@ class ResponsesParser(Parser):
     def _item(self, index: int | None, item: Json) -> None:
         reply = self.reply
         self._done.update(_keys(index, item))
+        if item.get("type") == "mcp_approval_request":  # The pipeline takes it as any other call.
+            call = reply.start("call", f"{item.get('server_label')}.{item.get('name')}")
+            asked = {key: item.get(key) for key in ("type", "id", "server_label", "name")}
+            call.state = {HOSTED: asked}
+            reply.whole_arguments(call, arguments_text(item.get("arguments")))
+            return reply.end(call)
         if item.get("type") not in _KINDS:
             self._hosted(item)
             action = item.get("action") or {}
@@ -223,7 +230,9 @@ class ResponsesParser(Parser):
             return
         self._text.flush()
         block = self._block_of(index, item)
-        block.state = present(id=item.get("id"), phase=item.get("phase"))
+        block.state = present(
+            id=item.get("id"), phase=item.get("phase"), namespace=item.get("namespace")
+        )
         contents = [*(item.get("summary") or ()), *(item.get("content") or ())]
         text = "".join([content.get("text") or "" for content in contents])
         if block.kind == "call":
@@ -296,6 +305,7 @@ def _keys(index: int | None, item: Json) -> list[Any]:
 
 class OpenAIResponses(WireProtocol):
     parser = ResponsesParser
+    hosts_as = "openai-responses"
     thinking = RESPONSES
     strict_fields: ClassVar[Json] = {"strict": True}
 
@@ -384,11 +394,14 @@ def _assistant(parts: tuple[Part, ...]) -> list[Json]:
     reasoned = False
     for part in parts:
         state = getattr(part, "state", None) or {}
-        # A generated image's item would be looked for on the server.
-        if state.get("type") == "image_generation_call":
+        # A generated image's item would be looked for on the server, and a request for approval
+        # goes back as a plain call. Neither can then be the pair of the reasoning before it.
+        if HOSTED in state or state.get("type") == "image_generation_call":
             _drop_last_reasoning(items)
             reasoned = False
-        elif type(part) is Reasoning and part.state:
+            if type(part) is Opaque:
+                continue
+        if type(part) is Reasoning and part.state:
             # With only an id and a summary, it would be looked for on the server.
             if part.state.get("encrypted_content") or part.state.get("content"):
                 items.append({"summary": [], **part.state})
@@ -399,6 +412,7 @@ def _assistant(parts: tuple[Part, ...]) -> list[Json]:
             id = state.get("id") if reasoned else None
             if isinstance(part, ToolCall):
                 call = {"type": "function_call", "call_id": part.id, "name": part.name}
+                call |= present(namespace=state.get("namespace"))  # From a tool search.
                 items.append(present(**call, arguments=to_json(part.arguments).decode(), id=id))
             elif part.text:
                 text = [{"type": "output_text", "text": part.text, "annotations": []}]

@@ -57,7 +57,10 @@ async def summarised(
             system=system,
             messages=[Message("user", prompt)],
             output_schema=_SCHEMA,
-            settings=Settings(web_search=False if model.settings.web_search else None),
+            settings=Settings(
+                web_search=False if model.settings.web_search else None,
+                hosted_tools=() if model.settings.hosted_tools else None,
+            ),
             purpose="compaction",
         )
         try:

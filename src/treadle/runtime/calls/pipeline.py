@@ -19,6 +19,7 @@ from treadle.runtime.calls import approvals, checks
 from treadle.runtime.calls.audit import audit
 from treadle.runtime.calls.checks import NO_TERMS, Job, Refusal, StepTerms
 from treadle.runtime.calls.finish import finish
+from treadle.runtime.calls.hosted import HostedMCPCall
 from treadle.runtime.calls.recovery import CRASH, cut_short, hand_in_late, recover
 from treadle.runtime.calls.repeats import Repeats, find_repeats, is_mistake
 from treadle.runtime.config import DEFAULT_TOOL_TIMEOUT
@@ -30,6 +31,7 @@ from treadle.tools.base import Parked, Tool
 from treadle.tools.plain import jsonable
 from treadle.types import ApprovalAsked, CallAsked, CallFinished, CallId, CallStarted, ToolCall
 from treadle.types.data import new_id
+from treadle.types.messages import HOSTED
 
 WITHDRAW = "withdraw_request"
 _KEPT = (
@@ -129,6 +131,8 @@ class Pipeline:
             await cut_short(job, why if call.id in self._entered or call.parked else CRASH)
 
     def _job(self, call: CallState, terms: StepTerms = NO_TERMS) -> Job:
+        if HOSTED in (call.call.state or ()):
+            return Job(self.turn, call, HostedMCPCall(self.turn, call.call), terms)
         tool = self.tools.get(call.id) or self.turn.find(call.call.name)
         return Job(self.turn, call, tool, terms)
 
