@@ -233,9 +233,15 @@ class SessionState:
         return self.turn.blocked if self.turn else not (self.queue or self.resent)
 
     @property
+    def shut_down(self) -> bool:
+        """A shutdown has cut its last turn short, and nothing has come since."""
+        ended = self.turns[-1].ended if self.turns and self.idle else None
+        return ended is not None and ended.is_shutdown
+
+    @property
     def due(self) -> float | None:
         """When a writer next has something to do, if nothing new comes."""
-        if not self.idle:
+        if not self.idle or self.shut_down:
             return 0.0
         if self.turn:
             return min(self.turn.approvals[id].asked.request.expires_at for id in self.turn.paused)

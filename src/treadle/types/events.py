@@ -400,6 +400,10 @@ class TurnEnded(Event, frozen=True):
     """As in `DueNoted`, like `seen`."""
     seen: int = 0
 
+    @property
+    def is_shutdown(self) -> bool:
+        return self.error_type == "Shutdown"
+
 
 LogEvent = (
     SessionStarted

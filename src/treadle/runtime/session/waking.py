@@ -118,6 +118,8 @@ class Waker:
                 return None
             if why := _obstacle(session, state) or self._sessions.why_to_leave(info.id):
                 return why
+            if state.shut_down:
+                await writer.reopen()
             if not config.dispatcher:
 
                 async def work(should_yield: Callable[[], bool]) -> bool:
@@ -147,7 +149,10 @@ class _WakingWriter(Writer):
 
 def _obstacle(session: OpenSession, state: SessionState) -> str | None:
     """Why this process cannot run what comes next."""
-    queued = min(state.timed, key=lambda it: it.due).input if state.idle else state.next_input
+    if state.shut_down:
+        queued = state.turns[-1].input
+    else:
+        queued = min(state.timed, key=lambda it: it.due).input if state.idle else state.next_input
     if state.turn and state.turn.stop:
         return None
     if queued.agent != session.runtime.config.name:

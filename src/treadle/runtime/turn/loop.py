@@ -29,7 +29,7 @@ _WHY = {"cancelled": "the turn was cancelled", "withdrawn": "the user sent a new
 
 
 class Shutdown(TreadleError):
-    """A turn that fails with this is resent at once, so that the next process carries it on."""
+    """Of all failed turns, only one that fails with this is carried on by `wake`."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -159,7 +159,6 @@ async def abandon(calls: Pipeline, error: Exception | None = None) -> None:
     if error:
         # Only our own messages are known to hold no secrets.
         text = encodable(str(error)) if isinstance(error, TreadleError) else ""
-        events += [log.InputResent(progress.input.id)] if isinstance(error, Shutdown) else ()
         await _end(turn, log.TurnEnded("failed", type(error).__name__, text), events)
     else:  # Steers that were meant for a cancelled turn are kept, and start no new one.
         events += steers(turn) if progress.stop == "cancelled" else ()
@@ -169,7 +168,7 @@ async def abandon(calls: Pipeline, error: Exception | None = None) -> None:
 def _end(turn: Turn, ended: log.TurnEnded, before: list[log.Event]) -> Awaitable[object]:
     """Log a turn's end, with the time at which its session next has something to do."""
     state = turn.state
-    goes_on = state.queue or turn.progress.resent or ended.error_type == Shutdown.__name__
+    goes_on = state.queue or turn.progress.resent or ended.is_shutdown
     due = 0.0 if goes_on else state.next_scheduled
     seen = state.seq + len(turn.held) + len(before)
     ended = replace(ended, asks_someone=bool(state.kept), due=due, seen=seen)
