@@ -20,9 +20,10 @@ from treadle import (
     ScriptedModel,
     ToolCall,
     Usage,
+    Workflow,
     tool,
 )
-from treadle.plugins import Audit, CodeMode
+from treadle.plugins import Audit, CodeMode, Memory
 from treadle.sessions import export_session
 from treadle.testing import Case, Evaluation, Suite
 from treadle.testing.evaluation import Outcome
@@ -332,6 +333,39 @@ async def test_a_scripts_calls_are_answered_from_the_log():
         run = await seen(agent, saved=agent.session("s"))
     assert (paid, run.calls[0].result) == ([3], "42")
     assert [call.is_error for call in run.calls if call.name == "pay"] == [False, True]
+
+
+async def test_a_saved_workflow_repeats_no_step():
+    paid = []
+
+    def pay(cents: int) -> int:
+        paid.append(cents)
+        return 77
+
+    clerk = Agent(Obedient(), name="clerk", tools=[pay])
+
+    async def settle(flow, order: str) -> str:
+        second = await flow.run(clerk, 'pay {"cents": 2}')
+        return f"{await flow.call(pay, cents=1)} {second.text}"
+
+    async with Workflow(settle, store="memory") as workflow:
+        await workflow.run("order", session="s")
+        run = await seen(workflow, saved=workflow.session("s"))
+    assert (paid, run.result.output) == ([2, 1], "77 77")
+
+
+async def test_memory_is_answered_from_the_log_and_never_written():
+    search, remember = (
+        made("search_memory", query="kettle"),
+        made("update_memory", action="remember", fact="Tea."),
+    )
+    model = ScriptedModel("Sorry.", search, "I know.", search, "I know.", remember, "Noted.")
+    async with Agent(model, plugins=[Memory()], store="memory") as agent:
+        await agent.run("My kettle broke", session="old")
+        await agent.run("Guess what broke", session="s")
+        assert "My kettle broke" in (await seen(agent, saved=agent.session("s"))).calls[0].result
+        assert not (await seen(agent, user="I like tea")).calls[0].is_error
+        assert await agent.services["memory"].facts() == []
 
 
 async def test_a_turn_that_failed_goes_on_for_its_principal_in_every_repeat():

@@ -11,7 +11,7 @@ from treadle.sessions import SessionState, Store, fold
 from treadle.sessions.effects import child_session
 from treadle.sessions.state import CallState
 from treadle.testing.replays import open_saved, saved_result
-from treadle.types import SessionId
+from treadle.tools.lossless import loader
 from treadle.types import events as log
 
 
@@ -31,28 +31,28 @@ async def cut(saved: Any, step: int | None) -> tuple[list[log.Event], list[CallS
     return [replace(kept[0], parent=None), *kept[1:]], await _calls(store, id, end)
 
 
-async def _calls(store: Store, id: SessionId, after: int = 0) -> list[CallState]:
+async def _calls(store: Store, id: Any, after: int = 0) -> list[CallState]:
     state, own = SessionState(), dict[Any, CallState]()
     for event in await store.read(id):
         if (turn := fold([event], state).turn) and event.seq >= after:
             own |= turn.open
-    return [
-        it for id, call in own.items() for it in (call, *await _calls(store, child_session(id)))
-    ]
+    return [it for top in own.values() for it in (top, *await _calls(store, child_session(top.id)))]
 
 
 async def answer(later: list[CallState], call: Call, run: Callable[[], Awaitable[Any]]) -> Any:
     """An `around_call` hook that lets no side effect through. It uses each saved result once."""
     tool, now = call.tool, Turn.of(call.context).progress.open[call.context.call_id]
-    if tool.composite or (tool.read_only and tool.granted):
-        return await run()  # A sub-agent's own calls come here too, and a handoff must happen.
+    if tool.composite:
+        return await run()  # The calls that a sub-agent or a script makes come here too.
+    ran = [await run()] if tool.read_only and tool.granted else []  # A handoff, say, must happen.
     for saved in [it for it in later if it.call.name == tool.name]:
         then, new = saved.started, now.started
         # With `once_per`, other arguments may be reworded. A rejected call never started.
         same = then and new and (then.effect or then.arguments) == (new.effect or new.arguments)
         if same or (saved.approvals and saved.call.arguments == now.call.arguments):
             later.remove(saved)
-            return saved_result(saved)
-    if tool.read_only and not tool.approval:
-        return await run()
+            exact = saved.finished and saved.finished.value  # As a workflow's step has.
+            return loader(tool.result_type)(*exact) if exact else saved_result(saved)
+    if ran or (tool.read_only and not tool.approval):
+        return ran[0] if ran else await run()
     raise ToolError("This call was not run: the saved session has no result for it.")

@@ -78,7 +78,7 @@ class Evaluation:
         page = [_PAGE, f"<h1>Evaluation</h1><p>{escape(str(self))}</p>"]
         for run in sorted(self.outcomes, key=lambda run: (self.cases[run.case], run.case)):
             title = f"{run.case}, run {run.number}: {' '.join(run.problems) or 'passed'}"
-            page.append(f"<details><summary>{'❌' if run.problems else '✅'} {escape(title)}")
+            page.append(f"<details><summary>{'✗' if run.problems else '✓'} {escape(title)}")
             lines = "".join(f"<dt>{escape(who)}<dd>{escape(text)}" for who, text in run.transcript)
             page.append(f"</summary><dl>{lines}</dl></details>")
         (folder / "report.html").write_text("\n".join(page), "utf-8")
