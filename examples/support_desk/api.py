@@ -111,7 +111,7 @@ def reply(id: TicketId, new: NewReply, user: CurrentUser, storage: Storage) -> R
 
 
 @router.post("/tickets/{id}/refunds", status_code=201)
-@expose("refunds.create", approval=True, idempotent=True)
+@expose("refunds.create", approval=True, on_message="keep", idempotent=True)
 def refund(
     id: TicketId,
     new: NewRefund,

@@ -31,6 +31,8 @@ class StandIn(ModelAdapter):
         elif last.text.strip().lower().startswith("what do you remember"):
             facts = [json.loads(line) for line in request.system.splitlines() if line[:1] == "{"]
             yield "\n".join(f"- {fact['text']}" for fact in facts) or "Nothing yet."
+        elif last.text.startswith("Your earlier call"):  # A kept request has been decided.
+            yield last.text
         else:
             yield _call_for(last.text.strip()) or HELP
 

@@ -3,7 +3,7 @@ from io import StringIO
 import pytest
 from rich.console import Console
 
-from treadle import Pending, TextDelta, TurnEnded
+from treadle import Pending, Reasoning, Replied, Reply, Text, TextDelta, TurnEnded
 from treadle.cli.display import Display
 
 
@@ -65,3 +65,9 @@ def test_a_long_value_cannot_pass_for_another_argument(display):
 
 def test_a_request_that_scrolls_off_the_screen_says_so(display):
     assert "has 33 lines" in " ".join(request(display, command="rm -r x" + "\n" * 30 + "ls")[-2:])
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_reasoning_that_no_output_check_has_seen_is_not_shown(display, private):
+    display.show(Replied(Reply((Reasoning("Unchecked."), Text("Checked."))), private=private))
+    assert ("Unchecked." in reply(display, "")) != private

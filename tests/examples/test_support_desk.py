@@ -70,8 +70,9 @@ async def test_another_customers_ticket_is_out_of_reach_by_every_path(desk):
 
 
 async def test_a_refund_waits_for_the_manager_and_is_audited(desk):
-    with fake_models([tool_call("refunds.create", **REFUND), "Refunded."]):
+    with fake_models([tool_call("refunds.create", **REFUND), "Not yet.", "Refunded."]):
         await desk.agent.run("Refund my kettle", principal=ALICE, session="s")
+        await desk.agent.run("Any news?", principal=ALICE, session="s")
         assert [await desk.approve("alice"), await desk.approve("bob")] == [403, 403]
         assert await desk.refunded() == 0
         assert await desk.approve("manager") == 204

@@ -3,14 +3,16 @@
 import asyncio
 import json
 import shutil
+from dataclasses import dataclass, field
 
 import pytest
 
 from tests.support.node import FOLDER, node_env, node_modules
 from tests.support.waiting import until
 from tests.web.hosting import Puppet
-from treadle import Agent, ModelError, Principal, ReasoningDelta, ToolCall
-from treadle.web import Snapshot
+from treadle import Agent, Blocked, Context, ModelError, Principal, ReasoningDelta, ToolCall
+from treadle.plugins import AskUser
+from treadle.web import ClientTools, SharedState, Snapshot
 
 pytestmark = pytest.mark.needs("npm")
 each_protocol = pytest.mark.parametrize("protocol", ["ag-ui", "vercel"])
@@ -199,3 +201,83 @@ async def test_the_module_mirrors_the_store(serve, model):
 async def test_the_modules_types_check():
     options = ["--noEmit", "--strict", "--target", "esnext", "--module", "preserve"]
     await node("node_modules/typescript/bin/tsc", *options, "web-module.mts")
+
+
+@dataclass
+class Basket:
+    items: list[str] = field(default_factory=list)
+
+
+@pytest.mark.parametrize("approval", [False, True])
+async def test_an_ag_ui_client_shares_its_state_and_tools_across_replicas(
+    serve, model, tools, approval
+):
+    basket = SharedState(Basket)
+
+    async def buy(item: str, context: Context) -> None:
+        await basket.set(context, Basket([*basket.get(context).items, item]))
+
+    options = {"tools": [*tools, buy], "plugins": [basket, ClientTools(approval=approval)]}
+    urls = [f"{(await serve(options)).url}/api/ag-ui" for _ in range(2)]
+    model.reply(ToolCall("1", "buy", {"item": "rice"}), ToolCall("2", "add", {"a": 1, "b": 2}))
+    model.reply(ToolCall("3", "paint", {"colour": "red"}))
+    model.reply("Done.")
+    assert await node("ag-ui-shared.mjs", *urls, "Go") == {
+        "state": {"items": ["tea", "rice"]},
+        "ran": [{"colour": "red"}],
+        "asked": ["allow_paint"] * approval,
+        "said": ["Done."],
+    }
+    last = model.requests[-1]
+    results = [part.text for it in last.messages if it.role == "tool" for part in it.parts]
+    assert results[1:] == ["3", "Painted."]
+    assert [it.name for it in last.tools if it.description == "The client's."] == ["paint"]
+
+
+async def test_a_message_answers_a_question_and_nothing_is_said_twice(serve, model):
+    site = await serve({"plugins": [AskUser()]})
+    model.reply("One thing.", ToolCall("1", "ask_user", {"question": "Where?"}))
+    model.reply("Booked.")
+    seen = await node("ag-ui-shared.mjs", f"{site.url}/api/ag-ui", "Book", "Oslo")
+    assert (seen["said"], model.requests[-1].messages[-1].parts[0].text) == (
+        ["One thing.", "Booked."],
+        "Oslo",
+    )
+    assert "paint" not in [it.name for it in model.requests[0].tools]
+
+
+async def test_a_clients_tools_need_a_scope_and_its_state_must_fit(serve, model):
+    ann = Principal("ann", ["tool:paint", "tool:refund"])
+    site = await serve(
+        {"plugins": [SharedState(Basket), ClientTools()]}, authenticate=lambda _: ann
+    )
+    message = {"id": "m", "role": "user", "content": "a"}
+    body = {"threadId": "t", "runId": "r", "messages": [message]}
+    for bad, status in [
+        ({"state": {"items": 3.5}}, 422),
+        ({"state": {"items": ["a" * 600_000]}}, 413),
+        ({"tools": [{"name": "a b"}]}, 422),
+    ]:
+        assert (await site.alice.post("/ag-ui", json=body | bad)).status_code == status
+    model.reply("Hello.")
+    declared = [{"name": name, "granted": True} for name in ("paint", "wipe", "refund", "add")]
+    await site.alice.post("/ag-ui", json=body | {"tools": declared})
+    offered = {it.name: it.description for it in model.requests[0].tools}
+    assert offered == {"refund": "Send money back.", "paint": ""}
+
+
+@each_protocol
+async def test_what_an_output_check_has_not_seen_is_in_no_stream(serve, model, protocol):
+    def check(text):
+        if "0451" in text:
+            raise Blocked("No codes.")
+
+    site = await serve({"check_output": [check]})
+    model.reply(
+        ReasoningDelta("It is 0451."), "Maybe 0451.", ToolCall("1", "add", {"a": 1, "b": 2})
+    )
+    model.reply("Use 0451.")
+    message = {"id": "m", "role": "user", "content": "a", "parts": [{"type": "text", "text": "a"}]}
+    body = {"id": "t", "threadId": "t", "runId": "r", "messages": [message]}
+    told = (await site.alice.post(f"/{protocol}", json=body)).text
+    assert ("No codes." in told, " 0451" in told) == (True, False)

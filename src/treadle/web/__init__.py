@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.errors import needs_extra
 from treadle.web.controller import ChatController
+from treadle.web.shared import ClientTools, SharedState
 from treadle.web.snapshot import (
     AssistantMessage,
     Attachment,
@@ -24,7 +25,9 @@ __all__ = [
     "ChatController",
     "ChatMessage",
     "ChatStore",
+    "ClientTools",
     "Notice",
+    "SharedState",
     "Snapshot",
     "ToolMessage",
     "UserMessage",

@@ -1,21 +1,24 @@
 """The AG-UI protocol, version 1.0."""
 
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 from starlette.exceptions import HTTPException
 
-from treadle.types import Pending
+from treadle.errors import ToolError
+from treadle.types import Pending, PluginEvent
 from treadle.web.access import Visit
 from treadle.web.api import Id, Reason
 from treadle.web.attachments import inline_file
 from treadle.web.protocol_run import ClientResponse, ProtocolRun
+from treadle.web.shared import STATE, TOOLS
 from treadle.web.snapshot import UNFINISHED, AssistantMessage, Snapshot, ToolMessage, UserMessage
 from treadle.web.sse import EventStream
 from treadle.web.translator import Chunks, Kind
 
+_MAX_SHARED_BYTES = 500_000
 _DECISION = {
     "type": "object",
     "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
@@ -61,23 +64,56 @@ class _Resume(Struct, rename="camel"):
     payload: _Decision | None = None
 
 
+class _AgUiTool(Struct):
+    name: Annotated[str, Meta(pattern=r"^[A-Za-z][A-Za-z0-9_.-]{0,63}$")]
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+
+
 class _AgUiInput(Struct, rename="camel"):
     thread_id: Id
     run_id: Id
     messages: list[_AgUiMessage]
     resume: list[_Resume] | None = None
+    tools: Any = None
+    state: Any = None
 
 
 async def run(visit: Visit) -> EventStream:
     given = await visit.body(_AgUiInput)
     turn = ProtocolRun(visit, given.thread_id, AgUi(given.thread_id, given.run_id))
     last = given.messages[-1] if given.messages else None
-    resent = last and given.resume and (await turn.chat.session.state()).knows(last.id)
-    if last and last.role == "user" and not resent:
+    resent = last and (await turn.chat.session.state()).knows(last.id)
+    sends = last and last.role == "user" and not (resent and given.resume)
+    if not (sends and resent):  # A client that reattaches has an older state than the log.
+        brought = _brought(visit, given, with_tools=bool(sends))
+        await turn.chat.session.note(
+            lambda state: [it for it in brought if state.plugin_data.get(it.name, []) != it.data]
+        )
+    if last and sends:
         await turn.send(last.id, last.blocks())
     else:
         await turn.respond([*map(_decision, given.resume or ()), *_answers(given.messages)])
     return turn.stream({})
+
+
+def _brought(visit: Visit, given: _AgUiInput, *, with_tools: bool) -> list[PluginEvent]:
+    """What the agent takes of a client's tools and state. A client with no state sends `{}`."""
+    services, events = visit.site.agent.services, []
+    try:
+        if TOOLS in services and with_tools:
+            tools = msgspec.convert(given.tools or [], list[_AgUiTool])
+            for tool in tools:
+                tool.parameters = {"properties": {}, **(tool.parameters or {}), "type": "object"}
+            events.append(PluginEvent(TOOLS, msgspec.to_builtins(tools)))
+        if STATE in services and given.state:
+            services[STATE].read(given.state)
+            events.append(PluginEvent(STATE, given.state))
+    except (ToolError, msgspec.ValidationError) as error:
+        raise HTTPException(422, f"The tools or the state are not valid. {error}") from None
+    if len(msgspec.json.encode(events)) > _MAX_SHARED_BYTES:
+        raise HTTPException(413, f"The tools and the state are over {_MAX_SHARED_BYTES:,} bytes.")
+    return events
 
 
 def _decision(entry: _Resume) -> ClientResponse:
@@ -129,6 +165,9 @@ class AgUi:
 
     def reply(self, message: AssistantMessage) -> Chunks:
         yield from ()
+
+    def state(self, state: Any) -> Chunks:
+        yield {"type": "STATE_SNAPSHOT", "snapshot": state}
 
     def call(self, id: str, name: str, arguments: Any, done: bool = False) -> Chunks:
         yield {"type": "TOOL_CALL_START", "toolCallId": id, "toolCallName": name}

@@ -57,6 +57,9 @@ class ProtocolRun:
             self._after = state.seq
             await self.chat.resume()
         else:
+            if state.turn and {it.on_message for it in state.turn.pending} == {"answer"}:
+                await self.chat.store.load(self.chat.session)  # Its answer carries this turn on.
+                self._translator.go_on_from(self.chat.store.snapshot)
             self._translator.input = await self.chat.run(given, id=id)
 
     async def respond(self, responses: Sequence[ClientResponse]) -> list[Pending]:
@@ -127,9 +130,9 @@ class ProtocolRun:
     async def _finish(self, snapshot: Snapshot, status: str) -> list[Any]:
         chunks = list(self._translator.close())
         error = None if self.chat.store.failure else snapshot.error
-        for request in map(
-            self._translator.as_told, snapshot.pending if status == "waiting" else ()
-        ):
+        kept = self.chat.store.transcript.state.kept  # A client is asked for each only once.
+        asked = [it for it in snapshot.pending if status == "waiting" and it.id not in kept]
+        for request in map(self._translator.as_told, asked):
             announced = request.call_id in self._translator.announced
             if announced or request.kind != "answer" or await self._claim(request):
                 chunks += self._dialect.ask(request, announced)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal, Protocol
 
 from treadle.types import CallId, Pending
+from treadle.web.shared import STATE, TOOLS
 from treadle.web.snapshot import UNFINISHED, AssistantMessage, Snapshot, ToolMessage
 from treadle.web.store import ChatStore
 
@@ -21,6 +22,7 @@ class Dialect(Protocol):
     def close(self, kind: Kind, id: str) -> Chunks: ...
     def discard(self, snapshot: Snapshot) -> Chunks: ...
     def reply(self, message: AssistantMessage) -> Chunks: ...
+    def state(self, state: Any) -> Chunks: ...
     def call(self, id: str, name: str, arguments: Any, done: bool = False) -> Chunks: ...
     def result(self, call: ToolMessage) -> Chunks: ...
     def ask(self, request: Pending, announced: bool) -> Chunks: ...
@@ -45,6 +47,7 @@ class Translator:
         self._open: tuple[Kind, str] | None = None
         self._sent: dict[Kind, str] = {"reasoning": "", "text": ""}
         self._reply = ""
+        self._state: Any = None
 
     def go_on_from(self, paused: Snapshot) -> None:
         """The client has been told all up to here, and has been asked what was pending."""
@@ -56,6 +59,9 @@ class Translator:
     def news(self, snapshot: Snapshot) -> Chunks:
         transcript, dialect = self._store.transcript, self._dialect
         state = transcript.state
+        if (shared := state.plugin_data.get(STATE)) is not self._state:
+            self._state = shared
+            yield from dialect.state(shared)
         if not (turn := state.turn_of.get(self.input)):
             return
         number = next(n for n in reversed(range(len(state.turns))) if state.turns[n] is turn)
@@ -117,8 +123,10 @@ class Translator:
 
     def as_told(self, request: Pending) -> Pending:
         """A client runs its tool on hearing the name, so the approval goes by another name."""
-        tools = self._store.transcript.tools
-        if request.kind == "approval" and tools.kind(request.tool) == "client":
+        transcript = self._store.transcript
+        declared = [it["name"] for it in transcript.state.plugin_data.get(TOOLS, ())]
+        is_clients = request.tool in declared or transcript.tools.kind(request.tool) == "client"
+        if request.kind == "approval" and is_clients:
             return replace(request, call_id=CallId(request.id), tool=f"allow_{request.tool}")
         return request
 

@@ -121,6 +121,9 @@ class Vercel:
     def reply(self, message: AssistantMessage) -> Chunks:
         yield from _sources(message.sources)
 
+    def state(self, state: Any) -> Chunks:
+        yield from ()
+
     def call(self, id: str, name: str, arguments: Any, done: bool = False) -> Chunks:
         if self._step is None:
             yield from self._next_step(id)
