@@ -319,3 +319,30 @@ def test_the_user_is_told_of_an_attachment_that_was_refused(treadle, desk, serve
     code, out, err = treadle("run", "desk", "Look", "-a", str(picture))
     assert (code, out) == (0, "I see none.\n")
     assert "did not get all of this part of your message: [cat.png" in err
+
+
+TEAM = """
+from treadle import Agent, Blocked, Model, tool
+from treadle.plugins import AskUser
+
+def no_codes(text):
+    if "0451" in text:
+        raise Blocked("No door codes.")
+
+book = tool(lambda: "Booked for two.", name="book", ends_turn=True)
+model = Model("small", base_url="{url}")
+tables = Agent(name="tables", tools=[book], plugins=[AskUser()])
+agent = Agent(model, handoffs=[tables], check_input=[no_codes], store="team.db")
+"""
+
+
+def test_a_team_asks_blocks_and_ends_on_a_tool(treadle, server, tmp_path):
+    (tmp_path / "team.py").write_text(TEAM.format(url=server.url))
+    question = Call("ask_user", {"question": "How many?"})
+    server.script += [Call("transfer_to_tables"), question, Call("book")]
+    asked, booked, blocked = (
+        treadle("run", "team.py", text, "--session", "s") for text in ("A table", "Two", "0451")
+    )
+    assert "How many?" in asked.out + asked.err
+    assert (booked.code, booked.out) == (0, "Booked for two.\n")
+    assert (blocked.code, "No door codes." in blocked.err, len(server.requests)) == (1, True, 3)

@@ -4,8 +4,10 @@ import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 
 from tests.support.server import PROTOCOLS, Call, Think
 from treadle import (
@@ -110,6 +112,29 @@ async def test_a_check_may_change_the_output_in_place_or_to_a_member_that_looks_
         with fake_models([Accept("Use 0451")]):
             assert (await session.run("Go")).output == kind("Use ****")
         assert "Use 0451" not in repr(await session.events())
+
+
+@pytest.mark.parametrize(
+    ("kind", "answer", "output"),
+    [
+        (dict[int, str], '{"2": "b", "1": "a"}', {2: "b", 1: "a"}),
+        (Annotated[int, AfterValidator(lambda dollars: dollars * 100)], "3", 300),
+    ],
+)
+async def test_an_output_that_passes_is_as_it_would_be_with_no_check(kind, answer, output):
+    agent = Agent("gpt-6.2-sol", output=kind, check_output=[lambda _: None])
+    with fake_models([answer]):
+        assert repr((await agent.run("Go")).output) == repr(output)
+
+
+async def test_a_handoff_beside_a_gated_call_and_one_that_ends_the_turn(bank):
+    billing = Agent("gpt-6.2-sol", name="billing", output=Accept)
+    agent = Agent("gpt-6.2-sol", tools=[bank.refund(approval=True), say], handoffs=[billing])
+    calls = [tool_call("refund", order="7"), tool_call(say, text="Hi")]
+    script = [[tool_call("transfer_to_billing"), *calls], Accept("Done")]
+    with fake_models(script):
+        assert (await agent.session(approver=lambda _: True).run("Go")).output == Accept("Done")
+    await crash_test(agent, script, effects=lambda: bank.refunds, reset=bank.refunds.clear)
 
 
 async def test_a_value_that_ends_the_turn_is_checked_before_it_is_logged(make_agent):
@@ -234,6 +259,26 @@ async def test_a_teams_session_replays(make_agent, server, bank):
     await session.run("Thanks")
     assert "4 steps" in (await replay(agent, session)).summary
     assert bank.refunds == ["8"]
+
+
+@pytest.mark.parametrize("end", ["approve", "reject", "withdraw", "wait"])
+async def test_questions_and_kept_requests_replay(make_agent, server, bank, end):
+    def make(**facts):
+        return make_agent(tools=[bank.refund(on_message="keep", **facts)], plugins=[AskUser()])
+
+    server.script += [Call("ask_user", {"question": "Which?"}), REFUND, "Soon."]
+    await (session := make(approval=True).session("s")).seed([{"role": "user", "content": "Hi"}])
+    await session.run("Refund")
+    [request] = (await session.run("Order 7")).pending
+    await session.run("Any news?")
+    if end == "withdraw":
+        server.script.append(Call("withdraw_request", {"request": request.id}))
+        await session.run("Forget it")
+    elif end != "wait":
+        await getattr(session, end)(request.id)
+    await replay(make(approval=True), session)
+    assert (await replay(make(), session, check=False)).problems
+    assert bank.refunds == ["7"] * (end == "approve")
 
 
 async def test_a_worker_runs_a_team(make_agent, server, bank):

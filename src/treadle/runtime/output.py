@@ -1,6 +1,7 @@
 """Typed output: the schema that the model is given, and reading its answer."""
 
 import re
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -46,14 +47,19 @@ class TypedOutput:
         is_bare = value is parsed and _is_json(text)
         return text if is_bare else msgspec.json.encode(value).decode()
 
-    def write(self, output: Any) -> str:
-        """JSON that `read` takes. Members of a union that look alike are told apart by a tag."""
-        data, name = lossless(output), type(output).__name__
+    def rewritten(self, text: str, output: Any) -> str:
+        """The answer, once checks have left `output` of it. They may have changed it in place."""
+        data, name = lossless(output, in_order=True), type(output).__name__
         for member in self._shape.schema.get("anyOf", ()):
             fields = member.get("properties", {})
             if tag := next((key for key in fields if fields[key].get("enum") == [name]), None):
-                data = {tag: name} | data
-        return msgspec.json.encode(data).decode()
+                data = {tag: name} | data  # It tells apart members of a union that look alike.
+        written = msgspec.json.encode(data).decode()
+        with suppress(ToolError):
+            if self.read(written) == output:
+                return written
+        # A validator that changes its value must not do so twice.
+        return text if self.read(text) == output else written
 
     def so_far(self, text: str) -> PartialOutput | None:
         """What the start of an answer holds."""

@@ -426,7 +426,7 @@ def _add_results(state: SessionState, turn: TurnState) -> None:
     turn.calls, turn.final = {}, next((end for end in ends if end.value), None)
     if turn.next_agent:
         turn.agent = state.holders[turn.input.agent] = turn.next_agent
-        turn.next_agent, turn.handoffs = None, turn.handoffs + 1
+        turn.next_agent, turn.final, turn.handoffs = None, None, turn.handoffs + 1
 
 
 def _add(

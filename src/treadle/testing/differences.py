@@ -47,6 +47,8 @@ class Outline:
     calls: dict[CallId, CallState] = field(default_factory=dict)
     headings: dict[CallId, str] = field(default_factory=dict)
     state: SessionState = field(default_factory=SessionState)
+    answers: set[str | None] = field(default_factory=set)
+    """The inputs that answered a question. Each is compared as its call's result."""
 
 
 def outline(events: Iterable[log.Event]) -> Outline:
@@ -54,7 +56,9 @@ def outline(events: Iterable[log.Event]) -> Outline:
     state, setup = made.state, list[str]()
     for event in events:
         if type(event) is log.InputTaken and (message := state.queue[event.input_id].message):
-            news += _labelled("user", _content(message.parts))
+            made.answers |= {it.answered_by for it in state.turns[-1].approvals.values()}
+            if event.input_id not in made.answers:
+                news += _labelled("user", _content(message.parts))
         fold([event], state)
         turn = f"turn {len(state.turns)}"
         step = f"{turn}, step {len(state.turn.replies)}" if state.turn else turn

@@ -1,8 +1,10 @@
 """`replay`: a saved session as a regression test."""
 
 import asyncio
+import dataclasses
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from treadle.models.adapter import intercept
 from treadle.runtime import Call, Delegate, Hooks, Session, Turn
 from treadle.sessions import Store, import_session
 from treadle.sessions.effects import child_session
-from treadle.sessions.state import CallState
+from treadle.sessions.state import CallState, TurnState
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.testing.differences import Comparison, Logs, outline, was_cut_short
 from treadle.testing.report import Report, blocking, counted
@@ -118,6 +120,8 @@ class _SameIds(MemoryStore):
         """The saved reply that each session is about to log."""
         self.taken: dict[str, str] = {}
         """By input, the id of its `InputTaken`, from which a direct call's id derives."""
+        self.kept: dict[str, str] = {}
+        """By call, the id of a request that outlasted its turn."""
 
     async def append(
         self, session: SessionId, events: Sequence[log.Event], **options: Any
@@ -130,6 +134,8 @@ class _SameIds(MemoryStore):
             return replace(event, id=saved.id, call_ids=saved.call_ids)
         if type(event) is log.InputTaken:
             return replace(event, id=self.taken.get(event.input_id, event.id))
+        if type(event) is log.ApprovalAsked and (id := self.kept.pop(event.call_id, None)):
+            return replace(event, request=dataclasses.replace(event.request, id=id))
         return event
 
 
@@ -144,6 +150,8 @@ class _Playback:
         """The tools whose results were taken from the log."""
         self._saved = saved
         self._run = run
+        self._keeps: dict[str, TurnState] = {}
+        """For each call whose request was kept, the turn that came while it waited."""
         self._sessions = {call: id for id, it in self.outlines.items() for call in it.calls}
         for events in saved.values():
             self.store.taken |= {it.input_id: it.id for it in events if type(it) is log.InputTaken}
@@ -157,10 +165,26 @@ class _Playback:
         assert state.started
         session = agent.session(id, deps=deps, approver=lambda it: self._decide(session, it))
         await self.store.append(id, [replace(state.started, parent=None)], after=0)
+        for turn, following in pairwise(state.turns):
+            for end in (it for it in turn.results if it.outcome == "waiting"):
+                self.store.kept[end.call_id] = (
+                    self.calls[end.call_id].approvals[-1].asked.request.id
+                )
+                self._keeps[end.call_id] = following
         for turn in state.turns:
-            inputs = [replace(turn.input, deps=""), *self._steers(id, turn.input.id, 0)]
-            await self.store.append(id, inputs, after=(await session.state()).seq)
+            await self._give(session, turn)
             await session.work()
+
+    async def _give(self, session: Session[Any], turn: TurnState) -> None:
+        """Queue a saved turn's input, after the decision that brought it, if one did."""
+        id, now = session.id, await session.state()
+        if not now.knows(turn.input.id):
+            decisions = (it for it in self._saved[id] if type(it) is log.ApprovalDecided)
+            events = (
+                [it for it in decisions if it.request_id == turn.input.request] if now.kept else []
+            )
+            inputs = [replace(turn.input, deps=""), *self._steers(id, turn.input.id, 0)]
+            await self.store.append(id, [*events, *inputs], after=now.seq)
 
     def _adapt(self, hooks: Hooks) -> None:
         hooks.on_event = hooks.on_stream = hooks.on_flush = ()
@@ -185,7 +209,7 @@ class _Playback:
     def _steers(self, session: SessionId, input_id: str, step: int) -> list[log.Event]:
         before = self._before(session, input_id, step)
         taken = {it.input_id for it in before if type(it) is log.InputTaken} - {input_id}
-        if not taken:
+        if not (taken and (taken := taken - self.outlines[session].answers)):
             return []
         turn_of = self.outlines[session].state.turn_of
         own = {id for id in taken if turn_of[id] is turn_of[input_id]}
@@ -216,6 +240,10 @@ class _Playback:
     async def _decide(self, session: Session[Any], request: Pending) -> bool | str:
         """Only what a person approved then, with the same arguments, is approved now."""
         saved = self.calls[request.call_id]
+        if following := self._keeps.pop(request.call_id, None):
+            await self._give(session, following)
+            await session.state()
+            return False  # Its turn has stopped, so this is not heard.
         if was_cut_short(saved):
             return True  # It gets its saved result, and does not run.
         for asked in reversed(saved.approvals):

@@ -15,10 +15,11 @@ from treadle.tools.plain import jsonable
 from treadle.tools.results import ToolReturn
 
 
-def lossless(value: Any) -> Any:
-    """Plain JSON, in an order that is the same in every process."""
+def lossless(value: Any, *, in_order: bool = False) -> Any:
+    """Plain JSON: sorted, so that it is the same in every process, or else `in_order`."""
     hook = partial(_simpler, by_alias=True)
-    plain = msgspec.to_builtins(value, enc_hook=hook, str_keys=True, order="deterministic")
+    order: Any = None if in_order else "deterministic"
+    plain = msgspec.to_builtins(value, enc_hook=hook, str_keys=True, order=order)
     return msgspec.json.decode(msgspec.json.encode(plain))
 
 

@@ -67,7 +67,7 @@ class SharedState(Generic[T]):
 
     async def set(self, context: Context, state: T) -> None:
         """Log a new state, which the client is then sent."""
-        self.read(data := lossless(state))
+        self.read(data := lossless(state, in_order=True))
         await Turn.of(context).lineage[-1].record(PluginEvent(STATE, data))
 
     def read(self, data: Any) -> T:

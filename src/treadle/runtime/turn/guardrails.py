@@ -49,7 +49,8 @@ async def _ask(turn: Turn, check: Any, value: Any) -> Any:
     if hasattr(check, "as_tool"):  # An agent, whose output says whether the value may pass.
         if check.output is not bool:
             raise ConfigError(f"The agent {check.name!r} is a check, so give it output=bool.")
-        text = value if isinstance(value, str) else msgspec.json.encode(lossless(value)).decode()
+        plain = lossless(value, in_order=True)
+        text = plain if isinstance(plain, str) else msgspec.json.encode(plain).decode()
         model = None if check.model else turn.model
         if not (await check.run(text.strip() or "(nothing)", model=model)).output:
             raise Blocked(f"The check {check.name!r} has blocked this.")

@@ -78,9 +78,8 @@ async def _checked(turn: Turn, request: Request, reply: Reply) -> Reply | None:
     try:
         if reply.finish_reason == "length":
             raise _not_whole(turn)
-        # A check may change a typed output in place, so what it leaves is always written anew.
         passed = await checked_output(turn, typed.read(text) if typed else text)
-        text = typed.write(passed) if typed else passed
+        text = typed.rewritten(text, passed) if typed else passed
     except Exception as error:
         await turn.spend(reply.charge(time.time()), name, step=True)
         if not isinstance(error, ToolError):
