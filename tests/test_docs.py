@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from treadle import ModelAdapter
+from treadle import ModelAdapter, Usage
 from treadle.models.adapter import intercept
 
 ROOT = Path(__file__).parents[1]
@@ -41,6 +41,7 @@ def sample(schema):
 class PlainModel(ModelAdapter):
     async def stream(self, request):
         yield json.dumps(sample(request.output_schema)) if request.output_schema else "An answer."
+        yield Usage(10, 2)
 
 
 def run_examples(page):
