@@ -3,12 +3,16 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import partial
 from ipaddress import IPv4Address
 from pathlib import Path
 from uuid import UUID
 
 import pydantic
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from treadle import (
     NOT_DONE,
@@ -23,7 +27,7 @@ from treadle import (
     ToolError,
     tool,
 )
-from treadle.plugins import Audit
+from treadle.plugins import Audit, Tracing
 from treadle.sessions import export_session, import_session
 
 
@@ -422,3 +426,56 @@ async def test_neither_a_fork_nor_an_import_of_a_waiting_run_repeats_a_step(depl
     for turns in (None, 0):
         await (await session.fork(turns)).run(None)
     assert world.done == ["ann"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "make", "expected"),
+    [(list[int], lambda: map(int, "12"), [1, 2]), (str, lambda: "a\udc80", "a\ufffd")],
+)
+async def test_a_result_with_no_exact_json_is_read_from_its_text(deploy, kind, make, expected):
+    def look() -> kind:
+        return make()
+
+    async def flow(flow) -> kind:
+        return await flow.call(look)
+
+    assert (await deploy(flow).run()).output == expected
+
+
+async def test_a_step_that_a_replay_could_not_match_is_refused(deploy, world):
+    async def binding(flow):
+        await flow.call(partial(world.pay, "ann"))
+
+    async def nesting(flow):
+        async def outer() -> None:
+            await flow.call(world.pay, to="ann")
+
+        await flow.call(outer)
+
+    for function, advice in ((binding, "Give flow.call"), (nesting, "cannot use the flow")):
+        with pytest.raises(ConfigError, match=advice):
+            await deploy(function).run()
+    assert world.done == []
+
+
+async def test_traces_and_the_audit_trail_show_each_step_once(deploy, world):
+    exporter, provider, records = InMemorySpanExporter(), TracerProvider(), []
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    clerk = Agent(ScriptedModel("Fine."), name="clerk")
+
+    async def flow(flow):
+        await flow.call(world.pay, to="ann")
+        await flow.run(clerk, await flow.ask("What now?"))
+        await flow.receive("go")
+        await flow.sleep(0)
+
+    plugins = [Tracing(tracer_provider=provider), Audit(records.append)]
+    session = deploy(flow, plugins=plugins).session("s")
+    [asked] = (await session.run(None)).pending
+    await session.decide(asked.id, True, answer="Look", by="eve")
+    await session.signal("go")
+    steps = ["pay", "ask", "clerk", "receive", "sleep"]
+    spans = [it.name for it in exporter.get_finished_spans() if it.parent]
+    assert [it for it in spans if "execute_tool" in it] == [f"execute_tool {it}" for it in steps]
+    ends = {it.tool: it for it in records if it.outcome == "ok"}
+    assert (list(ends), ends["ask"].settled_by) == (steps, "eve")

@@ -133,3 +133,16 @@ async def test_a_timer_ends_while_another_branch_is_busy(deploy, world):
 async def test_waiting_needs_a_session(deploy):
     with pytest.raises(ConfigError, match="session="):
         await deploy(sign).run()
+
+
+async def test_overdue_timers_end_in_their_order(deploy):
+    def racing(*seconds):
+        async def flow(flow) -> int:
+            tasks = [asyncio.create_task(flow.sleep(it)) for it in seconds]
+            [first], _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            return tasks.index(first)
+
+        return deploy(flow)
+
+    await racing(7200, 3600).run(session="s")
+    assert (await racing(0, 0).session("s").resume()).output == 1

@@ -173,6 +173,8 @@ class Flow(Generic[Deps]):
         turn = self._replay.turn
         if isinstance(source, Agent):
             raise ConfigError(f"Run the agent {source.name!r} with flow.run, not flow.call.")
+        if isinstance(source, partial):  # Two that differ would be matched by their position.
+            raise ConfigError("Give flow.call the arguments. To bind a client, use tool(partial).")
         if isinstance(source, str):
             if not (named := turn.find(source)):
                 raise ConfigError(unknown_name("tool", source, [it.name for it in turn.tools()]))

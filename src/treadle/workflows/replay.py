@@ -46,6 +46,11 @@ def step_of(call: CallState) -> str:
     return call.asked.key.rpartition("~")[0] if call.asked else ""
 
 
+def _expiry(step: "Step") -> float:
+    asked = last.approvals if (last := step.last) else ()
+    return asked[-1].asked.request.expires_at if asked else 0
+
+
 class Step(ABC):
     """One thing that the function awaits. Each attempt at it is a call in the log."""
 
@@ -127,6 +132,9 @@ class Replay:
         """A step is known by its name, its arguments and its count among equals."""
         if self._over:  # Its `finally` blocks run as it is put aside, and must do nothing.
             raise asyncio.CancelledError
+        if owner.get(None) is not self:  # A replay does not run the step, so it would miss this.
+            self.failure = ConfigError("A step cannot use the flow. Await it in the workflow.")
+            raise self.failure
         self.concurrent |= asyncio.current_task() is not self._main
         if identity is not None:
             plain = msgspec.json.encode(identity, order="sorted")
@@ -202,7 +210,7 @@ class Replay:
             return main.result()
         finally:
             self._over = True
-            if self._running or self._parked or self._new or self._withheld or not main.done():
+            if self.concurrent or not main.done():
                 await uninterrupted(self._unwind(main))
 
     async def _move_on(self, main: asyncio.Future[Any]) -> None:
@@ -292,7 +300,7 @@ class Replay:
             return True
         if self.concurrent and self.turn.held:
             await self.turn.record()
-        for step in new:
+        for step in sorted(new, key=_expiry):  # Timers that are overdue end in their order.
             self._running[asyncio.create_task(self._work(step))] = step
         return not new
 

@@ -2,14 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
 
 from treadle.errors import ConfigError, ToolError, logger
 from treadle.runtime.calls.approvals import CENTURY, announce, read_reply
-from treadle.runtime.calls.checks import StepTerms
+from treadle.runtime.calls.audit import audit
+from treadle.runtime.calls.checks import Job, StepTerms
 from treadle.sessions.state import CallState
 from treadle.tools import Tool
 from treadle.tools.base import Parked
@@ -46,7 +48,7 @@ class CallStep(Step):
         """With no `result_schema`, an unknown outcome ends the step, and does not park it."""
         super().__init__(replay, tool.name, arguments)
         self.tool = tool
-        self.encode: Callable[[Any], tuple[str, str] | None] = dumped
+        self.encode: Callable[[Any], tuple[str, str] | None] = _exact
         self._changes = changes
         self._retry = retry or Retry()
         self._result_schema = result_schema
@@ -75,8 +77,8 @@ class CallStep(Step):
             if not _is_void(last.finished):
                 await self._back_off(last.finished)
         terms = StepTerms(self.encode, hold=not replay.concurrent)
-        is_new = not any(call.started or call.approvals for call in self.attempts[-1:])
-        if self._changes and not self.tool.read_only and (is_new or self._was_withdrawn()):
+        is_judged = last and (last.started or (last.approvals and not last.finished))
+        if self._changes and not (self.tool.read_only or is_judged):
             verdict = await self._changes.judge(self.tool, self.arguments, self.key)
             if isinstance(verdict, CallFinished):
                 self._end = verdict
@@ -86,10 +88,6 @@ class CallStep(Step):
         key, parent = self.attempt_key, replay.parent
         end = await replay.calls.make(self.tool, self.arguments, key, parent, terms)
         self._end = end if end.outcome == "ok" else None
-
-    def _was_withdrawn(self) -> bool:
-        last = self.attempts[-1]
-        return last.finished is not None and not last.started
 
     def _failures(self) -> int:
         """How many attempts have failed, if the last has failed in a way that may pass."""
@@ -108,6 +106,13 @@ class CallStep(Step):
             call = await _opened(replay, f"{self.attempt_key} pause", "sleep", {})
             await _wait(replay, call, "timer", {}, until, f"{self.name} is to be tried again.")
         await asyncio.sleep(until - time.time())
+
+
+def _exact(value: Any) -> tuple[str, str] | None:
+    """With `None`, the result is read from its text. An iterator has been used up for that."""
+    with suppress(RecursionError, TypeError, UnicodeError):
+        return None if isinstance(value, Iterator) else dumped(value)
+    return None
 
 
 def _is_void(end: CallFinished) -> bool:
@@ -144,8 +149,10 @@ class WaitStep(Step):
     async def take_what_has_come(self, call: CallState, until: float) -> bool:
         return False
 
-    async def finish(self, call: CallState, outcome: Outcome, text: str) -> None:
-        await self.replay.turn.record(CallFinished(call.id, self.name, outcome, (Text(text),)))
+    async def finish(self, call: CallState, outcome: Outcome, text: str, by: str = "") -> None:
+        if (job := Job(self.replay.turn, call, None)).auditors:
+            await audit(job, outcome, settled_by=by)
+        await job.record(CallFinished(call.id, self.name, outcome, (Text(text),)))
 
 
 class SignalStep(WaitStep):
@@ -169,9 +176,7 @@ class SignalStep(WaitStep):
                 try:
                     self.shape.convert(signal.payload)
                 except ToolError as error:  # It came early, so its sender could not be told.
-                    logger.error(
-                        "Session %r passes a signal %r over. %s", root.session, name, error
-                    )
+                    logger.error("Session %r skips a signal %r. %s", root.session, name, error)
                 else:
                     await self.finish(call, "ok", msgspec.json.encode(signal.payload).decode())
                     return True
@@ -193,7 +198,8 @@ class QuestionStep(WaitStep):
         if not (call.approvals and (decision := call.approvals[-1].decision)):
             return False
         if not decision.approved:
-            await self.finish(call, "rejected", decision.reason or "The question was declined.")
+            why = decision.reason or "The question was declined."
+            await self.finish(call, "rejected", why, decision.by)
             return True
         text = text_of(decision.answer or ())
         try:
@@ -201,16 +207,14 @@ class QuestionStep(WaitStep):
         except ToolError as error:  # The type's own validator has refused what its schema allows.
             self.reason = f"The last answer did not fit. {error}"
             return False
-        await self.finish(call, "ok", text)
+        await self.finish(call, "ok", text, decision.by)
         return True
 
 
 async def _opened(replay: Replay, key: str, name: str, shown: dict[str, Any]) -> CallState:
     if key not in replay.progress.keyed:
-        call = ToolCall("", name, shown)
-        await replay.turn.record(
-            CallAsked(CallId(f"call_{new_id()}"), call, key, replay.parent, ())
-        )
+        id, call = CallId(f"call_{new_id()}"), ToolCall("", name, shown)
+        await replay.turn.record(CallAsked(id, call, key, replay.parent, ()))
     return replay.progress.keyed[key]
 
 
