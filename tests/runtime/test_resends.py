@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.support.server import Call
-from treadle import ConfigError, Context, ModelError, tool
+from treadle import ConfigError, Context, InputQueued, Message, ModelError, SessionStarted, tool
 
 REFUND = Call("refund", {"order": "1"})
 
@@ -118,3 +118,11 @@ async def test_an_agent_without_deps_may_record_a_decision_but_not_carry_it_out(
     await office.decide(request.id, True)
     await agent.session("s").resume()
     assert ledger == ["booked"]
+
+
+async def test_a_resend_of_an_input_that_never_began_has_its_handles_approver(make_agent, bank):
+    agent = make_agent(REFUND, tools=[bank.refund(approval=True)])
+    left = [SessionStarted("agent"), InputQueued(Message("user", "Go"), agent="agent", id="m")]
+    await agent.open_store.append("s", left, after=0)
+    result = await agent.session("s", approver=lambda request: True).run("Go", id="m")
+    assert (result.status, bank.refunds) == ("completed", ["1"])

@@ -165,6 +165,8 @@ class Runner:
                     if not resent:
                         await uninterrupted(self._take_back(queued.id))
                     raise
+                if sent and caller.principal == state.inputs[queued.id].principal:
+                    session.senders.setdefault(queued.id, caller)  # Its own may have crashed.
                 if state.idle:  # This message withdraws the request that the queue stands behind.
                     await writer.log.append([log.CancelAsked(by=name_of(caller))])
             if time.monotonic() - since > self.runtime.config.busy_timeout:
