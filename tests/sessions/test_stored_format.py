@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import get_args
 
 import msgspec
+import psycopg
 import pytest
 
+from tests.support.postgres import postgres_url  # noqa: F401
 from treadle import Agent, ScriptedModel, Workflow, import_session, open_store
 from treadle.types.events import LogEvent
 
@@ -41,10 +43,27 @@ def without_new_fields(now, then):
     return now
 
 
-@pytest.fixture(params=["jsonl", "sqlite", "export"])
+def copy_to_postgres(url):
+    """The first release's rows, in the tables that it made there."""
+    with closing(sqlite3.connect(":memory:")) as source, psycopg.connect(url) as target:
+        source.executescript((STORED / "sqlite.sql").read_text(encoding="utf-8"))
+        target.execute((STORED / "postgres.sql").read_text(encoding="utf-8"))
+        for table in ("treadle_format", "treadle_sessions", "treadle_events"):
+            with target.cursor().copy(f"COPY {table} FROM STDIN") as copy:
+                for row in source.execute(f"SELECT * FROM {table}"):
+                    copy.write_row(row)
+
+
+ON_POSTGRES = pytest.param("postgres", marks=pytest.mark.needs("initdb"))
+
+
+@pytest.fixture(params=["jsonl", "sqlite", ON_POSTGRES, "export"])
 async def store(request, tmp_path):
     store = open_store(tmp_path / "log.db" if request.param == "sqlite" else tmp_path)
-    if request.param == "jsonl":
+    if request.param == "postgres":
+        copy_to_postgres(url := request.getfixturevalue("postgres_url"))
+        store = open_store(url)
+    elif request.param == "jsonl":
         shutil.copy(STORED / "alice.jsonl", tmp_path)
     elif request.param == "sqlite":
         with closing(sqlite3.connect(tmp_path / "log.db")) as database:
@@ -78,6 +97,7 @@ async def test_the_conversation_goes_on(store):
     assert [turn.ended.status for turn in state.turns] == ["completed", "failed", "cancelled"]
     assert state.plugin_data == {"todos": [{"text": "Refund", "status": "completed"}]}
     assert [call.name for call in state.unknown.values()] == ["wire"]
+    assert [call.tool for call in await agent.unsettled()] == ["wire"]
 
     assert (await agent.run("Thanks", session="alice")).text == "Goodbye."
     sent = repr(model.requests[0].messages)

@@ -29,6 +29,7 @@ from treadle.runtime.turn.turn import Caller
 from treadle.sessions import SessionInfo, Store, open_store, pending_requests
 from treadle.sessions.effects import check_session_id
 from treadle.sessions.manage import unsettled_calls
+from treadle.sessions.store import Selection, place_of
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.tools import Tool
 from treadle.tools.base import Facts
@@ -209,19 +210,23 @@ class Agent(_Configured[Output, Deps]):
         listed = (tool for tool in self._runtime.tools if not (tool.granted and tool.deferred))
         return [tool for tool in listed if self.may_use(tool, principal)]
 
-    async def sessions(self, *, limit: int | None = None, mcp: bool = False) -> list[SessionInfo]:
+    async def sessions(
+        self, *, limit: int | None = None, after: str | None = None, mcp: bool = False
+    ) -> list[SessionInfo]:
         """This agent's stored sessions, last updated first: if it is bound, its principal's.
 
-        With `mcp`, those that hold the calls of MCP clients are listed too.
+        Args:
+            after: The `cursor` of the last row of the page before.
+            mcp: List those that hold the calls of MCP clients too.
         """
-        owner, rows = self.principal.id if self.principal else None, limit
-        while True:  # Other agents may share the store.
-            found = await self._store().sessions(owner=owner, limit=rows)
-            own = [info for info in found if info.agent == self.name]
-            own = [info for info in own if mcp or not info.id.startswith(MCP_PREFIX)]
-            if not rows or len(found) < rows or len(own) >= (limit or 0):
-                return own[:limit]
-            rows *= 4
+        wanted = Selection(
+            owner=self.principal.id if self.principal else None,
+            agent=self.name,
+            limit=limit,
+            after=place_of(after) if after else None,
+            not_prefixed=None if mcp else MCP_PREFIX,
+        )
+        return await self._store().select(wanted)
 
     async def pending(self, *, claims: dict[str, Any] | None = None) -> list[Pending]:
         """The open requests of all those sessions, oldest first.

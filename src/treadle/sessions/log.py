@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from msgspec import msgpack
+
 from treadle.concurrency.callbacks import tell
 from treadle.errors import StoreError
 from treadle.sessions.fold import fold
@@ -29,12 +31,25 @@ class Log:
         """Hears each event that is folded, whoever appended it."""
         self._hooks = hooks
         self._own: set[str] = set()
+        self._size = 0
+        self._unweighed: list[Event] = []
+
+    def weigh(self) -> int:
+        """About how many bytes its events hold. They are counted here, off the path of a step."""
+        if events := self._unweighed:
+            self._unweighed = []
+            for event in events:  # One at a time, so that no copy of them all is made.
+                try:
+                    self._size += len(msgpack.encode(event))
+                except (TypeError, ValueError, OverflowError):  # It is not plain data.
+                    self._size += len(repr(event))
+        return self._size
 
     async def refresh(self) -> SessionState:
         known, last_id = self.state.seq, self.state.last_id
         events = await self.store.read(self.id, max(known - 1, 0))
         if known and (not events or events[0].id != last_id):  # Deleted, and maybe begun anew.
-            self.state = SessionState()
+            self.state, self._size, self._unweighed = SessionState(), 0, []
             return await self.refresh()
         self._take(events)
         return self.state
@@ -73,6 +88,7 @@ class Log:
     def _take(self, events: list[Event]) -> None:
         if events and events[0].seq <= self.state.seq:  # Another task got here first.
             events = events[self.state.seq - events[0].seq + 1 :]
+        self._unweighed += events
         try:
             fold(events, self.state)
         except (LookupError, AssertionError, ValueError) as error:

@@ -18,7 +18,7 @@ from treadle.errors import ConfigError, SessionBusy, StoreError, logger
 from treadle.sessions import effects
 from treadle.sessions.fold import fold
 from treadle.sessions.log import Log
-from treadle.sessions.store import SessionInfo, Store
+from treadle.sessions.store import Selection, SessionInfo, Store
 from treadle.types import events as log
 from treadle.types.data import CallId, SessionId, new_id
 from treadle.types.messages import Text
@@ -238,11 +238,10 @@ async def pending_requests(
 ) -> list[log.Pending]:
     """The open requests of all sessions, or of principals who have these `claims`, oldest first."""
     found: list[log.Pending] = []
-    for info in await store.sessions(owner=owner, waiting=True):
-        if agent in (None, info.agent):
-            async with _costing_only(store, info.id):
-                if (known := await _open_in(store, info)).has(claims):
-                    found += known.pending
+    for info in await store.select(Selection(owner, agent=agent, waiting=True)):
+        async with _costing_only(store, info.id):
+            if (known := await _open_in(store, info)).has(claims):
+                found += known.pending
     now = time.time()
     return sorted((it for it in found if it.expires_at > now), key=lambda it: it.asked_at)
 
@@ -252,11 +251,10 @@ async def unsettled_calls(
 ) -> list[tuple[SessionInfo, log.CallStarted]]:
     """The calls of all sessions that may have had their effect, oldest first."""
     found = []
-    for info in await store.sessions(owner=owner):
-        if agent in (None, info.agent):
-            async with _costing_only(store, info.id):
-                if (await _open_in(store, info)).has(claims):
-                    found += [(info, started) for started in await _unsettled_in(store, info)]
+    for info in await store.select(Selection(owner, agent=agent, unsettled=True)):
+        async with _costing_only(store, info.id):
+            if (await _open_in(store, info)).has(claims):
+                found += [(info, started) for started in await _unsettled_in(store, info)]
     return sorted(found, key=lambda it: it[1].at)
 
 

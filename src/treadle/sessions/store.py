@@ -3,15 +3,16 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from heapq import nlargest
+from math import inf, isfinite, nextafter
 from operator import attrgetter
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from treadle.errors import SessionBusy, StoreError
+from treadle.errors import ConfigError, SessionBusy, StoreError
 from treadle.types import events as log
 from treadle.types.data import Data, SessionId, encodable
 from treadle.types.events import Event
@@ -113,6 +114,11 @@ class SessionInfo(Data, frozen=True, kw_only=True):
     due: float | None = None
     """When a writer may next have something to do. It is never too late, and 0 while one works."""
 
+    @property
+    def cursor(self) -> str:
+        """Pass it as `after` to `Agent.sessions`, for the rows that follow this one."""
+        return f"{self.updated_at!r}_{self.id}"
+
     def after(self, events: Sequence[Event]) -> "SessionInfo":
         """The row once these numbered events are appended."""
         info = self
@@ -153,14 +159,30 @@ def due_after(due: float | None, events: Sequence[Event]) -> float | None:
     return due
 
 
-class Selection(Data, frozen=True):
-    """The arguments of `Store.sessions`."""
+def place_of(cursor: str) -> tuple[float, str]:
+    time, _, id = cursor.partition("_")
+    with suppress(ValueError, StoreError):
+        check_id(id)
+        if isfinite(at := float(time)):
+            return at, id
+    raise ConfigError(f"{cursor!r:.80} is not the `cursor` of a listed session.")
 
-    owner: str | None
-    parent: SessionId | None
-    waiting: bool
-    before: float | None
-    limit: int | None
+
+class Selection(Data, frozen=True):
+    """Which rows of the index to list. The first five are the arguments of `Store.sessions`."""
+
+    owner: str | None = None
+    parent: SessionId | None = None
+    waiting: bool = False
+    before: float | None = None
+    limit: int | None = None
+    agent: str | None = None
+    after: tuple[float, str] | None = None
+    """The `updated_at` and `id` of the last row of the page before."""
+    not_prefixed: str | None = None
+    """Leaves out the ids that begin so."""
+    unsettled: bool = False
+    """Lets a store leave out the sessions that it knows to have no unsettled call."""
 
     def of(self, index: Iterable[SessionInfo]) -> list[SessionInfo]:
         """The rows that are asked for, last updated first."""
@@ -171,9 +193,12 @@ class Selection(Data, frozen=True):
             and self.owner in (None, info.owner)
             and (info.waiting or not self.waiting)
             and (self.before is None or info.updated_at < self.before)
+            and self.agent in (None, info.agent)
+            and (self.after is None or (info.updated_at, info.id) < self.after)
+            and not (self.not_prefixed and info.id.startswith(self.not_prefixed))
         ]
         limit = len(rows) if self.limit is None else self.limit
-        return nlargest(limit, rows, attrgetter("updated_at"))
+        return nlargest(limit, rows, attrgetter("updated_at", "id"))
 
 
 class Store(ABC):
@@ -246,6 +271,29 @@ class Store(ABC):
         It lists the children of `parent` or, by default, sessions that have none; and of those,
         only an `owner`'s, only the `waiting`, or only those last updated `before` a time.
         """
+
+    async def select(self, wanted: Selection) -> list[SessionInfo]:
+        """A listing with more tests than `sessions` has. An index can do better."""
+        before = nextafter(wanted.after[0], inf) if wanted.after else wanted.before
+        most = wanted.limit and wanted.limit + 1
+        while True:
+            found = await self.sessions(
+                owner=wanted.owner,
+                parent=wanted.parent,
+                waiting=wanted.waiting,
+                before=before,
+                limit=most,
+            )
+            rows = wanted.of(found)
+            if not most or len(found) < most or most < 0:
+                return rows
+            if len(rows) == wanted.limit and found[-1].updated_at < rows[-1].updated_at:
+                return rows  # No row that is still unread ties with the last.
+            most *= 4
+
+    async def event(self, session: SessionId, seq: int) -> Event | None:
+        """The event with this number. A store that can fetch it alone can do better."""
+        return next(iter(await self.read(session, seq - 1)), None) if seq > 0 else None
 
     async def due(self, by: float) -> list[SessionInfo]:
         """The sessions with no parent that are `due` by a time. An index can do better."""

@@ -60,8 +60,9 @@ async def find_attachment(session: Session[Any], id: str) -> Image | File | None
     seq = id.partition("-")[0]
     if not (seq.isdecimal() and len(seq) < 10):
         return None
-    events = await session.events(max(int(seq) - 1, 0))
-    return _media(events[0]).get(id) if events else None
+    event = await session.store.event(session.id, int(seq))
+    await session.state()  # Checks whose it is, in case someone else has begun it anew meanwhile.
+    return _media(event).get(id) if event else None
 
 
 def _media(event: Event) -> dict[str, Image | File]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import aclosing, suppress
 from functools import partial
@@ -25,6 +24,8 @@ from treadle.types.data import encodable
 from treadle.types.live import Listener
 from treadle.types.settings import RunOptions
 
+_KEPT_SESSIONS, _KEPT_BYTES = 64, 50_000_000
+
 
 class Sessions:
     """The sessions that one agent has open in this process."""
@@ -37,7 +38,8 @@ class Sessions:
         self.why_to_leave: Callable[[SessionId], str | None] = lambda id: None
         """An interface's own reason not to wake a session."""
         self._open: WeakValueDictionary[object, OpenSession] = WeakValueDictionary()
-        self._recent: deque[OpenSession] = deque(maxlen=64)
+        self._recent: dict[OpenSession, None] = {}
+        """These stay in memory while nothing uses them, oldest first."""
 
     def runner(self, store: Store, id: SessionId, caller: Caller) -> "Runner":
         if caller.parent:
@@ -51,9 +53,20 @@ class Sessions:
         if (session := self._open.get(key)) is None:
             own = Log(store, id, self.runtime.hooks)
             session = self._open[key] = OpenSession(self.runtime, self.driver, self.background, own)
+            session.on_idle = self._trim
         if keep and store is self.runtime.store and session not in self._recent:
-            self._recent.append(session)
+            self._recent[session] = None
+            self._trim()
         return session
+
+    def _trim(self) -> None:
+        """Let go of the sessions that there is no room for. The newest stays, whatever its size."""
+        size = 0
+        for count, session in enumerate(reversed(list(self._recent))):
+            size += session.log.weigh()
+            if count and (count >= _KEPT_SESSIONS or size > _KEPT_BYTES):
+                self._recent.pop(session, None)
+                size -= session.log.weigh()
 
     def forget(self) -> None:
         self._recent.clear()

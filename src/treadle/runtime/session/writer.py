@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import cache
@@ -75,6 +75,7 @@ class OpenSession:
         """The background writer that is waiting for the claim, if any."""
         self.senders: dict[str, Caller] = {}
         """The callers behind the inputs that are to run in the background."""
+        self.on_idle: Callable[[], None] = lambda: None
 
     def wake(self) -> None:
         """Do what there is to do in the background, once the claim is free."""
@@ -332,6 +333,7 @@ class Writer:
             await self.log.store.release(self._claim)
         finally:
             self._unlock()
+        session.on_idle()
         if listeners := session.runtime.hooks.on_flush:
             await notify(listeners)
         if wakes:

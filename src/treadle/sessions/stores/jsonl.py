@@ -92,6 +92,11 @@ class _Folder(Backend):
             return log.read(after)[1]
         return []
 
+    def event(self, session: SessionId, seq: int) -> Event | None:
+        with suppress(FileNotFoundError), reading(self._file(session)) as log:
+            return log.event(seq)
+        return None
+
     def append(self, asked: Append) -> list[Event]:
         path, claim = self._file(asked.session), asked.claim
         begins = asked.events and not asked.after

@@ -9,6 +9,7 @@ import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
@@ -164,6 +165,21 @@ class LogFile:
         events.reverse()
         return head, events
 
+    def event(self, seq: int) -> Event | None:
+        """Found by halving the file, since its lines are in order."""
+        if not 0 < seq <= self.head():
+            return None
+        low, high = self._start, self._end
+        while low < high:
+            middle = (low + high) // 2
+            lines = islice(self._forwards(middle), 1, None)  # The first is only a line's end.
+            end, line = next((it for it in lines if it[1].strip(_BLANK)), (0, b""))
+            event = self._decoded(end, line) if 0 < end <= self._end else None
+            if event and event.seq == seq:
+                return event
+            low, high = (end, high) if event and event.seq < seq else (low, middle)
+        return None
+
     def info(self, session: SessionId) -> SessionInfo:
         """The index row, from the few events that bear on it."""
         info = SessionInfo(id=session)
@@ -186,13 +202,15 @@ class LogFile:
         """The committed events of these kinds. Lines that do not name one are not decoded."""
         named = re.compile("|".join(f'"{kind.__name__}"' for kind in kinds).encode())
         for end, line in lines:
-            if end <= self._end and named.search(line):
-                try:
-                    event = _event(line.strip(_BLANK))
-                except StoreError as error:
-                    raise self._damage(end, error) from error
-                if type(event) in kinds:
-                    yield event
+            may_be = end <= self._end and named.search(line)
+            if may_be and type(event := self._decoded(end, line)) in kinds:
+                yield event
+
+    def _decoded(self, end: int, line: bytes) -> Event:
+        try:
+            return _event(line.strip(_BLANK))
+        except StoreError as error:
+            raise self._damage(end, error) from error
 
     def write(self, session: SessionId, events: Sequence[Event]) -> Mark:
         """Add events after those that `read` found, in place of any torn tail."""

@@ -2,9 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
+from itertools import chain
 from typing import Any
-
-from msgspec.structs import astuple
 
 from treadle.errors import StoreError
 from treadle.sessions.store import Selection, SessionInfo, due_after
@@ -13,11 +12,14 @@ from treadle.sessions.stores.threaded import Append, Backend, ThreadedStore
 from treadle.types.data import SessionId
 from treadle.types.events import (
     ApprovalAsked,
+    CallFinished,
+    CallResolved,
     Event,
     InputQueued,
     SessionStarted,
     TurnEnded,
     TurnPaused,
+    UnknownInherited,
 )
 
 MIGRATIONS: dict[int, tuple[str, ...]] = {
@@ -47,6 +49,15 @@ MIGRATIONS: dict[int, tuple[str, ...]] = {
             SELECT 1 FROM treadle_events last WHERE session = id AND last.seq = treadle_sessions.seq
             AND substr(event, 1, 19) = '{"type":"TurnEnded"')""",
         "CREATE INDEX treadle_due ON treadle_sessions (due) WHERE due IS NOT NULL",
+        "CREATE INDEX treadle_by_agent ON treadle_sessions (agent, minute) WHERE parent IS NULL",
+        """CREATE INDEX treadle_by_user ON treadle_sessions (agent, owner, minute)
+            WHERE parent IS NULL AND owner IS NOT NULL""",
+        "DROP INDEX treadle_waiting",
+        "CREATE INDEX treadle_waiting ON treadle_sessions (agent, owner) WHERE waiting",
+        """CREATE TABLE treadle_unknown (
+            session TEXT NOT NULL, call_id TEXT NOT NULL, PRIMARY KEY (session, call_id))""",
+        """INSERT INTO treadle_unknown SELECT DISTINCT session, '' FROM treadle_events
+            WHERE event LIKE '%"outcome":"unknown"%' OR event LIKE '%"UnknownInherited"%'""",
     ),
 }
 """The statements that reach each `FORMAT` from the one before."""
@@ -60,6 +71,11 @@ _SAVE_INFO = (
 )
 ONLY_GROWS = "id = ? AND seq = ? AND (NOT waiting OR ?) AND (title <> '' OR ?)"
 """Finds a session whose row the next events will change in only its number and times."""
+_UNUSUAL = frozenset({SessionStarted, ApprovalAsked, CallResolved, UnknownInherited})
+_OPEN_OUTCOMES = ("unknown", "interrupted")
+_UNSETTLED = """id IN (SELECT session FROM treadle_unknown
+    UNION SELECT id FROM treadle_sessions WHERE due IS NOT NULL)"""
+"""A call that a crash has cut short is in an open turn, and each of those has a `due`."""
 _PAGE = 500
 _LARGE = 100_000
 """An event of this many bytes is fetched alone, since a value cannot hold more than 1 GB."""
@@ -111,11 +127,15 @@ class SqlBackend(Backend):
         """The one row of a query, with `joined` as bytes."""
         return self.query(sql, values)[0]
 
+    def _line(self, session: SessionId, seq: int) -> bytes | None:
+        sql = f"SELECT {self.joined} FROM treadle_events WHERE session = ? AND seq = ?"
+        line: bytes | None = self._raw_row(sql, (session, seq))[0]
+        return line
+
     def _lines(self, session: SessionId, after: int) -> Iterator[bytes]:
         # A page is one value: each row would give up the GIL, which a busy loop is slow to return.
         rows = "FROM treadle_events WHERE session = ? AND seq"
         small = f"CASE WHEN {self.size} < {_LARGE} THEN event ELSE '-' END AS event"
-        large = f"SELECT {self.joined} {rows} = ?"
         sql = (
             f"SELECT {self.joined}, coalesce((SELECT seq FROM treadle_sessions WHERE id = ?), 0) "
             f"FROM (SELECT seq, {small} {rows} > ? ORDER BY seq LIMIT {_PAGE}) page"
@@ -125,7 +145,7 @@ class SqlBackend(Backend):
             for line in (lines := page.split(b"\x1e") if page else []):
                 after += 1
                 if line == b"-":
-                    line = self._raw_row(large, (session, after))[0] or line
+                    line = self._line(session, after) or line
                 yield line
             if len(lines) < _PAGE:
                 break
@@ -149,16 +169,21 @@ class SqlBackend(Backend):
             self.query("INSERT INTO treadle_format VALUES (?)", (version,))
 
     def read(self, session: SessionId, after: int) -> list[Event]:
-        events = []
-        for seq, line in enumerate(self._lines(session, after), after + 1):
-            try:
-                event = decode(line)
-            except StoreError as error:
-                raise self._damage(session, seq, error) from error
-            if event.seq != seq:
-                raise self._damage(session, seq, f"event {event.seq} stands in its place")
-            events.append(event)
-        return events
+        lines = enumerate(self._lines(session, after), after + 1)
+        return [self._decoded(session, seq, line) for seq, line in lines]
+
+    def event(self, session: SessionId, seq: int) -> Event | None:
+        line = self._line(session, seq)
+        return self._decoded(session, seq, line) if line else None
+
+    def _decoded(self, session: SessionId, seq: int, line: bytes) -> Event:
+        try:
+            event = decode(line)
+        except StoreError as error:
+            raise self._damage(session, seq, error) from error
+        if event.seq != seq:
+            raise self._damage(session, seq, f"event {event.seq} stands in its place")
+        return event
 
     def _damage(self, session: SessionId, seq: int, cause: object) -> StoreError:
         return StoreError(
@@ -168,7 +193,10 @@ class SqlBackend(Backend):
 
     def append(self, asked: Append) -> list[Event]:
         kinds = set(map(type, asked.events))
-        usual = 0 < len(asked.events) <= _AT_ONCE and not kinds & {SessionStarted, ApprovalAsked}
+        usual = 0 < len(asked.events) <= _AT_ONCE and kinds.isdisjoint(_UNUSUAL)
+        for event in asked.events if CallFinished in kinds else ():
+            if type(event) is CallFinished and event.outcome in _OPEN_OUTCOMES:
+                usual = False
         if usual and asked.after:
             new = asked.numbered(asked.after, ())
             # The due time is either left as it is, or set to one value whatever it was.
@@ -185,7 +213,21 @@ class SqlBackend(Backend):
         if new := asked.numbered(old.seq, unseen):
             self._insert(event_values(asked.session, new))
             self._index(old.after(new))
+            for event in new:
+                self._index_outcome(asked.session, event)
         return unseen + new
+
+    def _index_outcome(self, session: SessionId, event: Event) -> None:
+        """Note each call that may be unsettled. The log says which of them really are."""
+        note = "INSERT INTO treadle_unknown VALUES (?, ?) ON CONFLICT DO NOTHING"
+        if type(event) is CallResolved:
+            sql = "DELETE FROM treadle_unknown WHERE session = ? AND call_id = ?"
+            self.query(sql, (session, event.call_id))
+        elif type(event) is CallFinished and event.outcome in _OPEN_OUTCOMES:
+            if event.guard != "unlisted":
+                self.query(note, (session, event.call_id))
+        elif type(event) is UnknownInherited and event.guard not in ("unlisted", "finished"):
+            self.query(note, (session, event.started.call_id))
 
     def _insert(self, values: list[Any]) -> None:
         for start in range(0, len(values), 3 * _AT_ONCE):
@@ -207,15 +249,27 @@ class SqlBackend(Backend):
         return heads
 
     def sessions(self, wanted: Selection) -> list[SessionInfo]:
-        owner, parent, waiting, before, limit = astuple(wanted)
-        tests = {"parent = ?": parent, "owner = ?": owner, "updated_at < ?": before}
-        tests["minute <= ?"] = None if before is None else minute(min(max(before, 0), 1e15))
-        given = {test: value for test, value in tests.items() if value is not None}
-        where = [*given, *["parent IS NULL"] * (parent is None), *["waiting"] * waiting]
+        until, prefix = wanted.after[0] if wanted.after else wanted.before, wanted.not_prefixed
+        # `coalesce` keeps the planner off the indexes of all sessions, where few are wanted.
+        few = wanted.waiting or wanted.unsettled
+        tests: dict[str, Sequence[Any] | None] = {
+            "coalesce(parent, '') = ''" if few else "parent IS NULL": None if wanted.parent else (),
+            "parent = ?": [wanted.parent],
+            "coalesce(owner, NULL) = ?" if wanted.unsettled else "owner = ?": [wanted.owner],
+            "agent = ?": [wanted.agent],
+            "updated_at < ?": [wanted.before],
+            "(updated_at, id) < (?, ?)": wanted.after,
+            "minute <= ?": None if until is None else [minute(min(max(until, 0), 1e15))],
+            f"substr(id, 1, {len(prefix or '')}) <> ?": [prefix],
+            "waiting": () if wanted.waiting else None,
+            _UNSETTLED: () if wanted.unsettled else None,
+        }
+        given = {test: it for test, it in tests.items() if it is not None and None not in it}
+        limit = 2**62 if wanted.limit is None else max(wanted.limit, 0)
         rows = self.query(
-            f"SELECT {INFO} FROM treadle_sessions WHERE seq > 0 AND {' AND '.join(where)} "
-            "ORDER BY minute DESC, updated_at DESC LIMIT ?",
-            [*given.values(), 2**62 if limit is None else max(limit, 0)],
+            f"SELECT {INFO} FROM treadle_sessions WHERE seq > 0 AND {' AND '.join(given)} "
+            f"ORDER BY {'' if few else 'minute DESC, '}updated_at DESC, id DESC LIMIT ?",
+            [*chain.from_iterable(given.values()), limit],
         )
         return [as_info(row) for row in rows]
 
@@ -229,7 +283,8 @@ class SqlBackend(Backend):
         if head is not None and seq > head:
             return False
         self.query("DELETE FROM treadle_sessions WHERE id = ?", (session,))
-        self.query("DELETE FROM treadle_events WHERE session = ?", (session,))
+        for table in ("events", "unknown"):
+            self.query(f"DELETE FROM treadle_{table} WHERE session = ?", (session,))
         return True
 
     def take(self, key: str, limit: int, seconds: float) -> float:

@@ -52,6 +52,9 @@ class Backend(Worker, ABC):
     def read(self, session: SessionId, after: int) -> list[Event]: ...
 
     @abstractmethod
+    def event(self, session: SessionId, seq: int) -> Event | None: ...
+
+    @abstractmethod
     def append(self, asked: Append) -> list[Event]: ...
 
     @abstractmethod
@@ -157,6 +160,10 @@ class ThreadedStore(Store, Generic[B]):
         check_id(session)
         return await self._run(lambda backend: backend.read(session, max(after, 0)))
 
+    async def event(self, session: SessionId, seq: int) -> Event | None:
+        check_id(session)
+        return await self._run(lambda backend: backend.event(session, seq))
+
     async def append(
         self,
         session: SessionId,
@@ -196,7 +203,9 @@ class ThreadedStore(Store, Generic[B]):
         before: float | None = None,
         limit: int | None = None,
     ) -> list[SessionInfo]:
-        wanted = Selection(owner, parent, waiting, before, limit)
+        return await self.select(Selection(owner, parent, waiting, before, limit))
+
+    async def select(self, wanted: Selection) -> list[SessionInfo]:
         return await self._run(lambda backend: backend.sessions(wanted))
 
     async def delete(self, session: SessionId, head: int | None = None) -> bool:
