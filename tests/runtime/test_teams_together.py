@@ -168,6 +168,17 @@ async def test_a_check_with_no_model_has_its_callers(make_agent):
         await make_agent('{"value": false}', check_input=[guard]).run("Hi")
 
 
+@pytest.mark.parametrize(("one", "other"), [*zip(PROTOCOLS, [*PROTOCOLS][::-1], strict=True)])
+async def test_models_that_reason_hand_back_and_forth_across_providers(
+    make_agent, server, one, other
+):
+    billing = make_agent(name="billing", protocol=other, handoffs=lambda: [agent])
+    script = [[Think("Hm."), "A moment.", it] for it in (TRANSFER, Call("transfer_to_agent"))] * 2
+    agent = make_agent(*script, protocol=one, handoffs=[billing], check_output=[no_codes])
+    assert ((await agent.run("Go")).agent, server.refused) == ("agent", [])
+    assert [it.user_texts for it in server.requests] == [["Go"]] * 5
+
+
 async def test_a_direct_call_stays_its_own_agents_after_a_handoff(make_agent, bank):
     options = {"tools": [bank.refund(approval=True)], "handoffs": [make_agent(name="billing")]}
     session = make_agent(TRANSFER, **options).session("s")

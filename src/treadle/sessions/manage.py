@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -44,6 +44,7 @@ class _Open(NamedTuple):
 
 
 _open: WeakKeyDictionary[Store, dict[SessionId, _Open]] = WeakKeyDictionary()
+_erasers: WeakKeyDictionary[Store, set[Callable[[str], Awaitable[object]]]] = WeakKeyDictionary()
 
 
 async def fork_session(
@@ -164,9 +165,16 @@ async def erase(store: Store, owner: str) -> list[SessionId]:
     sessions = [info.id for info in await store.sessions(owner=owner)]
     for session in sessions:
         await delete_session(store, session)
+    for remove in list(_erasers.get(store, ())):
+        await remove(owner)
     for record in await store.sessions(owner=owner, parent=effects.RECORDS):
         await _delete_record(store, record.id)
     return sessions
+
+
+def on_erase(store: Store, remove: Callable[[str], Awaitable[object]]) -> None:
+    """Have `erase` on this very object give its owner to `remove`, for data that has no path."""
+    _erasers.setdefault(store, set()).add(remove)
 
 
 async def _delete_record(store: Store, record: SessionId) -> None:

@@ -5,7 +5,7 @@ from aiohttp import web
 from tests.plugins.mcp.desk import Desk
 from tests.plugins.mcp.peers import serving
 from tests.support.server import Call
-from treadle import Agent, ConfigError, Principal, ToolError
+from treadle import Agent, ConfigError, Principal, ToolError, erase, open_store
 from treadle.plugins import MCP
 
 ANA, BO = Principal("ana", ["tools:*"]), Principal("bo", ["tools:*"])
@@ -79,12 +79,11 @@ async def test_tokens_outlast_a_restart_stay_out_of_the_log_and_can_be_erased(
             await sign_in(desk, session, await session.call("s.sign_in"))
         assert "Bad Bearer [hidden]" in (await session.call("s.echo_token")).calls[0].text
         assert "secret-token" not in str(await session.events()) + caplog.text
-        place = (await session.state()).plugin_data["mcp/tokens"]
 
     def holders(token):
         return [str(it.parent) for it in folder.glob("*/*") if token in it.read_bytes()]
 
-    assert holders(b"secret-token-ana") == [place["folder"]]
+    assert len(holders(b"secret-token-ana")) == 1
     async with Agent(
         model.model(), plugins=[servers := MCP({"s": desk.url}, tokens=folder)]
     ) as agent:
@@ -92,6 +91,21 @@ async def test_tokens_outlast_a_restart_stay_out_of_the_log_and_can_be_erased(
         await servers.sign_out("ana")
         assert (holders(b"secret-token-ana"), len(holders(b"secret-token-bo"))) == ([], 1)
         assert (await agent.session(principal=ANA).call("s.whoami")).status == "waiting"
+
+
+@pytest.mark.parametrize("where", ["in memory", "in a folder, by a process with no agent"])
+async def test_erase_signs_a_principal_out(desk, model, tmp_path, where):
+    folder = None if where == "in memory" else tmp_path / "tokens"
+    plugins = [MCP({"s": desk.url}, tokens=folder)]
+    async with Agent(model.model(), plugins=plugins, store=tmp_path / "s.db") as agent:
+        for who in (BO, ANA):
+            session = agent.session(who.id, principal=who)
+            await sign_in(desk, session, await session.call("s.sign_in"))
+        await erase(store := open_store(agent.store) if folder else agent.open_store, "ana")
+        results = [await agent.session(principal=who).call("s.whoami") for who in (BO, ANA)]
+        assert [it.status for it in results] == ["completed", "waiting"]
+        await store.aclose()
+    assert not [it for it in tmp_path.glob("tokens/*/*") if b"secret-token-ana" in it.read_bytes()]
 
 
 async def test_an_apps_own_route_finishes_a_sign_in_only_for_who_began_it(desk, model, tmp_path):

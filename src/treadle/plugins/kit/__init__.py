@@ -9,7 +9,7 @@ from treadle.plugins.kit.private import PRIVATE, Private, importable_in
 from treadle.plugins.kit.processes import supervised
 from treadle.plugins.kit.ranking import Ranking, passages
 from treadle.sessions.effects import note_kept, open_record
-from treadle.sessions.manage import remove_tree
+from treadle.sessions.manage import on_erase, remove_tree
 from treadle.tools.base import Parked
 from treadle.tools.calling import call_maybe_async
 from treadle.tools.redaction import redacted
@@ -34,6 +34,7 @@ __all__ = [
     "importable_in",
     "needs_extra",
     "note_kept",
+    "on_erase",
     "open_record",
     "passages",
     "redacted",

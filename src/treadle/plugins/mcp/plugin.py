@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import ConfigError
-from treadle.plugins.kit import needs_extra, unknown_name
+from treadle.plugins.kit import needs_extra, on_erase, unknown_name
 from treadle.plugins.mcp.config import read_servers
 from treadle.plugins.mcp.questions import read_pairs
 from treadle.plugins.mcp.remote import logger
@@ -101,6 +101,8 @@ class MCP:
         host.before_step(toolset.catch_up)
         host.prompt(toolset.section)
         host.on_dispose(toolset.aclose)
+        if store := host.service("agent").open_store:
+            on_erase(store, self.sign_out)
         if "prompts" in self.features:
             with suppress(ConfigError):  # One serves all of an agent's MCP plugins.
                 send = partial(_send_prompt, host.service("agent"))
@@ -117,7 +119,8 @@ class MCP:
 
     async def sign_out(self, owner: str | None) -> None:
         """Revoke and delete all the tokens of the principal with this id."""
-        await self.accounts().erase([it.url for it in self.servers if it.url], owner)
+        if self._accounts:
+            await self._accounts.erase([it.url for it in self.servers if it.url], owner)
 
     def accounts(self) -> "Accounts":
         """Principals' tokens. They are made late, since the SDK is slow to import."""

@@ -70,7 +70,7 @@ class Remote:
     features: Collection[str] = ()
     is_personal: bool = False
     """`auth` is one principal's."""
-    tokens_at: dict[str, str | None] | None = None
+    tokens_at: tuple[str | None, str] | None = None
     """Whose tokens those are and their folder, if they have one."""
     wants_sign_in: bool = False
     """Each principal needs a connection of their own."""

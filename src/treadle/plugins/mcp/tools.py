@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import OutcomeUnknown, ToolError
-from treadle.plugins.kit import Ranking, call_maybe_async
+from treadle.plugins.kit import Ranking, call_maybe_async, note_kept
 from treadle.plugins.mcp.questions import CANCEL, Wait
 from treadle.plugins.mcp.remote import Remote, RemoteError, Request, SignInNeeded
 from treadle.runtime import Turn
 from treadle.tools import NOT_DONE, Context, ProxyTool, Tool
-from treadle.types import Content, PluginEvent, Principal
+from treadle.types import Content, Principal
 
 if TYPE_CHECKING:
     import mcp_types
@@ -111,7 +111,7 @@ class RemoteTool(ProxyTool):
             if not remote.is_personal:
                 return await self._send(request, context)
             if remote.tokens_at:
-                await Turn.of(context).record(PluginEvent("mcp/tokens", remote.tokens_at))
+                await note_kept(Turn.of(context).shared_store, *remote.tokens_at)
             url = await remote.sign_in(needed.challenge)
             question = {"message": f"Sign in to {remote.server.name}.", "url": url}
             outcome = Wait("refused", {"": question})

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from treadle.errors import ConfigError, ToolError
-from treadle.plugins.kit import unknown_name
+from treadle.plugins.kit import on_erase, unknown_name
 from treadle.plugins.mcp.remote import Listing, Remote, SignInNeeded, logger
 from treadle.plugins.mcp.tools import RemoteTool, SearchMcpTools
 from treadle.runtime import Host, Turn
@@ -110,6 +110,7 @@ class Toolset:
         return not slips
 
     async def around_turn(self, turn: Turn, run: Callable[[], Awaitable[None]]) -> None:
+        on_erase(turn.shared_store, self._config.sign_out)  # A team's member has its lead's store.
         for shared in self._remotes:
             if shared.wants_sign_in and not shared.listing.known:
                 await _connect_if_signed_in(self._remote_of(shared, turn.principal))
@@ -165,7 +166,7 @@ class Toolset:
                     )
                 )
                 if folder := accounts.folder(owner):
-                    own.remote.tokens_at = {"owner": owner, "folder": str(folder)}
+                    own.remote.tokens_at = owner, str(folder)
                 weakref.finalize(own, own.remote.hang_up).atexit = False
                 for key in list(self._personal)[:-_KEPT_CONNECTIONS]:
                     if not self._personal[key].remote.flights:
