@@ -17,7 +17,7 @@ from treadle import (
 )
 from treadle.plugins import Memory
 from treadle.sessions import delete_session, erase, export_session, fork_session, import_session
-from treadle.testing import crash_test
+from treadle.testing import crash_test, replay
 from treadle.types import InputQueued, Seeded, SessionStarted, TurnStarted
 
 ANN, BEN = Principal("ann"), Principal("ann2")
@@ -293,3 +293,12 @@ async def test_a_team_shares_the_memory_of_the_agent_that_began_the_session(hand
     seen = model.requests[-1].messages[-1].parts[0].text
     assert "Invoice 77" in seen and "Invoice 88" not in seen
     assert "Pays by cheque" in model.requests[0].system
+
+
+async def test_a_session_that_began_with_facts_replays_without_a_difference():
+    fact = ToolCall("c", "update_memory", {"action": "remember", "fact": "Ann likes tea."})
+    agent, model = make(fact)
+    await agent.run("I like tea.", session="first", principal=ANN)
+    await agent.run("Hello", session="second", principal=ANN)
+    assert "Ann likes tea." in model.requests[-1].system
+    await replay(agent, agent.session("second"))

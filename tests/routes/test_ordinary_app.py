@@ -96,7 +96,7 @@ async def test_a_mounted_app_gets_the_user_and_its_mounts_parameter():
     [
         (1, "ok", "204 No Content"),
         (2, "error", '409 Conflict: {"code":"sold_out"}'),
-        (3, "unknown", "(the app answered 500 Internal Server Error)"),
+        (3, "unknown", "the app answered 500 Internal Server Error"),
         (4, "error", "400 Bad Request: Bad id"),
     ],
 )

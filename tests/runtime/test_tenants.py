@@ -96,7 +96,6 @@ async def test_erase_removes_sessions_sub_agents_and_workspaces(make_agent, tmp_
         make_agent(write, Call("clerk", {"task": secret}), "Did.", "Done.")
         await agent.run(secret, session=user.id, principal=user)
     assert await erase(agent.open_store, "ann") == ["ann"]
-    await agent.aclose()
     kept = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert (b"ann-private" in kept, b"bob-private" in kept) == (False, True)
     assert len(list((tmp_path / "homes").rglob("note.txt"))) == 1

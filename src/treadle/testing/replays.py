@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -164,7 +164,10 @@ class _Playback:
         state = self.outlines[id].state
         assert state.started
         session = agent.session(id, deps=deps, approver=lambda it: self._decide(session, it))
-        await self.store.append(id, [replace(state.started, parent=None)], after=0)
+        # What plugins noted before the first request, such as remembered facts, shaped its prompt.
+        opening = takewhile(lambda it: type(it) is not log.SettingsChanged, self._saved[id])
+        noted = [it for it in opening if type(it) is log.PluginEvent] if state.setup else []
+        await self.store.append(id, [replace(state.started, parent=None), *noted], after=0)
         for turn, following in pairwise(state.turns):
             for end in (it for it in turn.results if it.outcome == "waiting"):
                 self.store.kept[end.call_id] = (

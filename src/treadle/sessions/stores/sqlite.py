@@ -72,6 +72,8 @@ class _Database(SqlBackend):
     size = "length(CAST(event AS BLOB))"
 
     _job: Job
+    _deletes = False
+    """Whether the open transaction removes a session."""
     _writes = False
     _only_reads = False
     """The disk was full, so the connection cannot write. It is closed after each job."""
@@ -131,8 +133,8 @@ class _Database(SqlBackend):
 
     def _commit(self) -> None:
         assert self._db
-        self._commits.commit(self._db, durable=self._durable)
-        self._sharing = []
+        self._commits.commit(self._db, durable=self._durable, purge=self._deletes)
+        self._sharing, self._deletes = [], False
 
     def _fail(self, jobs: list[Job], error: Exception) -> None:
         for job in jobs:
@@ -217,6 +219,10 @@ class _Database(SqlBackend):
         if grows := db.execute(_GROW[len(due)], row).rowcount:
             self._insert(values)
         return bool(grows)
+
+    def delete(self, session: SessionId, head: int | None) -> bool:
+        self._deletes = True
+        return super().delete(session, head)
 
     def _has_tables(self) -> bool:
         return bool(self.query("SELECT 1 FROM sqlite_master WHERE name = 'treadle_format'"))

@@ -33,6 +33,14 @@ def read_only(database: str, *, without_room: bool) -> sqlite3.Connection:
     return sqlite3.connect(uri, uri=True, timeout=files.LOCK_SECONDS)
 
 
+def _empty_log(db: sqlite3.Connection) -> None:
+    """It gives up on another program's long read, since all commits are waiting."""
+    db.execute("PRAGMA busy_timeout = 200")
+    with suppress(sqlite3.Error):
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+    db.execute(f"PRAGMA busy_timeout = {files.LOCK_SECONDS * 1000:.0f}")
+
+
 class Commits:
     """One connection's commits. The receipt's file is also a lock, at which commits take turns.
 
@@ -49,7 +57,8 @@ class Commits:
         db.execute(_TABLE)
         (self._schema,) = db.execute("PRAGMA schema_version").fetchone()
 
-    def commit(self, db: sqlite3.Connection, *, durable: bool) -> None:
+    def commit(self, db: sqlite3.Connection, *, durable: bool, purge: bool) -> None:
+        """With `purge`, what has been deleted leaves the write-ahead log too."""
         if durable:
             db.execute(_NOTE, (now := time.time_ns(),))
         if self._fd is None:
@@ -57,6 +66,8 @@ class Commits:
         files.lock(self._fd, self._receipt, files.LOCK_SECONDS)
         try:
             db.execute("COMMIT")
+            if purge:
+                _empty_log(db)
             if durable:  # After the flush, so that no crash leaves a receipt ahead of its commit.
                 with suppress(OSError):
                     os.lseek(self._fd, 0, os.SEEK_SET)
