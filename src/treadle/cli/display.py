@@ -302,8 +302,9 @@ def _request_view(request: t.Pending, footer: str, console: Console) -> Text:
     lines = [Text(f"? {tool}", "bold yellow")]
     if reason:
         lines[0].append(f" {reason}" if reason[:1].islower() else f": {reason}", "not bold")
+    lines += [Text(f"  {visible(one_line(request.summary, 500))}")] * bool(request.summary)
     width = console.width if console.is_terminal else None
-    for name, value in request.arguments.items():
+    for name, value in (request.arguments | (request.unmasked or {})).items():
         lines += _argument(name if name.isidentifier() else as_json(name), value, width)
     if width and len(lines) > console.height - 6:  # The question and the input need room too.
         lines.append(Text(f"This call of {tool} has {len(lines):,} lines. Scroll up.", "bold red"))

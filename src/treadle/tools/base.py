@@ -50,6 +50,7 @@ class Facts(TypedDict, total=False):
     read_only: bool
     idempotent: bool
     approval: bool | Callable[..., Any]
+    summary: Callable[..., Any] | None
     reconcile: Callable[..., Any] | None
     once_per: Sequence[str] | Callable[..., Any] | None
     on_message: Literal["withdraw", "keep", "answer"]
@@ -118,6 +119,8 @@ class Tool:
     """Running it again with the same `idempotency_key` has no further effect."""
     approval: bool | Callable[..., Any] = False
     """Always ask, or ask when this function of the arguments is true."""
+    summary: Callable[..., Any] | None = None
+    """Words a request for approval. It gets the arguments as plain JSON, with secrets hidden."""
     reconcile: Callable[..., Any] | None = None
     """Asks the outside system what came of a call. See `find_outcome`."""
     once_per: Sequence[str] | Callable[..., Any] | None = None
@@ -155,7 +158,7 @@ class Tool:
         if not isinstance(declared := cls.redact, property):
             cls._redact, cls.redact = declared, Tool.redact  # type: ignore[assignment,method-assign]
         # Python would make a method of `approval = lambda cents: ...`.
-        for fact in ("approval", "reconcile", "once_per", "remember"):
+        for fact in ("approval", "summary", "reconcile", "once_per", "remember"):
             value = vars(cls).get(fact)
             if isinstance(value, FunctionType) and "self" not in parameters_of(value):
                 setattr(cls, fact, staticmethod(value))
@@ -243,6 +246,11 @@ class Tool:
         asks = self._bindings.get("approval")
         return bool(await asks(arguments, context) if asks else self.approval)
 
+    async def summarise(self, shown: Arguments, context: Context) -> str:
+        """What `summary` says of a call, given its arguments as an approver sees them."""
+        words = self._bindings.get("summary")
+        return str(await words(shown, context) or "") if words else ""
+
     async def effect_name(self, arguments: Arguments, context: Context) -> Any:
         """What `once_per` makes of validated arguments, as plain JSON, secrets included."""
         if callable(once_per := self._once_per):
@@ -304,7 +312,7 @@ class Tool:
             fact: _binding(
                 function, self._input.names, f"The {fact} function of tool {self.name!r}", instance
             )
-            for fact in ("approval", "reconcile", "once_per")
+            for fact in ("approval", "summary", "reconcile", "once_per")
             if callable(function := getattr(self, fact))
         }
 
@@ -336,7 +344,7 @@ class Tool:
 
         for fact in ("read_only", "idempotent", "granted", "deferred", "ends_turn"):
             expect(fact, isinstance(getattr(self, fact), bool), "True or False")
-        for fact in ("reconcile", "remember"):
+        for fact in ("summary", "reconcile", "remember"):
             expect(fact, (value := getattr(self, fact)) is None or callable(value), "a function")
         asks, seconds = self.approval, self.timeout
         expect("approval", isinstance(asks, bool) or callable(asks), "True, False or a function")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -44,6 +44,18 @@ def redacted(arguments: dict[str, Any], declared: Sequence[str] = ()) -> dict[st
     return _Hider(declared, secrets=True).visit(arguments, 0)  # type: ignore[no-any-return]
 
 
+def for_approver(arguments: dict[str, Any], declared: Sequence[str]) -> dict[str, Any]:
+    """As `redacted`, but no name is guessed at, since `token` may as well be a currency."""
+    return _Hider(declared, secrets=True, guesses=False).visit(arguments, 0)  # type: ignore[no-any-return]
+
+
+def scrubbed(text: str, arguments: Any, shown: Any) -> str:
+    """Text that may quote arguments, such as an error, without the values that are not `shown`."""
+    for secret in _hidden(arguments, shown) if text else ():
+        text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", text)
+    return text
+
+
 def without_fields(value: Any, declared: Sequence[str]) -> Any:
     """Hide only the declared fields of plain JSON, or of text that holds JSON."""
     return _Hider(declared, secrets=False).visit(value, 0)
@@ -77,6 +89,16 @@ def is_write_only(schema: Any) -> bool:
     return schema.get("format") == "password" or is_write_only(inner)
 
 
+def _hidden(value: Any, shown: Any) -> Iterator[str]:
+    """The values that redaction has taken out."""
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            same_shape = type(shown) is type(value) and len(shown) == len(value)
+            yield from _hidden(value[key], shown[key] if same_shape else None)
+    elif value != shown and value not in ("", None):
+        yield str(value)
+
+
 def _names(declared: Sequence[str]) -> Sequence[str]:
     return [declared] if isinstance(declared, str) else declared
 
@@ -96,11 +118,12 @@ def _letters(name: str) -> str:
 
 
 class _Hider:
-    def __init__(self, declared: Sequence[str], secrets: bool) -> None:
+    def __init__(self, declared: Sequence[str], secrets: bool, guesses: bool = True) -> None:
         # A path such as `card.number` hides `number` everywhere, which errs on the safe side.
         names = _names(declared)
         self._declared = {_letters(part) for name in names for part in (name, name.split(".")[-1])}
         self._secrets = secrets
+        self._guesses = secrets and guesses
 
     def visit(self, value: Any, depth: int) -> Any:
         if isinstance(value, str):
@@ -139,7 +162,7 @@ class _Hider:
             return True
         # An approver should see a switch such as `reset_password: true`.
         return (
-            self._secrets and value is not None and type(value) is not bool and _looks_secret(name)
+            self._guesses and value is not None and type(value) is not bool and _looks_secret(name)
         )
 
     def _text(self, text: str, depth: int) -> str:

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from dataclasses import field as attribute
 from typing import Any, Literal
 
 from msgspec import field
@@ -68,6 +69,12 @@ class Pending:
 
     on_message: Literal["withdraw", "keep", "answer"] = "withdraw"
     """What a new message does to it."""
+    summary: str = ""
+    """The call in its tool's own words."""
+    task: str = ""
+    """If a sub-agent asks: what it was told to do, redacted."""
+    unmasked: dict[str, Any] | None = attribute(default=None, repr=False, compare=False)
+    """Arguments that `arguments` hides only by their names. Show them to whoever decides."""
 
     @property
     def asks_someone(self) -> bool:

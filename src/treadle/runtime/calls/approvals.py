@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from typing import Any
@@ -13,15 +14,18 @@ import msgspec
 from treadle.concurrency.callbacks import notify
 from treadle.concurrency.tasks import Bell
 from treadle.errors import ApprovalClosed, ConfigError, ToolError, logger
+from treadle.runtime.calls.audit import shown_as
 from treadle.runtime.calls.checks import Job, Refusal
 from treadle.runtime.config import Approver
 from treadle.runtime.turn.turn import Turn
 from treadle.sessions import SessionState
+from treadle.sessions.effects import child_session
 from treadle.sessions.state import CallState
 from treadle.tools import Tool
 from treadle.tools.calling import call_maybe_async
 from treadle.tools.checking import Checker
-from treadle.tools.redaction import redacted
+from treadle.tools.redaction import for_approver, redacted, scrubbed
+from treadle.tools.results import clip, to_content
 from treadle.types import ApprovalAsked, ApprovalDecided, CallId, CallParked, Event, Pending
 from treadle.types.data import encodable, new_id
 from treadle.types.events import WaitKind
@@ -32,7 +36,9 @@ _ANSWERED = ("answer", "question")
 CENTURY = 100 * 365 * 24 * 3600  # JSON cannot hold infinity.
 
 
-def gate(job: Job, tool: Tool, reason: str, repeats: tuple[CallId, ...]) -> ApprovalAsked | None:
+async def gate(
+    job: Job, tool: Tool, reason: str, repeats: tuple[CallId, ...]
+) -> ApprovalAsked | None:
     """Let the call pass, refuse it, or give the request that it must wait for."""
     turn = job.turn
     own = [request for request in job.call.approvals if request.asked.binding]
@@ -55,7 +61,7 @@ def gate(job: Job, tool: Tool, reason: str, repeats: tuple[CallId, ...]) -> Appr
     if not (root.caller.can_wait or root.caller.approver):
         raise Refusal("denied", f"{reason} Nobody can approve it in this run, so it was not run.")
     reason = reason or "Its arguments have changed since it was approved."
-    return ApprovalAsked(_request(job, tool, "approval", reason), job.call.id, binding, repeats)
+    return ApprovalAsked(await _worded(job, tool, reason), job.call.id, binding, repeats)
 
 
 def has_expired(call: CallState) -> bool:
@@ -171,8 +177,32 @@ async def announce(turn: Turn, asks: Sequence[ApprovalAsked], *after: CallParked
     await turn.record(*asks, *after, durable=True)
     if not turn.caller.parent:  # A sub-agent's requests are announced by the root.
         for asked in asks:
-            if asked.request.asks_someone:
-                await notify(turn.runtime.hooks.on_approval, asked.request)
+            if asked.request.asks_someone:  # A listener may post it where anyone can read it.
+                await notify(turn.runtime.hooks.on_approval, replace(asked.request, unmasked=None))
+
+
+async def _worded(job: Job, tool: Tool, reason: str) -> Pending:
+    """A request for approval, with all that a person needs to judge it."""
+    request, shown = _request(job, tool, "approval", reason), for_approver(job.plain, tool.redact)
+    unmasked = {name: it for name, it in shown.items() if it != request.arguments[name]}
+    try:
+        summary = encodable(clip(await tool.summarise(shown, job.context), 500))
+    except Exception:
+        logger.exception("The summary of %s failed, so its request has none", tool.name)
+        summary = ""
+    task = clip(scrubbed(_task(job.turn), job.plain, request.arguments), 2000)
+    return replace(request, summary=summary, task=task, unmasked=unmasked or None)
+
+
+def _task(turn: Turn) -> str:
+    """The argument of the call that runs a sub-agent, as an audit record has it."""
+    parent = turn.caller.parent
+    for it in parent.progress.open.values() if parent else ():
+        if parent and it.started and child_session(it.id) == turn.session:
+            tool = parent.find(it.call.name)
+            shown = shown_as(it.started.arguments, tool.redact if tool else it.started.redact)
+            return text_of(to_content(shown.get("task", shown)))
+    return ""
 
 
 def _request(job: Job, tool: Tool, kind: WaitKind, reason: str) -> Pending:

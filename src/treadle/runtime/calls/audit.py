@@ -1,14 +1,13 @@
 """The audit trail's records. Each goes out before the log has what it tells, so none is lost."""
 
-import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from treadle.concurrency.callbacks import notify
 from treadle.runtime.calls.checks import Job
 from treadle.runtime.runtime import Runtime
-from treadle.tools.redaction import redacted
+from treadle.tools.redaction import redacted, scrubbed
 from treadle.tools.results import clip
 from treadle.types import AuditRecord, CallStarted
 from treadle.types.events import Outcome
@@ -25,9 +24,7 @@ async def audit(
     logged = call.started.arguments if call.started else call.call.arguments
     arguments = getattr(job, "plain", logged)
     shown = arguments and shown_as(arguments, job.redact)
-    reason = clip(reason, 2000)
-    for secret in _hidden(arguments, shown) if reason else ():  # An error may quote them.
-        reason = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", reason)
+    reason = scrubbed(clip(reason, 2000), arguments, shown)
     decisions = [asked.decision for asked in call.approvals if asked.asked.binding]
     root = turn.lineage[-1]
     stopped_by = root.state.dismissed.get(root.progress.input.id) if outcome == "not_run" else None
@@ -58,13 +55,3 @@ def shown_arguments(runtime: Runtime, call: CallStarted) -> dict[str, Any]:
 def shown_as(arguments: dict[str, Any], secret: Sequence[str] | None) -> dict[str, Any]:
     """With nothing to say which fields are secret, all of them are."""
     return redacted(arguments, tuple(arguments) if secret is None else secret)
-
-
-def _hidden(value: Any, shown: Any) -> Iterator[str]:
-    """The values that redaction has taken out."""
-    if isinstance(value, dict | list):
-        for key in value if isinstance(value, dict) else range(len(value)):
-            same_shape = type(shown) is type(value) and len(shown) == len(value)
-            yield from _hidden(value[key], shown[key] if same_shape else None)
-    elif value != shown and value not in ("", None):
-        yield str(value)

@@ -255,7 +255,7 @@ async def _admit(job: Job, tool: Tool, *, only_if_gated: bool = False) -> Approv
         await checks.rate_limit(job, tool)
     while True:
         if (reason or repeats.calls or job.call.approvals) and (
-            ask := approvals.gate(job, tool, repeats.reason or reason, repeats.calls)
+            ask := await approvals.gate(job, tool, repeats.reason or reason, repeats.calls)
         ):
             if job.auditors:
                 await audit(job, "waiting", ask.request.reason)
