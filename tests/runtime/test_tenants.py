@@ -52,6 +52,18 @@ async def test_a_budget_holds_across_processes_and_covers_sub_agents(make_agent,
     assert stopped == ["ann", *refused]
 
 
+async def test_an_agent_that_a_tool_runs_also_pays_from_its_own_budget():
+    inner = Agent(dollars("a", "b"), name="inner", budgets=[Budget(1)])
+
+    async def extract() -> str:
+        return (await inner.run("Go", principal=BOB)).text
+
+    script = dollars(ToolCall("c", "extract", {}), "Done.")
+    await Agent(script, tools=[extract], budgets=[Budget(9)]).run("Go", principal=ANN)
+    with pytest.raises(LimitReached, match="budget"):
+        await inner.run("Go", principal=BOB)
+
+
 async def test_a_budget_needs_a_price():
     with pytest.raises(ConfigError, match="price"):
         await Agent(ScriptedModel("Hi."), budgets=[Budget(1)]).run("Go")

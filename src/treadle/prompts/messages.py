@@ -85,10 +85,17 @@ def _part(item: object, role: str) -> Part:
 
 
 def from_dict(fields: Mapping[str, Any], call_names: Mapping[str, str]) -> Message:
-    """Read a message in the form of OpenAI's chat API. `call_names` maps call ids to tools."""
+    """Read a chat message or a Responses item of OpenAI's. `call_names` maps call ids to tools."""
+    match fields:
+        case {"type": "reasoning"}:  # Only the model that wrote it could use it.
+            return Message("assistant", "")
+        case {"type": "function_call", "call_id": id}:
+            return Message("assistant", (_call({"id": id, "function": fields}),))
+        case {"type": "function_call_output", "call_id": id, "output": output}:
+            fields = {"role": "tool", "tool_call_id": id, "content": output}
     try:
         role = fields["role"]
-        content: Any = fields.get("content")
+        content: Any = fields.get("content") or fields.get("refusal")
         if role == "tool":
             call_id = fields["tool_call_id"]
             blocks = tuple(_part(item, "user") for item in flatten((content,)))
@@ -121,11 +128,11 @@ def _call(fields: Any) -> ToolCall:
 
 def _block(fields: Mapping[str, Any]) -> Part:
     match fields:
-        case {"type": "text", "text": str(text)}:
+        case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return Text(text)
-        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+        case {"type": "image_url" | "input_image", "image_url": {"url": str(url)} | str(url)}:
             return Image(*_data_url(url)) if url.startswith("data:") else Image(url=url)
-        case {"type": "file", "file": {"file_data": str(url)} as file}:
+        case {"file": {"file_data": str(url)} as file} | ({"file_data": str(url)} as file):
             return File(*_data_url(url), name=str(file.get("filename") or "") or None)
     raise ConfigError(
         f"Cannot read a content block of type {fields['type']!r}. Use Text, Image or File."

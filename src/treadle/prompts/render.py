@@ -113,12 +113,14 @@ class _Tree:
         if not message.content:
             return
         if message.role == "system":
-            self.system.append(message.text)
-        elif message.role == "tool" and self.messages and self.messages[-1].role == "tool":
-            self.messages[-1] = Message("tool", self.messages[-1].parts + message.parts)
-        else:
-            self.messages.append(message)
-            self.call_names |= {p.id: p.name for p in message.parts if type(p) is ToolCall}
+            return self.system.append(message.text)
+        self.call_names |= {p.id: p.name for p in message.parts if type(p) is ToolCall}
+        if self.messages and self.messages[-1].role == message.role:
+            # Calls that come one by one make one reply, and so do their results.
+            parts = self.messages[-1].parts + message.parts
+            if message.role == "tool" or any(type(part) is ToolCall for part in parts):
+                message = Message(self.messages.pop().role, parts)
+        self.messages.append(message)
 
     def rendered(self, resolve_skills: bool | str | Iterable[str]) -> Rendered:
         self.end_loose()

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from treadle.errors import ConfigError, LimitReached
+from treadle.models import Request
 from treadle.sessions import Store
 from treadle.sessions.effects import open_record
 from treadle.types import PluginEvent, Principal, Reply, SessionId
@@ -48,25 +49,24 @@ _accounts: WeakKeyDictionary[Store, dict[object, _Account]] = WeakKeyDictionary(
 
 
 async def within_budgets(
-    budgets: list[Budget],
-    store: Store,
-    principal: Principal | None,
-    send: Callable[[], Awaitable[Reply]],
+    budgets: list[tuple[Budget, Store, Principal | None]],
+    send: Callable[[Request], Awaitable[Reply]],
+    request: Request,
 ) -> Reply:
     """Make a request unless a budget is used up, and charge it to each."""
     accounts = {}
-    for budget in budgets:
+    for budget, store, principal in budgets:
         account = await _account(budget, store, principal)
         if account.usd >= budget.usd:
             raise LimitReached(f"The budget of ${budget.usd:g} for this {budget.per} is used up.")
-        accounts[account.id] = account
-    reply = await send()
+        accounts[store, account.id] = account
+    reply = await send(request)
     if (cost := reply.charge(time.time()).cost) is None:
         raise LimitReached(
             f"The cost of a request to {reply.model_id!r} is unknown, so its budget cannot be "
             "kept. Give that model `pricing`, and check that it reports its usage."
         )
-    for account in accounts.values():
+    for (store, _), account in accounts.items():
         await store.append(account.id, [PluginEvent("spent", cost)], after=account.seq)
     return reply
 

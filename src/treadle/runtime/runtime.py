@@ -128,13 +128,9 @@ class Runtime:
         for kind in _TEAM_HOOKS:
             theirs = () if kind in self.silenced else getattr(member.hooks, kind)
             hooks[kind] = tuple(dict.fromkeys((*getattr(self.hooks, kind), *theirs)))
-        changes: dict[str, Any] = {
-            name: min(
-                (it for it in (getattr(lead, name), getattr(own, name)) if it is not None),
-                default=None,
-            )
-            for name in Limits.__struct_fields__
-        }
+        changes: dict[str, Any] = {}
+        for name in Limits.__struct_fields__:
+            changes[name] = min({getattr(lead, name), getattr(own, name)} - {None}, default=None)
         for name in ("check_input", "check_output", "budgets"):
             theirs = () if name in self.silenced else getattr(own, name)
             changes[name] = list(dict.fromkeys((*getattr(lead, name), *theirs)))

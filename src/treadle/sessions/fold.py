@@ -62,22 +62,15 @@ def _input_queued(state: SessionState, event: log.InputQueued) -> None:
 def _seeded(state: SessionState, event: log.Seeded) -> None:
     """Each message stands in the transcript as the events that would have made it."""
     for number, message in enumerate(event.messages):
-        id = f"{event.id}-{number}"
-        if message.role == "user":
-            _add(state, message, log.InputQueued(message, id=id, at=event.at, seq=event.seq))
-        elif message.role == "assistant":
-            _add(
-                state, message, log.Replied(Reply(message.parts), id=id, at=event.at, seq=event.seq)
-            )
-        else:
-            ends = [
-                log.CallFinished(
-                    CallId(f"{id}-{place}"), part.name, "ok", part.content, at=event.at
-                )
-                for place, part in enumerate(message.parts)
-                if type(part) is ToolResult
-            ]
-            _add(state, message, tuple(ends))
+        id, at, seq = f"{event.id}-{number}", event.at, event.seq
+        results = [part for part in message.parts if type(part) is ToolResult]
+        ends = tuple(
+            log.CallFinished(CallId(f"{id}-{place}"), it.name, "ok", it.content, at=at)
+            for place, it in enumerate(results)
+        )
+        said = log.InputQueued(message, id=id, at=at, seq=seq)
+        replied = log.Replied(Reply(message.parts), id=id, at=at, seq=seq)
+        _add(state, message, ends or (said if message.role == "user" else replied))
 
 
 def _input_scheduled(state: SessionState, event: log.InputScheduled) -> None:

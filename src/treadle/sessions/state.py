@@ -278,6 +278,11 @@ class SessionState:
             return kept.approval.asked.request.agent
         return queued.agent if queued.call else self.holders.get(queued.agent, queued.agent)
 
+    def input_behind(self, request_id: str) -> log.InputQueued:
+        """The input whose turn acts on a decision of this request."""
+        kept = self.kept.get(request_id)
+        return kept.as_input() if kept else self.turns[-1].input
+
     def knows(self, input_id: str) -> bool:
         return input_id in self.inputs
 

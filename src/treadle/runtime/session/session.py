@@ -1,7 +1,7 @@
 """A handle on one conversation. It holds no state of its own, so any process may have one."""
 
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from datetime import datetime, timedelta
 from functools import partial
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from treadle import errors
 from treadle.errors import ConfigError, Forbidden, StoreError, TreadleError, logger
 from treadle.prompts.messages import UserInput
-from treadle.prompts.past import past_messages
+from treadle.prompts.render import render
 from treadle.runtime.calls import approvals
 from treadle.runtime.config import Deps, Options, Output, RunArguments, checked, logged_options
 from treadle.runtime.session.resolving import resolve
@@ -155,7 +155,8 @@ class Session(Generic[Output, Deps]):
                     approvals.check_reply(request, signal.payload)
             return runner.opening(state, signal)
 
-        turn = await self._turn_to_carry_on()
+        await self._input_to_carry_on()
+        turn = runner.open().log.state.turn
         await runner.append_if(if_new)
         turn = turn or runner.open().log.state.turn
         return self._result(None, await runner.go_on(turn.input.id) if turn else None)
@@ -190,13 +191,15 @@ class Session(Generic[Output, Deps]):
 
         def if_open(state: SessionState) -> list[log.Event]:
             events = approvals.decision(decided, state, bool(self._caller.parent))
-            asked = state.kept[id].input if id in state.kept else state.turns[-1].input
+            asked = state.input_behind(id)
             # A decision that is only recorded is carried out by the agent, with its own `deps`.
             if go_on or asked.deps == "run":
                 runner.open().check_deps(asked, self._caller)
             asker = asked.principal if asked.options.needs_another_approver else None
             if (approved or keep) and not content and asker and (self.principal or by == asker.id):
                 raise Forbidden("This caller cannot approve their own call.")
+            if go_on:
+                runner.lend(asked.id)  # Now, since a running writer may take it at once.
             if content and state.turn and self._checks_answer(state.turn, id):
                 answer = Message("user", content)
                 return [log.InputQueued(answer, steer=True, agent=asked.agent, answers=id)]
@@ -204,8 +207,6 @@ class Session(Generic[Output, Deps]):
 
         await runner.append_if(if_open)
         if go_on:
-            if input_id := self._input_behind(id):
-                runner.lend(input_id)
             await runner.wake(self._caller)
 
     async def resolve(self, call_id: str, result: Any, *, by: str | None = None) -> None:
@@ -222,7 +223,10 @@ class Session(Generic[Output, Deps]):
 
         System messages are left out, since the agent's instructions take their place.
         """
-        seeded = log.Seeded(past_messages(messages))
+        given = [it.model_dump() if hasattr(it, "model_dump") else it for it in messages]
+        if not all(isinstance(it, Message | Mapping) for it in given):
+            raise ConfigError("seed takes a list of Messages, or of dicts with a role and content.")
+        seeded = log.Seeded(tuple(render(given).messages))
 
         def if_idle(state: SessionState) -> list[log.Event]:
             if state.turn or not state.idle:
@@ -386,29 +390,20 @@ class Session(Generic[Output, Deps]):
             raise
         return self._result(queued.id, failure)
 
-    async def _turn_to_carry_on(self) -> TurnState | None:
-        """The open turn. If this handle could not run it, nothing is to be decided through it."""
+    async def _input_to_carry_on(self, request_id: str = "") -> str | None:
+        """Whose turn is to go on. If this handle could not run it, it is to decide nothing."""
         await self._runner.ready(self._caller)
         session = self._runner.open()
         session.refuse_own_turn()
-        if turn := (await self._writable()).turn:
-            session.check_agent(turn.input.agent)
-            session.check_deps(turn.input, self._caller)
-        return turn
+        if not ((state := await self._writable()).turn or request_id in state.kept):
+            return None
+        session.check_can_run(queued := state.input_behind(request_id), self._caller)
+        return queued.id
 
     async def _go_on_after(self, id: str, **decision: Any) -> Result[Output]:
-        turn, runner = await self._turn_to_carry_on(), self._runner
-        if kept := runner.open().log.state.kept.get(id):
-            runner.open().check_agent(kept.input.agent)
-            runner.open().check_deps(kept.input, self._caller)
+        input_id = await self._input_to_carry_on(id)
         await self.decide(id, **decision)
-        input_id = f"after {id}" if kept or not turn else turn.input.id
-        return self._result(input_id, await runner.go_on(input_id))
-
-    def _input_behind(self, request_id: str) -> str | None:
-        state = self._runner.open().log.state
-        kept = state.kept.get(request_id)
-        return kept.as_input().id if kept else state.turn.input.id if state.turn else None
+        return self._result(input_id, await self._runner.go_on(input_id) if input_id else None)
 
     def _checks_answer(self, turn: TurnState, request_id: str) -> bool:
         """The user's answer to a question is input too, however it is handed in."""

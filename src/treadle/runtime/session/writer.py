@@ -108,13 +108,14 @@ class OpenSession:
                 "Use agent.session(id, deps=...), give the agent `deps_for`, or cancel the turn."
             )
 
-    def check_agent(self, agent: str) -> None:
+    def check_can_run(self, queued: InputQueued, caller: Caller) -> None:
         """Agents may take turns in a session, but each has its own tools and rules."""
-        if agent != (name := self.runtime.config.name):
+        if queued.agent != (name := self.runtime.config.name):
             raise ConfigError(
-                f"This turn is for the agent {agent!r}, and this is {name!r}. "
+                f"This turn is for the agent {queued.agent!r}, and this is {name!r}. "
                 "Carry it on with that agent, or cancel it."
             )
+        self.check_deps(queued, caller)
 
     def check_access(self, caller: Caller, *, write: bool = True) -> SessionState:
         """A session may begin at any moment, so this is asked again after each read."""
@@ -217,9 +218,7 @@ class Writer:
 
     async def reopen(self) -> None:
         if self.can_reopen:
-            last = self.log.state.turns[-1]
-            self._session.check_agent(last.input.agent)
-            self._session.check_deps(last.input, self.caller)
+            self._session.check_can_run(self.log.state.turns[-1].input, self.caller)
             await self.log.append([TurnResumed()], claim=self._claim, durable=True)
 
     async def take_up(self, queued: InputQueued) -> Pipeline:
@@ -253,8 +252,7 @@ class Writer:
                 await session.driver.before_closing(calls)
             return await uninterrupted(abandon(calls))
         if queued.id not in state.cancelled:
-            session.check_agent(queued.agent)
-            session.check_deps(queued, turn.caller)
+            session.check_can_run(queued, turn.caller)
         self.log.listener = turn.caller.listener
         await self._open(turn, queued)
         driver = _DIRECT if queued.call and not queued.request else session.driver

@@ -254,16 +254,10 @@ def sender(turn: Turn, model: Model, emit: Emit | None) -> Callable[[Request], A
     for hook in reversed(turn.hooks.around_request):
         send = partial(_through, hook, turn, send)
     if turn.config.budgets or turn.caller.parent or turn.caller.payer:
-        send = partial(_charged, turn, send)
+        payers = [it for it in turn.payers if it.config.budgets]
+        budgets = [(b, it.shared_store, it.principal) for it in payers for b in it.config.budgets]
+        send = partial(within_budgets, budgets, send) if budgets else send
     return send
-
-
-def _charged(turn: Turn, send: Any, request: Request) -> Awaitable[Reply]:
-    payers = [it for it in turn.payers if it.config.budgets]
-    if not payers:
-        return send(request)  # type: ignore[no-any-return]
-    budgets, top = [budget for it in payers for budget in it.config.budgets], payers[-1]
-    return within_budgets(budgets, top.shared_store, top.principal, partial(send, request))
 
 
 def _through(hook: Hook, turn: Turn, send: Any, request: Request) -> Any:
