@@ -3,7 +3,18 @@ from io import StringIO
 import pytest
 from rich.console import Console
 
-from treadle import Pending, Reasoning, Replied, Reply, Text, TextDelta, TurnEnded
+from treadle import (
+    HandedOff,
+    Message,
+    Pending,
+    Reasoning,
+    Replied,
+    Reply,
+    Seeded,
+    Text,
+    TextDelta,
+    TurnEnded,
+)
 from treadle.cli.display import Display
 
 
@@ -71,3 +82,11 @@ def test_a_request_that_scrolls_off_the_screen_says_so(display):
 def test_reasoning_that_no_output_check_has_seen_is_not_shown(display, private):
     display.show(Replied(Reply((Reasoning("Unchecked."), Text("Checked."))), private=private))
     assert ("Unchecked." in reply(display, "")) != private
+
+
+def test_a_handoff_and_seeded_history_are_shown():
+    display = Display(Console(file=StringIO()), inputs=True)
+    display.show(Seeded((Message("user", "My bill?"), Message("assistant", "One moment."))))
+    display.show(HandedOff("billing"))
+    shown = display.console.file.getvalue()
+    assert all(it in shown for it in ("My bill?", "One moment.", "billing takes"))

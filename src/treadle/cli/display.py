@@ -112,6 +112,13 @@ class Display:
                 self._children[event.call_id].show(event.event)
             case t.Reminded():
                 self.line(f"Told the model: {one_line(event.text, 300)}", "dim")
+            case t.HandedOff():
+                self.line(f"{event.agent} takes the conversation over.", "dim")
+            case t.Seeded() if self._inputs:
+                for message in event.messages:
+                    show = self.said if message.role == "user" else self.line
+                    if message.text:
+                        show(message.text)
             case t.Compacted():
                 self.line("The history was compacted.", "dim")
             case t.TurnEnded():
