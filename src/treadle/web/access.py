@@ -5,9 +5,11 @@ import math
 import signal
 import threading
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from hashlib import sha256
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -20,6 +22,7 @@ from treadle.errors import Forbidden
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.types import Pending, Principal
 from treadle.web.controller import Action, ChatController
+from treadle.web.desk import Desk, is_for_approvers
 from treadle.web.guard import read_json
 from treadle.web.snapshot import Show
 
@@ -47,6 +50,10 @@ class Site:
     closing: threading.Event = field(default_factory=threading.Event)
     """Set it to end every event stream, which a server waits for when it shuts down."""
 
+    @cached_property
+    def desk(self) -> Desk:
+        return Desk(self.agent)
+
 
 @dataclass
 class Visit:
@@ -65,6 +72,9 @@ class Visit:
             raise HTTPException(401, message, {"www-authenticate": "Bearer"})
         if not isinstance(user, Principal):
             raise TypeError(f"`authenticate` returns a Principal or None, not {type(user)}.")
+        # A cookie changes under an open page when someone else signs in from another tab.
+        if unquote(request.headers.get("x-treadle-user", "")) not in ("", user.id):
+            raise HTTPException(401, "Someone else has signed in.", {"www-authenticate": "Bearer"})
         test = site.can_inspect
         return cls(site, request, user, test is not None and await resolved(test(user)) is True)
 
@@ -100,7 +110,7 @@ class Visit:
 
     async def can_approve(self, request: Pending) -> bool:
         test = self.site.can_approve
-        if not test or request.kind != "approval":
+        if not (test and is_for_approvers(request)):
             return False
         return await resolved(test(self.user, request)) is True
 
@@ -132,17 +142,25 @@ class Visit:
         return id
 
     async def decide(
-        self, request: Pending, approved: bool, reason: str = "", keep: bool = False
+        self,
+        request: Pending,
+        approved: bool,
+        reason: str = "",
+        keep: bool = False,
+        arguments: dict[str, Any] | None = None,
+        answer: Any = None,
     ) -> None:
-        """Approve, reject or `keep`. Anyone may reject what is asked on their own behalf."""
+        """Approve, reject, answer or `keep`. Anyone may reject what is asked for them."""
         own = request.principal == self.user.id
         if not ((own and not (approved or keep)) or await self.can_approve(request)):
             raise HTTPException(403, "You may not approve this. The app's `can_approve` decides.")
+        edited = arguments and replace(request, arguments=request.arguments | arguments)
+        if edited and not await self.can_approve(edited):
+            raise HTTPException(403, "You may not approve it with these changes.")
         # The turn goes on with its owner's rights, never with the approver's.
         session = self.site.agent.session(request.session, principal=self.user if own else None)
-        await session.decide(
-            request.id, approved, by=self.user.id, reason=reason, keep=keep, go_on=True
-        )
+        details: Any = {"reason": reason, "keep": keep, "arguments": arguments, "answer": answer}
+        await session.decide(request.id, approved, by=self.user.id, go_on=True, **details)
 
     def _chat(self, id: str) -> ChatController:
         site = self.site

@@ -11,17 +11,16 @@ from msgspec import Meta, Struct, field
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from treadle.errors import ApprovalClosed
 from treadle.runtime import past_request
 from treadle.sessions import delete_session
-from treadle.tools import NOT_DONE
 from treadle.tools.plain import jsonable
 from treadle.types import events as log
 from treadle.types.data import new_id
 from treadle.web.access import Visit
 from treadle.web.attachments import IMAGE_TYPES, Upload, as_prompt, find_attachment
 from treadle.web.controller import ChatController
-from treadle.web.patches import Patcher, with_html, with_rights
+from treadle.web.deciding import withdraw_requests
+from treadle.web.patches import Patcher, with_html
 from treadle.web.sse import KEEP_ALIVE, EventStream, frame, snapshots
 
 Id = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f]{1,200}\Z")]
@@ -39,12 +38,6 @@ class _MessageBody(_Body):
     steer: bool = False
 
 
-class _DecisionBody(_Body):
-    approved: bool
-    reason: Reason = ""
-    keep: bool = False
-
-
 class _AnswerBody(_Body):
     result: Any = None
     error: Reason | None = None
@@ -53,11 +46,6 @@ class _AnswerBody(_Body):
 class _ClaimBody(_Body):
     client: Id
     seconds: Annotated[float, Meta(ge=0, le=1e9)] | None = None
-
-
-class _OutcomeBody(_Body):
-    result: Annotated[str, Meta(pattern=r"\S", max_length=10_000)] | None
-    """`None` if it had no effect."""
 
 
 class _ForkBody(_Body):
@@ -155,6 +143,7 @@ async def fork(visit: Visit) -> Any:
 
 async def delete(visit: Visit) -> None:
     session = (await visit.chat()).session
+    await withdraw_requests(session)
     await delete_session(session.store, session.id)
 
 
@@ -170,39 +159,6 @@ async def download(visit: Visit) -> Response:
     kind = media.media_type if media.media_type in IMAGE_TYPES else "application/octet-stream"
     disposition = f"attachment; filename*=UTF-8''{quote(media.name or 'file', safe='')}"
     return Response(media.data, media_type=kind, headers={"content-disposition": disposition})
-
-
-async def list_approvals(visit: Visit) -> Any:
-    """What the user may decide, in anyone's session. It shows none of the conversation."""
-    requests = await visit.site.agent.pending() if visit.site.can_approve else []
-    return [with_rights(request, True) for request in requests if await visit.can_approve(request)]
-
-
-async def decide(visit: Visit) -> None:
-    decision, id = await visit.body(_DecisionBody), visit.request.path_params["id"]
-    if decision.approved and decision.keep:
-        raise HTTPException(422, "A step is either approved, or its logged result is kept.")
-    state = await visit.site.agent.session(visit.session_id).state()
-    request = next((request for request in state.pending if request.id == id), None)
-    started = state.started
-    if not (request and started and started.agent == visit.site.agent.name and not started.parent):
-        raise ApprovalClosed(f"The request {id!r:.100} was decided, was withdrawn or has expired.")
-    await visit.decide(request, decision.approved, decision.reason, decision.keep)
-
-
-async def resolve(visit: Visit) -> None:
-    """Settling a call lets it be made again unasked, so it takes the right to approve."""
-    chat, body, id = (
-        await visit.chat(),
-        await visit.body(_OutcomeBody),
-        visit.request.path_params["id"],
-    )
-    await chat.store.load(chat.session)
-    if not (call := next((call for call in chat.store.snapshot.unknown if call.id == id), None)):
-        raise HTTPException(409, f"The outcome of {id!r:.100} is not in doubt.")
-    if not await visit.can_approve(call):
-        raise HTTPException(403, "You may not settle this. The app's `can_approve` decides.")
-    await chat.resolve(id, body.result or NOT_DONE)
 
 
 async def claim(visit: Visit) -> Any:

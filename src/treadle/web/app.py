@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from treadle.agent import Agent
 from treadle.errors import ConfigError, StoreError, TreadleError
 from treadle.types import Principal
-from treadle.web import ag_ui, api, vercel
+from treadle.web import ag_ui, api, deciding, vercel
 from treadle.web.access import Authenticate, CanApprove, CanInspect, Site, Visit
 from treadle.web.controller import Action
 from treadle.web.guard import LOOPBACK, Guard, json_response, on_error, problem
@@ -27,7 +27,8 @@ from treadle.web.snapshot import Show
 Handler = Callable[[Visit], Awaitable[Any]]
 _API: list[tuple[str, str, Handler]] = [
     ("GET", "/about", api.about),
-    ("GET", "/approvals", api.list_approvals),
+    ("GET", "/approvals", deciding.list_approvals),
+    ("GET", "/desk", deciding.list_entries),
     ("GET", "/sessions", api.list_sessions),
     ("POST", "/sessions", api.start_session),
     ("DELETE", "/sessions/{session}", api.delete),
@@ -37,8 +38,8 @@ _API: list[tuple[str, str, Handler]] = [
     ("POST", "/sessions/{session}/stop", api.stop),
     ("POST", "/sessions/{session}/resume", api.resume),
     ("POST", "/sessions/{session}/fork", api.fork),
-    ("POST", "/sessions/{session}/approvals/{id}", api.decide),
-    ("POST", "/sessions/{session}/outcomes/{id}", api.resolve),
+    ("POST", "/sessions/{session}/approvals/{id}", deciding.decide),
+    ("POST", "/sessions/{session}/outcomes/{id}", deciding.resolve),
     ("POST", "/sessions/{session}/claims/{id}", api.claim),
     ("POST", "/sessions/{session}/answers/{id}", api.answer),
     ("POST", "/sessions/{session}/actions/{name}", api.act),
@@ -83,7 +84,7 @@ def create_app(
     Args:
         authenticate: Gives a request's `Principal`, or `None` for a 401.
         anonymous: In its place: all visitors are one user, who may use every tool.
-        can_approve: Whether a user may decide a request. By default nobody may.
+        can_approve: Whether a user may decide, answer or settle a request. By default nobody may.
         can_inspect: Whether a user may see exact requests, and the texts of errors.
         hosts: The names that it is served under. `*` is a wildcard.
         origins: Other origins whose pages may call it.

@@ -77,7 +77,8 @@ class Patcher:
 
 
 def with_rights(request: Pending, can_approve: bool) -> dict[str, Any]:
-    return asdict(request) | {"can_approve": can_approve}
+    unmasked = request.unmasked if can_approve else None
+    return asdict(request) | {"can_approve": can_approve, "unmasked": unmasked}
 
 
 async def with_html(messages: Sequence[ChatMessage]) -> list[Any]:

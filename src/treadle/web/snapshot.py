@@ -53,6 +53,11 @@ class ToolMessage(_ShownMessage, frozen=True, tag="tool"):
     duration: float = 0.0
     parent: str | None = None
     """The call whose tool made this one."""
+    decision: str = ""
+    """`approved`, `rejected`, `kept`, `answered` or `settled`, as soon as someone has done so."""
+    decided_by: str = ""
+    summary: str = ""
+    """Its tool's own words for it, once it has asked for approval."""
 
 
 class Notice(_ShownMessage, frozen=True, tag="notice"):

@@ -4,13 +4,13 @@ Logged events hold the system prompt, providers' state and raw arguments. All th
 shown of them is picked here.
 """
 
-import sys
 import time
 from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
 
 from treadle.sessions import SessionState, fold
+from treadle.sessions.effects import unfinished
 from treadle.tools.redaction import redacted
 from treadle.types import (
     CallId,
@@ -22,12 +22,11 @@ from treadle.types import (
     Pending,
     ReasoningDelta,
     Retrying,
-    SessionId,
     TextDelta,
     ToolCall,
 )
 from treadle.types import events as log
-from treadle.types.messages import HOSTED
+from treadle.types.messages import HOSTED, text_of
 from treadle.types.reply import Charge
 from treadle.web.attachments import attachments_of
 from treadle.web.snapshot import (
@@ -41,7 +40,7 @@ from treadle.web.snapshot import (
     Totals,
     UserMessage,
 )
-from treadle.web.tool_facts import ToolFacts
+from treadle.web.tool_facts import ToolFacts, decision_of
 
 Shown = TypeVar("Shown", bound=ChatMessage)
 _KEPT_OUTPUT = 20_000
@@ -67,6 +66,8 @@ class Transcript:
         self._shown: dict[tuple[type, str], ChatMessage | None] = {}
         self._calls: dict[str, ToolMessage] = {}
         """Each call's message, before `show` has changed it."""
+        self._asked: dict[str, CallId] = {}
+        """The call that each request is for."""
         self._with_secrets: set[str] = set()
         """Calls whose arguments are not all shown."""
         self._replies = 0
@@ -95,6 +96,10 @@ class Transcript:
 
     def mark_stalled(self, stalled: bool) -> None:
         self.stalled, self._logged = stalled, None
+        for started in unfinished(self.state):
+            if (call := self._calls[started.call_id]).status != "waiting":
+                cut = "interrupted" if started.read_only or call.kind == "agent" else "unknown"
+                self._change_call(started.call_id, status=cut if stalled else "running")
         if stalled:
             self.preview.discard_reply()
 
@@ -140,6 +145,24 @@ class Transcript:
             case log.ApprovalAsked(request, id) if request.call_id == id and request.kind in _WAITS:
                 if request.kind != "outcome":  # That call has finished.
                     self._change_call(id, status="waiting", kind="wait")
+            case log.ApprovalAsked(request, id) if request.call_id == id:
+                self._asked[request.id] = id
+                self._change_call(id, status="waiting", decision="", summary=request.summary)
+            case log.ApprovalDecided(key) if key in self._asked:
+                card = self._calls[id := self._asked[key]]
+                if event.arguments:
+                    edited = (card.arguments or {}) | event.arguments
+                    self._change_call(
+                        id, arguments=self.tools.redacted(card.name, edited), summary=""
+                    )
+                self._change_call(id, decision=decision_of(event), decided_by=event.by)
+            case log.CallResolved(id) if event.by:
+                for started, resolved in self.state.settled[-1:]:
+                    if resolved is event and id not in self._calls:  # It was a sub-agent's.
+                        self._add_call(id, ToolCall("", started.name, started.arguments), event)
+                if id in self._calls:
+                    said = {"status": event.outcome, "result": text_of(event.content)}
+                    self._change_call(id, decision="settled", decided_by=event.by, **said)
             case log.ApprovalAsked(call_id=id) | log.CallParked(id):
                 self._change_call(id, status="waiting")
             case log.CallStarted(id):
@@ -211,17 +234,8 @@ class Transcript:
         return self._filtered(UserMessage(text, files, queued.scheduled, **place))
 
     def _unknown_call(self, call: log.CallStarted) -> Pending:
-        return Pending(
-            id=call.call_id,
-            session=SessionId(self._session or ""),
-            call_id=call.call_id,
-            tool=call.name,
-            arguments=self.tools.redacted(call.name, call.arguments) or {},
-            principal=self.state.started.owner if self.state.started else None,
-            asked_at=call.at,
-            expires_at=sys.float_info.max,
-            reason="It was interrupted, and may have had its effect.",
-        )
+        owner = self.state.started.owner if self.state.started else None
+        return self.tools.in_doubt(self._session or "", owner, call)
 
     def _charge(self, charge: Charge) -> None:
         total, cost = self._usage, None

@@ -1,0 +1,82 @@
+"""The desk's part of the HTTP API."""
+
+import pytest
+
+from tests.support.waiting import until
+from treadle import Principal, ToolCall, ToolError, tool
+from treadle.plugins import Audit
+
+REFUND = ToolCall("1", "refund", {"cents": 5, "note": "hunter2"})
+
+
+def only_bob(user, request):
+    return user.id == "bob"
+
+
+async def asked(site, model, call=REFUND):
+    model.reply(call)
+    session = await site.alice.start()
+    [request] = (await site.alice.settled(session, "waiting")).pending
+    return session, f"/sessions/{session}/approvals/{request['id']}"
+
+
+@pytest.mark.parametrize("kept", [False, True])
+async def test_deleting_a_chat_audits_the_withdrawal_of_its_request(serve, model, tools, kept):
+    records, refund = [], tool(tools[1], on_message="keep")
+    site = await serve({"tools": [refund], "plugins": [Audit(records.append)]})
+    session, _ = await asked(site, model)
+    if kept:
+        model.reply("It still waits.")
+        await site.alice.post(f"/sessions/{session}/messages", json={"text": "And?"})
+        await site.alice.settled(session)
+    assert (await site.alice.delete(f"/sessions/{session}")).status_code == 204
+    last = records[-1]
+    assert (last.tool, last.outcome, last.settled_by) == ("refund", "not_run", "alice")
+    assert await site.agent.sessions() == [] and len(model.requests) == 1 + kept
+
+
+async def test_an_edit_cannot_go_past_what_its_approver_may_approve(serve, model, refunds):
+    site = await serve(can_approve=lambda user, request: request.arguments["cents"] < 100)
+    _, path = await asked(site, model)
+    for cents, status in [(100, 403), (99, 204)]:
+        decision = {"approved": True, "arguments": {"cents": cents}}
+        assert (await site.bob.post(path, json=decision)).status_code == status
+    assert await until(lambda: refunds) == [99]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+async def test_the_desk_has_a_failure_but_no_result_and_no_secret(serve, model, fails):
+    @tool(approval=True, redact=["note"])
+    def refund(cents: int, note: str) -> str:
+        """Send money back."""
+        if fails:
+            raise ToolError(f"The bank refused {note}.")
+        return "A private receipt."
+
+    site = await serve({"tools": [refund]}, can_approve=only_bob)
+    session, path = await asked(site, model)
+    await site.bob.post(path, json={"approved": True, "arguments": {"note": "hunter3"}})
+    model.reply("Done.")
+    await site.alice.settled(session)
+    await site.alice.post(f"/sessions/{session}/fork", json={})
+    listed = await site.bob.get("/desk?history=9")
+    [entry] = listed.json()
+    assert (entry["by"], entry["failure"]) == ("bob", "The bank refused ...." * fails)
+    assert "hunter" not in listed.text and "receipt" not in listed.text
+    assert (await site.bob.get("/desk")).json() == []
+    assert (await site.alice.get("/desk?history=9")).json() == []
+
+
+async def test_a_user_who_may_not_approve_gets_no_unmasked_argument(serve, model):
+    site = await serve(
+        {"tools": [tool(lambda pin: 1, name="open", approval=True)]}, can_approve=None
+    )
+    session, _ = await asked(site, model, ToolCall("1", "open", {"pin": "pin-four"}))
+    assert "pin-four" not in (await site.alice.settled(session, "waiting")).received
+
+
+async def test_a_request_in_another_users_name_is_refused(serve):
+    site = await serve(authenticate=lambda request: Principal("zoë"))
+    for name, status in [("zo%C3%AB", 200), ("alice", 401)]:
+        response = await site.alice.get("/sessions", headers={"x-treadle-user": name})
+        assert response.status_code == status
