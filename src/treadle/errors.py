@@ -43,6 +43,8 @@ logger = logging.getLogger("treadle")
 
 
 class TreadleError(Exception):
+    """The base of every error that Treadle raises."""
+
     result: Result[Any] | None = None
     """The work so far, when the error ended a run."""
 

@@ -86,6 +86,7 @@ class Agent(_Configured[Output, Deps]):
 
     @property
     def config(self) -> Config[Output, Deps]:
+        """The arguments that it was built with."""
         return self._runtime.config
 
     @property
@@ -188,6 +189,7 @@ class Agent(_Configured[Output, Deps]):
 
     @property
     def closed(self) -> bool:
+        """Whether it has closed, and so refuses runs."""
         return self._runtime.closed
 
     async def start(self) -> None:
@@ -292,6 +294,7 @@ class Agent(_Configured[Output, Deps]):
 
     @property
     def services(self) -> Mapping[str, Any]:
+        """What its plugins provide, by name."""
         return self._runtime.shared.services
 
     @property

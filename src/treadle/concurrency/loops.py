@@ -36,6 +36,7 @@ class LoopThread:
         atexit.register(self._release_all)
 
     def forked(self) -> None:
+        """In a forked child, let go of the parent's loop."""
         _inherited.append((self._loop, self._held))
         self._loop, self._held = None, set()
         self._starting, self._running, self._changed = Lock(), Lock(), Event()
@@ -44,6 +45,7 @@ class LoopThread:
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
+        """Its event loop, which starts on first use."""
         if self._loop is None:
             with self._starting:
                 if self._loop is None:

@@ -24,6 +24,8 @@ Piece = str | live.LiveEvent | Part | Source | Usage | Reply
 
 
 class ModelAdapter(ABC):
+    """The base of a model that is not behind HTTP. Implement `stream`."""
+
     @abstractmethod
     def stream(self, request: Request) -> AsyncIterator[Piece]:
         """Yield the reply: text, deltas and block events, parts such as a `ToolCall`, a `Usage`.

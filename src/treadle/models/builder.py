@@ -116,6 +116,7 @@ class ReplyBuilder:
         self._reasoning: Block | None = None
 
     def tell(self, event: LiveEvent) -> None:
+        """Pass a live event to the listener. Call it only if there is an `emit`."""
         try:
             self.emit(event)  # type: ignore[misc]  # Callers make no event unless there is `emit`.
         except Exception as error:
@@ -138,6 +139,7 @@ class ReplyBuilder:
 
     @property
     def calls(self) -> list[Block]:
+        """The blocks that are tool calls, in order."""
         return [block for block in self.blocks if type(block) is Block and block.kind == "call"]
 
     def call(self, name: str, id: str) -> Block:
@@ -153,6 +155,7 @@ class ReplyBuilder:
         return self.tool_names.get(name.partition("<|")[0] if "<|" in name else name, name)
 
     def end(self, block: Block | None) -> None:
+        """Close a block, if it is open."""
         if block and block.open:
             block.open = False
             if block.kind != "call":
@@ -163,6 +166,7 @@ class ReplyBuilder:
                 self.tell(BlockEnd(block.index))
 
     def text(self, piece: str) -> Block:
+        """Add to the open block of text, or start one."""
         block = self._text or self.start("text")
         if piece:
             block.pieces.append(piece)
@@ -175,6 +179,7 @@ class ReplyBuilder:
         return block
 
     def reasoning(self, piece: str) -> Block:
+        """Add to the open block of reasoning, or start one."""
         block = self._reasoning or self.start("reasoning")
         if piece:
             block.pieces.append(piece)
@@ -183,6 +188,7 @@ class ReplyBuilder:
         return block
 
     def arguments(self, call: Block, piece: str) -> None:
+        """Add a piece of a call's JSON."""
         call.pieces.append(piece)
         if self.emit:
             try:  # As in `text`.
@@ -208,6 +214,7 @@ class ReplyBuilder:
         self.blocks.append(part)
 
     def opaque(self, state: dict[str, Any]) -> None:
+        """Add a block that only this provider understands."""
         self.add(Opaque(state))
 
     def hosted(self, id: str | None, name: str, arguments: Any) -> None:
@@ -235,6 +242,7 @@ class ReplyBuilder:
             raise ModelError(f"The reply's image is damaged: {error}", retryable=True) from None
 
     def source(self, url: str | None, title: str | None = None) -> None:
+        """Note a page that was used. Each URL counts once."""
         if url and not (url in self._sources and self._sources[url].title):
             self._sources[url] = Source(encodable(url), encodable(title or ""))
 

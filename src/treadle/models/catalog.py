@@ -9,6 +9,8 @@ from treadle.types.data import Data
 
 
 class KnownModel(Data, frozen=True):
+    """A provider or a preset, as `known_models` lists it."""
+
     name: str
     kind: str
     """`provider` or `preset`."""

@@ -255,6 +255,7 @@ class Model:
 
     @property
     def backend(self) -> Backend:
+        """What sends its requests: an HTTP endpoint or an adapter."""
         if self._backend is None:
             assert self._target
             endpoint = resolve_name(self._target.provider.endpoint)
@@ -263,6 +264,7 @@ class Model:
 
     @cached_property
     def ref(self) -> ModelRef:
+        """How a log names this model, with no secrets."""
         if (target := self._target) is None:
             return ModelRef(self.name)
         url = without_secrets(target.base_url)

@@ -19,15 +19,19 @@ class BaseGrants:
         self.scopes = scopes
 
     def tool(self, name: Any) -> Any:
+        """Also grant this tool."""
         return self._with(f"tool:{name}")
 
     def prefix(self, prefix: Any) -> Any:
+        """Also grant the tools under this prefix."""
         return self._with(f"tools:{prefix}.*")
 
     def read_only(self) -> Any:
+        """Also grant the `read_only` tools."""
         return self._with("tools:read")
 
     def tools(self, app: FastAPI, name: Any, /, *names: Any, **options: Any) -> list[RouteTool]:
+        """The app's routes with these names, as tools."""
         return route_tools(app, [name, *names], **options)
 
     def _with(self, scope: str) -> Self:

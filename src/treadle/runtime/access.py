@@ -86,4 +86,5 @@ class RateLimit:
             raise ConfigError(f"{self} needs a whole number of calls, and finite seconds.")
 
     def covers(self, tool: Tool) -> bool:
+        """Whether calls of this tool count against the limit."""
         return _cover((self.scope,), tool)

@@ -47,12 +47,15 @@ class Host:
         return self._undoable(self._shared.tools.add(tool))
 
     def model(self, name: str, adapter: models.ModelAdapter) -> None:
+        """`register_model`, until the plugin is unloaded."""
         self._undoable(models.register_model(name, adapter))
 
     def provider(self, provider: models.Provider) -> None:
+        """`register_provider`, until the plugin is unloaded."""
         self._undoable(models.register_provider(provider))
 
     def strategy(self, name: str, strategy: models.Strategy) -> None:
+        """`register_strategy`, until the plugin is unloaded."""
         self._undoable(models.register_strategy(name, strategy))
 
     def provide(self, name: str, service: Any) -> None:

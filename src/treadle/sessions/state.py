@@ -156,6 +156,8 @@ class TurnState:
 
 @dataclass(slots=True)
 class SessionState:
+    """What a session's log adds up to."""
+
     seq: int = 0
     last_id: str = ""
     started: log.SessionStarted | None = None
@@ -205,6 +207,7 @@ class SessionState:
 
     @property
     def pending(self) -> list[log.Pending]:
+        """The requests that wait for a decision or an answer."""
         kept = [it.approval.asked.request for it in self.kept.values() if it.approval.open]
         return [*kept, *self.turn.pending] if self.turn else kept
 
@@ -220,6 +223,7 @@ class SessionState:
 
     @property
     def resent(self) -> bool:
+        """Whether the last turn's input has come again."""
         return bool(self.turns) and self.turns[-1].resent
 
     @property
@@ -249,6 +253,7 @@ class SessionState:
 
     @property
     def next_scheduled(self) -> float | None:
+        """When the next scheduled input or kept request is due."""
         return min(it.due for it in self.timed) if self.scheduled or self.kept else None
 
     @property
@@ -284,6 +289,7 @@ class SessionState:
         return kept.as_input() if kept else self.turns[-1].input
 
     def knows(self, input_id: str) -> bool:
+        """Whether an input with this id has come before."""
         return input_id in self.inputs
 
     def resend_goes_on(self, input_id: str) -> bool:

@@ -59,9 +59,11 @@ class Run:
 
     @property
     def result(self) -> Result[Any]:
+        """The result of the last turn."""
         return self.results[-1]
 
     async def converse(self, agent: Agent[Any], deps: Any) -> None:
+        """Hold the case's conversation. A `Suite` calls this."""
         case, store, principal = self.case, MemoryStore(), self.case.principal
         before, later = ([], []) if case.saved is None else await cut(case.saved, case.step)
         wrappers = [partial(answer, later)] if before else []

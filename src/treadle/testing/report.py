@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What a crash test or a replay has found."""
+
     summary: str
     problems: list[str]
     notes: list[str]
@@ -27,6 +29,7 @@ class Report:
         return "".join(c if c == "\n" or c.isprintable() else repr(c)[1:-1] for c in text)
 
     def check(self) -> None:
+        """Raise `AssertionError` if there is any problem."""
         __tracebackhide__ = True
         if self.problems:
             raise AssertionError(str(self))

@@ -243,6 +243,7 @@ class Tool:
         return plain
 
     async def needs_approval(self, arguments: Arguments, context: Context) -> bool:
+        """Whether a person must approve a call with these arguments."""
         asks = self._bindings.get("approval")
         return bool(await asks(arguments, context) if asks else self.approval)
 

@@ -51,9 +51,11 @@ class ToolRegistry:
         return undo
 
     def get(self, name: str) -> Tool | None:
+        """The tool with this name, or `None`."""
         return self._tools.get(name)
 
     def definitions(self) -> list[ToolSpec]:
+        """Each tool as a model sees it."""
         return [tool.spec for tool in self]
 
     async def execute(self, name: str, arguments: Arguments, context: Context | None = None) -> Any:

@@ -78,6 +78,7 @@ class Pending:
 
     @property
     def asks_someone(self) -> bool:
+        """Whether it waits for a decision or an answer."""
         return self.kind in ("approval", "answer", "question")
 
 
@@ -95,6 +96,8 @@ class Unsettled:
 
 
 class Event(Data, frozen=True, kw_only=True, tag=True):
+    """The base of the events that a log holds."""
+
     seq: int = 0
     """Its place in the log, from 1. The store sets it."""
     id: str = field(default_factory=next_id)
@@ -105,6 +108,8 @@ class Event(Data, frozen=True, kw_only=True, tag=True):
 
 
 class SessionStarted(Event, frozen=True):
+    """The first event of a log."""
+
     agent: AgentId
     owner: str | None = None
     parent: SessionId | None = None
@@ -113,6 +118,8 @@ class SessionStarted(Event, frozen=True):
 
 
 class InputQueued(Event, frozen=True):
+    """A message or a direct call has come, and waits for its turn."""
+
     message: Message | None = None
     call: ToolCall | None = None
     """In place of a message: one call, to run with no model."""
@@ -167,6 +174,8 @@ class InputResent(Event, frozen=True):
 
 
 class CancelAsked(Event, frozen=True):
+    """Someone wants a turn stopped."""
+
     input_id: str | None = None
     """By default, the input whose turn runs or is next."""
     by: str = ""
@@ -174,6 +183,8 @@ class CancelAsked(Event, frozen=True):
 
 
 class ApprovalDecided(Event, frozen=True):
+    """Someone has decided or answered a request."""
+
     request_id: str
     approved: bool
     by: str
@@ -197,6 +208,7 @@ class CallResolved(Event, frozen=True):
 
     @property
     def outcome(self) -> Outcome:
+        """The call's outcome from here on."""
         return "ok" if self.done else "not_run"
 
 
@@ -211,6 +223,8 @@ class PluginEvent(Event, frozen=True):
 
 
 class TurnStarted(Event, frozen=True):
+    """A turn begins, for this input."""
+
     input_id: str
 
 
@@ -222,6 +236,8 @@ class InputTaken(Event, frozen=True):
 
 
 class InputChecked(Event, frozen=True):
+    """A message has passed the agent's `check_input`."""
+
     input_id: str
     message: Message | None = None
     """What a check has put in its place."""
@@ -234,6 +250,8 @@ class HandedOff(Event, frozen=True):
 
 
 class SettingsChanged(Event, frozen=True):
+    """The model, prompt, tools and settings from here on."""
+
     setup: Setup
 
 
@@ -244,6 +262,8 @@ class ToolsRevealed(Event, frozen=True):
 
 
 class Replied(Event, frozen=True):
+    """The model has given a whole reply."""
+
     reply: Reply
     call_ids: tuple[CallId, ...] = ()
     """Our ids for `reply.tool_calls`, in order."""
@@ -281,6 +301,8 @@ class CallAsked(Event, frozen=True):
 
 
 class SignalTaken(Event, frozen=True):
+    """A workflow has received a signal."""
+
     signal_id: str
     step: str
     """The session and the key of the step that has received it."""
@@ -293,6 +315,8 @@ class Restarted(Event, frozen=True):
 
 
 class CallStarted(Event, frozen=True):
+    """A call has passed its checks, and its tool is about to run."""
+
     call_id: CallId
     name: str
     arguments: dict[str, Any]
@@ -307,6 +331,7 @@ class CallStarted(Event, frozen=True):
 
     @property
     def idempotency_key(self) -> str:
+        """The key that its tool is given."""
         return self.key or self.call_id
 
 
@@ -318,6 +343,8 @@ class CallParked(Event, frozen=True):
 
 
 class CallFinished(Event, frozen=True):
+    """A call has ended, or was refused. `outcome` says how."""
+
     call_id: CallId
     name: str
     outcome: Outcome
@@ -334,10 +361,12 @@ class CallFinished(Event, frozen=True):
 
     @property
     def text(self) -> str:
+        """The text of what the model is told."""
         return text_of(self.content)
 
     @property
     def is_error(self) -> bool:
+        """Whether it failed, was refused or did not finish."""
         return self.outcome not in ("ok", "waiting")
 
 
@@ -351,6 +380,8 @@ class UnknownInherited(Event, frozen=True):
 
 
 class ApprovalAsked(Event, frozen=True):
+    """A call waits for a decision or an answer."""
+
     request: Pending
     call_id: CallId
     """The call of this session that waits: for a sub-agent's request, the call that runs it."""
@@ -384,6 +415,8 @@ class Compacted(Event, frozen=True):
 
 
 class TurnPaused(Event, frozen=True):
+    """A turn waits for these requests, and holds no process meanwhile."""
+
     awaiting: tuple[str, ...]
     asks_someone: bool = True
     due: float | None = None
@@ -396,6 +429,8 @@ class TurnResumed(Event, frozen=True):
 
 
 class TurnEnded(Event, frozen=True):
+    """A turn is over. `status` says how."""
+
     status: Literal["completed", "cancelled", "failed"]
     error_type: str = ""
     error: str = ""
@@ -409,6 +444,7 @@ class TurnEnded(Event, frozen=True):
 
     @property
     def is_shutdown(self) -> bool:
+        """Whether a shutdown cut it short, so that a wake carries it on."""
         return self.error_type == "Shutdown"
 
 

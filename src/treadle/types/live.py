@@ -14,6 +14,8 @@ class LiveEvent(Data, frozen=True, tag=True):
 
 
 class BlockStart(LiveEvent, frozen=True):
+    """A block of the reply begins."""
+
     index: int
     kind: Literal["text", "reasoning", "call"]
     name: str = ""
@@ -21,21 +23,29 @@ class BlockStart(LiveEvent, frozen=True):
 
 
 class TextDelta(LiveEvent, frozen=True):
+    """A piece of the reply's text."""
+
     text: str
     index: int = 0
 
 
 class ReasoningDelta(LiveEvent, frozen=True):
+    """A piece of the model's thinking."""
+
     text: str
     index: int = 0
 
 
 class ArgumentsDelta(LiveEvent, frozen=True):
+    """A piece of a call's arguments, as JSON text."""
+
     text: str
     index: int = 0
 
 
 class BlockEnd(LiveEvent, frozen=True):
+    """A block of the reply is complete."""
+
     index: int
 
 
@@ -46,6 +56,8 @@ class HostedProgress(LiveEvent, frozen=True):
 
 
 class UsageReported(LiveEvent, frozen=True):
+    """The provider's count of tokens for a reply."""
+
     usage: Usage
 
 

@@ -10,6 +10,8 @@ from treadle.types.data import Data
 
 
 class Text(Data, frozen=True, tag="text"):
+    """A block of text."""
+
     text: str
     state: dict[str, Any] | None = None
 
@@ -53,11 +55,15 @@ Content = Text | Image | File
 
 
 class Reasoning(Data, frozen=True, tag="reasoning"):
+    """A block of a model's thinking."""
+
     text: str
     state: dict[str, Any] | None = None
 
 
 class ToolCall(Data, frozen=True, tag="call"):
+    """A call that a model asks for."""
+
     id: str
     """The provider's id, which may recur. A session gives each call a `CallId` of its own."""
     name: str
@@ -71,6 +77,8 @@ class ToolCall(Data, frozen=True, tag="call"):
 
 
 class ToolResult(Data, frozen=True, tag="result"):
+    """The answer to a `ToolCall`, in history."""
+
     call_id: str
     """The `ToolCall.id` that it answers. Results with equal ids pair with calls in order."""
     name: str
@@ -79,6 +87,7 @@ class ToolResult(Data, frozen=True, tag="result"):
 
     @property
     def text(self) -> str:
+        """The text of its blocks, joined."""
         return text_of(self.content)
 
 
@@ -116,14 +125,17 @@ class Message(Data, frozen=True):
 
     @property
     def parts(self) -> tuple[Part, ...]:
+        """Its content as blocks, also where that is a string."""
         return (Text(self.content),) if isinstance(self.content, str) else self.content
 
     @property
     def text(self) -> str:
+        """The text of its blocks, joined."""
         return text_of(self.parts)
 
 
 def text_of(parts: tuple[Part, ...]) -> str:
+    """The text of these blocks, joined."""
     if len(parts) == 1:
         return only.text if type(only := parts[0]) is Text else ""
     return "".join([part.text for part in parts if type(part) is Text])

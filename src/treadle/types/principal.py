@@ -9,6 +9,8 @@ from treadle.types.data import Data
 
 
 class Principal(Data, frozen=True):
+    """Who a run acts for. It owns the sessions that it begins, and has only its `scopes`."""
+
     id: str
     scopes: Sequence[str] = ()
     """`tool:NAME`, `tools:PREFIX.*`, `tools:read` or `tools:*`. Nothing else is allowed."""

@@ -11,6 +11,8 @@ from treadle.types.messages import HostedCall, Image, Part, Reasoning, ToolCall,
 
 
 class Usage(Data, frozen=True):
+    """Counts of tokens and searches. Two can be added."""
+
     input_tokens: int = 0
     """Cached ones included."""
     output_tokens: int = 0
@@ -23,6 +25,7 @@ class Usage(Data, frozen=True):
 
     @property
     def total_tokens(self) -> int:
+        """Input and output together."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
@@ -104,11 +107,15 @@ FinishReason = Literal["stop", "tool_calls", "length", "refusal", "pause"]
 
 
 class Source(Data, frozen=True):
+    """A page that was used."""
+
     url: str
     title: str = ""
 
 
 class Reply(Data, frozen=True):
+    """One whole answer of a model."""
+
     parts: tuple[Part, ...] = ()
     usage: Usage = Usage()
     finish_reason: FinishReason = "stop"
@@ -129,22 +136,27 @@ class Reply(Data, frozen=True):
 
     @property
     def text(self) -> str:
+        """Its text, without reasoning or calls."""
         return text_of(self.parts)
 
     @property
     def reasoning(self) -> str:
+        """The model's thinking, as far as the provider shows it."""
         return "".join([part.text for part in self.parts if type(part) is Reasoning])
 
     @property
     def tool_calls(self) -> list[ToolCall]:
+        """The calls that it asks for."""
         return [part for part in self.parts if type(part) is ToolCall]
 
     @property
     def hosted_calls(self) -> list[HostedCall]:
+        """The calls that the provider made itself."""
         return [part for part in self.parts if type(part) is HostedCall]
 
     @property
     def images(self) -> list[Image]:
+        """The images that the model made."""
         return [part for part in self.parts if type(part) is Image]
 
     @property
@@ -153,6 +165,7 @@ class Reply(Data, frozen=True):
         return self.charge().cost
 
     def charge(self, at: float | None = None) -> Charge:
+        """All that it takes to price this reply, if it was made `at` that time."""
         facts = self.provider_metadata
         tier = str(facts.get("speed") or facts.get("service_tier") or "")
         return Charge(self.usage, self.model_id, self.provider, self.pricing, at, self.billed, tier)

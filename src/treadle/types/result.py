@@ -23,10 +23,12 @@ class Step(Data, frozen=True):
 
     @property
     def usage(self) -> Usage:
+        """The tokens of its request and reply."""
         return self.reply.usage
 
     @property
     def cost(self) -> float | None:
+        """USD, or `None` if the price is unknown."""
         return self.reply.charge(self.at).cost
 
 
@@ -57,6 +59,7 @@ class Result(Data, Generic[Output], frozen=True, kw_only=True, gc=True):
 
     @property
     def usage(self) -> Usage:
+        """The sum over the turn, sub-agents and compaction included."""
         return sum((charge.usage for charge in self.charges), Usage())
 
     @property
@@ -66,6 +69,7 @@ class Result(Data, Generic[Output], frozen=True, kw_only=True, gc=True):
 
     @property
     def sources(self) -> list[Source]:
+        """The pages that its replies and calls used, each once."""
         by_url: dict[str, Source] = {}
         for step in self.steps:
             for found in (step.reply.sources, *(call.sources for call in step.calls)):
@@ -90,24 +94,30 @@ class Result(Data, Generic[Output], frozen=True, kw_only=True, gc=True):
 
     @property
     def reasoning(self) -> str:
+        """The model's thinking in the last reply."""
         return self.reply.reasoning
 
     @property
     def refusal(self) -> str | None:
+        """The model's words, if the last reply is a refusal."""
         return self.reply.refusal
 
     @property
     def finish_reason(self) -> FinishReason:
+        """Why the last reply ended."""
         return self.reply.finish_reason
 
     @property
     def raw_finish_reason(self) -> str | None:
+        """Why the last reply ended, in the provider's own word."""
         return self.reply.raw_finish_reason
 
     @property
     def model_id(self) -> str:
+        """The model that gave the last reply."""
         return self.reply.model_id
 
     @property
     def provider_metadata(self) -> dict[str, Any]:
+        """What else the provider said of the last reply."""
         return self.reply.provider_metadata

@@ -13,6 +13,8 @@ UNFINISHED = ("queued", "waiting", "running")
 
 
 class Attachment(Struct, frozen=True):
+    """A message's file, without its bytes."""
+
     id: str
     name: str
     media_type: str
@@ -27,6 +29,8 @@ class _ShownMessage(Struct, frozen=True, kw_only=True, tag_field="role"):
 
 
 class UserMessage(_ShownMessage, frozen=True, tag="user"):
+    """What the user sent."""
+
     text: str
     attachments: tuple[Attachment, ...] = ()
     scheduled: bool = False
@@ -34,6 +38,8 @@ class UserMessage(_ShownMessage, frozen=True, tag="user"):
 
 
 class AssistantMessage(_ShownMessage, frozen=True, tag="assistant"):
+    """A reply of the model, which may still be growing."""
+
     text: str
     reasoning: str = ""
     sources: tuple[Source, ...] = ()
@@ -41,6 +47,8 @@ class AssistantMessage(_ShownMessage, frozen=True, tag="assistant"):
 
 
 class ToolMessage(_ShownMessage, frozen=True, tag="tool"):
+    """A call, with its status and its result."""
+
     name: str
     arguments: dict[str, Any] | None
     """Redacted. `None` if they are unreadable, or if it is not known which to redact."""
@@ -61,6 +69,8 @@ class ToolMessage(_ShownMessage, frozen=True, tag="tool"):
 
 
 class Notice(_ShownMessage, frozen=True, tag="notice"):
+    """Tells the user of a stop, an error or a compaction."""
+
     kind: Literal["stopped", "error", "compacted"]
     text: str
 
@@ -78,6 +88,8 @@ class Totals(Struct, frozen=True):
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
+    """A session as a front end sees it."""
+
     session: str | None = None
     seq: int = 0
     """The number of the last logged event in it."""
@@ -109,4 +121,5 @@ class Snapshot(Struct, frozen=True, kw_only=True):
 
     @property
     def busy(self) -> bool:
+        """Whether the model or a tool is at work."""
         return self.phase in ("thinking", "tool-calling")

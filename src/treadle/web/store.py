@@ -82,6 +82,7 @@ class ChatStore:
         ]
 
     async def aclose(self) -> None:
+        """Stop following the session."""
         tasks, self._tasks = self._tasks, []
         for task in tasks:
             task.cancel()

@@ -59,14 +59,17 @@ class Flow(Generic[Deps]):
 
     @property
     def session(self) -> SessionId:
+        """The id of this run's session."""
         return self._replay.turn.session
 
     @property
     def principal(self) -> Principal | None:
+        """Who the run acts for, or `None` for the program itself."""
         return self._replay.turn.principal
 
     @property
     def deps(self) -> Deps:
+        """The run's `deps`, as its tools get them."""
         return self._replay.turn.deps  # type: ignore[no-any-return]
 
     @overload

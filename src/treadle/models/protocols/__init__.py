@@ -16,6 +16,7 @@ _PROTOCOLS: "Registry[WireProtocol | None]" = Registry(
 
 
 def register_protocol(name: str, protocol: "WireProtocol") -> Undo:
+    """Name a wire format, for `protocol=`. It returns a function that undoes this."""
     return _PROTOCOLS.register(name.lower(), protocol)
 
 

@@ -39,6 +39,7 @@ class Parser(ABC):
 
     @property
     def complete(self) -> bool:
+        """Whether the reply came to its end, and did not break off."""
         return self.ended or self.reply.finish_reason is not None
 
     @abstractmethod
@@ -76,6 +77,7 @@ class WireProtocol(ABC):
         """What follows the base URL."""
 
     def headers(self) -> dict[str, str]:
+        """The headers that every request has."""
         return {}
 
     def hosted_headers(self, headers: dict[str, str], settings: Settings) -> dict[str, str]:
@@ -87,10 +89,12 @@ class WireProtocol(ABC):
         return None
 
     def key_headers(self, key: str) -> dict[str, str]:
+        """The headers that carry an API key."""
         return {"Authorization": f"Bearer {key}"}
 
     @abstractmethod
-    def tool(self, spec: ToolSpec) -> Json: ...
+    def tool(self, spec: ToolSpec) -> Json:
+        """A tool's definition, as this protocol writes it."""
 
     @abstractmethod
     def message(self, message: Message, target: Target) -> list[Json]:

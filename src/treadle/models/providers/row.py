@@ -121,6 +121,7 @@ class Provider(Data, frozen=True):
     """The class that sends the provider's requests. It is imported when first used."""
 
     def quirks_of(self, model: str) -> Quirks:
+        """Its quirks, with the changes that apply to this model."""
         quirks = self.quirks
         for pattern, changes in self.model_quirks.items():
             if re.search(pattern, model, re.IGNORECASE):
@@ -128,5 +129,6 @@ class Provider(Data, frozen=True):
         return quirks
 
     def key_from_environment(self) -> str:
+        """The value of the first of its key variables that is set, or `""`."""
         keys = (os.environ.get(variable, "").strip() for variable in self.key_variables)
         return next(filter(None, keys), "")

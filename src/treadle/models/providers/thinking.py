@@ -54,6 +54,7 @@ class ThinkingFields(Data, frozen=True, kw_only=True):
     """The efforts that exist, and their values. Any other becomes the next one up."""
 
     def fields(self, level: str) -> dict[str, Any]:
+        """What a request gains at this level of thinking."""
         if level == "off":
             return self.off
         if level == "on" or not self.effort:

@@ -111,6 +111,7 @@ class TextStrategy(Strategy):
         )
 
     def system_text(self, request: Request) -> str:
+        """The system prompt, with the instructions for calling tools."""
         paragraphs = [request.system]
         if request.tools:
             paragraphs.append(self.instructions(request.tools))
@@ -140,6 +141,7 @@ class TextStrategy(Strategy):
         return message if parts == list(given) else Message("user", tuple(parts))
 
     def defused(self, part: P) -> P | Text:
+        """A part, with `defuse` applied if it is text."""
         return Text(self.defuse(part.text)) if isinstance(part, Text) else part
 
     def _with_written_calls(self, message: Message, schemas: dict[str, Schema]) -> Message:

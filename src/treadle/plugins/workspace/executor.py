@@ -9,6 +9,8 @@ from treadle.tools import Context
 
 @dataclass(frozen=True, slots=True)
 class Command:
+    """A shell command, as an `Executor` is given it."""
+
     text: str
     """A bash script."""
     context: Context

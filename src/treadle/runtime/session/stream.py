@@ -68,6 +68,7 @@ class RunStream(Generic[Output]):
 
     @property
     def result(self) -> Result[Output]:
+        """What came of the turn. Before its end, this raises `ConfigError`."""
         task = self._started()
         if not task.done():
             raise ConfigError("The run has not ended. Read its events first, or await run.wait().")

@@ -103,10 +103,12 @@ class Turn:
 
     @property
     def session(self) -> SessionId:
+        """The id of its session."""
         return self.log.id
 
     @property
     def store(self) -> Store:
+        """The store that holds its log."""
         return self.log.store
 
     @property
@@ -122,10 +124,12 @@ class Turn:
 
     @property
     def principal(self) -> Principal | None:
+        """Who it acts for, or `None` for the program itself."""
         return self.prefix.principal
 
     @property
     def model(self) -> Model:
+        """The run's model, or else its agent's, or else that of a sub-agent's parent."""
         if self._model is None:
             chosen = self.caller.model or self.config.model or self.prefix.instructions.model
             parent = self.caller.parent
@@ -146,6 +150,7 @@ class Turn:
         return build_request(self.state, self.setup, forced, self.config.name, self.memo)
 
     def find(self, name: str) -> Tool | None:
+        """The tool with this name, if the turn has one."""
         return self.prefix.find(name)
 
     def tools(self) -> list[Tool]:
@@ -157,12 +162,15 @@ class Turn:
         self.prefix.add_tools(tools)
 
     def may_use(self, tool: Tool) -> bool:
+        """Whether the turn's scopes and run targets allow a tool."""
         return self.prefix.may_use(tool)
 
     def context(self) -> Context:
+        """A `Context` for code that runs in this turn, outside any call."""
         return Context(principal=self.principal, deps=self.deps, session=self.log.id, turn=self)
 
     def record(self, *events: log.Event, durable: bool = False) -> Awaitable[object]:
+        """Append events to the log. With `durable`, they outlast a power cut."""
         if self.held:
             held = self.held[:]
             del self.held[: len(held)]  # Another thread may be adding to it.

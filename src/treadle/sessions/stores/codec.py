@@ -16,6 +16,7 @@ _decode = msgspec.json.Decoder(LogEvent).decode
 
 
 def encode(event: Event) -> bytes:
+    """An event as a line of JSON."""
     try:
         line = _encode(event)
         _decode(line)  # A field of the wrong type would be saved, and the log never open again.
@@ -28,6 +29,7 @@ def encode(event: Event) -> bytes:
 
 
 def decode(line: bytes) -> Event:
+    """The event that `encode` wrote. Anything else raises `StoreError`."""
     try:
         event: Event = _decode(line)
     except (ValueError, RecursionError) as error:
