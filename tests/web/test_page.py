@@ -216,9 +216,9 @@ async def test_an_approver_decides_from_the_inbox(serve, page, model, refunds):
     await page.goto(f"{site.url}/?session={session}#token=bob")
     await expect(page.locator("#banner")).to_contain_text("You have no session")
     await page.get_by_role("button", name="Approvals").click()
-    await expect(page.get_by_role("dialog")).to_contain_text("For alice")
+    await expect(page.locator("#desk")).to_contain_text("For alice")
     await button(page, "Approve").click()
-    await expect(page.get_by_role("dialog")).to_contain_text("Nothing is waiting.")
+    await expect(page.locator("#desk")).to_contain_text("Approved by bob")
     assert await until(lambda: refunds) == [5]
 
 
@@ -277,7 +277,7 @@ async def stop_time(page):
     )
 
 
-@pytest.mark.parametrize("first", ["click", "click in the inbox", "someone else", "enter"])
+@pytest.mark.parametrize("first", ["click", "someone else", "enter"])
 async def test_a_press_never_reaches_what_took_its_targets_place(
     visit, page, model, refunds, first
 ):
@@ -286,9 +286,7 @@ async def test_a_press_never_reaches_what_took_its_targets_place(
     await say(page, "Refund them")
     await expect(page.locator("#inbox-count")).to_have_text("8")
     await page.get_by_role("textbox", name="Message").fill("Unsent")
-    cards = page.locator("dialog .request" if "inbox" in first else "#requests .request")
-    if "inbox" in first:
-        await page.get_by_role("button", name="Approvals").click()
+    cards = page.locator("#requests .request")
     point = await centre(button(cards.first, "Approve"))
     await expect(button(cards.first, "Approve")).to_be_enabled()
     await stop_time(page)
@@ -350,6 +348,8 @@ async def test_a_draft_outlasts_a_reload_and_is_gone_for_the_next_user(serve, pa
     else:
         tab = page if change == "link" else await page.context.new_page()
         await tab.goto(f"{site.url}/#token=bob")
+    if change != "link":
+        await button(page, "Continue").click()
     await expect(page.locator("#user")).to_have_text("bob")
     await expect(box).to_have_value("")
     assert "salary" not in await page.evaluate("JSON.stringify([sessionStorage, localStorage])")

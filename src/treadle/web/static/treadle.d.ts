@@ -56,6 +56,11 @@ export interface ToolMessage extends Placed {
   readonly attachments: readonly Attachment[];
   readonly sources: readonly Source[];
   readonly duration: number;
+  /** Set as soon as someone has decided, which may be before `status` changes. */
+  readonly decision: "" | "approved" | "rejected" | "kept" | "answered" | "settled";
+  readonly decided_by: string;
+  /** Its tool's own words for it, once it has asked for approval. */
+  readonly summary: string;
 }
 
 export interface Notice extends Placed {
@@ -81,8 +86,31 @@ export interface Pending {
   readonly replaces: { readonly tool: string; readonly arguments: Json } | null;
   readonly reason: string;
   readonly agent: string;
+  /** The call in its tool's own words. */
+  readonly summary: string;
+  /** If a sub-agent asks: what it was told to do. */
+  readonly task: string;
+  /** For whoever may approve: the arguments that `arguments` hides only by their names. */
+  readonly unmasked: Json | null;
   readonly can_approve: boolean;
 }
+
+/** A request or a call in doubt, in anyone's session, and what came of it. */
+export interface DeskEntry {
+  readonly request: Omit<Pending, "can_approve">;
+  readonly at: number;
+  readonly state: "open" | "unsettled" | "closed";
+  readonly decision: Exclude<ToolMessage["decision"], "settled">;
+  readonly by: string;
+  readonly reason: string;
+  readonly edits: Json | null;
+  readonly outcome: "" | ToolMessage["status"];
+  /** What the tool said, if it failed. */
+  readonly failure: string;
+  readonly settled_by: string;
+}
+
+type Asked = DeskEntry["request"] | string;
 
 export interface Snapshot {
   /** `null` until the first message is accepted. */
@@ -135,6 +163,8 @@ export interface Options {
   url?: string | URL;
   session?: string | null;
   headers?: Record<string, string> | (() => Record<string, string> | Promise<Record<string, string>>);
+  /** Called when the server answers 401. */
+  onSignedOut?: () => void;
   credentials?: RequestCredentials;
   /** How many messages are loaded at once. By default 100; 0 is all. */
   last?: number;
@@ -175,13 +205,13 @@ export interface Chat {
   abort(): Promise<void>;
   /** Stops the turn, and moves to a new session. */
   reset(): Promise<void>;
-  approve(request: Pending | string): Promise<void>;
-  reject(request: Pending | string, reason?: string): Promise<void>;
+  approve(request: Asked, changedArguments?: Json): Promise<void>;
+  reject(request: Asked, reason?: string): Promise<void>;
   /** Gives a workflow's changed step the logged result, and does not run it. */
-  keep(request: Pending | string): Promise<void>;
-  answer(id: string, result: unknown): Promise<void>;
+  keep(request: Asked): Promise<void>;
+  answer(request: Asked, result: unknown): Promise<void>;
   /** Says what came of a call in `unknown`: its result, or `null` if it had no effect. */
-  resolve(id: string, result: string | null): Promise<void>;
+  resolve(call: Asked, result: string | null): Promise<void>;
   resume(): Promise<void>;
   /** Runs one of the app's actions, or a slash command. */
   act<Result = unknown>(name: string, input?: unknown): Promise<Result>;
@@ -203,6 +233,8 @@ export interface Chat {
   sessions(): Promise<{ id: string; title: string; updated_at: number; waiting: boolean }[]>;
   /** The requests that this user may decide, in anyone's session. */
   approvals(): Promise<Pending[]>;
+  /** All that waits for this user, and so many closed entries. Latest first. */
+  desk(history?: number): Promise<DeskEntry[]>;
   delete(session: string): Promise<void>;
   history(session: string): Promise<Message[]>;
   attachment(id: string, session?: string): Promise<Blob>;

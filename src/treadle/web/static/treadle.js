@@ -142,11 +142,13 @@ export function createChat(options = {}) {
       open(null);
       await stopping;
     },
-    approve: (request) => decide(request, { approved: true }),
+    approve: (request, changed) => decide(request, { approved: true, arguments: changed }),
     reject: (request, reason = "") => decide(request, { approved: false, reason }),
     keep: (request) => decide(request, { approved: false, keep: true }),
-    answer: (id, result) => answer({ id, session: snapshot.session }, { result }),
-    resolve: async (id, result) => http.post(own("outcomes", id), { result }),
+    answer: (to, result) =>
+      to.id ? decide(to, { approved: true, answer: result }) : answer({ id: to, session: snapshot.session }, { result }),
+    resolve: async (call, result) =>
+      http.post(call.id ? pathTo(call.session, "outcomes", call.call_id) : own("outcomes", call), { result }),
     resume: async () => http.post(own("resume")),
     act: async (name, input) => (await http.post(own("actions", name), { input })).result,
     fork: async (turns) => open((await http.post(own("fork"), { turns })).session),
@@ -156,6 +158,7 @@ export function createChat(options = {}) {
     about: () => http.get("about"),
     sessions: () => http.get("sessions"),
     approvals: () => http.get("approvals"),
+    desk: (history = 0) => http.get(`desk?history=${history}`),
     delete: (id) => http.delete(pathTo(id)),
     history: async (id) => (await http.get(pathTo(id, "messages"))).messages,
     attachment: (id, session = snapshot.session) => http.blob(pathTo(session, "attachments", id)),

@@ -24,7 +24,7 @@ const exact = (_, value, { source } = {}) =>
   /^-?\d+$/.test(source) && !Number.isSafeInteger(value) ? source : value;
 const parse = (text) => JSON.parse(text, /[^.\d]\d{16}/.test(text) ? exact : undefined);
 
-export function createHttp({ url = ".", headers = {}, credentials } = {}) {
+export function createHttp({ url = ".", headers = {}, credentials, onSignedOut } = {}) {
   async function send(method, path, { body, ...more } = {}) {
     const own = typeof headers === "function" ? await headers() : headers;
     const text = body && JSON.stringify(body, wellFormed);
@@ -41,6 +41,7 @@ export function createHttp({ url = ".", headers = {}, credentials } = {}) {
       throw new ChatError(0, "The server cannot be reached.");
     }
     if (response.ok) return response;
+    if (response.status === 401) onSignedOut?.();
     const said = await response.json().catch(() => null);
     throw new ChatError(response.status, said?.error ?? `The server answered ${response.status}.`);
   }

@@ -22,6 +22,15 @@ const STATUS = {
   unknown: ["alert", "Outcome unknown"],
 };
 
+/** An icon's name and a label. A decision shows at once, though its call may wait behind another. */
+function stateOf({ status, decision, decided_by }) {
+  const [mark, label] = STATUS[status];
+  if (decision === "settled") return [mark, `${status === "ok" ? "Took effect" : "Had no effect"}, says ${decided_by}`];
+  if (decision === "rejected") return ["close", `Rejected by ${decided_by}`];
+  if (decision === "approved") return [mark, joined(`Approved by ${decided_by}`, status === "waiting" ? "Queued" : label)];
+  return [mark, label];
+}
+
 export function argumentList(values) {
   const rows = Object.entries(values).flatMap(([name, value]) => [
     el("dt", {}, literal(name)),
@@ -53,16 +62,17 @@ export function callCard(first, session, viewOf) {
 
   card.update = (next) => {
     call = next;
-    const [mark, label] = STATUS[call.status];
+    const [mark, label] = stateOf(call);
     const values = Object.values(call.arguments ?? {}).map((value) => literal(value, 0));
-    card.dataset.status = call.status;
+    card.dataset.status = call.decision === "rejected" ? "rejected" : call.status;
+    card.classList.toggle("decided", Boolean(call.decision));
     fill(
       summary,
       icon(mark),
-      el("span.name", {}, call.name),
+      el("span.name", {}, call.summary ? literal(call.summary) : call.name),
       call.kind === "agent" && el("span.tag", {}, icon("agent"), "sub-agent"),
       call.kind === "hosted" && el("span.tag", {}, "hosted"),
-      el("span.gist", {}, values.join(", ").slice(0, 200)),
+      el("span.gist", {}, !call.summary && values.join(", ").slice(0, 200)),
       el("span.meta", {}, joined(label, call.duration && duration(call.duration))),
       icon("chevron"),
     );

@@ -3,9 +3,11 @@
 import { chat, isBusy, sessionInAddress } from "./chat.js";
 import { setInput, showComposer, startComposer } from "./composer.js";
 import { button, focusInput } from "./controls.js";
+import { startDesk } from "./desk.js";
 import { byId, el, fill } from "./dom.js";
 import { cost, count, joined } from "./format.js";
 import { icon } from "./icons.js";
+import { signedInAs } from "./identity.js";
 import { refreshInspector, toggleInspector } from "./inspector.js";
 import { goTo, refreshSidebar, startSearch, toggleDrawer } from "./sidebar.js";
 import { followEnd, showThread } from "./thread.js";
@@ -70,6 +72,7 @@ function onKey(event) {
 }
 
 function start(about) {
+  signedInAs(about.user);
   byId("name").textContent = about.title;
   byId("user").textContent = about.user;
   byId("description").textContent = about.description;
@@ -79,19 +82,17 @@ function start(about) {
   addEventListener("popstate", () => chat.open(sessionInAddress()));
   addEventListener("keydown", onKey);
   document.addEventListener("visibilitychange", onVisibility);
-  // A cookie can change with no word to the page, when someone else signs in from another tab.
-  const checkUser = () => chat.about().then(({ user }) => user === about.user || location.reload(), () => {});
-  addEventListener("focus", checkUser);
-  document.addEventListener("visibilitychange", () => document.hidden || checkUser());
   onVisibility();
   draw();
   document.body.classList.add("ready");
   focusInput();
+  startDesk();
 }
 
 function refuse(error) {
-  const heading = error.status === 401 ? "Sign in to chat" : "The chat is not available";
-  const content = [icon("shield"), el("h1", {}, heading), el("p", {}, error.message)];
+  const heading = error.stopped ? "This page has stopped" : error.status === 401 ? "Sign in to chat" : "The chat is not available";
+  const again = error.stopped && button("Continue", () => location.assign(location.pathname), ".primary");
+  const content = [icon("shield"), el("h1", {}, heading), el("p", {}, error.message), again];
   fill(document.body, el("main.refused", {}, content));
   document.body.classList.add("ready");
 }

@@ -1,16 +1,14 @@
-// The list of sessions, and the approvals that wait in anyone's.
+// The list of sessions.
 
 import { chat } from "./chat.js";
 import { button, focusInput, iconButton, showDialog } from "./controls.js";
+import { setTitle, showDesk } from "./desk.js";
 import { byId, el, fill } from "./dom.js";
 import { age } from "./format.js";
-import { hold } from "./presses.js";
-import { requestCard } from "./requests.js";
 
 const MOST_SHOWN = 300;
 const narrow = matchMedia("(max-width: 800px)");
 let sessions = [];
-let approvals = [];
 let newestShown = 0;
 let drawn = "";
 let refreshes = 0;
@@ -29,6 +27,7 @@ export function startSearch() {
 }
 
 export function goTo(session) {
+  showDesk(false);
   chat.open(session);
   toggleDrawer(false);
   focusInput();
@@ -36,10 +35,10 @@ export function goTo(session) {
 
 export async function refreshSidebar() {
   const own = ++refreshes;
-  const fetched = await Promise.all([chat.sessions(), chat.approvals()]).catch(() => null);
+  const fetched = await chat.sessions().catch(() => null);
   if (!fetched || own < newestShown) return; // The conversation reports a lost connection.
   newestShown = own;
-  [sessions, approvals] = fetched;
+  sessions = fetched;
   draw();
 }
 
@@ -49,9 +48,7 @@ function draw() {
   const found = sessions.filter(({ title }) => title.toLowerCase().includes(query));
   const title = sessions.find(({ id }) => id === session)?.title;
   byId("title").textContent = title ?? "";
-  document.title = [title, byId("name").textContent].filter(Boolean).join(" · ");
-  byId("inbox-button").hidden = !approvals.length;
-  byId("inbox-count").textContent = approvals.length;
+  setTitle([title, byId("name").textContent].filter(Boolean).join(" · "));
 
   const content = JSON.stringify([session, query, found]);
   if (content === drawn) return; // Drawing it again would lose the keyboard's place.
@@ -95,18 +92,9 @@ function askToDelete(id, name) {
   );
 }
 
-function showInbox() {
-  const onDecided = async () => {
-    await refreshSidebar();
-    showInbox().querySelectorAll(".request button").forEach(hold);
-  };
-  const cards = approvals.map((request) => requestCard(request, onDecided));
-  return showDialog("Approvals", cards, !cards.length && el("p.quiet", {}, "Nothing is waiting."));
-}
-
 byId("new").onclick = () => goTo(null);
 byId("search").oninput = draw;
-byId("inbox-button").onclick = showInbox;
+byId("inbox-button").onclick = () => (toggleDrawer(false), showDesk(true));
 byId("menu").onclick = () => toggleDrawer(true);
 byId("scrim").onclick = () => toggleDrawer(false);
 narrow.onchange = () => toggleDrawer(false);

@@ -2,7 +2,7 @@
 document.documentElement.dataset.theme = localStorage.getItem("treadle theme") ?? "";
 
 addEventListener("DOMContentLoaded", () => {
-  document.getElementById("theme").addEventListener("click", () => {
+  document.getElementById("theme")?.addEventListener("click", () => {
     const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
     const { dataset } = document.documentElement;
     const next = (dataset.theme || system) === "dark" ? "light" : "dark";
