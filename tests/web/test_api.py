@@ -246,7 +246,8 @@ async def test_readiness_follows_the_store_and_health_does_not(serve, monkeypatc
         raise StoreError("No answer from db.internal.")
 
     assert await statuses() == [200, 200]
-    monkeypatch.setattr(site.agent.open_store, "read", down)
+    for method in ("read", "skim"):
+        monkeypatch.setattr(site.agent.open_store, method, down)
     assert await statuses() == [200, 503]
     refused = await site.alice.post("/sessions", json={"text": "Hi"})
     assert refused.status_code == 503 and "db.internal" not in refused.text

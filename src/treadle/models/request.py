@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from treadle.types.data import Data
 from treadle.types.live import Emit
-from treadle.types.messages import File, Image, Message, ToolResult
+from treadle.types.messages import Message
 from treadle.types.reply import Reply
 from treadle.types.settings import ModelRef, Settings, ToolSpec
 
@@ -66,11 +66,6 @@ class Backend(ABC):
 
     async def aclose(self) -> None:  # noqa: B027
         """Let go of connections."""
-
-
-def media_in(message: Message) -> list[Image | File]:
-    nested = (part.content if type(part) is ToolResult else (part,) for part in message.parts)
-    return [part for each in nested for part in each if isinstance(part, Image | File)]
 
 
 def asking_for_output(request: Request) -> Request:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from treadle.sessions.state import ApprovalState, CallState, Guard, Kept, SessionState, TurnState
 from treadle.types import events as log
 from treadle.types.data import CallId
-from treadle.types.messages import Content, Message, Text, ToolCall, ToolResult
+from treadle.types.messages import Content, Message, Text, ToolCall, ToolResult, media_in
 from treadle.types.reply import Reply
 from treadle.types.settings import Setup
 
@@ -224,11 +224,16 @@ def _tools_revealed(state: SessionState, event: log.ToolsRevealed) -> None:
 def _compacted(state: SessionState, event: log.Compacted) -> None:
     unread = max((at for at, it in enumerate(state.history) if it.role == "assistant"), default=0)
     for place, message in event.replace.items():
-        if state.turn and place >= unread and (old := state.history[place]).role == "user":
+        old = state.history[place]
+        if state.turn and event.reason == "size":
+            kept = media_in(message)
+            state.turn.left_out += tuple(part for part in media_in(old) if part not in kept)
+        elif state.turn and place >= unread and old.role == "user":
             state.turn.left_out += tuple(part for part in old.parts if part not in message.parts)
         state.history[place] = message
     state.history[: event.drop] = [Message("user", event.summary)] if event.summary else []
     state.stale_before, state.hidden = len(state.history), True
+    state.has_media = any(map(media_in, state.history))
     if event.summary:
         state.compacted = event
 
@@ -427,6 +432,7 @@ def _add(
 ) -> None:
     state.history.append(message)
     state.transcript.append(source)
+    state.has_media |= bool(media_in(message))
 
 
 def _turn_paused(state: SessionState, turn: TurnState, event: log.TurnPaused) -> None:

@@ -1,14 +1,16 @@
 """One session's log, with its state kept up to date."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from msgspec import msgpack
 
 from treadle.concurrency.callbacks import tell
 from treadle.errors import StoreError
+from treadle.sessions.attachments import media_within, put_data
 from treadle.sessions.fold import fold
-from treadle.sessions.state import SessionState
+from treadle.sessions.state import SessionState, TurnState
 from treadle.sessions.store import Claim, Store
 from treadle.types.data import SessionId
 from treadle.types.events import Event
@@ -22,13 +24,19 @@ class Listeners(Protocol):
 class Log:
     """The state holds committed events only, in the log's order. Use it from one event loop."""
 
-    def __init__(self, store: Store, id: SessionId, hooks: Listeners | None = None) -> None:
+    def __init__(
+        self, store: Store, id: SessionId, hooks: Listeners | None = None, *, skim: bool = False
+    ) -> None:
+        """If it may `skim`, what was logged before its first read is loaded only when needed."""
         self.store = store
         self.id = id
         self.state = SessionState()
         self.channel = store.channel(id)
         self.listener: Callable[[Event], None] | None = None
         """Hears each event that is folded, whoever appended it."""
+        self.lacks_data = False
+        """Whether attachments in the state may need `load`."""
+        self._skims = skim
         self._hooks = hooks
         self._own: set[str] = set()
         self._size = 0
@@ -36,23 +44,34 @@ class Log:
 
     def weigh(self) -> int:
         """About how many bytes its events hold. They are counted here, off the path of a step."""
-        if events := self._unweighed:
-            self._unweighed = []
-            for event in events:  # One at a time, so that no copy of them all is made.
-                try:
-                    self._size += len(msgpack.encode(event))
-                except (TypeError, ValueError, OverflowError):  # It is not plain data.
-                    self._size += len(repr(event))
+        events, self._unweighed = self._unweighed, []
+        for event in events:  # One at a time, so that no copy of them all is made.
+            try:
+                self._size += len(msgpack.encode(event))
+            except (TypeError, ValueError, OverflowError):  # It is not plain data.
+                self._size += len(repr(event))
         return self._size
 
     async def refresh(self) -> SessionState:
         known, last_id = self.state.seq, self.state.last_id
-        events = await self.store.read(self.id, max(known - 1, 0))
+        if self._skims and not known:
+            events, lacking = await self.store.skim(self.id)
+            self.lacks_data |= bool(lacking)
+        else:
+            events = await self.store.read(self.id, max(known - 1, 0))
         if known and (not events or events[0].id != last_id):  # Deleted, and maybe begun anew.
             self.state, self._size, self._unweighed = SessionState(), 0, []
             return await self.refresh()
         self._take(events)
         return self.state
+
+    async def load(self, *values: object) -> None:
+        """Give the attachments within these their bytes. What a turn has left out stays so."""
+        needed = [replace(it, left_out=()) if type(it) is TurnState else it for it in values]
+        for media in list(media_within(needed)) if self.lacks_data else ():
+            if media.stored:
+                put_data(media, await self.store.attachment(self.id, media.stored[0]))
+                self._size += media.size
 
     async def append(
         self,

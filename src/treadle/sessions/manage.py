@@ -289,7 +289,7 @@ async def _unsettled_in(store: Store, info: SessionInfo) -> list[log.CallStarted
 async def _open_in(store: Store, info: SessionInfo) -> _Open:
     cache = _open.setdefault(store, {})
     if not (known := cache.get(info.id)) or known.info != info:
-        state = await Log(store, info.id).refresh()
+        state = await Log(store, info.id, skim=True).refresh()
         unknown, unfinished = list(state.unknown.values()), bool(effects.unfinished(state))
         principal = state.turns[-1].input.principal if state.turns else None
         claims = principal.claims if principal else {}

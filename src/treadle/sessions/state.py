@@ -166,6 +166,8 @@ class SessionState:
     """What the model is sent."""
     transcript: list[log.Event | tuple[log.CallFinished, ...]] = field(default_factory=list)
     """What lies behind each message that has entered history, compacted ones included."""
+    has_media: bool = False
+    """History has an image or a file."""
     stale_before: int = 0
     """How much of history was answered under a prefix that has since changed."""
     compacted: log.Compacted | None = None

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from heapq import nlargest
 from math import inf, isfinite, nextafter
 from operator import attrgetter
@@ -275,25 +276,28 @@ class Store(ABC):
     async def select(self, wanted: Selection) -> list[SessionInfo]:
         """A listing with more tests than `sessions` has. An index can do better."""
         before = nextafter(wanted.after[0], inf) if wanted.after else wanted.before
-        most = wanted.limit and wanted.limit + 1
+        most = wanted.limit and max(wanted.limit + 1, 0)
+        listing = partial(self.sessions, owner=wanted.owner, parent=wanted.parent, before=before)
         while True:
-            found = await self.sessions(
-                owner=wanted.owner,
-                parent=wanted.parent,
-                waiting=wanted.waiting,
-                before=before,
-                limit=most,
-            )
+            found = await listing(waiting=wanted.waiting, limit=most)
             rows = wanted.of(found)
-            if not most or len(found) < most or most < 0:
+            # A page is full once no row that is still unread can tie with its last.
+            full = rows and len(rows) == wanted.limit and found[-1].updated_at < rows[-1].updated_at
+            if full or not most or len(found) < most:
                 return rows
-            if len(rows) == wanted.limit and found[-1].updated_at < rows[-1].updated_at:
-                return rows  # No row that is still unread ties with the last.
             most *= 4
 
     async def event(self, session: SessionId, seq: int) -> Event | None:
         """The event with this number. A store that can fetch it alone can do better."""
         return next(iter(await self.read(session, seq - 1)), None) if seq > 0 else None
+
+    async def skim(self, session: SessionId, after: int = 0) -> tuple[list[Event], list[Event]]:
+        """As `read`, but with no bytes of large attachments, and those events that may lack any."""
+        return await self.read(session, after), []
+
+    async def attachment(self, session: SessionId, digest: str) -> bytes:
+        """The bytes of an attachment that `skim` has left out."""
+        raise missing(session, digest)
 
     async def due(self, by: float) -> list[SessionInfo]:
         """The sessions with no parent that are `due` by a time. An index can do better."""
@@ -347,6 +351,13 @@ def numbered(
 
 def superseded(session: SessionId) -> SessionBusy:
     return SessionBusy(f"Another writer has taken session {session!r} over, so this one stops.")
+
+
+def missing(session: SessionId, digest: str) -> StoreError:
+    return StoreError(
+        f"Session {session!r} lacks its attachment {digest!r:.70}. Restore it from a backup. "
+        "To copy one from another session, take it from `events()`, which has its bytes."
+    )
 
 
 def deleted(session: SessionId) -> StoreError:

@@ -4,7 +4,10 @@ A part's `state` is what its provider wants echoed back, such as a signature. On
 `origin` of the message that holds the part can read it.
 """
 
+from hashlib import sha256
 from typing import Any, Literal
+
+from msgspec.structs import asdict
 
 from treadle.types.data import Data
 
@@ -25,14 +28,42 @@ class _Media(Data, frozen=True):
     id: str | None = None
     """That of a file which you have uploaded to the provider, in place of `data`."""
     state: dict[str, Any] | None = None
+    stored: tuple[str, int] | None = None
+    """Its `fingerprint`, in place of `data` that a state has not loaded from its store."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.label})"
 
+    def __eq__(self, other: object) -> bool:
+        """It is the same attachment whether or not its bytes have been loaded."""
+        if not (isinstance(other, _Media) and type(other) is type(self)):
+            return NotImplemented
+        apart = {"data": b"", "stored": None}
+        if self.size != other.size or asdict(self) | apart != asdict(other) | apart:
+            return False
+        lacking = self.stored or other.stored
+        return self.fingerprint == other.fingerprint if lacking else self.data == other.data
+
+    __ne__ = object.__ne__
+
+    def __hash__(self) -> int:
+        return hash((self.size, self.url, self.id))
+
+    @property
+    def size(self) -> int:
+        """How many bytes it has, loaded or not."""
+        return self.stored[1] if self.stored else len(self.data)
+
+    @property
+    def fingerprint(self) -> tuple[str, int]:
+        """The SHA-256 of its bytes, and their number."""
+        stored, data = self.stored, self.data
+        return stored if stored and not data else (sha256(data).hexdigest(), len(data))
+
     @property
     def label(self) -> str:
         """A few words that stand for it where it cannot be shown."""
-        facts = (self.name, self.media_type, self.url or self.id or f"{len(self.data)} bytes")
+        facts = (self.name, self.media_type, self.url or self.id or f"{self.size} bytes")
         return ", ".join(filter(None, facts))
 
 
@@ -132,6 +163,15 @@ class Message(Data, frozen=True):
     def text(self) -> str:
         """The text of its blocks, joined."""
         return text_of(self.parts)
+
+
+def media_in(message: Message) -> list[Image | File]:
+    found: list[Image | File] = []
+    for part in () if type(message.content) is str else message.parts:
+        for each in part.content if type(part) is ToolResult else (part,):
+            if isinstance(each, _Media):
+                found.append(each)
+    return found
 
 
 def text_of(parts: tuple[Part, ...]) -> str:

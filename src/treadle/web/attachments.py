@@ -51,7 +51,7 @@ def as_prompt(prompt: list[Any]) -> Any:
 
 def attachments_of(event: Event) -> tuple[Attachment, ...]:
     return tuple(
-        Attachment(id, media.name or "", media.media_type, len(media.data))
+        Attachment(id, media.name or "", media.media_type, media.size)
         for id, media in _media(event).items()
     )
 
@@ -77,5 +77,5 @@ def _media(event: Event) -> dict[str, Image | File]:
     return {
         f"{event.seq}-{sha256(f'{event.id} {place}'.encode()).hexdigest()[:16]}": part
         for place, part in enumerate(parts)
-        if isinstance(part, Image | File) and part.data
+        if isinstance(part, Image | File) and part.size
     }

@@ -62,7 +62,7 @@ class ChatStore:
         await self.aclose()
         await self._agent.start()  # Plugins find some tools only as they start.
         transcript, earlier = self._transcript_of(session.id), None
-        for event in await session.events():
+        for event in await session.events(data=False):
             if type(event) is Replied:
                 await _load_prices(event)
             transcript.add(event)

@@ -16,9 +16,10 @@ from treadle.models.http.body import Body, BodyWriter
 from treadle.models.options import EndpointOptions
 from treadle.models.protocols import get_protocol
 from treadle.models.providers.target import SECRET_NAME, Target, secrets_in, without_secrets
-from treadle.models.request import Attempt, Backend, PreparedRequest, Request, media_in
+from treadle.models.request import Attempt, Backend, PreparedRequest, Request
 from treadle.models.toolset import ToolSet
 from treadle.types.live import Emit
+from treadle.types.messages import media_in
 from treadle.types.reply import Reply
 
 if TYPE_CHECKING:

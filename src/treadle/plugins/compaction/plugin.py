@@ -165,7 +165,7 @@ class Compaction:
         again = gauge.tried_at == len(turn.state.transcript)
         stated = re.search(_STATED_WINDOW, error.message)
         window = int(stated[1].replace(",", "")) if stated else None
-        if not window and not (again or error.status == 413 or _has_media(turn)):
+        if not window and not (again or error.status == 413 or turn.state.has_media):
             window = refused  # An upper bound, unless bytes or media were the cause.
         known = await self.window(turn)
         if window and _SMALLEST_WINDOW <= window < (known or window + 1):
@@ -204,15 +204,6 @@ def _share(name: str, value: float) -> float:
 def _identity(model: Model) -> list[object]:
     """What was learned holds until the model, its server or its declared window changes."""
     return [model.name, model.ref.base_url, model.declared_window]
-
-
-def _has_media(turn: Turn) -> bool:
-    return any(
-        isinstance(block, Image | File)
-        for message in turn.state.history
-        for part in message.parts
-        for block in (part.content if type(part) is ToolResult else (part,))
-    )
 
 
 class Gauge:
@@ -273,7 +264,7 @@ class Gauge:
             return _IMAGE
         if type(part) is File:
             is_text = part.media_type.startswith("text/")
-            return len(part.data) // 4 if is_text else max(len(part.data) // 50, _IMAGE)
+            return part.size // 4 if is_text else max(part.size // 50, _IMAGE)
         return self._json(part)
 
     def _json(self, value: object) -> int:

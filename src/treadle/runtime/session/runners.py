@@ -51,7 +51,7 @@ class Sessions:
     def open(self, store: Store, id: SessionId, *, keep: bool = True) -> OpenSession:
         key = (asyncio.get_running_loop(), store, id)
         if (session := self._open.get(key)) is None:
-            own = Log(store, id, self.runtime.hooks)
+            own = Log(store, id, self.runtime.hooks, skim=True)
             session = self._open[key] = OpenSession(self.runtime, self.driver, self.background, own)
             session.on_idle = self._trim
         if keep and store is self.runtime.store and session not in self._recent:
@@ -60,11 +60,11 @@ class Sessions:
         return session
 
     def _trim(self) -> None:
-        """Let go of the sessions that there is no room for. The newest stays, whatever its size."""
+        """Let go of those that there is no room for."""
         size = 0
         for count, session in enumerate(reversed(list(self._recent))):
             size += session.log.weigh()
-            if count and (count >= _KEPT_SESSIONS or size > _KEPT_BYTES):
+            if count >= _KEPT_SESSIONS or size > _KEPT_BYTES:
                 self._recent.pop(session, None)
                 size -= session.log.weigh()
 

@@ -159,7 +159,7 @@ class Session(Generic[Output, Deps]):
         turn = runner.open().log.state.turn
         await runner.append_if(if_new)
         turn = turn or runner.open().log.state.turn
-        return self._result(None, await runner.go_on(turn.input.id) if turn else None)
+        return await self._result(None, await runner.go_on(turn.input.id) if turn else None)
 
     async def decide(
         self,
@@ -256,12 +256,12 @@ class Session(Generic[Output, Deps]):
         await self.state()
         self._runner.open().refuse_own_turn()
         await self._runner.watch(None)
-        return self._result(None, None)
+        return await self._result(None, None)
 
     async def result(self) -> Result[Output]:
         """The last turn's result as it stands. This runs nothing, and waits for nothing."""
         await self.state()
-        return self._so_far(None, None)
+        return await self._loaded(None)
 
     async def state(self) -> SessionState:
         """The folded log. It is shared and live, so do not change it."""
@@ -273,9 +273,10 @@ class Session(Generic[Output, Deps]):
         """The requests that wait for someone."""
         return (await self.state()).pending
 
-    async def events(self, after: int = 0) -> list[log.Event]:
-        """The logged events whose number is above `after`."""
-        events = await self.store.read(self.id, after)
+    async def events(self, after: int = 0, *, data: bool = True) -> list[log.Event]:
+        """The logged events past `after`. Without `data`, large attachments may lack theirs."""
+        store, id = self.store, self.id
+        events = await store.read(id, after) if data else (await store.skim(id, after))[0]
         await self.state()  # Afterwards, in case someone else has begun the session meanwhile.
         return events
 
@@ -388,7 +389,7 @@ class Session(Generic[Output, Deps]):
         except StoreError as error:
             error.result = self._so_far(queued.id, "failed")
             raise
-        return self._result(queued.id, failure)
+        return await self._result(queued.id, failure)
 
     async def _input_to_carry_on(self, request_id: str = "") -> str | None:
         """Whose turn is to go on. If this handle could not run it, it is to decide nothing."""
@@ -403,7 +404,8 @@ class Session(Generic[Output, Deps]):
     async def _go_on_after(self, id: str, **decision: Any) -> Result[Output]:
         input_id = await self._input_to_carry_on(id)
         await self.decide(id, **decision)
-        return self._result(input_id, await self._runner.go_on(input_id) if input_id else None)
+        error = await self._runner.go_on(input_id) if input_id else None
+        return await self._result(input_id, error)
 
     def _checks_answer(self, turn: TurnState, request_id: str) -> bool:
         """The user's answer to a question is input too, however it is handed in."""
@@ -432,7 +434,7 @@ class Session(Generic[Output, Deps]):
         caller = self._calling(given, listener)
         await self._runner.ready(caller)
         await self._writable()
-        return self._result(None, await self._runner.resume(caller))
+        return await self._result(None, await self._runner.resume(caller))
 
     def _so_far(self, input_id: str | None, broke_off: Status | None) -> Result[Output]:
         runner = self._runner
@@ -441,8 +443,14 @@ class Session(Generic[Output, Deps]):
         turn = state.turn_of.get(input_id) if input_id else last
         return _result_of(runner, state, turn, broke_off)
 
-    def _result(self, input_id: str | None, error: Exception | None) -> Result[Output]:
-        result = self._so_far(input_id, None)
+    async def _loaded(self, input_id: str | None) -> Result[Output]:
+        own = (self._runner.opened or self._runner.open()).log
+        if own.lacks_data and (state := own.state).turns:
+            await own.load(state.turn_of.get(input_id) if input_id else state.turns[-1])
+        return self._so_far(input_id, None)
+
+    async def _result(self, input_id: str | None, error: Exception | None) -> Result[Output]:
+        result = await self._loaded(input_id)
         if result.status != "failed":
             return result
         state = self._runner.open().log.state

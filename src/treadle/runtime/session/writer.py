@@ -234,6 +234,7 @@ class Writer:
             principal = acting  # Their rights as they are now.
         caller = caller if caller.principal is principal else replace(caller, principal=principal)
         runtime, state = session.runtime, self.log.state
+        await self.log.load(state.queue, state.turn_of.get(queued.id))
         if state.holders and (name := state.agent_for(queued)) != runtime.config.name:
             runtime = await runtime.member(name)
         return Pipeline(Turn(runtime, self.log, self._claim, session.memo, caller))

@@ -13,16 +13,17 @@ from treadle.concurrency.callbacks import resolved
 from treadle.errors import ContextOverflow, LimitReached, MediaRefused, ModelError, ToolError
 from treadle.models import Request
 from treadle.models.failures import TOO_MANY_IMAGES
-from treadle.models.request import media_in
 from treadle.runtime.turn.guardrails import check_inputs, checked_output
 from treadle.runtime.turn.turn import Turn, sender
 from treadle.sessions.fold import SETTLED
 from treadle.types import CallId, File, HostedCall, Image, Message, Part, Reply, Text, ToolResult
 from treadle.types import events as log
 from treadle.types.data import new_id
-from treadle.types.messages import text_of
+from treadle.types.messages import media_in, text_of
 
 _MAX_REPAIRS = 8
+_MAX_MEDIA_BYTES = 22_000_000
+"""As base64, these leave some room in the 32 MB that Anthropic takes in a request."""
 _GO_ON = "Your reply was cut off. Go on from exactly where it stopped."
 
 
@@ -31,6 +32,8 @@ async def step(turn: Turn) -> None:
         await turn.record(*news)
     if turn.progress.unchecked:
         await check_inputs(turn)
+    if turn.state.has_media:
+        await _fit_media(turn)
     for hook in turn.runtime.hooks.before_step:
         if (work := hook(turn)) is not None and isawaitable(work):
             await work
@@ -214,6 +217,25 @@ async def _without_old_media(
     return request, reply
 
 
+async def _fit_media(turn: Turn) -> None:
+    """Leave the oldest attachments out of a request that would be too large, and load the rest.
+
+    Those that the model has seen get half the room, so that its cache then holds for a while.
+    """
+    history = turn.state.history
+    media = [(at, part) for at, message in enumerate(history) for part in media_in(message)]
+    if sum(part.size for _, part in media) > _MAX_MEDIA_BYTES:
+        answered, kept, dropped = _last_reply(history), 0, set()
+        for number, (at, part) in reversed(list(enumerate(media))):
+            room = _MAX_MEDIA_BYTES / (1 if at >= answered else 2)
+            if kept and part.size and kept + part.size > room:
+                dropped.add(number)
+            kept += part.size
+        if changed := _with_notes(history, dropped, "The request has no room for"):
+            await turn.record(log.Compacted(replace=changed, reason="size"))
+    await turn.log.load(*map(media_in, history))
+
+
 async def _drop_media(turn: Turn, error: MediaRefused) -> bool:
     """Put notes in place of the images and files that the refusal most likely blames.
 
@@ -234,7 +256,9 @@ def _last_reply(history: list[Message]) -> int:
     return max((at for at, it in enumerate(history) if it.role == "assistant"), default=0)
 
 
-def _with_notes(history: list[Message], dropped: Container[int]) -> dict[int, Message]:
+def _with_notes(
+    history: list[Message], dropped: Container[int], why: str = "The provider refused"
+) -> dict[int, Message]:
     """The messages that change if the attachments with these numbers become notes."""
     numbers = count()
 
@@ -242,7 +266,7 @@ def _with_notes(history: list[Message], dropped: Container[int]) -> dict[int, Me
         if isinstance(part, ToolResult):
             return replace(part, content=tuple(map(kept, part.content)))
         if isinstance(part, Image | File) and next(numbers) in dropped:
-            return Text(f"[The provider refused this attachment: {part.label}]")
+            return Text(f"[{why} this attachment: {part.label}]")
         return part
 
     return {

@@ -201,6 +201,7 @@ class Turn:
         """Make a plugin's own request, which hooks see and the turn pays for."""
         model, purpose = model or self.model, request.purpose or "plugin"
         request = replace(request, agent=self.config.name, purpose=purpose, model=model.ref)
+        await self.log.load(request.messages)
         reply = await sender(self, model, None)(request)
         await self.spend(reply.charge(time.time()), purpose)
         return reply

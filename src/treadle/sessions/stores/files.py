@@ -137,6 +137,16 @@ def sync_folder(folder: str | Path) -> None:
             os.close(fd)
 
 
+def write_whole(path: str, data: bytes) -> None:
+    """Make a file that has all of its bytes or is not there, also after a power cut."""
+    with open(open_private(f"{path}.part", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
+        file.write(data)
+        file.flush()
+        sync(file.fileno())
+    os.replace(f"{path}.part", path)
+    sync_folder(os.path.dirname(path))
+
+
 def file_error(path: str, error: Exception) -> StoreError:
     cause = getattr(error, "strerror", None) or error
     return StoreError(

@@ -1,16 +1,19 @@
 """Logs as a folder of readable files, one a session."""
 
 import os
+import shutil
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
+from pathlib import Path
 
 from filelock import unlock_descriptor
 
 from treadle.concurrency.threads import Job, Pool, Ticker
 from treadle.errors import StoreError
-from treadle.sessions.store import Claim, Selection, SessionInfo, Store, check_id
+from treadle.sessions.store import Claim, Selection, SessionInfo, Store, check_id, missing
 from treadle.sessions.stores import files
+from treadle.sessions.stores.codec import encode
 from treadle.sessions.stores.listing import Listing
 from treadle.sessions.stores.logfile import LogFile, Mark, file_name, reading
 from treadle.sessions.stores.threaded import (
@@ -87,14 +90,33 @@ class _Folder(Backend):
     def _file(self, session: SessionId) -> str:
         return f"{self._path}{os.sep}{file_name(session)}"
 
-    def read(self, session: SessionId, after: int) -> list[Event]:
+    def skim(self, session: SessionId, after: int) -> tuple[list[Event], list[Event]]:
         with suppress(FileNotFoundError), reading(self._file(session)) as log:
-            return log.read(after)[1]
-        return []
+            return log.read(after)[1], log.lacking
+        return [], []
+
+    def _attached(self, session: SessionId, digest: str = "") -> str:
+        """The folder of a session's attachments, or one of them. A digest is never a path."""
+        if digest and not digest.isalnum():
+            raise missing(session, digest)
+        return os.path.join(self._file(session).removesuffix("jsonl") + "files", digest)
+
+    def _attachment(self, session: SessionId, digest: str) -> bytes | None:
+        path = Path(self._attached(session, digest))
+        return path.read_bytes() if path.is_file() else None
+
+    def _attach(self, session: SessionId, attachments: dict[str, bytes]) -> None:
+        """They reach the disk before the lines that name them."""
+        for digest, data in attachments.items():
+            if not os.path.exists(path := self._attached(session, digest)):
+                if not data:
+                    raise missing(session, digest)
+                files.write_whole(path, data)
 
     def event(self, session: SessionId, seq: int) -> Event | None:
         with suppress(FileNotFoundError), reading(self._file(session)) as log:
-            return log.event(seq)
+            self._load(session, [event := log.event(seq)])
+            return event
         return None
 
     def append(self, asked: Append) -> list[Event]:
@@ -127,10 +149,14 @@ class _Folder(Backend):
     def _add(self, log: LogFile, asked: Append) -> list[Event]:
         self._claims.check(asked)
         head, unseen = log.read(asked.after)
+        self._load(asked.session, log.lacking)
         if new := asked.numbered(head, unseen):
+            attachments: dict[str, bytes] = {}
+            lines = [encode(event, attachments) for event in new]
+            self._attach(asked.session, attachments)
             if not head:
                 self._make_findable(new[0])
-            left = log.write(asked.session, new)
+            left = log.write(asked.session, lines, new[-1].seq)
             if asked.claim:
                 self._left[asked.claim] = left
         return unseen + new
@@ -180,6 +206,8 @@ class _Folder(Backend):
                 spared.callback(files.close_locked, fd)
                 if head is not None and LogFile(path, fd, stat).head() > head:
                     return False
+                if os.path.isdir(folder := self._attached(session)):
+                    shutil.rmtree(folder)  # First, so that a crash leaves nothing unlisted.
                 spared.pop_all()
             files.remove_locked(fd, path)
             files.sync_folder(self._path)

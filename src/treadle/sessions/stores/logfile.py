@@ -17,7 +17,7 @@ import msgspec
 from treadle.errors import StoreError
 from treadle.sessions.store import MAKE_DUE, SET_DUE, SessionInfo
 from treadle.sessions.stores import files
-from treadle.sessions.stores.codec import FORMAT, check_format, decode, digest, encode
+from treadle.sessions.stores.codec import DETACHED, FORMAT, check_format, decode, digest
 from treadle.types.data import SessionId
 from treadle.types.events import (
     ApprovalAsked,
@@ -102,6 +102,8 @@ class LogFile:
         """Where the header's line ends."""
         self._end = 0
         """Where the last whole append ends, once `_newest_first` has come to it."""
+        self.lacking: list[Event] = []
+        """The events that it has read whose attachments may be in files of their own."""
         self._head: int | None = None
         """The last number, where a mark tells it."""
         if left and (left.inode, left.size) == (self._inode, self._size):
@@ -145,6 +147,8 @@ class LogFile:
             elif event.seq != expected:
                 raise self._damage(later, f"event {expected + 1} follows event {event.seq}")
             expected, later = event.seq - 1, end
+            if DETACHED in text:
+                self.lacking.append(event)
             yield event
         if expected:
             raise self._damage(later, f"the log starts at event {expected + 1}")
@@ -163,6 +167,7 @@ class LogFile:
                 break
             events.append(event)
         events.reverse()
+        self.lacking = [event for event in self.lacking if event.seq > after]
         return head, events
 
     def event(self, seq: int) -> Event | None:
@@ -212,9 +217,9 @@ class LogFile:
         except StoreError as error:
             raise self._damage(end, error) from error
 
-    def write(self, session: SessionId, events: Sequence[Event]) -> Mark:
+    def write(self, session: SessionId, encoded: Sequence[bytes], head: int) -> Mark:
         """Add events after those that `read` found, in place of any torn tail."""
-        *others, last = map(encode, events)
+        *others, last = encoded
         lines = [*(line[:-1] + _MORE for line in others), last, b""]
         end = self._end
         if self.session is None:
@@ -234,7 +239,7 @@ class LogFile:
             with suppress(OSError):
                 os.ftruncate(self._fd, end)
             raise
-        return Mark(self._inode, end + len(data), session, self._start, events[-1].seq)
+        return Mark(self._inode, end + len(data), session, self._start, head)
 
     def _torn(self, end: int, text: bytes, opening: bytes) -> bool:
         """Whether a line is what a write leaves when it stops part of the way."""

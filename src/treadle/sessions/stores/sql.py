@@ -6,21 +6,12 @@ from itertools import chain
 from typing import Any
 
 from treadle.errors import StoreError
-from treadle.sessions.store import Selection, SessionInfo, due_after
-from treadle.sessions.stores.codec import FORMAT, check_format, decode, digest, encode
+from treadle.sessions.store import Selection, SessionInfo, due_after, missing
+from treadle.sessions.stores.codec import DETACHED, FORMAT, check_format, decode, digest, encode
 from treadle.sessions.stores.threaded import Append, Backend, ThreadedStore
+from treadle.types import events as log
 from treadle.types.data import SessionId
-from treadle.types.events import (
-    ApprovalAsked,
-    CallFinished,
-    CallResolved,
-    Event,
-    InputQueued,
-    SessionStarted,
-    TurnEnded,
-    TurnPaused,
-    UnknownInherited,
-)
+from treadle.types.events import Event
 
 MIGRATIONS: dict[int, tuple[str, ...]] = {
     1: (
@@ -58,6 +49,10 @@ MIGRATIONS: dict[int, tuple[str, ...]] = {
             session TEXT NOT NULL, call_id TEXT NOT NULL, PRIMARY KEY (session, call_id))""",
         """INSERT INTO treadle_unknown SELECT DISTINCT session, '' FROM treadle_events
             WHERE event LIKE '%"outcome":"unknown"%' OR event LIKE '%"UnknownInherited"%'""",
+        "CREATE TABLE treadle_attachments (digest TEXT PRIMARY KEY, data BYTEA NOT NULL)",
+        """CREATE TABLE treadle_attached (
+            session TEXT NOT NULL, digest TEXT NOT NULL, PRIMARY KEY (session, digest))""",
+        "CREATE INDEX treadle_sharing ON treadle_attached (digest)",
     ),
 }
 """The statements that reach each `FORMAT` from the one before."""
@@ -71,11 +66,14 @@ _SAVE_INFO = (
 )
 ONLY_GROWS = "id = ? AND seq = ? AND (NOT waiting OR ?) AND (title <> '' OR ?)"
 """Finds a session whose row the next events will change in only its number and times."""
-_UNUSUAL = frozenset({SessionStarted, ApprovalAsked, CallResolved, UnknownInherited})
+_UNUSUAL = frozenset(
+    {log.SessionStarted, log.ApprovalAsked, log.CallResolved, log.UnknownInherited}
+)
 _OPEN_OUTCOMES = ("unknown", "interrupted")
 _UNSETTLED = """id IN (SELECT session FROM treadle_unknown
     UNION SELECT id FROM treadle_sessions WHERE due IS NOT NULL)"""
 """A call that a crash has cut short is in an open turn, and each of those has a `due`."""
+_ATTACHED = "FROM treadle_attached WHERE session = ?"
 _PAGE = 500
 _LARGE = 100_000
 """An event of this many bytes is fetched alone, since a value cannot hold more than 1 GB."""
@@ -101,8 +99,11 @@ class SqlBackend(Backend):
     def query(self, sql: str, values: Sequence[Any] = ()) -> list[Row]: ...
 
     @abstractmethod
-    def _grow(self, asked: Append, new: list[Event], due: list[Any], where: Row) -> bool:
-        """Check the claim, and write these events and any `due`, if `ONLY_GROWS` finds a row."""
+    def _grow(self, asked: Append, values: list[Any], due: list[Any], row: list[Any]) -> bool:
+        """Check the claim, and write the `event_values` and any `due`, if `ONLY_GROWS` finds a row.
+
+        `row` has the new `seq`, `updated_at` and `minute`, and then the values of that test.
+        """
 
     @abstractmethod
     def _has_tables(self) -> bool: ...
@@ -129,16 +130,15 @@ class SqlBackend(Backend):
 
     def _line(self, session: SessionId, seq: int) -> bytes | None:
         sql = f"SELECT {self.joined} FROM treadle_events WHERE session = ? AND seq = ?"
-        line: bytes | None = self._raw_row(sql, (session, seq))[0]
-        return line
+        return self._raw_row(sql, (session, seq))[0] or None
 
     def _lines(self, session: SessionId, after: int) -> Iterator[bytes]:
         # A page is one value: each row would give up the GIL, which a busy loop is slow to return.
-        rows = "FROM treadle_events WHERE session = ? AND seq"
+        rows = "FROM treadle_events WHERE session = ? AND seq > ?"
         small = f"CASE WHEN {self.size} < {_LARGE} THEN event ELSE '-' END AS event"
         sql = (
             f"SELECT {self.joined}, coalesce((SELECT seq FROM treadle_sessions WHERE id = ?), 0) "
-            f"FROM (SELECT seq, {small} {rows} > ? ORDER BY seq LIMIT {_PAGE}) page"
+            f"FROM (SELECT seq, {small} {rows} ORDER BY seq LIMIT {_PAGE}) page"
         )
         while True:
             page, head = self._raw_row(sql, (session, session, after))
@@ -168,13 +168,18 @@ class SqlBackend(Backend):
                 self.query(statement)
             self.query("INSERT INTO treadle_format VALUES (?)", (version,))
 
-    def read(self, session: SessionId, after: int) -> list[Event]:
-        lines = enumerate(self._lines(session, after), after + 1)
-        return [self._decoded(session, seq, line) for seq, line in lines]
+    def skim(self, session: SessionId, after: int) -> tuple[list[Event], list[Event]]:
+        events, lacking = [], []
+        for seq, line in enumerate(self._lines(session, after), after + 1):
+            events.append(event := self._decoded(session, seq, line))
+            if DETACHED in line:
+                lacking.append(event)
+        return events, lacking
 
     def event(self, session: SessionId, seq: int) -> Event | None:
         line = self._line(session, seq)
-        return self._decoded(session, seq, line) if line else None
+        self._load(session, [event := self._decoded(session, seq, line) if line else None])
+        return event
 
     def _decoded(self, session: SessionId, seq: int, line: bytes) -> Event:
         try:
@@ -185,6 +190,28 @@ class SqlBackend(Backend):
             raise self._damage(session, seq, f"event {event.seq} stands in its place")
         return event
 
+    def _attachment(self, session: SessionId, digest: str) -> bytes | None:
+        sql = f"SELECT data FROM treadle_attachments WHERE digest = (SELECT digest {_ATTACHED}"
+        rows = self.query(f"{sql} AND digest = ?)", (session, digest))
+        return rows[0][0] if rows else None
+
+    def _attach(self, session: SessionId, attachments: dict[str, bytes]) -> None:
+        """Sessions share equal bytes, but only one that brings them gets to name them."""
+        own = f"SELECT 1 {_ATTACHED} AND digest = ?"
+        new = [key for key in attachments if not self.query(own, (session, key))]
+        if lacking := [key for key in new if not attachments[key]]:
+            raise missing(session, lacking[0])
+        self._lock_attachments(new)
+        for key in new:
+            if not self.query("SELECT 1 FROM treadle_attachments WHERE digest = ?", (key,)):
+                self.query("INSERT INTO treadle_attachments VALUES (?, ?)", (key, attachments[key]))
+            self.query("INSERT INTO treadle_attached VALUES (?, ?)", (session, key))
+
+    def _lock_attachments(self, keys: list[str]) -> None:
+        """One lock covers many, since a server has only so many."""
+        for start in sorted({key[:2] for key in keys}):
+            self._lock_key(digest(start))
+
     def _damage(self, session: SessionId, seq: int, cause: object) -> StoreError:
         return StoreError(
             f"Event {seq} of session {session!r} in {self.name} is damaged: {cause}. "
@@ -194,24 +221,28 @@ class SqlBackend(Backend):
     def append(self, asked: Append) -> list[Event]:
         kinds = set(map(type, asked.events))
         usual = 0 < len(asked.events) <= _AT_ONCE and kinds.isdisjoint(_UNUSUAL)
-        for event in asked.events if CallFinished in kinds else ():
-            if type(event) is CallFinished and event.outcome in _OPEN_OUTCOMES:
+        for event in asked.events if log.CallFinished in kinds else ():
+            if type(event) is log.CallFinished and event.outcome in _OPEN_OUTCOMES:
                 usual = False
-        if usual and asked.after:
-            new = asked.numbered(asked.after, ())
+        attachments: dict[str, bytes] = {}
+        new = asked.numbered(asked.after, ())
+        values = event_values(asked.session, new, attachments)
+        if usual and asked.after and not attachments:
             # The due time is either left as it is, or set to one value whatever it was.
             due, if_due = due_after(None, new), due_after(-1, new)
-            stays_waiting = TurnEnded not in kinds and TurnPaused not in kinds
-            where = (asked.session, asked.after, stays_waiting, InputQueued not in kinds)
+            stays_waiting = log.TurnEnded not in kinds and log.TurnPaused not in kinds
+            where = (asked.session, asked.after, stays_waiting, log.InputQueued not in kinds)
             simple = due == if_due or (due is None and if_due == -1)
-            if simple and self._grow(asked, new, [due] if due == if_due else [], where):
+            row = [new[-1].seq, new[-1].at, minute(new[-1].at), *where]
+            if simple and self._grow(asked, values, [due] if due == if_due else [], row):
                 return new
         self._begin()
         self._check_claim(asked)
         old = self._lock_session(asked.session)
         unseen = self.read(asked.session, asked.after) if old.seq > asked.after else []
         if new := asked.numbered(old.seq, unseen):
-            self._insert(event_values(asked.session, new))
+            self._attach(asked.session, attachments)
+            self._insert(event_values(asked.session, new, {}) if unseen else values)
             self._index(old.after(new))
             for event in new:
                 self._index_outcome(asked.session, event)
@@ -220,13 +251,13 @@ class SqlBackend(Backend):
     def _index_outcome(self, session: SessionId, event: Event) -> None:
         """Note each call that may be unsettled. The log says which of them really are."""
         note = "INSERT INTO treadle_unknown VALUES (?, ?) ON CONFLICT DO NOTHING"
-        if type(event) is CallResolved:
+        if type(event) is log.CallResolved:
             sql = "DELETE FROM treadle_unknown WHERE session = ? AND call_id = ?"
             self.query(sql, (session, event.call_id))
-        elif type(event) is CallFinished and event.outcome in _OPEN_OUTCOMES:
+        elif type(event) is log.CallFinished and event.outcome in _OPEN_OUTCOMES:
             if event.guard != "unlisted":
                 self.query(note, (session, event.call_id))
-        elif type(event) is UnknownInherited and event.guard not in ("unlisted", "finished"):
+        elif type(event) is log.UnknownInherited and event.guard not in ("unlisted", "finished"):
             self.query(note, (session, event.started.call_id))
 
     def _insert(self, values: list[Any]) -> None:
@@ -283,8 +314,13 @@ class SqlBackend(Backend):
         if head is not None and seq > head:
             return False
         self.query("DELETE FROM treadle_sessions WHERE id = ?", (session,))
-        for table in ("events", "unknown"):
+        keys = [key for (key,) in self.query(f"SELECT digest {_ATTACHED}", (session,))]
+        self._lock_attachments(keys)
+        for table in ("events", "unknown", "attached"):
             self.query(f"DELETE FROM treadle_{table} WHERE session = ?", (session,))
+        unused = "NOT EXISTS (SELECT 1 FROM treadle_attached WHERE digest = ?)"
+        for key in keys:
+            self.query(f"DELETE FROM treadle_attachments WHERE digest = ? AND {unused}", (key, key))
         return True
 
     def take(self, key: str, limit: int, seconds: float) -> float:
@@ -300,9 +336,9 @@ class SqlBackend(Backend):
         return 0.0
 
 
-def event_values(session: SessionId, events: Sequence[Event]) -> list[Any]:
+def event_values(session: SessionId, events: list[Event], found: dict[str, bytes]) -> list[Any]:
     """Encode them all before the first write, so that a bad one spoils no shared transaction."""
-    return [value for event in events for value in (session, event.seq, encode(event).decode())]
+    return [value for it in events for value in (session, it.seq, encode(it, found).decode())]
 
 
 def minute(at: float) -> int:

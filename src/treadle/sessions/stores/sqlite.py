@@ -14,20 +14,10 @@ from treadle.errors import StoreError
 from treadle.sessions.store import Claim, SessionInfo
 from treadle.sessions.stores import files
 from treadle.sessions.stores.codec import FORMAT
-from treadle.sessions.stores.sql import (
-    INFO,
-    ONLY_GROWS,
-    Row,
-    SqlBackend,
-    SqlStore,
-    as_info,
-    event_values,
-    minute,
-)
+from treadle.sessions.stores.sql import INFO, ONLY_GROWS, Row, SqlBackend, SqlStore, as_info
 from treadle.sessions.stores.sqlite_commits import NO_ROOM, Commits, read_only
 from treadle.sessions.stores.threaded import POLL_SECONDS, Append, Poller, Watched
 from treadle.types.data import SessionId
-from treadle.types.events import Event
 
 _SETTINGS = """
     PRAGMA synchronous = NORMAL;
@@ -71,10 +61,9 @@ class _Database(SqlBackend):
     joined = "group_concat(event, char(30))"
     size = "length(CAST(event AS BLOB))"
 
-    _job: Job
+    _job = Job(lambda _: None, writes=True)  # A poller must not keep a read-only connection.
     _deletes = False
     """Whether the open transaction removes a session."""
-    _writes = False
     _only_reads = False
     """The disk was full, so the connection cannot write. It is closed after each job."""
     _locked_out: sqlite3.OperationalError | None = None
@@ -97,7 +86,6 @@ class _Database(SqlBackend):
         waiting = sorted(jobs, key=lambda job: job.writes)  # Reads see only what is committed.
         while waiting:
             self._job = job = waiting.pop(0)
-            self._writes = job.writes
             try:
                 job.result, job.error = job.work(self), None
             except StoreError as error:  # These are raised before the job's first write.
@@ -152,7 +140,7 @@ class _Database(SqlBackend):
         try:
             return self._connect()
         except sqlite3.OperationalError as error:
-            if self._writes or error.sqlite_errorcode not in NO_ROOM:
+            if self._job.writes or error.sqlite_errorcode not in NO_ROOM:
                 raise
         self._commits.check(without_room=True)
         db = self._db = read_only(self.name, without_room=True)
@@ -211,12 +199,10 @@ class _Database(SqlBackend):
         finally:
             db.text_factory = _text
 
-    def _grow(self, asked: Append, new: list[Event], due: list[Any], where: Row) -> bool:
-        values, last = event_values(asked.session, new), new[-1]
+    def _grow(self, asked: Append, values: list[Any], due: list[Any], row: list[Any]) -> bool:
         db = self._begin()
         self._check_claim(asked)
-        row = (*due, last.seq, last.at, minute(last.at), *where)
-        if grows := db.execute(_GROW[len(due)], row).rowcount:
+        if grows := db.execute(_GROW[len(due)], due + row).rowcount:
             self._insert(values)
         return bool(grows)
 

@@ -5,11 +5,13 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from hashlib import sha256
 from typing import Any, Generic, Protocol, TypeVar
 
 from treadle.concurrency.tasks import uninterrupted
 from treadle.concurrency.threads import Job, Pool, Ticker, Worker, fork_aware, join
 from treadle.errors import StoreError
+from treadle.sessions.attachments import media_within, put_data
 from treadle.sessions.store import (
     Channel,
     Claim,
@@ -18,6 +20,7 @@ from treadle.sessions.store import (
     Store,
     check_id,
     deleted,
+    missing,
     numbered,
 )
 from treadle.types.data import Data, SessionId
@@ -49,7 +52,26 @@ class Backend(Worker, ABC):
     """One thread's access to the data, by the methods of `Store`. `run` raises `StoreError`."""
 
     @abstractmethod
-    def read(self, session: SessionId, after: int) -> list[Event]: ...
+    def skim(self, session: SessionId, after: int) -> tuple[list[Event], list[Event]]: ...
+
+    def read(self, session: SessionId, after: int) -> list[Event]:
+        events, lacking = self.skim(session, after)
+        self._load(session, lacking)
+        return events
+
+    @abstractmethod
+    def _attachment(self, session: SessionId, digest: str) -> bytes | None: ...
+
+    def attachment(self, session: SessionId, digest: str) -> bytes:
+        data = self._attachment(session, digest)
+        if data is None or sha256(data).hexdigest() != digest:
+            raise missing(session, digest)
+        return data
+
+    def _load(self, session: SessionId, events: Sequence[Event | None]) -> None:
+        for media in media_within(*events) if events else ():
+            if media.stored:
+                put_data(media, self.attachment(session, media.stored[0]))
 
     @abstractmethod
     def event(self, session: SessionId, seq: int) -> Event | None: ...
@@ -159,6 +181,13 @@ class ThreadedStore(Store, Generic[B]):
     async def read(self, session: SessionId, after: int = 0) -> list[Event]:
         check_id(session)
         return await self._run(lambda backend: backend.read(session, max(after, 0)))
+
+    async def skim(self, session: SessionId, after: int = 0) -> tuple[list[Event], list[Event]]:
+        check_id(session)
+        return await self._run(lambda backend: backend.skim(session, max(after, 0)))
+
+    async def attachment(self, session: SessionId, digest: str) -> bytes:
+        return await self._run(lambda backend: backend.attachment(session, digest))
 
     async def event(self, session: SessionId, seq: int) -> Event | None:
         check_id(session)

@@ -13,16 +13,7 @@ from treadle.sessions.stores.codec import FORMAT
 from treadle.sessions.stores.postgres.messages import Appended, payloads
 from treadle.sessions.stores.postgres.relay import Relay
 from treadle.sessions.stores.postgres.server import BEGIN_POOLED, Connection, Server
-from treadle.sessions.stores.sql import (
-    INFO,
-    MIGRATIONS,
-    ONLY_GROWS,
-    Row,
-    SqlBackend,
-    as_info,
-    event_values,
-    minute,
-)
+from treadle.sessions.stores.sql import INFO, MIGRATIONS, ONLY_GROWS, Row, SqlBackend, as_info
 from treadle.sessions.stores.threaded import Append
 from treadle.types.data import SessionId, next_id
 from treadle.types.events import Event
@@ -149,12 +140,10 @@ class Database(SqlBackend):
         self.connection.execute("COMMIT")  # On another cursor, which leaves the count of rows.
         return rows
 
-    def _grow(self, asked: Append, new: list[Event], due: list[Any], where: Row) -> bool:
-        session, claim, last = asked.session, asked.claim, new[-1]
-        marks = ", ".join(["(?, ?, ?)"] * len(new))
-        values = [self._lease, session, claim.epoch] if claim else []
-        values += [*due, last.seq, last.at, minute(last.at), *where, *event_values(session, new)]
-        held = _RENEW if claim else "SELECT"
+    def _grow(self, asked: Append, values: list[Any], due: list[Any], row: list[Any]) -> bool:
+        marks = ", ".join(["(?, ?, ?)"] * (len(values) // 3))
+        claim = [self._lease, asked.session, asked.claim.epoch] if asked.claim else []
+        held, values = _RENEW if claim else "SELECT", claim + due + row + values
         self._write(_GROW.format(held=held, due="due = ?, " * len(due), marks=marks), values)
         return bool(self._cursor and self._cursor.rowcount)
 
