@@ -4,12 +4,14 @@ import asyncio
 import json
 import socket
 import sys
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from types import SimpleNamespace
 
 import httpx
 import uvicorn
 
-from treadle import ModelAdapter, Principal
+from treadle import Agent, ModelAdapter, Principal
+from treadle.web import create_app
 
 
 class Puppet(ModelAdapter):
@@ -63,6 +65,24 @@ async def hosted(app):
             for connection in list(server.server_state.connections):
                 connection.transport.abort()
             await asyncio.gather(*server.server_state.tasks)
+
+
+@asynccontextmanager
+async def sites(model, tools, store):
+    """Gives a function that starts an app on a port. Several share one store, as replicas do."""
+
+    async def start(agent=None, **options):
+        settings = {"tools": tools, "store": store, "model": model, **(agent or {})}
+        served = Agent(instructions="The secret system prompt.", **settings)
+        stack.push_async_callback(served.aclose, 0)
+        options.setdefault("can_approve", lambda user, request: user.id == request.principal)
+        app = create_app(served, authenticate=options.pop("authenticate", by_bearer), **options)
+        url = await stack.enter_async_context(hosted(app))
+        users = {n: await stack.enter_async_context(User(url, n)) for n in ("alice", "bob", "")}
+        return SimpleNamespace(agent=served, app=app, url=url, nobody=users.pop(""), **users)
+
+    async with AsyncExitStack() as stack:
+        yield start
 
 
 @asynccontextmanager

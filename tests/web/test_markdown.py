@@ -8,11 +8,14 @@ from hypothesis import strategies as st
 
 from treadle.web.markdown import Draft, render
 
-TAGS = "p br a em strong s code pre span ul ol li blockquote hr table thead tbody tr th td"
+TAGS = "p br a em strong s code pre span ul ol li blockquote hr table thead tbody tr th td input"
+ATTRIBUTES = "href target rel class data-language start type checked disabled"
+MATH_ATTRIBUTES = "display displaystyle mathvariant stretchy fence accent linethickness width"
 PIECES = [
     *["<script>", "<img src=x onerror=y>", "[a](", "![a](", "javascript:x", "JaVa&#115;cript:x"],
     *["https://a.test", "data:text/html,x", "//a.test", ")", "<", ">", '"', "`", "```", "html "],
     *["\n", "\n\n", "|a|\n|-:|\n", "*", "- ", "[r]: ", "[r]", " onclick=", "&lt;", "\\", "# "],
+    *["$", "$$", "\\(", "\\)", "\\text{", "}", "\\href{javascript:x}{a}", "[ ] ", "&#60;b&#62;"],
 ]
 SAMPLE = (
     "# Tïtle 🧵\r\n\r\nSome **bold 🧵** text, and `code`.\n\n1. one\n\n2. two\n\n"
@@ -22,9 +25,9 @@ SAMPLE = (
 
 class Checker(HTMLParser):
     def handle_starttag(self, tag, attributes):
-        assert tag in TAGS.split() or re.fullmatch("h[1-6]", tag)
+        assert tag in TAGS.split() or re.fullmatch("h[1-6]|m(?!eta|ap|arq|enu|ain)[a-z]+", tag)
         for name, value in attributes:
-            assert name in ("href", "target", "rel", "class", "data-language", "start")
+            assert name in f"{ATTRIBUTES} {MATH_ATTRIBUTES}".split()
             assert name != "href" or re.match("https?://|mailto:", value)
 
 
@@ -37,6 +40,34 @@ def test_an_image_becomes_a_link_and_code_is_highlighted():
     html = render("![chart](https://a.test/c.png)\n\n```PYTHON\nimport x\n```")
     assert '<a href="https://a.test/c.png"' in html and "<img" not in html
     assert '<span class="kn">import</span>' in html
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        r"\text{</mtext></math><img src=x onerror=y>}",
+        r"\text{&lt;script&gt;} \unicode{x3c}b\unicode{x3e}",
+        r"\href{javascript:x}{a} \style{position:fixed}{b} \class{request}{c}",
+        r"\def\a{xxxxxxxx}\def\b{\a\a\a\a\a\a\a\a}\def\c{\b\b\b\b\b\b\b\b}\c\c\c",
+        r"\frac{<b>",
+        "{" * 900,
+    ],
+)
+def test_a_formula_makes_nothing_but_maths(formula):
+    Checker().feed(html := render(f"${formula}$"))
+    assert len(html) < 1500 and "request" not in html
+
+
+@pytest.mark.parametrize("text", ["$x^2$", r"\(x^2\)", "$$\nx^2\n$$", "\\[\nx^2\n\\]", "a $$x^2$$"])
+def test_maths_is_read_in_each_way_that_models_write_it(text):
+    assert "<msup><mi>x</mi><mn>2</mn></msup>" in render(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["From $5 to $10.", "$5-$10", "5$ or 6$", "Set $HOME and $PATH", "Run setup.py or a.sh"]
+)
+def test_money_and_file_names_stay_text(text):
+    assert render(text) == f"<p>{text}</p>\n"
 
 
 def test_a_reference_cannot_multiply_its_address_without_bound():

@@ -43,7 +43,7 @@ def button(page, name):
 
 
 async def test_a_reply_streams_through_a_reload_and_into_a_second_tab(visit, page, model):
-    await visit()
+    await visit(can_inspect=lambda user: True)
     await page.get_by_role("textbox", name="Message").press_sequentially("Hello\n")
     model.say(ReasoningDelta("Let me see."))
     await expect(page.get_by_text("Let me see.")).to_be_visible()
@@ -126,14 +126,14 @@ async def test_typing_steers_and_stop_keeps_what_was_said(visit, page, model):
 
     await say(page, "Again")
     model.say(ModelError("No credit."))
-    await expect(shown.last).to_contain_text("failed with ModelError")
+    await expect(shown.last).to_contain_text("Something went wrong")
     await button(page, "Try again").click()
     model.reply("Trois")
     await expect(shown.last).to_have_text("Trois")
 
 
 async def test_hostile_text_stays_text(visit, page, model):
-    site, fetched = await visit(), []
+    site, fetched = await visit(can_inspect=lambda user: True), []
     page.on("request", lambda request: fetched.append(request.url))
     markup = f'<img src="{site.url}/leak" onerror="window.ran=1"><script>window.ran=1</script>'
     await say(page, markup)
@@ -150,11 +150,11 @@ async def test_hostile_text_stays_text(visit, page, model):
     await expect(page.locator("#sessions")).to_contain_text("<img src=")
     assert await page.locator(":is(#thread, #sessions) :is(img, script, b)").count() == 0
     links = await page.locator("#thread a").evaluate_all("all => all.map(a => a.href)")
-    assert links == [f"{site.url}/leak"] and links[0] not in fetched
+    assert set(links) == {f"{site.url}/leak"} and links[0] not in fetched
     assert await page.evaluate("window.ran") is None
 
 
-async def test_attach_fork_command_and_delete_on_a_phone(visit, page, model):
+async def test_attach_command_and_delete_on_a_phone(visit, page, model):
     await page.set_viewport_size({"width": 360, "height": 700})
     site = await visit({"plugins": [lambda host: host.command("shout", lambda _, t: t.upper())]})
     await expect(button(page, "Attach files")).to_be_visible()
@@ -178,15 +178,13 @@ async def test_attach_fork_command_and_delete_on_a_phone(visit, page, model):
     await say(page, "/shout hi")
     await expect(page.get_by_role("dialog")).to_contain_text("HI")
     await page.keyboard.press("Escape")
-    await button(page, "Edit in a fork").click()
-    await expect(page.get_by_role("textbox", name="Message")).to_have_value("Look")
-    await expect(page.locator(".assistant")).to_have_count(0)
     await button(page, "Chats").click()
     await page.get_by_role("link", name="Look").hover()
-    await button(page, "Delete Look").click()
+    await button(page, "Options for Look").click()
+    await button(page, "Delete…").click()
     await button(page, "Delete").click()
-    await expect(page.locator("#sessions a")).to_have_text(["Untitled"])
-    assert len(await site.agent.sessions()) == 1
+    await expect(page.locator("#sessions")).to_have_text("No chats yet.")
+    assert await site.agent.sessions() == []
 
 
 async def test_a_long_session_opens_at_its_end_and_scrolls_back(serve, page, model):
@@ -214,7 +212,7 @@ async def test_an_approver_decides_from_the_inbox(serve, page, model, refunds):
     await page.goto(site.url)
     await expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
     await page.goto(f"{site.url}/?session={session}#token=bob")
-    await expect(page.locator("#banner")).to_contain_text("You have no session")
+    await expect(page.locator("#banner")).to_contain_text("does not exist, or is not yours")
     await page.get_by_role("button", name="Approvals").click()
     await expect(page.locator("#desk")).to_contain_text("For alice")
     await button(page, "Approve").click()

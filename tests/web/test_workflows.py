@@ -133,7 +133,7 @@ async def test_the_page_shows_inner_calls_and_scheduled_messages(serve, page, mo
     await session.send("Next week's.", at=timedelta(days=7))
     await session.send("Today's.", at=timedelta(0))
     model.reply("Noted.")
-    await expect(page.locator("#messages .scheduled")).to_contain_text("by the program")
+    await expect(page.locator("#messages .scheduled")).to_contain_text("Scheduled for")
     await expect(page.locator("#scheduled .scheduled")).to_contain_text("Next week's.")
     await expect(page.locator(".user .bubble")).to_have_text(["Go"])
     assert "hunter2" not in await page.content()

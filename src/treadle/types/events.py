@@ -398,6 +398,7 @@ class Spent(Event, frozen=True):
     source: str
     step: bool = False
     """It was a sub-agent's step, and counts as one of this turn's."""
+    duration: float = 0.0
 
 
 class Compacted(Event, frozen=True):

@@ -8,20 +8,25 @@ from typing import Annotated, Any
 from urllib.parse import quote
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import asdict
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from treadle.plugins.kit import open_record
 from treadle.runtime import past_request
 from treadle.sessions import delete_session
+from treadle.sessions.log import Log
 from treadle.tools.plain import jsonable
 from treadle.types import events as log
-from treadle.types.data import new_id
+from treadle.types.data import SessionId, new_id
 from treadle.web.access import Visit
 from treadle.web.attachments import IMAGE_TYPES, Upload, as_prompt, find_attachment
 from treadle.web.controller import ChatController
 from treadle.web.deciding import withdraw_requests
 from treadle.web.patches import Patcher, with_html
+from treadle.web.search import search
 from treadle.web.sse import KEEP_ALIVE, EventStream, frame, snapshots
+from treadle.web.timeline import timeline
 
 Id = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f]{1,200}\Z")]
 Reason = Annotated[str, Meta(max_length=10_000)]
@@ -52,6 +57,17 @@ class _ForkBody(_Body):
     turns: Annotated[int, Meta(ge=0)] | None = None
 
 
+class _LabelBody(_Body):
+    title: Annotated[str, Meta(max_length=200)]
+    pinned: bool = False
+
+
+class _VersionBody(_Body):
+    message: Id
+    text: Annotated[str, Meta(max_length=1_000_000)] | None = None
+    id: Id = field(default_factory=new_id)
+
+
 class _ActionBody(_Body):
     input: Any = None
 
@@ -70,10 +86,14 @@ async def about(visit: Visit) -> Any:
 
 
 async def list_sessions(visit: Visit) -> Any:
-    return [
-        {"id": info.id, "title": info.title, "updated_at": info.updated_at, "waiting": info.waiting}
-        for info in await visit.site.agent.bind(visit.user).sessions(limit=visit.number("limit"))
-    ]
+    asked, limit = visit.request.query_params, visit.number("limit")
+    if "query" in asked:
+        found = await search(visit, asked["query"][:1000])
+    else:
+        page = visit.site.agent.bind(visit.user).sessions(limit=limit, after=asked.get("after"))
+        found = dict.fromkeys(await page, "")
+    names, rows = ("id", "title", "updated_at", "waiting", "cursor"), [*found][:limit]
+    return [{name: getattr(row, name) for name in names} | {"passage": found[row]} for row in rows]
 
 
 async def start_session(visit: Visit) -> Any:
@@ -122,7 +142,7 @@ async def _patches(chat: ChatController, patcher: Patcher) -> AsyncGenerator[byt
 
 
 async def stop(visit: Visit) -> None:
-    await (await visit.chat()).abort()
+    await (await visit.chat()).session.cancel(visit.request.query_params.get("message"))
 
 
 async def stop_thread(visit: Visit) -> None:
@@ -139,6 +159,42 @@ async def fork(visit: Visit) -> Any:
     if turns and turns > (has := len((await session.state()).turns)):
         raise HTTPException(422, f"The session has {has} turns, not {turns}.")
     return {"session": (await session.fork(turns)).id}
+
+
+async def add_version(visit: Visit) -> Any:
+    chat, body, marks = await visit.chat(), await visit.body(_VersionBody), await _marks(visit)
+    of, known = chat.session.id, marks.state.plugin_data
+    new = visit.chat_named("version", body.id).session
+    if not (await new.state()).started:  # Or else this request is a resend.
+        first = known.get(of, {}).get("chat", of)
+        others = [first, *(id for id, mark in known.items() if mark.get("chat") == first)]
+        turn = await chat.revise(body.message, body.text, new.id, others)
+        await marks.append([log.PluginEvent(new.id, {"chat": first, "of": of, "turn": turn})])
+    return {"session": new.id}
+
+
+async def label(visit: Visit) -> None:
+    """A title is logged in its session, so that it goes with it. The user's marks point there."""
+    session, marks = (await visit.chat()).session, await _marks(visit)
+    named = log.PluginEvent("label", asdict(await visit.body(_LabelBody)))
+    await session.note(lambda _: [named])
+    [seq] = [event.seq for event in await session.events() if event.id == named.id]
+    mark = marks.state.plugin_data.get(session.id, {}) | {"seq": seq, "label": named.id}
+    await marks.append([log.PluginEvent(session.id, mark)])
+
+
+async def list_marks(visit: Visit) -> Any:
+    """By session: its title and pin, and which session it is a version of."""
+    marks, found = await _marks(visit), dict[str, Any]()
+    for id, mark in list(marks.state.plugin_data.items()):
+        event: Any = await marks.store.event(SessionId(id), mark.get("seq", 0))
+        found[id] = mark | (event.data if event and event.id == mark["label"] else {})
+    return found
+
+
+async def _marks(visit: Visit) -> Log:
+    agent = visit.site.agent
+    return await open_record(agent.session("any").store, "chats", agent.name, owner=visit.user.id)
 
 
 async def delete(visit: Visit) -> None:
@@ -167,24 +223,19 @@ async def claim(visit: Visit) -> Any:
 
 
 async def answer(visit: Visit) -> None:
-    chat, body, id = (
-        await visit.chat(),
-        await visit.body(_AnswerBody),
-        visit.request.path_params["id"],
-    )
+    chat, body = await visit.chat(), await visit.body(_AnswerBody)
+    id = visit.request.path_params["id"]
     await (chat.answer(id, body.result) if body.error is None else chat.reject(id, body.error))
 
 
 async def list_steps(visit: Visit) -> Any:
-    return await asyncio.to_thread(_timeline, await _inspected_events(visit))
+    return await asyncio.to_thread(timeline, await _inspected_events(visit))
 
 
 async def show_request(visit: Visit) -> Any:
     """The exact request of a step, system prompt included."""
-    events, step = (
-        await _inspected_events(visit),
-        visit.number("step", visit.request.path_params["step"]),
-    )
+    events = await _inspected_events(visit)
+    step = visit.number("step", visit.request.path_params["step"])
     if not step or step > sum(type(event) is log.Replied for event in events):
         raise HTTPException(404, f"The session has no step {step}.")
     model, request = past_request(events, step)
@@ -195,34 +246,3 @@ async def _inspected_events(visit: Visit) -> list[log.Event]:
     if not visit.can_inspect:
         raise HTTPException(403, "You may not inspect sessions. The app's `can_inspect` decides.")
     return await (await visit.chat(reading=True)).session.events()
-
-
-def _timeline(events: list[log.Event]) -> list[dict[str, Any]]:
-    steps: list[dict[str, Any]] = []
-    calls: dict[str, list[dict[str, Any]]] = {}
-    turn = -1
-    for event in events:
-        if isinstance(event, log.TurnStarted):
-            turn += 1
-        elif isinstance(event, log.Replied):
-            reply = event.reply
-            steps.append(
-                {
-                    "step": len(steps) + 1,
-                    "turn": turn,
-                    "at": event.at - event.duration,
-                    "duration": event.duration,
-                    "model": reply.model_id,
-                    "finish_reason": reply.finish_reason,
-                    "input_tokens": reply.usage.input_tokens,
-                    "cache_read_tokens": reply.usage.cache_read_tokens,
-                    "output_tokens": reply.usage.output_tokens,
-                    "cost": reply.charge(event.at).cost,
-                    "calls": [],
-                }
-            )
-            calls = dict.fromkeys(event.call_ids, steps[-1]["calls"])
-        elif isinstance(event, log.CallFinished) and event.call_id in calls:
-            call = {"name": event.name, "outcome": event.outcome, "duration": event.duration}
-            calls[event.call_id].append(call)
-    return steps

@@ -1,7 +1,7 @@
 """What a person can do in a chat. Each action is logged, and its turn runs in the background."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import msgspec
@@ -13,9 +13,12 @@ from treadle.errors import (
     ConfigError,
     unknown_name,
 )
+from treadle.prompts.messages import user_message
 from treadle.runtime import Session
 from treadle.sessions import SessionState
-from treadle.types import CallId, PluginEvent, Principal
+from treadle.sessions.effects import guards_to_inherit
+from treadle.sessions.log import Log
+from treadle.types import CallId, PluginEvent, Principal, SessionId, Text
 from treadle.types.data import new_id
 from treadle.web.snapshot import Show
 from treadle.web.store import ChatStore
@@ -68,6 +71,35 @@ class ChatController:
         await self.abort()
         self.session = self._agent.session(new_id(), principal=self.session.principal)
         await self.__aenter__()
+
+    async def revise(self, message: str, text: str | None, id: str, others: Iterable[str]) -> int:
+        """Run a message's turn again in the new session `id`, with any `text` for its own.
+
+        It repeats no effect unasked, of this session or of `others`. Returns the turn's number.
+        """
+        state, store = await self.session.state(), self.session.store
+        turn = state.turn_of.get(message)
+        if not (turn and turn.input.message) or turn.input.scheduled:
+            raise ConfigError(f"{message!r:.100} is no message of a turn that the user began.")
+        prompts = {}
+        for key in [key for key, taker in state.turn_of.items() if taker is turn]:
+            parts: list[Any] = list(said.parts) if (said := state.inputs[key].message) else []
+            if key == message and text is not None:
+                parts = [it for it in parts if type(it) is not Text] + [text] * bool(text.strip())
+            prompts[key] = user_message(parts)
+        if state.turn:  # Or both sessions might have the same effect.
+            await self.abort()
+        number = next(number for number, each in enumerate(state.turns) if each is turn)
+        copy = await self.session.fork(number, id=id)
+        known = {end.call_id for each in state.turns[:number] for end in each.results}
+        logs = [await store.read(SessionId(other)) for other in others]
+        guards = [guard for events in logs for guard in await guards_to_inherit(store, events)]
+        if guards := [guard for guard in guards if guard.started.call_id not in known]:
+            await Log(store, copy.id).append(guards, durable=True)
+        for key, prompt in prompts.items():
+            send = copy.send if key == turn.input.id else copy.steer
+            await send(prompt, id=key, surface="web")
+        return number
 
     async def approve(self, id: str, *, by: str | None = None) -> None:
         """Approve a request, and carry its turn on."""

@@ -3,13 +3,19 @@
 import re
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
-from html import escape
+from html import escape, unescape
 from os.path import commonprefix
 from typing import Any
+from xml.etree.ElementTree import tostring
 
+from latex2mathml.converter import convert_to_element
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
+from mdit_py_plugins.dollarmath import dollarmath_plugin
+from mdit_py_plugins.tasklists import tasklists_plugin
+from mdit_py_plugins.texmath import texmath_plugin
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexer import Lexer
@@ -22,6 +28,9 @@ _MAX_BLOCK = 20_000
 _TICK_SECONDS = 0.3
 """Each 2,000 characters of the last block add as much again, since it costs more to render."""
 _LINK = re.compile(r"(?i)https?://|mailto:")
+_MACRO = re.compile(r"\\(def|(re)?new|Declare)")
+"""A macro could make a short formula huge."""
+_MATH_LAYOUT = re.compile("display(style)?|mathvariant|stretchy|fence|accent|linethickness|width")
 _SPANS: HtmlFormatter[str] = HtmlFormatter(nowrap=True)
 
 
@@ -45,6 +54,20 @@ def _code(renderer: Any, tokens: Sequence[Token], place: int, *_: Any) -> str:
     else:
         html = escape(code)
     return f'<pre data-language="{escape(language)}"><code>{html}</code></pre>\n'
+
+
+def _math(renderer: Any, tokens: Sequence[Token], place: int, *_: Any) -> str:
+    """MathML, which browsers draw. The library's own markup is not safe, so its tree is used."""
+    token = tokens[place]
+    display = "inline" if token.type == "math_inline" else "block"
+    with suppress(Exception):  # It has a class of error for each mistake.
+        if len(token.content) <= 2000 and not _MACRO.search(token.content):
+            for node in (tree := convert_to_element(token.content, display=display)).iter():
+                node.text = node.text and unescape(node.text)
+                node.attrib = {k: v for k, v in node.attrib.items() if _MATH_LAYOUT.fullmatch(k)}
+            number = f"({escape(token.info)})" if token.type.endswith(("eqno", "label")) else ""
+            return f'<span class="math {display}">{tostring(tree, "unicode")}{number}</span>'
+    return f"<code>{escape(token.content)}</code>"
 
 
 def _link_open(renderer: Any, tokens: Sequence[Token], place: int, _: Any, env: Any) -> str:
@@ -72,8 +95,15 @@ def _anchor(url: object, env: dict[str, int]) -> str:
     return f'<a href="{escape(str(url))}" target="_blank" rel="noopener noreferrer">'
 
 
-_PARSER = _Parser("commonmark", {"html": False, "breaks": True}).enable(["table", "strikethrough"])
+_PARSER = _Parser("commonmark", {"html": False, "breaks": True, "linkify": True})
+_PARSER.enable(["table", "strikethrough", "linkify"]).use(tasklists_plugin)
+assert _PARSER.linkify
+_PARSER.linkify.set({"fuzzy_link": False})  # Or setup.py would be a site in Paraguay.
+# Next to a space or before a digit, a dollar sign is money.
+_PARSER.use(dollarmath_plugin, allow_space=False, allow_digits=False, double_inline=True)
+_PARSER.use(texmath_plugin, "brackets")
 for _name, _rule in {
+    **{name: _math for name in vars(_PARSER.renderer)["rules"] if name.startswith("math_")},
     "fence": _code,
     "code_block": _code,
     "link_open": _link_open,

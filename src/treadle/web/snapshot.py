@@ -24,7 +24,7 @@ class Attachment(Struct, frozen=True):
 class _ShownMessage(Struct, frozen=True, kw_only=True, tag_field="role"):
     id: str
     turn: int
-    """Counted from 0, so `fork(turn)` keeps all that came before its turn."""
+    """Counted from 0, so `fork(turn)` keeps all that came before its turn. Seeded: -1."""
     at: float
 
 
@@ -69,9 +69,9 @@ class ToolMessage(_ShownMessage, frozen=True, tag="tool"):
 
 
 class Notice(_ShownMessage, frozen=True, tag="notice"):
-    """Tells the user of a stop, an error or a compaction."""
+    """Tells the user of something that nobody said, such as a stop, an error or a handoff."""
 
-    kind: Literal["stopped", "error", "compacted"]
+    kind: Literal["stopped", "error", "compacted", "blocked", "handoff", "warning"]
     text: str
 
 
@@ -104,6 +104,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     reasoning: str = ""
     retry: int = 0
     """The attempt at the model's request that is being waited for, after a failed one."""
+    retry_in: float = 0.0
+    """The seconds that come before that attempt."""
     calls: tuple[ToolMessage, ...] = ()
     """The calls that have not finished."""
     output: Mapping[str, str] = field(default_factory=dict)

@@ -12,19 +12,7 @@ from msgspec.structs import replace
 from treadle.sessions import SessionState, fold
 from treadle.sessions.effects import unfinished
 from treadle.tools.redaction import redacted
-from treadle.types import (
-    CallId,
-    ChildEvent,
-    HostedCall,
-    HostedProgress,
-    LiveEvent,
-    OutputDelta,
-    Pending,
-    ReasoningDelta,
-    Retrying,
-    TextDelta,
-    ToolCall,
-)
+from treadle.types import CallId, HostedCall, LiveEvent, Pending, ToolCall, live
 from treadle.types import events as log
 from treadle.types.messages import HOSTED, text_of
 from treadle.types.reply import Charge
@@ -45,8 +33,8 @@ from treadle.web.tool_facts import ToolFacts, decision_of
 Shown = TypeVar("Shown", bound=ChatMessage)
 _KEPT_OUTPUT = 20_000
 _WAITS = ("question", "timer", "signal", "outcome")
-_HARMLESS_ERRORS = ("Blocked", "LimitReached", "TreadleError")
-"""Errors whose text anyone may see. Others may quote a provider, and so a host or a key."""
+_FAILED = "Something went wrong, and the reply was not finished."
+"""An error's own text is for developers, and may quote a provider, and so a host or a key."""
 
 
 class Transcript:
@@ -71,6 +59,9 @@ class Transcript:
         self._with_secrets: set[str] = set()
         """Calls whose arguments are not all shown."""
         self._replies = 0
+        self._reply, self._goes_on = AssistantMessage("", id="", turn=0, at=0), False
+        """The last reply, and whether the model is to go on with it."""
+        self._left_out = 0
         self._usage = Totals()
         self._logged: Snapshot | None = None
 
@@ -85,6 +76,7 @@ class Transcript:
         if isinstance(event, LiveEvent):
             return self.preview.add(event)
         self._logged = None
+        self._left_out = len(self.state.turn.left_out) if self.state.turn else 0
         taken = self.state.queue.get(event.input_id) if type(event) is log.InputTaken else None
         fold((event,), self.state)
         if taken and taken.message:
@@ -109,19 +101,22 @@ class Transcript:
             return logged
         text, reasoning = self.preview.reply()
         retry = 0 if text or reasoning else self.preview.retry
+        if self._goes_on:
+            text, reasoning = self._reply.text + text, self._reply.reasoning + reasoning
         if self._show and (text or reasoning):
             place = self._place(self.reply_id, time.time())
             reply = self._filtered(AssistantMessage(text, reasoning, **place))
             text, reasoning = (reply.text, reply.reasoning) if reply else ("", "")
         output = {
             id: call.result
-            for id, live in self.preview.output.items()
-            if live and (call := self._filtered(replace(self._calls[id], result=live)))
+            for id, tail in self.preview.output.items()
+            if tail and (call := self._filtered(replace(self._calls[id], result=tail)))
         }
         if hosted := self.preview.hosted:
             cards = (self._filtered(self._hosted(*it, time.time())) for it in hosted.items())
             logged = replace(logged, messages=(*logged.messages, *filter(None, cards)))
-        return replace(logged, text=text, reasoning=reasoning, retry=retry, output=output)
+        now = {"retry": retry, "retry_in": retry and self.preview.retry_in, "output": output}
+        return replace(logged, text=text, reasoning=reasoning, **now)
 
     def _add_logged(self, event: log.Event) -> None:
         match event:
@@ -133,11 +128,30 @@ class Transcript:
                     end: Any = "ok" if reply.finish_reason == "stop" else "interrupted"
                     self._put(replace(card, status=end) if hosted.result is None else card)
                 self._add_reply(event, text, reasoning, reply.sources, attachments_of(event))
+                if reply.finish_reason == "refusal" and not reply.refusal:
+                    self._add_notice(event, "warning", "A content filter ended this reply early.")
                 for id, call in zip(event.call_ids, reply.tool_calls, strict=True):
                     self._add_call(id, call, event)
                 self._charge(reply.charge(event.at))
             case log.Interrupted(text):
                 self._add_reply(event, text)
+            case log.TurnResumed() if self.state.turns[-1].unfinished:
+                self._shown.pop((AssistantMessage, self._reply.id), None)
+                self._goes_on = True
+            case log.Seeded(messages):
+                for number, past in enumerate(messages):
+                    if past.role in ("user", "assistant") and past.text.strip():
+                        kind = UserMessage if past.role == "user" else AssistantMessage
+                        self._put(kind(past.text, id=f"{event.id}-{number}", turn=-1, at=event.at))
+            case log.InputChecked(id, message) if message:
+                queued = self.state.inputs[id]
+                sizes = {len(getattr(part, "data", "")) for part in message.parts}
+                files = tuple(file for file in attachments_of(queued) if file.size in sizes)
+                place = self._place(id, queued.at)
+                self._put(UserMessage(message.text, files, queued.scheduled, **place))
+                self._add_notice(event, "warning", "This message was changed before it was read.")
+            case log.HandedOff(agent):
+                self._add_notice(event, "handoff", f"{agent} has taken over.")
             case log.Spent(charge):
                 self._charge(charge)
             case log.CallAsked(id, call):
@@ -170,32 +184,53 @@ class Transcript:
                 self._change_call(id, status="running")
             case log.CallFinished(id):
                 self.preview.output.pop(id, None)
+                is_mistake = event.outcome == "unknown" and event.guard == "unlisted"
                 may_quote = event.outcome == "invalid" and id in self._with_secrets
                 self._change_call(
                     id,
-                    status=event.outcome,
+                    status="error" if is_mistake else event.outcome,
                     result="The call was not valid." if may_quote else event.text,
                     attachments=attachments_of(event),
                     sources=event.sources,
                     duration=event.duration,
                 )
-            case log.Compacted() if event.summary:
-                self._add_notice(event, "compacted", "Earlier messages were summarised.")
-            case log.TurnEnded(status):
+            case log.Compacted():
+                turn = self.state.turn
+                if lost := turn.left_out[self._left_out :] if turn else ():
+                    names = {getattr(part, "name", "") or "part of your message" for part in lost}
+                    text = f"The assistant could not read {', '.join(sorted(names))}."
+                    self._add_notice(event, "warning", text)
+                elif event.reason == "media":
+                    self._add_notice(event, "warning", "Some attachments could not be read.")
+                elif event.summary:
+                    self._add_notice(event, "compacted", "Earlier messages were summarised.")
+            case log.TurnEnded(status, error_type, error, value):
                 self.preview = Preview()
-                if event.value and not (turn := self.state.turns[-1]).replies:
-                    self._add_reply(event, "Done." if event.value[1] == "null" else turn.text)
+                if self._goes_on:
+                    self._add_reply(event, "")
+                if value:
+                    text = self.state.turns[-1].text
+                    self._add_reply(event, "Done." if value[1] == "null" else text)
                 elif status == "cancelled":
                     self._add_notice(event, "stopped", "Stopped.")
+                elif error_type == "Blocked":
+                    self._add_notice(event, "blocked", error or "This was blocked.")
                 elif status == "failed":
-                    unsaid = f"The turn failed with {event.error_type}. The server's log says more."
-                    may_say = self._error_texts or event.error_type in _HARMLESS_ERRORS
-                    self._add_notice(event, "error", (may_say and event.error) or unsaid)
+                    told = error or f"The turn failed with {error_type}. See the server's log."
+                    self._add_notice(event, "error", told if self._error_texts else _FAILED)
 
     def _add_reply(self, event: log.Event, text: str, *more: Any) -> None:
-        if text.strip() or any(more):
-            self._put(AssistantMessage(text, *more, **self._place(self.reply_id, event.at)))
-        self._replies += 1
+        """A reply that was continued is one message, since it may have been cut in any block."""
+        reply = AssistantMessage(text, *more, **self._place(self.reply_id, event.at))
+        names = ("text", "reasoning", "sources", "attachments")
+        if self._goes_on:
+            sums = {name: getattr(self._reply, name) + getattr(reply, name) for name in names}
+            reply = replace(reply, **sums)
+        self._reply, self._goes_on = reply, isinstance(event, log.Replied) and event.unfinished
+        if not self._goes_on:
+            if reply.text.strip() or reply.reasoning or reply.sources or reply.attachments:
+                self._put(reply)
+            self._replies += 1
         self.preview.discard_reply()
 
     def _add_call(self, id: CallId, call: ToolCall, event: log.Event) -> None:
@@ -238,14 +273,10 @@ class Transcript:
         return self.tools.in_doubt(self._session or "", owner, call)
 
     def _charge(self, charge: Charge) -> None:
-        total, cost = self._usage, None
-        if total.cost is not None and (price := charge.cost) is not None:
-            cost = total.cost + price
-        self._usage = Totals(
-            total.input_tokens + charge.usage.input_tokens,
-            total.output_tokens + charge.usage.output_tokens,
-            cost,
-        )
+        total, used = self._usage, charge.usage
+        price = None if total.cost is None else charge.cost
+        tokens = total.input_tokens + used.input_tokens, total.output_tokens + used.output_tokens
+        self._usage = Totals(*tokens, None if price is None else price + (total.cost or 0))
 
     def _place(self, id: str, at: float) -> dict[str, Any]:
         return {"id": id, "turn": max(len(self.state.turns) - 1, 0), "at": at}
@@ -261,6 +292,7 @@ class Transcript:
         if phase == "error":
             notice = self._shown.get((Notice, f"notice-{state.stopped_at}"))
             error = notice.text if isinstance(notice, Notice) else "The turn failed."
+        blocked = state.turns and getattr(state.turns[-1].ended, "error_type", "") == "Blocked"
         active = state.turn.open if state.turn else ()
         calls = (self._shown[ToolMessage, id] for id in active)
         later = (self._user_message(it.input) for it in state.scheduled.values())
@@ -278,7 +310,7 @@ class Transcript:
             unknown=tuple(map(self._unknown_call, state.unknown.values())),
             usage=self._usage,
             error=error,
-            resumable=phase == "error" or self.stalled,
+            resumable=self.stalled or (phase == "error" and not blocked),
         )
 
     def _phase(self) -> Phase:
@@ -302,22 +334,23 @@ class Preview:
         self.text: list[str] = []
         self.reasoning: list[str] = []
         self.hosted: dict[str, HostedCall] = {}
-        self.retry = 0
+        self.retry, self.retry_in = 0, 0.0
         self.output: dict[str, str] = {}
         """Live output by call id. Only a running call has a key, so a stopped one adds nothing."""
 
     def add(self, event: LiveEvent) -> None:
-        if type(event) is TextDelta:
+        if type(event) is live.TextDelta:
             self.text.append(event.text)
-        elif type(event) is ReasoningDelta:
+        elif type(event) is live.ReasoningDelta:
             self.reasoning.append(event.text)
-        elif type(event) is HostedProgress:
+        elif type(event) is live.HostedProgress:
             self.hosted[f"live-{event.call.id}"] = event.call
-        elif type(event) is Retrying:
+        elif type(event) is live.Retrying:
             self.discard_reply()
-            self.retry = event.attempt
-        elif isinstance(event, OutputDelta | ChildEvent) and event.call_id in self.output:
-            text = self.output[event.call_id] + _as_output(event)
+            self.retry, self.retry_in = event.attempt, event.delay
+        elif isinstance(event, live.OutputDelta | live.ChildEvent) and event.call_id in self.output:
+            more = event.text if isinstance(event, live.OutputDelta) else _as_output(event)
+            text = self.output[event.call_id] + more
             # Cutting in large steps lets nearly every change be sent as an addition.
             self.output[event.call_id] = (
                 text[-_KEPT_OUTPUT:] if len(text) > 2 * _KEPT_OUTPUT else text
@@ -333,13 +366,9 @@ class Preview:
 
 
 def _as_output(event: log.Event | LiveEvent) -> str:
-    if isinstance(event, OutputDelta):
-        return event.text
-    if isinstance(event, ChildEvent):
-        if isinstance(event.event, TextDelta):
-            return event.event.text
-        if isinstance(event.event, log.CallStarted):
-            return f"\n→ {event.event.name}\n"
-        if isinstance(event.event, ChildEvent):
-            return _as_output(event.event)
-    return ""
+    """What a sub-agent, at any depth, says and calls."""
+    if isinstance(event, live.ChildEvent):
+        return _as_output(event.event)
+    if isinstance(event, log.CallStarted):
+        return f"\n→ {event.name}\n"
+    return event.text if isinstance(event, live.TextDelta) else ""

@@ -16,7 +16,7 @@ export interface Source {
 
 interface Placed {
   readonly id: string;
-  /** Counted from 0, so `fork(turn)` keeps all that came before its turn. */
+  /** Counted from 0, so `fork(turn)` keeps all that came before its turn. Seeded history has -1. */
   readonly turn: number;
   /** Seconds since 1970. */
   readonly at: number;
@@ -65,7 +65,7 @@ export interface ToolMessage extends Placed {
 
 export interface Notice extends Placed {
   readonly role: "notice";
-  readonly kind: "stopped" | "error" | "compacted";
+  readonly kind: "stopped" | "error" | "compacted" | "blocked" | "handoff" | "warning";
   readonly text: string;
 }
 
@@ -135,6 +135,8 @@ export interface Snapshot {
   readonly reasoning: string;
   /** Above 0 while a failed request to the model is being made again. */
   readonly retry: number;
+  /** The seconds that come before that attempt. */
+  readonly retry_in: number;
   /** The calls that have not finished, and their live output by id. */
   readonly calls: readonly ToolMessage[];
   readonly output: Readonly<Record<string, string>>;
@@ -179,7 +181,10 @@ export interface SendOptions {
 }
 
 export interface Step {
-  step: number;
+  /** `null` for a request that was stopped or failed, or that its `source` made. */
+  step: number | null;
+  /** A sub-agent, or a plugin's purpose. */
+  source: string;
   turn: number;
   at: number;
   duration: number;
@@ -189,7 +194,28 @@ export interface Step {
   cache_read_tokens: number;
   output_tokens: number;
   cost: number | null;
-  calls: { name: string; outcome: ToolMessage["status"]; duration: number }[];
+  calls: { name: string; outcome: ToolMessage["status"]; at: number; duration: number }[];
+}
+
+export interface SessionRow {
+  id: string;
+  /** The start of its first message. `marks` has any title that the user gave. */
+  title: string;
+  updated_at: number;
+  waiting: boolean;
+  /** Pass it as `after`, for the next page. */
+  cursor: string;
+  /** What a `query` found in it. */
+  passage: string;
+}
+
+export interface Mark {
+  title?: string;
+  pinned?: boolean;
+  /** For a version: the first session of its chat, the one that it left, and at which turn. */
+  chat?: string;
+  of?: string;
+  turn?: number;
 }
 
 /** Its functions need no `this`. It is connected while it has a subscriber. */
@@ -202,7 +228,13 @@ export interface Chat {
   run(text: string, options?: SendOptions): Promise<string>;
   /** Like `run`, but a running turn takes the message at its next step. */
   steer(text: string, options?: SendOptions): Promise<string>;
+  /** Sends to any session, or to a new one, and gives its id. It does not move there. */
+  send(session: string | null, text: string, options?: SendOptions & { steer?: boolean }): Promise<string>;
+  /** Runs a message's turn again in a new session, with any `text` for its own, and gives its id. */
+  revise(message: string, text?: string): Promise<string>;
   abort(): Promise<void>;
+  /** Cancels one message, such as a scheduled one. */
+  cancel(message: string): Promise<void>;
   /** Stops the turn, and moves to a new session. */
   reset(): Promise<void>;
   approve(request: Asked, changedArguments?: Json): Promise<void>;
@@ -230,7 +262,10 @@ export interface Chat {
     can_inspect: boolean;
     max_body: number;
   }>;
-  sessions(): Promise<{ id: string; title: string; updated_at: number; waiting: boolean }[]>;
+  sessions(which?: { limit?: number; after?: string; query?: string }): Promise<SessionRow[]>;
+  /** The user's titles, pins and versions, by session. */
+  marks(): Promise<Record<string, Mark>>;
+  label(session: string, label: { title: string; pinned?: boolean }): Promise<void>;
   /** The requests that this user may decide, in anyone's session. */
   approvals(): Promise<Pending[]>;
   /** All that waits for this user, and so many closed entries. Latest first. */

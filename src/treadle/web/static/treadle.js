@@ -72,18 +72,22 @@ export function createChat(options = {}) {
     }
   }
 
+  async function sendTo(session, text, { attachments = [], id = newId(), steer = false } = {}) {
+    const body = { text, id, steer, attachments: await Promise.all(attachments.map(upload)) };
+    return (await insist(session ? pathTo(session, "messages") : "sessions", body)).session;
+  }
+
   // One at a time, so that messages keep their order and share the session that the first makes.
   function send(steer, text, { attachments = [], id = newId() } = {}) {
     const [from, session] = [opened, snapshot.session];
     const sent = sending.then(async (earlier) => {
       const to = session ?? (earlier?.from === from ? earlier.session : null);
-      const body = { text, id, steer, attachments: await Promise.all(attachments.map(upload)) };
-      const accepted = await insist(to ? pathTo(to, "messages") : "sessions", body);
+      const accepted = await sendTo(to, text, { id, steer, attachments });
       if (from === opened && !snapshot.session) {
-        update(unopened(accepted.session));
+        update(unopened(accepted));
         attach();
       }
-      return { from, session: accepted.session };
+      return { from, session: accepted };
     });
     const before = sending;
     sending = sent.catch(() => before);
@@ -136,7 +140,10 @@ export function createChat(options = {}) {
 
     run: (text, more) => send(false, text, more),
     steer: (text, more) => send(true, text, more),
+    send: sendTo,
+    revise: async (message, text) => (await insist(own("versions"), { message, text, id: newId() })).session,
     abort,
+    cancel: async (message) => http.post(`${own("stop")}?${new URLSearchParams({ message })}`),
     async reset() {
       const stopping = abort();
       open(null);
@@ -156,7 +163,9 @@ export function createChat(options = {}) {
     loadEarlier,
 
     about: () => http.get("about"),
-    sessions: () => http.get("sessions"),
+    sessions: (which = {}) => http.get(`sessions?${new URLSearchParams(which)}`),
+    marks: () => http.get("marks"),
+    label: (id, label) => http.post(pathTo(id), label),
     approvals: () => http.get("approvals"),
     desk: (history = 0) => http.get(`desk?history=${history}`),
     delete: (id) => http.delete(pathTo(id)),

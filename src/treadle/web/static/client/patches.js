@@ -15,6 +15,7 @@ export const EMPTY = Object.freeze({
   html: NO_HTML,
   reasoning: "",
   retry: 0,
+  retry_in: 0,
   calls: [],
   output: {},
   todos: [],

@@ -24,6 +24,12 @@ export const fileLabel = (name, size) => [
   el("small", {}, `${count(size)}B`),
 ];
 
+export function saveFile(blob, name) {
+  const href = URL.createObjectURL(blob);
+  el("a", { href, download: name }).click();
+  URL.revokeObjectURL(href);
+}
+
 export function attachments(list, session) {
   return list.length > 0 && el("div.chips", {}, list.map((file) => attachment(file, session)));
 }
@@ -34,11 +40,7 @@ function attachment({ id, name, media_type, size }, session) {
     const onclick = () => showDialog(alt, picture(blob, alt));
     return el("button.thumbnail", { onclick }, picture(blob, alt));
   }
-  const onclick = reporting(async () => {
-    const href = URL.createObjectURL(await chat.attachment(id, session));
-    el("a", { href, download: name || "file" }).click();
-    URL.revokeObjectURL(href);
-  });
+  const onclick = reporting(async () => saveFile(await chat.attachment(id, session), name || "file"));
   return el("button.chip", { onclick }, fileLabel(name, size));
 }
 

@@ -1,10 +1,11 @@
 // A call's card: its arguments, live output, result and duration, and a sub-agent's own work.
 
 import { attachments, sources } from "./attachments.js";
-import { chat } from "./chat.js";
+import { chat, viewer } from "./chat.js";
 import { el, fill, setText } from "./dom.js";
 import { duration, joined, literal } from "./format.js";
 import { icon } from "./icons.js";
+import { readable, structureIn, words } from "./readable.js";
 
 const STATUS = {
   queued: ["clock", "Queued"],
@@ -39,6 +40,22 @@ export function argumentList(values) {
   return rows.length > 0 && el("dl.arguments", {}, rows);
 }
 
+function exactly({ arguments: given, result }) {
+  const hidden = el("p.quiet", {}, "Its arguments are not shown.");
+  return [given ? argumentList(given) : hidden, result && el("pre", { tabIndex: 0 }, result)];
+}
+
+/** A script is for developers. The calls that it makes have cards of their own. */
+const plainArguments = ({ name, arguments: given }) => (name !== "run_code" && given) || {};
+
+/** What a call that went wrong returns is advice for the model. */
+function plainly(call) {
+  const { status, result } = call;
+  const frame = (value) => el("div.plain-values", { tabIndex: 0 }, readable(value));
+  const given = Object.keys(plainArguments(call)).length > 0 && frame(call.arguments);
+  return [given, status === "ok" && result && frame(structureIn(result) ?? result)];
+}
+
 /** `viewOf` draws the messages of a sub-agent. */
 export function callCard(first, session, viewOf) {
   const [summary, body, extras] = [el("summary"), el("div.body"), el("div")];
@@ -51,9 +68,9 @@ export function callCard(first, session, viewOf) {
   function drawBody() {
     if (!details.open) return;
     const work = call.kind === "agent" && el("div.nested");
-    const result = call.result && [el("h3", {}, "Result"), el("pre", { tabIndex: 0 }, call.result)];
-    const hidden = el("p.quiet", {}, "Its arguments are not shown.");
-    fill(body, call.arguments ? argumentList(call.arguments) : hidden, work, result);
+    const [given, result] = viewer.isDeveloper ? exactly(call) : plainly(call);
+    fill(body, given, work, result && [el("h3", {}, "Result"), result]);
+    if (!body.firstChild) fill(body, el("p.quiet", {}, "There are no details."));
     if (!work) return;
     const child = `sub-${call.id}`;
     const shown = (message) => message.role !== "user" && viewOf(message, child);
@@ -63,17 +80,20 @@ export function callCard(first, session, viewOf) {
   card.update = (next) => {
     call = next;
     const [mark, label] = stateOf(call);
-    const values = Object.values(call.arguments ?? {}).map((value) => literal(value, 0));
+    const { isDeveloper } = viewer;
+    const given = Object.values(isDeveloper ? (call.arguments ?? {}) : plainArguments(call));
+    const values = given.filter((value) => isDeveloper || typeof value !== "object").map((value) => literal(value, 0));
+    const name = call.summary ? literal(call.summary) : isDeveloper ? call.name : words(call.name);
     card.dataset.status = call.decision === "rejected" ? "rejected" : call.status;
     card.classList.toggle("decided", Boolean(call.decision));
     fill(
       summary,
       icon(mark),
-      el("span.name", {}, call.summary ? literal(call.summary) : call.name),
-      call.kind === "agent" && el("span.tag", {}, icon("agent"), "sub-agent"),
-      call.kind === "hosted" && el("span.tag", {}, "hosted"),
+      el(isDeveloper ? "span.name" : "span.name.plain", {}, name),
+      isDeveloper && call.kind === "agent" && el("span.tag", {}, icon("agent"), "sub-agent"),
+      isDeveloper && call.kind === "hosted" && el("span.tag", {}, "hosted"),
       el("span.gist", {}, !call.summary && values.join(", ").slice(0, 200)),
-      el("span.meta", {}, joined(label, call.duration && duration(call.duration))),
+      el("span.meta", {}, joined(label, (isDeveloper || call.duration >= 1) && call.duration && duration(call.duration))),
       icon("chevron"),
     );
     fill(extras, attachments(call.attachments, session), sources(call.sources));

@@ -3,24 +3,6 @@
 import { createChat } from "../treadle.js";
 import { identity } from "./identity.js";
 
-const DRAFTS = `treadle drafts ${location.pathname}`;
-
-/** The unsent texts that this tab keeps for `user`, by session. Anyone else's are erased. */
-export function draftsOf(user) {
-  const kept = JSON.parse(sessionStorage.getItem(DRAFTS));
-  const texts = new Map(kept?.user === user ? kept.texts : []);
-  const save = () => sessionStorage.setItem(DRAFTS, JSON.stringify({ user, texts: [...texts] }));
-  save();
-  return {
-    get: (session) => texts.get(session) ?? "",
-    set(session, text) {
-      if (text) texts.set(session, text.slice(0, 100_000));
-      else texts.delete(session);
-      save();
-    },
-  };
-}
-
 export const sessionInAddress = () => new URLSearchParams(location.search).get("session");
 
 export const chat = createChat({
@@ -30,3 +12,6 @@ export const chat = createChat({
 });
 
 export const isBusy = ({ phase }) => phase === "thinking" || phase === "tool-calling";
+
+/** Those who may inspect are shown what is meant for developers: code, JSON, errors and costs. */
+export const viewer = { isDeveloper: false };

@@ -1,15 +1,20 @@
 // Writing a message: sending, steering, stopping and slash commands.
 
-import { newId } from "../client/http.js";
-import { chat, draftsOf, isBusy } from "./chat.js";
-import { reporting, showDialog, toast } from "./controls.js";
+import { chat, isBusy } from "./chat.js";
+import { explain, focusInput, reporting, showDialog, toast } from "./controls.js";
 import { byId, el, fill } from "./dom.js";
 import { fileTray } from "./files.js";
 import { literal } from "./format.js";
+import { chatKey, post } from "./outbox.js";
+import { save } from "./unsent.js";
 
 const [form, input, send, stop] = ["composer", "input", "send", "stop"].map(byId);
-let about, drafts, files;
-let unconfirmed = null;
+let about, drafts, drawFiles, shownDraft;
+
+function draft() {
+  if (!drafts.has(chatKey())) drafts.set(chatKey(), { text: "", files: [] });
+  return drafts.get(chatKey());
+}
 
 export function setInput(text) {
   input.value = text;
@@ -17,30 +22,50 @@ export function setInput(text) {
   onInput();
 }
 
+/** Puts a message that was not sent back, ahead of whatever has been written since. */
+export function takeBack({ text, files }) {
+  draft().files = [...files, ...draft().files];
+  drawFiles();
+  setInput([text, input.value].filter(Boolean).join("\n"));
+}
+
 export function showComposer(now, before) {
-  if (now.session !== before.session) {
-    input.value = drafts.get(now.session);
-  } else if (now.phase === before.phase) return;
+  if (draft() !== shownDraft) {
+    shownDraft = draft();
+    if (input.value !== shownDraft.text) input.value = shownDraft.text;
+    drawFiles();
+  } else if (now.phase === before.phase && now.pending === before.pending) return;
   draw();
 }
 
 function onInput() {
-  drafts.set(chat.getSnapshot().session, input.value);
+  draft().text = input.value;
+  save();
   draw();
+}
+
+/** What a message would do to the turn that is open. */
+function effectOfSending(snapshot) {
+  const ways = snapshot.pending.map((request) => request.on_message);
+  if (isBusy(snapshot)) return "Joins at the next step";
+  const isHarmless = ways.length > 0 && ways.every((way) => way === ways[0] && way !== "withdraw");
+  return snapshot.phase === "waiting" && !isHarmless ? "Sending withdraws the request" : "";
 }
 
 function draw() {
   const snapshot = chat.getSnapshot();
   const [busy, waiting] = [isBusy(snapshot), snapshot.phase === "waiting"];
-  const written = Boolean(input.value.trim() || files.get().length);
-  input.placeholder = busy ? "Type to steer…" : `Message ${about.title}…`;
+  const written = Boolean(input.value.trim() || draft().files.length);
+  const isAsked = snapshot.pending.some((request) => request.on_message === "answer");
+  const focused = document.activeElement;
+  input.placeholder = busy ? "Type to steer…" : isAsked ? "Type your answer…" : `Message ${about.title}…`;
   input.style.height = "auto";
   input.style.height = `${input.scrollHeight}px`;
   stop.hidden = !(busy || waiting);
   send.hidden = !stop.hidden && !written;
   send.disabled = !written;
-  const effect = waiting ? "Sending withdraws the request" : busy ? "Joins at the next step" : "";
-  byId("hint").textContent = written ? effect : "";
+  if ([stop, send].includes(focused) && (focused.hidden || focused.disabled)) focusInput();
+  byId("hint").textContent = written ? effectOfSending(snapshot) : "";
 
   const matches = matchingCommands();
   const choice = (name) => {
@@ -57,40 +82,22 @@ function matchingCommands() {
 }
 
 async function submit(onSent) {
-  const [text, attachments] = [input.value, files.get()];
-  if (!text.trim() && !attachments.length) return;
+  const { text, files } = draft();
+  if (!text.trim() && !files.length) return;
   const [, command, rest] = text.match(/^\/(\S+)\s*([^]*)/) ?? [];
+  if (Object.hasOwn(about.commands, command)) {
+    const from = draft();
+    setInput("");
+    return runCommand(command, rest).catch((error) => {
+      if (from === draft()) takeBack({ text, files: [] });
+      toast(explain(error));
+    });
+  }
+  post(text, files);
+  draft().files = [];
+  drawFiles();
   setInput("");
-  try {
-    if (Object.hasOwn(about.commands, command)) return await runCommand(command, rest);
-    files.set([]);
-    onSent();
-    await deliver(text, attachments);
-  } catch (error) {
-    setInput([text, input.value].filter(Boolean).join("\n"));
-    files.set([...new Set([...attachments, ...files.get()])]);
-    toast(error.message);
-  }
-}
-
-// A message that seemed to fail may have arrived, so sending it again reuses its id.
-async function deliver(text, attachments) {
-  const content = JSON.stringify([text, attachments.map((file) => [file.name, file.size])]);
-  const again = unconfirmed?.failed && unconfirmed.content === content;
-  const id = again ? unconfirmed.id : newId();
-  const attempt = (unconfirmed = { content, id, failed: false });
-  const { session } = chat.getSnapshot();
-  try {
-    await (isBusy(chat.getSnapshot()) ? chat.steer : chat.run)(text, { attachments, id });
-    if (unconfirmed === attempt) unconfirmed = null;
-    if (drafts.get(session) === input.value) {
-      drafts.set(session, ""); // What was typed meanwhile goes with a new chat to its id.
-      onInput();
-    }
-  } catch (error) {
-    attempt.failed = true;
-    throw error;
-  }
+  onSent();
 }
 
 async function runCommand(name, rest) {
@@ -98,10 +105,9 @@ async function runCommand(name, rest) {
   if (result) showDialog(`/${name}`, el("pre", {}, literal(result)));
 }
 
-export function startComposer(info, onSent) {
-  about = info;
-  drafts = draftsOf(about.user);
-  files = fileTray(about.max_body * 0.74, draw); // Base64 adds a third.
+export function startComposer(info, kept, onSent) {
+  [about, drafts] = [info, kept.drafts];
+  drawFiles = fileTray(about.max_body * 0.74, draft, onInput); // Base64 adds a third.
   form.onsubmit = (event) => {
     event.preventDefault();
     submit(onSent);

@@ -1,5 +1,6 @@
 // Buttons, and the ways in which the page speaks up.
 
+import { viewer } from "./chat.js";
 import { byId, el, fill } from "./dom.js";
 import { icon } from "./icons.js";
 
@@ -18,6 +19,18 @@ export function focusInput() {
   if (matchMedia("(pointer: fine)").matches) byId("input").focus({ preventScroll: true });
 }
 
+const PLAINLY = {
+  403: "You are not allowed to do that.",
+  404: "That no longer exists.",
+  413: "That is too large to send.",
+};
+
+/** The server words some refusals for whoever runs it. */
+export function explain({ status, message }) {
+  if (viewer.isDeveloper) return message;
+  return PLAINLY[status] ?? (status >= 500 ? "Something went wrong. Try again shortly." : message);
+}
+
 /** Wraps a handler, so that its failure is shown. */
 export const reporting =
   (action) =>
@@ -25,12 +38,20 @@ export const reporting =
     try {
       await action(...given);
     } catch (error) {
-      toast(error.message);
+      toast(explain(error));
     }
   };
 
+/** It does nothing while its action runs. */
 export function iconButton(name, label, action) {
-  const properties = { type: "button", title: label, ariaLabel: label, onclick: reporting(action) };
+  let running = false;
+  const onclick = async () => {
+    if (running) return;
+    running = true;
+    await reporting(action)();
+    running = false;
+  };
+  const properties = { type: "button", title: label, ariaLabel: label, onclick };
   return el("button.icon", properties, icon(name));
 }
 

@@ -1,35 +1,51 @@
 // The files that wait in the composer.
 
 import { fileLabel, isImage, picture } from "./attachments.js";
-import { iconButton, reporting } from "./controls.js";
+import { focusInput, iconButton, toast } from "./controls.js";
 import { byId, el, fill } from "./dom.js";
 
-export function fileTray(maxBytes, onChange) {
-  let files = [];
+const MOST_FILES = 20;
 
-  function set(next) {
-    files = next;
-    fill(byId("files"), files.map(chip));
+/** `draftNow()` gives the open chat's draft, whose `files` it changes. Returns what draws them. */
+export function fileTray(maxBytes, draftNow, onChange) {
+  const draw = () => fill(byId("files"), draftNow().files.map(chip));
+
+  function set(draft, files) {
+    draft.files = files;
+    draw();
     onChange();
   }
 
   function chip(file) {
-    const remove = () => set(files.filter((other) => other !== file));
+    const remove = () => {
+      set(draftNow(), draftNow().files.filter((other) => other !== file));
+      focusInput();
+    };
     const [mark, ...label] = fileLabel(file.name, file.size);
     const preview = isImage(file.type) ? picture(file, "") : mark;
     return el("span.chip", {}, preview, label, iconButton("close", `Remove ${file.name}`, remove));
   }
 
-  const add = reporting(async (chosen) => {
+  async function add(chosen) {
+    const [draft, problems] = [draftNow(), []];
     for (const file of [...chosen]) {
-      const size = files.reduce((sum, other) => sum + other.size, file.size);
-      if (size > maxBytes) {
-        throw new Error(`${file.name} is too large. A message holds ${Math.floor(maxBytes / 1e6)} MB.`);
+      try {
+        checkRoom(draft.files, file);
+        const usable = await readable(file);
+        set(draft, [...draft.files, usable]);
+      } catch (error) {
+        problems.push(error.message);
       }
-      const usable = await readable(file);
-      set([...files, usable]);
     }
-  });
+    if (problems.length) toast(problems.join(" "));
+  }
+
+  function checkRoom(files, { name, size }) {
+    if (files.length >= MOST_FILES) throw new Error(`${name} is left out. A message holds ${MOST_FILES} files.`);
+    if (files.reduce((sum, other) => sum + other.size, size) > maxBytes) {
+      throw new Error(`${name} is too large. A message holds ${Math.floor(maxBytes / 1e6)} MB.`);
+    }
+  }
 
   const picker = byId("picker");
   byId("attach").onclick = () => picker.click();
@@ -41,7 +57,7 @@ export function fileTray(maxBytes, onChange) {
   };
   document.ondrop = (event) => take(event, event.dataTransfer);
   document.ondragover = (event) => event.preventDefault();
-  return { get: () => files, set };
+  return draw;
 }
 
 // Browsers name types by extension, and call a .ts file a video, so the content decides.

@@ -8,6 +8,8 @@ export function duration(seconds) {
   return `${Math.floor(seconds / 60)} min ${Math.floor(seconds % 60)} s`;
 }
 
+export const elapsed = (seconds) => (seconds < 60 ? `${Math.floor(seconds)} s` : duration(seconds));
+
 /** Nothing where the price is unknown. */
 export function cost(dollars) {
   if (!dollars) return "";

@@ -7,8 +7,9 @@ import { cost, count, duration, joined } from "./format.js";
 import { icon } from "./icons.js";
 
 const panel = byId("inspector");
-const key = (step) => `${chat.getSnapshot().session} ${step.step}`;
+const key = ({ step, at }) => `${chat.getSnapshot().session} ${step} ${at}`;
 const showSteps = keyedList(byId("steps"), key, stepView);
+const ENDINGS = { stopped: "Stopped", failed: "Failed" };
 let loading = false;
 let outdated = false;
 
@@ -29,23 +30,34 @@ export const refreshInspector = reporting(async () => {
       outdated = false;
       const { session, seq } = chat.getSnapshot();
       const steps = seq ? await chat.steps() : [];
-      if (session === chat.getSnapshot().session) showSteps(timed(steps));
+      if (session !== chat.getSnapshot().session) continue;
+      showSteps(timed(steps));
+      showTotal(steps.filter(({ finish_reason }) => !ENDINGS[finish_reason]));
     }
   } finally {
     loading = false;
   }
 });
 
-/** Lays the requests and calls of each turn end to end, as shares of its working time. */
+function showTotal(steps) {
+  const sum = (name) => steps.reduce((total, step) => total + step[name], 0);
+  const tokens = `${count(sum("input_tokens") + sum("output_tokens"))} tokens`;
+  const dollars = steps.every((step) => step.cost !== null) && cost(sum("cost"));
+  byId("total").textContent = steps.length ? joined(tokens, dollars) : "";
+}
+
+/** Places the requests and calls of each turn on its clock, less the time in which nothing ran. */
 function timed(steps) {
   return [...Map.groupBy(steps, (step) => step.turn).values()].flatMap((turn) => {
-    const spans = turn.flatMap((step) => [step, ...step.calls]);
-    const total = spans.reduce((sum, span) => sum + span.duration, 0) || 1;
-    let start = 0;
+    const spans = turn.flatMap((step) => [step, ...step.calls]).sort((a, b) => a.at - b.at);
+    let [idle, end] = [0, 0];
     for (const span of spans) {
-      Object.assign(span, { start, share: span.duration / total });
-      start += span.share;
+      idle += Math.max(span.at - end, 0);
+      span.start = span.at - idle;
+      end = Math.max(end, span.at + span.duration);
     }
+    const total = end - idle || 1;
+    for (const span of spans) Object.assign(span, { start: span.start / total, share: span.duration / total });
     turn[0].heading = `Turn ${turn[0].turn + 1}`;
     return turn;
   });
@@ -60,20 +72,23 @@ function lane(name, span, kind) {
 }
 
 function stepView(first) {
-  const [summary, request] = [el("summary"), el("div.request-body")];
+  // Only the session's own steps can be rebuilt from its log.
+  const [summary, request] = [el(first.step ? "summary.lanes" : "div.lanes"), el("div.request-body")];
   const ontoggle = reporting(async () => {
     if (details.open && !request.firstChild) fill(request, requestView(await chat.request(first.step)));
   });
-  const details = el("details.card", { ontoggle }, summary, request);
+  const details = el(first.step ? "details.card" : "div.card", { ontoggle }, summary, request);
   const element = el("div.step", {}, first.heading && el("h3", {}, first.heading), details);
   element.update = (step) => {
     const cached = step.cache_read_tokens ? ` (${count(step.cache_read_tokens)} cached)` : "";
     const tokens = `${count(step.input_tokens)} in${cached} · ${count(step.output_tokens)} out`;
-    const facts = el("span.meta", {}, joined(tokens, cost(step.cost)));
+    const ending = ENDINGS[step.finish_reason];
+    const facts = el("span.meta", {}, ending ? "No usage reported" : joined(tokens, cost(step.cost)));
+    const name = step.step ? `Step ${step.step}` : (ending ?? step.source);
     fill(
       summary,
-      el("span.head", {}, el("b", {}, `Step ${step.step}`), facts, icon("chevron")),
-      lane(step.model || "model", step, "model"),
+      el("span.head", {}, el("b", {}, name), facts, step.step && icon("chevron")),
+      lane(step.model || "model", step, ending ? "failed" : "model"),
       step.calls.map((call) => lane(call.name, call, call.outcome === "ok" ? "tool" : "failed")),
     );
   };

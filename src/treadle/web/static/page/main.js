@@ -1,7 +1,7 @@
 // Starts the page, and hands each new snapshot to its parts.
 
-import { chat, isBusy, sessionInAddress } from "./chat.js";
-import { setInput, showComposer, startComposer } from "./composer.js";
+import { chat, isBusy, sessionInAddress, viewer } from "./chat.js";
+import { setInput, showComposer, startComposer, takeBack } from "./composer.js";
 import { button, focusInput } from "./controls.js";
 import { startDesk } from "./desk.js";
 import { byId, el, fill } from "./dom.js";
@@ -9,11 +9,14 @@ import { cost, count, joined } from "./format.js";
 import { icon } from "./icons.js";
 import { signedInAs } from "./identity.js";
 import { refreshInspector, toggleInspector } from "./inspector.js";
-import { goTo, refreshSidebar, startSearch, toggleDrawer } from "./sidebar.js";
+import { hasUnsent, showOutbox, startOutbox } from "./outbox.js";
+import { drawSessions, refreshSessions } from "./sessions.js";
+import { goTo, startSearch, toggleDrawer } from "./sidebar.js";
 import { followEnd, showThread } from "./thread.js";
 import { showTodos } from "./todos.js";
+import { restore } from "./unsent.js";
 
-const SPOKEN = { thinking: "Thinking", waiting: "Waiting for a decision", error: "The turn failed" };
+const SPOKEN = { thinking: "Thinking", waiting: "Waiting for a decision", error: "The reply was not finished" };
 let shown = { output: {} };
 let frame = 0;
 let unsubscribe = null;
@@ -22,15 +25,18 @@ function draw() {
   const [now, before] = [chat.getSnapshot(), shown];
   const changed = (...names) => names.some((name) => now[name] !== before[name]);
   [shown, frame] = [now, 0];
-  const empty = !now.session || (now.connection === "live" && !now.messages.length && !isBusy(now));
+  const isBlank = now.connection === "live" && !now.messages.length && !now.scheduled.length && !isBusy(now);
+  const empty = (!now.session || isBlank) && !hasUnsent();
   document.body.dataset.phase = now.phase;
   byId("welcome").hidden = byId("suggestions").hidden = !empty;
   showThread(now, before);
+  showOutbox(now);
   showComposer(now, before);
   if (changed("todos")) showTodos(now.todos);
-  if (changed("usage")) showUsage(now.usage);
+  if (changed("usage") && viewer.isDeveloper) showUsage(now.usage);
   if (changed("session", "seq")) refreshInspector();
-  if (changed("session", "pending") || isBusy(now) !== isBusy(before)) refreshSidebar();
+  if (changed("session", "pending") || isBusy(now) !== isBusy(before)) refreshSessions();
+  if (changed("connection")) drawSessions();
   if (changed("phase")) {
     const answer = now.phase === "complete" && isBusy(before) && now.messages.at(-1)?.text;
     byId("status").textContent = answer || (SPOKEN[now.phase] ?? "");
@@ -55,7 +61,7 @@ function onChange() {
 function onVisibility() {
   unsubscribe?.();
   unsubscribe = document.hidden ? null : chat.subscribe(onChange);
-  if (unsubscribe) refreshSidebar().then(onChange);
+  if (unsubscribe) refreshSessions().then(onChange);
 }
 
 function onKey(event) {
@@ -71,14 +77,17 @@ function onKey(event) {
   event.preventDefault();
 }
 
-function start(about) {
+async function start(about) {
   signedInAs(about.user);
+  const kept = await restore(about.user);
+  viewer.isDeveloper = about.can_inspect;
   byId("name").textContent = about.title;
   byId("user").textContent = about.user;
   byId("description").textContent = about.description;
   byId("inspect").hidden = !about.can_inspect;
   fill(byId("suggestions"), about.suggestions.map((text) => button(text, () => setInput(text))));
-  startComposer(about, followEnd);
+  startComposer(about, kept, followEnd);
+  startOutbox(kept, { onChange, onAccepted: refreshSessions, onTakenBack: takeBack });
   addEventListener("popstate", () => chat.open(sessionInAddress()));
   addEventListener("keydown", onKey);
   document.addEventListener("visibilitychange", onVisibility);

@@ -19,6 +19,8 @@ export function blocks(html) {
     table.replaceWith(frame);
     frame.append(table);
   }
+  for (const box of content.querySelectorAll("input")) box.ariaLabel = box.checked ? "Done" : "To do";
+  for (const formula of content.querySelectorAll(".math.block")) formula.tabIndex = 0; // It may scroll.
   return [...content.children];
 }
 

@@ -1,10 +1,10 @@
 // The conversation, and keeping its end in view.
 
 import { chat } from "./chat.js";
-import { button, reporting } from "./controls.js";
+import { button, focusInput, reporting } from "./controls.js";
 import { byId, el, fill, keyedList } from "./dom.js";
 import { showReply } from "./reply.js";
-import { messageView } from "./messages.js";
+import { messageView, question, scheduledMessage } from "./messages.js";
 import { hold } from "./presses.js";
 import { requestCard, unknownOutcomeCard, waitNotice } from "./requests.js";
 
@@ -12,12 +12,13 @@ const [scroller, messages, earlier, latest] = ["scroller", "messages", "earlier"
 const session = () => chat.getSnapshot().session;
 const key = ({ role, id }) => `${session()} ${role} ${id}`;
 const view = (message) => messageView(message, session());
-const cardOf = (id) => messages.querySelector(`.call[data-id="${CSS.escape(id)}"]`);
+const cardOf = (id) => messages.querySelector(`[data-id="${CSS.escape(id)}"]`);
 const showMessages = keyedList(messages, key, view);
 const showQueued = keyedList(byId("queued"), key, view);
-const showScheduled = keyedList(byId("scheduled"), key, view);
+const showScheduled = keyedList(byId("scheduled"), key, (message) => scheduledMessage(message, true));
 const showWaits = keyedList(byId("waits"), key, waitNotice);
-const showRequests = keyedList(byId("requests"), key, (request) => requestCard(request));
+const isQuestion = ({ tool, on_message }) => tool === "ask_user" && on_message === "answer";
+const showRequests = keyedList(byId("requests"), key, (it) => (isQuestion(it) ? question(it) : requestCard(it)));
 const showUnknown = keyedList(byId("unknown"), key, unknownOutcomeCard);
 let following = true;
 let scrolledTo = 0;
@@ -39,7 +40,7 @@ export function showThread(now, before) {
     scroller.querySelectorAll(".request button").forEach(hold);
   }
   for (const [id, text] of Object.entries(now.output)) {
-    if (text !== before.output[id]) cardOf(id)?.showOutput(text);
+    if (text !== before.output[id]) cardOf(id)?.showOutput?.(text);
   }
   if (now.pending !== before.pending || now.calls !== before.calls) {
     // A request's card stands in for that of its call.
@@ -58,11 +59,12 @@ export function showThread(now, before) {
 function showBanner({ connection, resumable, phase, error }) {
   const banner = byId("banner");
   const say = (text, action) => fill(banner, text && el("span", {}, text), action);
-  if (connection === "refused") say(error);
+  const resume = () => chat.resume().then(focusInput);
+  if (connection === "refused") say(error.includes(session()) ? "This chat does not exist, or is not yours." : error);
   else if (connection === "reconnecting") say("The connection was lost. Reconnecting…");
   else if (!resumable) say();
-  else if (phase === "error") say("This turn did not finish.", button("Try again", chat.resume));
-  else say("This turn was interrupted.", button("Resume", chat.resume, ".primary"));
+  else if (phase === "error") say("This turn did not finish.", button("Try again", resume));
+  else say("This turn was interrupted.", button("Resume", resume, ".primary"));
   banner.hidden = !banner.firstChild;
 }
 
@@ -82,9 +84,9 @@ scroller.onscroll = () => {
 };
 // What the reader unfolds should stay where it is.
 scroller.onclick = ({ target }) => {
-  if (target.closest("details:not([open]) > summary")) following = false;
+  if (target.closest("details:not([open]) > summary, .more[aria-expanded=true]")) following = false;
 };
-latest.onclick = followEnd;
+latest.onclick = () => (followEnd(), focusInput());
 earlier.onclick = reporting(chat.loadEarlier);
 
 const resized = new ResizeObserver(() => following && followEnd());
