@@ -54,7 +54,7 @@ async def step(turn: Turn) -> None:
     )
     await turn.record(replied)
     if turn.caller.parent or turn.caller.payer:
-        await turn.pass_up(reply.charge(replied.at), turn.config.name, step=True)
+        await turn.pass_up(reply.charge(replied.at), turn.config.name, True, replied.duration)
     if replied.unfinished:
         most = turn.config.max_continuations
         latest = turn.progress.replies[-most - 1 :]

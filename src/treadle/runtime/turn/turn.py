@@ -202,22 +202,24 @@ class Turn:
         model, purpose = model or self.model, request.purpose or "plugin"
         request = replace(request, agent=self.config.name, purpose=purpose, model=model.ref)
         await self.log.load(request.messages)
-        reply = await sender(self, model, None)(request)
-        await self.spend(reply.charge(time.time()), purpose)
+        began, reply = time.time(), await sender(self, model, None)(request)
+        await self.spend(reply.charge(now := time.time()), purpose, duration=now - began)
         return reply
 
-    async def spend(self, charge: Charge, source: str, *, step: bool = False) -> None:
+    async def spend(
+        self, charge: Charge, source: str, *, step: bool = False, duration: float = 0.0
+    ) -> None:
         """Count a request that was made on this turn's behalf, here and in those above."""
-        await self.record(log.Spent(charge, source, step))
-        await self.pass_up(charge, source, step=step)
+        await self.record(log.Spent(charge, source, step, duration))
+        await self.pass_up(charge, source, step, duration)
 
-    async def pass_up(self, charge: Charge, source: str, *, step: bool) -> None:
+    async def pass_up(self, charge: Charge, source: str, step: bool, duration: float) -> None:
         """Count one of its own requests in the turns above it."""
         for turn in self.payers[1:]:
             if turn in self.lineage:
-                await turn.record(log.Spent(charge, source, step))
+                await turn.record(log.Spent(charge, source, step, duration))
             else:  # It may be on another event loop.
-                turn.held.append(log.Spent(charge, source, step))
+                turn.held.append(log.Spent(charge, source, step, duration))
 
     async def reveal(self, *names: str) -> None:
         """Offer deferred tools for the rest of the session."""
