@@ -12,7 +12,17 @@ from uuid import uuid4
 
 from tests.crashes.rounds import BadGateway
 from tests.support.server import Answer, Call
-from treadle import NOT_DONE, Agent, ApprovalClosed, ConfigError, Context, Model, Workflow, tool
+from treadle import (
+    NOT_DONE,
+    Agent,
+    ApprovalClosed,
+    ConfigError,
+    Context,
+    Model,
+    ToolError,
+    Workflow,
+    tool,
+)
 
 PROCESSES = 3
 MISTAKES = {
@@ -115,7 +125,8 @@ async def operate(round, session):
 async def send_signals(round, session, resend):
     for word in SIGNALS:
         for _ in range(resend + (f"{session.id} {word}" not in round.notes("signalled"))):
-            await session.signal("paid", word, id=None if round.careless == "resend" else word)
+            with suppress(ToolError):  # A run that has failed is counted at the end.
+                await session.signal("paid", word, id=None if round.careless == "resend" else word)
             round.note("signalled", f"{session.id} {word}")
 
 
@@ -126,7 +137,8 @@ async def live(round, seed, ready):
     async def start():
         for number in count():
             round.note("begun", run := f"r{seed}-{number}")
-            await workflow.run(run, session=run)
+            with suppress(ToolError):
+                await workflow.run(run, session=run)
             round.note("acknowledged", run)
             await asyncio.sleep(0.25)
 
@@ -172,9 +184,7 @@ async def inspect(round, server):
         for session in sessions:
             result, orders = await session.result(), [f"{session.id}.{part}" for part in PARTS]
             figures["runs"] += 1
-            if result.status != "completed":
-                figures["stuck"] += 1
-                continue
+            figures["stuck"] += result.status != "completed"
             figures["lost"] += len({*orders} - {*effects})
             figures["lost"] += result.output != [*(f"done {it}" for it in orders), *SIGNALS]
     refunds = {order for order in effects if order.endswith(".refund")}

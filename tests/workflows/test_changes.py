@@ -78,6 +78,22 @@ async def test_an_argument_that_is_new_on_each_replay_never_repeats_unasked(depl
     assert result.output == f"receipt {len(world.done)}" == f"receipt {1 + (first == 'approve')}"
 
 
+async def test_keeping_an_unknown_outcome_fails_the_run_until_that_is_resolved(deploy):
+    def wire(note: str) -> str:
+        raise ConnectionResetError
+
+    async def flow(flow) -> str:
+        return await flow.call(wire, note=uuid4().hex)
+
+    session = deploy(flow).session("s")
+    [unknown] = (await session.run(None)).waiting_for
+    [request] = (await session.resume()).pending
+    with pytest.raises(ToolError, match="unknown"):
+        await session.keep(request.id)
+    await session.resolve(unknown.call_id, "sent")
+    assert (await session.resume()).output == "sent"
+
+
 async def test_keeping_for_all_covers_runs_that_have_not_stopped_yet(deploy, world):
     for session in "abc":
         await deploy(program((world.pay, "ann"))).run(session=session)

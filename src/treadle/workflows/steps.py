@@ -60,7 +60,7 @@ class CallStep(Step):
 
     def result(self) -> CallFinished | None:
         end = self._end or (last.finished if (last := self.last) else None)
-        if not end or end.outcome == "ok":
+        if self._end or not end or end.outcome == "ok":
             return end
         if self._changes and self.attempts and (kept := self._changes.kept(self.attempts[-1])):
             return kept
