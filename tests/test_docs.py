@@ -21,6 +21,7 @@ FENCED = re.compile(r"^```(.*?)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
 def examples(page):
+    """Each block, and whether it runs here. One with a title is a file: see test_guides.py."""
     text = page.read_text()
     return [
         ("\n" * text.count("\n", 0, block.start(2)) + block[2], block[1] == "python")
@@ -71,6 +72,11 @@ def test_the_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings
             ]
+
+
+def test_the_readme_lists_every_page():
+    manual = (ROOT / "README.md").read_text().partition("\n## Manual\n")[2]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in manual] == []
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The API page pins the public names, and the messages that the docs quote are real."""
 
 import ast
+import inspect
 import re
 from importlib import import_module
 from pathlib import Path
@@ -31,6 +32,26 @@ def test_the_api_page_lists_exactly_what_a_module_exports(module):
 
 def test_the_single_names_exist():
     assert [resolve_name(name) for name in listed("api.md", "Single names in other modules")]
+
+
+def test_the_everyday_names_are_public():
+    assert set() < set(listed("api.md", "Everyday names")) < set(import_module("treadle").__all__)
+
+
+@pytest.mark.parametrize("module", [f"treadle{it}" for it in MODULES])
+def test_public_classes_and_functions_have_docstrings(module):
+    exported = [resolve_name(f"{module}:{name}") for name in import_module(module).__all__]
+    defined = [it for it in exported if inspect.isclass(it) or inspect.isfunction(it)]
+    # A dataclass with no docstring is given its signature as one.
+    bare = [it for it in defined if not it.__doc__ or it.__doc__.startswith(f"{it.__name__}(")]
+    assert [it.__name__ for it in bare] == []
+
+
+@pytest.mark.parametrize("name", listed("api.md", "Everyday names"))
+def test_the_methods_of_everyday_classes_have_docstrings(name):
+    members = vars(resolve_name(f"treadle:{name}")).items()
+    methods = {key: it for key, it in members if inspect.isfunction(it) or type(it) is property}
+    assert [key for key, it in methods.items() if key[0] != "_" and not it.__doc__] == []
 
 
 @pytest.fixture(scope="module")
