@@ -47,6 +47,18 @@ print(Agent(ScriptedModel("Hello!"), store="a.db").run_sync("Hi", session="a").t
     assert done.stdout == "Hello!\n", done.stderr
 
 
+def test_an_agent_can_be_built_where_there_is_no_event_loop(tmp_path):
+    """That is so in a new thread and, from Python 3.14, in the main one."""
+    code = """
+import asyncio
+asyncio.set_event_loop(None)
+from treadle import *
+print(Agent(ScriptedModel("Hello!"), store="a.db").run_sync("Hi", session="a").text)
+"""
+    done = python("-c", code, cwd=tmp_path)
+    assert done.stdout == "Hello!\n", done.stderr
+
+
 @pytest.mark.parametrize(
     ("extra", "code"),
     [

@@ -61,7 +61,8 @@ class _Database(SqlBackend):
     joined = "group_concat(event, char(30))"
     size = "length(CAST(event AS BLOB))"
 
-    _job = Job(lambda _: None, writes=True)  # A poller must not keep a read-only connection.
+    _job: Job | None = None
+    """A poller has none, and must not keep a read-only connection."""
     _deletes = False
     """Whether the open transaction removes a session."""
     _only_reads = False
@@ -115,7 +116,7 @@ class _Database(SqlBackend):
             except sqlite3.OperationalError as error:
                 self._locked_out = error  # One wait is enough for the whole batch.
                 raise
-        if self._job not in self._sharing[-1:]:
+        if self._job and self._job not in self._sharing[-1:]:
             self._sharing.append(self._job)
         return db
 
@@ -140,7 +141,7 @@ class _Database(SqlBackend):
         try:
             return self._connect()
         except sqlite3.OperationalError as error:
-            if self._job.writes or error.sqlite_errorcode not in NO_ROOM:
+            if not self._job or self._job.writes or error.sqlite_errorcode not in NO_ROOM:
                 raise
         self._commits.check(without_room=True)
         db = self._db = read_only(self.name, without_room=True)
