@@ -23,12 +23,22 @@ def test_an_approval_carries_the_turn_on_from_any_folder(treadle, desk, effects,
         approve = waiting(treadle, "-m", "own", "--base-url", own.url, "--store", "desk.db")
         os.chdir(desk)
         listed = treadle("approvals", "list", "--store", "../../desk.db").out
-        assert listed == f'{approve[2]}\ts\tdesk\tpay(cents=500, to="bob")\n'
+        assert listed == f'{approve[2]}\ts\tdesk\tpay(cents=500, to="bob")\tpay needs approval.\n'
+        assert "give --store or --agent" in treadle(*approve[:3]).err
         assert effects() == []
         assert treadle(*approve, "--by", "ada")[:2] == (0, "Paid.\n")
     assert effects() == ["bob 500"]
     assert "no open request" in treadle(*approve).err
     assert "Approved by ada" in treadle("sessions", "show", "s", *approve[3:]).out
+
+
+def test_a_piped_list_warns_that_a_request_may_repeat_an_effect(treadle, desk, server):
+    (desk / "tools.py").write_text(
+        "from treadle import tool\n@tool(once_per=['to'])\ndef pay(to: str, cents: int): ..."
+    )
+    server.script += [PAY, PAY]
+    waiting(treadle)
+    assert "An earlier call" in treadle("approvals", "list").out.split("\t")[4]
 
 
 def test_naming_the_agent_again_keeps_the_sessions_model(treadle, desk, server):

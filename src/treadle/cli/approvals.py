@@ -54,7 +54,7 @@ async def list_requests(*, json: AsJson = False, where: StoreOptions = NO_STORE_
     else:
         for it in requests:
             call = visible(call_line(it.tool, it.arguments))
-            print_table((), [(it.id, it.session, it.agent, call)])
+            print_table((), [(it.id, it.session, it.agent, call, visible(it.reason))])
 
 
 @approvals.command
@@ -98,7 +98,7 @@ async def _decide(
         if not request:
             raise ApprovalClosed(
                 f"There is no open request {id!r}: it may have been decided or withdrawn, or "
-                "have expired. See `treadle approvals list`."
+                "have expired. If it is in another store, give --store or --agent."
             )
         if everywhere:
             if not isinstance(stored.agent, Workflow):
