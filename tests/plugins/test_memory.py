@@ -31,9 +31,10 @@ def where(kind, request, tmp_path):
     return {"memory": "memory", "jsonl": f"{tmp_path}/", "sqlite": f"{tmp_path}/log.db"}[kind]
 
 
-def make(*script, store="memory", embed=None, **more):
+def make(*script, store="memory", embed=None, single_user=False, **more):
     model = ScriptedModel(*script, *["Noted."] * 9)
-    return Agent(model, plugins=[Memory(embed=embed)], store=store, **more), model
+    memory = Memory(embed=embed, single_user=single_user)
+    return Agent(model, plugins=[memory], store=store, **more), model
 
 
 async def say(agent, session, *texts, principal=ANN):
@@ -60,7 +61,7 @@ def id_in(answer):
 
 @on_every_store
 async def test_a_hit_cites_its_event_and_belongs_to_one_principal(where):
-    agent, _ = make(store=where)
+    agent, _ = make(store=where, single_user=True)
     async with agent:
         await agent.run("My kettle leaks", session="a", principal=ANN)
         await agent.run("My kettle whistles", session="b", principal=BEN)
@@ -220,10 +221,22 @@ async def test_another_agent_and_another_principal_get_nothing():
     assert ["secret" in it.system for it in model.requests] == [False, True]
 
 
+@pytest.mark.parametrize("single_user", [False, True])
+async def test_sessions_with_no_principal_share_a_memory_only_if_asked_to(single_user):
+    agent, model = make(ToolCall("1", "search_memory", {"query": "door"}), single_user=single_user)
+    await say(agent, "carol", "My door code is 7731", principal=None)
+    if single_user:
+        assert "7731" in (await agent.run("Any codes?", session="dave")).calls[0].text
+    else:
+        with pytest.raises(ConfigError, match="principal="):
+            await agent.run("Any codes?", session="dave")
+        assert not model.requests
+
+
 async def test_a_crash_at_any_point_asks_nobody():
     agent, _ = make()
     script = [ToolCall("1", "update_memory", {"action": "remember", "fact": "Is vegan"}), "Noted."]
-    report = await crash_test(agent, script, prompt="I am vegan")
+    report = await crash_test(agent, script, prompt="I am vegan", principal=ANN)
     assert "0 problems" in str(report) and "unknown" not in str(report)
 
 

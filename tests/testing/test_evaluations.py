@@ -360,7 +360,7 @@ async def test_memory_is_answered_from_the_log_and_never_written():
         made("update_memory", action="remember", fact="Tea."),
     )
     model = ScriptedModel("Sorry.", search, "I know.", search, "I know.", remember, "Noted.")
-    async with Agent(model, plugins=[Memory()], store="memory") as agent:
+    async with Agent(model, plugins=[Memory(single_user=True)], store="memory") as agent:
         await agent.run("My kettle broke", session="old")
         await agent.run("Guess what broke", session="s")
         assert "My kettle broke" in (await seen(agent, saved=agent.session("s"))).calls[0].result

@@ -28,12 +28,14 @@ class Memory:
     Args:
         embed: A function, sync or async, from a list of texts to a vector for each. With it,
             a search goes by meaning as well as by words.
+        single_user: Let runs with no principal share one memory. Otherwise they are refused,
+            since their sessions may be those of different people.
     """
 
-    def __init__(self, *, embed: Embed | None = None) -> None:
+    def __init__(self, *, embed: Embed | None = None, single_user: bool = False) -> None:
         if not (embed is None or callable(embed)):
             raise ConfigError(f"Memory: embed is a function of a list of texts, not {embed!r:.80}.")
-        self._embed = embed
+        self._embed, self._single_user = embed, single_user
 
     def setup(self, host: Host) -> None:
         index_of = lru_cache(_MAX_INDEXES)(partial(Index, embed=self._embed))
@@ -52,7 +54,7 @@ class Memory:
 
         host.tool(search_memory)
         host.tool(update_memory)
-        host.prompt(_section)
+        host.prompt(partial(_section, single_user=self._single_user))
         host.provide("memory", Memories(host.service("agent"), index_of))
         host.on_dispose(index_of.cache_clear)
 
@@ -80,8 +82,10 @@ class Memories:
         return Scope(self._agent.open_store, self._agent.name, owner)
 
 
-async def _section(turn: Turn) -> str:
+async def _section(turn: Turn, single_user: bool) -> str:
     """The facts as they were at the session's first turn, so that its prompt never changes."""
+    if Scope.of(turn).owner is None and not single_user:
+        raise ConfigError("Memory needs an owner: pass principal=, or Memory(single_user=True).")
     if "memory" not in turn.state.plugin_data:
         facts = [_line(fact, id=fact.id) for fact in await facts_of(Scope.of(turn))]
         lines = [_GUIDE, f"You remember the facts below. {_CAUTION}", *facts] if facts else [_GUIDE]
