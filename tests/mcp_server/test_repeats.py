@@ -249,14 +249,12 @@ async def test_a_call_whose_outcome_is_unknown_is_repeated_only_with_approval(ba
         assert outcome(await client.call_tool("stuck")) == "ok"
 
 
-@pytest.mark.parametrize(("replay_seconds", "repeat"), [(60, "denied"), (0.01, "ok")])
-async def test_with_no_store_an_unknown_outcome_bars_a_repeat_for_a_while(
-    bank, replay_seconds, repeat
-):
-    async with bank.serve(stored=False, replay_seconds=replay_seconds) as client:
+async def test_with_no_store_an_unknown_outcome_bars_a_repeat_past_the_time_for_replays(bank):
+    async with bank.serve(stored=False, replay_seconds=0.01) as client:
         assert outcome(await client.call_tool("stuck")) == "unknown"
         await asyncio.sleep(0.05)
-        assert outcome(await client.call_tool("stuck")) == repeat
+        assert outcome(await client.call_tool("stuck")) == "denied"
+        assert bank.paid == [1]
 
 
 async def test_a_repeat_gets_the_result_that_a_person_has_settled(bank):

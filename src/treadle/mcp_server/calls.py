@@ -120,7 +120,9 @@ class Calls:
             in_doubt = isinstance(answer, Answer) and answer.outcome == "unknown"
             return answer
         finally:
-            self._memory.release(key, self._replay_seconds if call.left or in_doubt else 0)
+            # A repeat of an unknown outcome is barred for as long as it would wait for approval.
+            kept = agent.approval_ttl if in_doubt else self._replay_seconds if call.left else 0
+            self._memory.release(key, kept)
 
     async def _in(self, session: Session[Any], call: Call, ahead: Call | None) -> Answer | Pending:
         state = await session.state()
