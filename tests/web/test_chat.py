@@ -241,6 +241,7 @@ async def test_a_provider_that_hangs_or_asks_for_a_wait_can_be_tried_again(visit
     await expect(page.get_by_role("timer")).to_have_text(re.compile(r"[3-5]\d s"))
     model.say(ModelError("Slow down.", status=429, retryable=True, retry_after=40))
     await expect(progress).to_contain_text(re.compile(r"Trying again within 4\d s"))
+    assert await barriers(page) == []
     await button(page, "Try again").click()
     await expect(page.get_by_role("group", name="Versions")).to_have_text("2 / 2")
     model.reply("Here.")
@@ -412,12 +413,14 @@ async def test_seeds_checks_handoffs_questions_scripts_and_schedules(serve, page
     await enter(page, "Card 4111")
     await expect(page.locator("#requests")).to_have_text("Which <b>month</b>?")
     assert await barriers(page) == []
-    model.reply(ToolCall("3", "run_code", {"code": "await add(a=5, b=7)"}))
+    script = ToolCall("3", "run_code", {"code": "await add(a=5, b=7)"})
+    model.reply(script, ToolCall("5", "add", {"a": 1, "b": 1}))
     model.reply(ToolCall("4", "receipt", {}), Reply())
     await enter(page, "May")
     changed, handoff = "This message was changed before it was read.", "billing has taken over."
     rest = ["Card ****", changed, handoff, "Which <b>month</b>?", "May", "amount due12"]
     await expect(said(page)).to_contain_text(rest)
     await expect(said(page)).to_have_count(4 + len(rest))
-    await expect(page.locator(".call.inner[data-status=ok] .name")).to_have_text("add")
+    inner = page.locator(".call:has-text('run code') + .inner[data-status=ok]")
+    await expect(inner).to_contain_text("add5, 7")
     assert "Unchecked" not in await page.locator("#thread").text_content()

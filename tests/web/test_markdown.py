@@ -58,16 +58,32 @@ def test_a_formula_makes_nothing_but_maths(formula):
     assert len(html) < 1500 and "request" not in html
 
 
-@pytest.mark.parametrize("text", ["$x^2$", r"\(x^2\)", "$$\nx^2\n$$", "\\[\nx^2\n\\]", "a $$x^2$$"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *["$x^2$", r"\(x^2\)", "$$\nx^2\n$$", "\\[\nx^2\n\\]", "a $$x^2$$", "设$x^2$为"],
+        *["So:\n\\[\nx^2\n\\]", r"so \[x^2\] is", r"$x^2 \$$", r"For $4, $x^2$"],
+        r"$$\begin{aligned} a &= x^2 \\ b &= 1 \end{aligned}$$",
+    ],
+)
 def test_maths_is_read_in_each_way_that_models_write_it(text):
-    assert "<msup><mi>x</mi><mn>2</mn></msup>" in render(text)
+    assert "<msup><mi>x</mi><mn>2</mn></msup>" in render(text) and "&amp;" not in render(text)
 
 
 @pytest.mark.parametrize(
-    "text", ["From $5 to $10.", "$5-$10", "5$ or 6$", "Set $HOME and $PATH", "Run setup.py or a.sh"]
+    "text",
+    [
+        *["From $5 to $10.", "$5-$10", "5$ or 6$", "**$3.20** or **$4**", "R$ 7 (R$ 9)"],
+        *["Set $HOME and $PATH", "{$sort,$limit}", "$5 in `$x$`", r"\$a\$", r"See \[2\]"],
+        "Run setup.py or a.sh",
+    ],
 )
-def test_money_and_file_names_stay_text(text):
-    assert render(text) == f"<p>{text}</p>\n"
+def test_money_variables_and_file_names_are_not_maths_or_links(text):
+    assert not re.search("<(math|a )", render(text))
+
+
+def test_what_follows_a_formula_on_its_line_is_kept():
+    assert render(r"\[ a=1 \] (3) as shown").endswith(" (3) as shown</p>\n")
 
 
 def test_a_reference_cannot_multiply_its_address_without_bound():

@@ -179,7 +179,7 @@ async def label(visit: Visit) -> None:
     named = log.PluginEvent("label", asdict(await visit.body(_LabelBody)))
     await session.note(lambda _: [named])
     [seq] = [event.seq for event in await session.events() if event.id == named.id]
-    mark = marks.state.plugin_data.get(session.id, {}) | {"seq": seq, "label": named.id}
+    mark = marks.state.plugin_data.get(session.id, {}) | {"seq": seq, "at": named.at}
     await marks.append([log.PluginEvent(session.id, mark)])
 
 
@@ -188,7 +188,7 @@ async def list_marks(visit: Visit) -> Any:
     marks, found = await _marks(visit), dict[str, Any]()
     for id, mark in list(marks.state.plugin_data.items()):
         event: Any = await marks.store.event(SessionId(id), mark.get("seq", 0))
-        found[id] = mark | (event.data if event and event.id == mark["label"] else {})
+        found[id] = mark | (event.data if event and event.at == mark["at"] else {})
     return found
 
 

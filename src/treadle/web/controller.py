@@ -97,8 +97,7 @@ class ChatController:
         if guards := [guard for guard in guards if guard.started.call_id not in known]:
             await Log(store, copy.id).append(guards, durable=True)
         for key, prompt in prompts.items():
-            send = copy.send if key == turn.input.id else copy.steer
-            await send(prompt, id=key, surface="web")
+            await copy.steer(prompt, id=key, surface="web")  # The first starts the turn.
         return number
 
     async def approve(self, id: str, *, by: str | None = None) -> None:

@@ -13,9 +13,6 @@ from xml.etree.ElementTree import tostring
 from latex2mathml.converter import convert_to_element
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
-from mdit_py_plugins.dollarmath import dollarmath_plugin
-from mdit_py_plugins.tasklists import tasklists_plugin
-from mdit_py_plugins.texmath import texmath_plugin
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexer import Lexer
@@ -28,6 +25,12 @@ _MAX_BLOCK = 20_000
 _TICK_SECONDS = 0.3
 """Each 2,000 characters of the last block add as much again, since it costs more to render."""
 _LINK = re.compile(r"(?i)https?://|mailto:")
+_FORMULA = re.compile(
+    r"\$\$((?:\\.|[^$\\])+)\$\$"
+    r"|\\\[(?!\w[\w ,]*\\\])((?:\\[^][]|[^\\])+)\\\]"  # But \[1\] is an escaped citation.
+    r"|\\\(((?:\\[^()]|[^\\])+)\\\)"
+    r"|(?a:(?<!\w)\$(?!\s)((?:\\.|[^$\\`\n])+)(?<!\s)\$(?!\w))"  # And $5 or $6 is money.
+)
 _MACRO = re.compile(r"\\(def|(re)?new|Declare)")
 """A macro could make a short formula huge."""
 _MATH_LAYOUT = re.compile("display(style)?|mathvariant|stretchy|fence|accent|linethickness|width")
@@ -56,28 +59,38 @@ def _code(renderer: Any, tokens: Sequence[Token], place: int, *_: Any) -> str:
     return f'<pre data-language="{escape(language)}"><code>{html}</code></pre>\n'
 
 
+def _formula(state: Any, silent: bool) -> bool:
+    if found := _FORMULA.match(state.src, state.pos, state.posMax):
+        if not silent:
+            token = state.push("math", "math", 0)
+            token.content, token.block = found[found.lastindex or 0], bool(found[1] or found[2])
+        state.pos = found.end()
+    return bool(found)
+
+
 def _math(renderer: Any, tokens: Sequence[Token], place: int, *_: Any) -> str:
     """MathML, which browsers draw. The library's own markup is not safe, so its tree is used."""
-    token = tokens[place]
-    display = "inline" if token.type == "math_inline" else "block"
+    tex = tokens[place].content.replace("{aligned}", "{align*}")  # It knows only this name.
+    display = "block" if tokens[place].block else "inline"
     with suppress(Exception):  # It has a class of error for each mistake.
-        if len(token.content) <= 2000 and not _MACRO.search(token.content):
-            for node in (tree := convert_to_element(token.content, display=display)).iter():
+        if len(tex) <= 2000 and not _MACRO.search(tex):
+            for node in (tree := convert_to_element(tex, display=display)).iter():
                 node.text = node.text and unescape(node.text)
                 node.attrib = {k: v for k, v in node.attrib.items() if _MATH_LAYOUT.fullmatch(k)}
-            number = f"({escape(token.info)})" if token.type.endswith(("eqno", "label")) else ""
-            return f'<span class="math {display}">{tostring(tree, "unicode")}{number}</span>'
-    return f"<code>{escape(token.content)}</code>"
+            return f'<span class="math {display}">{tostring(tree, "unicode")}</span>'
+    return f"<code>{escape(tokens[place].content)}</code>"
 
 
-def _link_open(renderer: Any, tokens: Sequence[Token], place: int, _: Any, env: Any) -> str:
-    return _anchor(tokens[place].attrs["href"], env)
-
-
-def _image(renderer: Any, tokens: Sequence[Token], place: int, _: Any, env: Any) -> str:
-    """An image becomes a link, since loading it would send its address to another host."""
+def _link(renderer: Any, tokens: Sequence[Token], place: int, _: Any, env: Any) -> str:
+    """An image becomes a link too, since loading it would send its address to another host."""
     token = tokens[place]
-    return f"{_anchor(token.attrs['src'], env)}{escape(token.content or 'image')}</a>"
+    url = str(token.attrs.get("href") or token.attrs.get("src") or "")
+    rest = f"{escape(token.content or 'image')}</a>" if token.type == "image" else ""
+    # A reference repeats its address at each use, so a short text could make a huge page.
+    env["linked"] = env.get("linked", 0) + len(url)
+    if not url or env["linked"] > _MAX_LINKED:
+        return f"<a>{rest}"
+    return f'<a href="{escape(url)}" target="_blank" rel="noopener noreferrer">{rest}'
 
 
 def _cell_open(renderer: Any, tokens: Sequence[Token], place: int, *_: Any) -> str:
@@ -87,27 +100,17 @@ def _cell_open(renderer: Any, tokens: Sequence[Token], place: int, *_: Any) -> s
     return f'<{token.tag} class="{side}">' if side else f"<{token.tag}>"
 
 
-def _anchor(url: object, env: dict[str, int]) -> str:
-    # A reference repeats its address at each use, so a short text could make a huge page.
-    env["linked"] = env.get("linked", 0) + len(str(url))
-    if not url or env["linked"] > _MAX_LINKED:
-        return "<a>"
-    return f'<a href="{escape(str(url))}" target="_blank" rel="noopener noreferrer">'
-
-
-_PARSER = _Parser("commonmark", {"html": False, "breaks": True, "linkify": True})
-_PARSER.enable(["table", "strikethrough", "linkify"]).use(tasklists_plugin)
+_PARSER = _Parser("commonmark", {"html": False, "breaks": True, "linkify": True, "tasklists": True})
+_PARSER.enable(["table", "strikethrough", "linkify"])
 assert _PARSER.linkify
 _PARSER.linkify.set({"fuzzy_link": False})  # Or setup.py would be a site in Paraguay.
-# Next to a space or before a digit, a dollar sign is money.
-_PARSER.use(dollarmath_plugin, allow_space=False, allow_digits=False, double_inline=True)
-_PARSER.use(texmath_plugin, "brackets")
+_PARSER.inline.ruler.before("escape", "formula", _formula)
 for _name, _rule in {
-    **{name: _math for name in vars(_PARSER.renderer)["rules"] if name.startswith("math_")},
+    "math": _math,
     "fence": _code,
     "code_block": _code,
-    "link_open": _link_open,
-    "image": _image,
+    "link_open": _link,
+    "image": _link,
     "th_open": _cell_open,
     "td_open": _cell_open,
 }.items():

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from msgspec.structs import asdict
+
 from treadle.sessions import SessionState, fold
 from treadle.types import Usage
 from treadle.types import events as log
@@ -14,11 +16,11 @@ def timeline(events: list[log.Event]) -> list[dict[str, Any]]:
     state, steps, began = SessionState(), 0, 0.0
 
     def add(end: float, duration: float, charge: Charge, **more: Any) -> None:
-        names = ("input_tokens", "cache_read_tokens", "output_tokens")
         row: dict[str, Any] = {"step": None, "source": "", "finish_reason": "", "calls": []}
         row |= {"turn": len(state.turns) - 1, "at": end - duration, "duration": duration}
-        row |= {name: getattr(charge.usage, name) for name in names}
-        rows.append(row | {"model": charge.model_id, "cost": charge.cost} | more)
+        rows.append(
+            row | asdict(charge.usage) | {"model": charge.model_id, "cost": charge.cost} | more
+        )
 
     for event in events:
         turn = state.turn

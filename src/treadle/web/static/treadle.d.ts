@@ -212,6 +212,8 @@ export interface SessionRow {
 export interface Mark {
   title?: string;
   pinned?: boolean;
+  /** When those were given. */
+  at?: number;
   /** For a version: the first session of its chat, the one that it left, and at which turn. */
   chat?: string;
   of?: string;

@@ -10,7 +10,7 @@ import { versionsOf } from "./versions.js";
 export function showChatMenu({ id, original, title, pinned }, { onChanged, onDeleted }) {
   const name = el("input", { value: title, maxLength: 200, required: true, ariaLabel: "Title" });
   const label = async (pin) => {
-    await chat.label(original, { title: name.value.trim() || title, pinned: pin });
+    await chat.label(id, { title: name.value.trim() || title, pinned: pin });
     dialog.close();
     await onChanged();
   };

@@ -6,7 +6,7 @@ import { button, focusInput, iconButton, reporting } from "./controls.js";
 import { setTitle } from "./desk.js";
 import { byId, el, fill } from "./dom.js";
 import { age, joined } from "./format.js";
-import { markOf, originalOf, pinnedChats, setMarks, versionsOf } from "./versions.js";
+import { labels, originalOf, setMarks } from "./versions.js";
 
 const PAGE = 40;
 const [list, search] = ["sessions", "search"].map(byId);
@@ -55,7 +55,7 @@ const runSearch = reporting(async () => {
 /** One for each chat, in the first of its versions that is listed. */
 function rowsOf(infos) {
   return [...Map.groupBy(infos, ({ id }) => originalOf(id))].map(([original, versions]) => {
-    const { title, pinned = false } = markOf(original);
+    const { title, pinned = false } = labels.get(original) ?? {};
     const passage = versions.find((info) => info.passage)?.passage;
     return { ...versions[0], original, title: title || versions[0].title || "Untitled", pinned, passage };
   });
@@ -64,10 +64,11 @@ function rowsOf(infos) {
 export function drawSessions() {
   const { session, messages } = chat.getSnapshot();
   const query = search.value.trim().toLowerCase();
-  const rows = rowsOf([...sessions, ...pinnedChats().map((id) => ({ id: versionsOf(id).at(-1) }))]);
+  const labelled = [...labels.values()].filter(({ pinned }) => pinned || query); // They may be on no loaded page.
+  const rows = rowsOf([...sessions, ...labelled]);
   const current = session && originalOf(session);
   const opening = messages.find(({ role }) => role === "user")?.text.slice(0, 80);
-  const title = markOf(current).title || sessions.find(({ id }) => id === session)?.title || opening;
+  const title = labels.get(current)?.title || sessions.find(({ id }) => id === session)?.title || opening;
   showTitle(title ?? "");
 
   const named = rows.filter((row) => row.title.toLowerCase().includes(query));

@@ -27,7 +27,7 @@ export function showThread(now, before) {
   const first = now.earlier < before.earlier && messages.firstChild;
   const offset = first && first.offsetTop - scroller.scrollTop;
   earlier.hidden = !now.earlier;
-  showMessages(now.messages);
+  if (now.messages !== before.messages) showMessages(underTheirParents(now.messages));
   showReply(now);
   showQueued(now.queued);
   showScheduled(now.scheduled);
@@ -54,6 +54,14 @@ export function showThread(now, before) {
   }
   if (now.session !== before.session) followEnd();
   else if (first) scroller.scrollTop = first.offsetTop - offset;
+}
+
+/** A call that a script or a tool made follows that one, whatever else ran meanwhile. */
+function underTheirParents(all) {
+  const ids = new Set(all.map(({ id }) => id));
+  const byParent = Map.groupBy(all, ({ parent }) => (ids.has(parent) ? parent : null));
+  const under = (id) => (byParent.get(id) ?? []).flatMap((it) => (it.role === "tool" ? [it, ...under(it.id)] : it));
+  return under(null);
 }
 
 function showBanner({ connection, resumable, phase, error }) {

@@ -7,15 +7,20 @@ import { el, fill } from "./dom.js";
 let marks = {};
 let focusAfter = null;
 
-export const markOf = (session) => (Object.hasOwn(marks, session) ? marks[session] : {});
+const markOf = (session) => (Object.hasOwn(marks, session) ? marks[session] : {});
 export const originalOf = (session) => markOf(session).chat ?? session;
-export const pinnedChats = () => Object.keys(marks).filter((id) => marks[id].pinned);
+
+/** By original: the newest title and pin that any version was given, and that version's `id`. */
+export let labels = new Map();
 
 /** Oldest first. */
 export const versionsOf = (original) => [original, ...Object.keys(marks).filter((id) => marks[id].chat === original)];
 
 export function setMarks(fetched) {
   marks = fetched;
+  const labelled = Object.keys(marks).filter((id) => marks[id].title);
+  labelled.sort((a, b) => marks[a].at - marks[b].at);
+  labels = new Map(labelled.map((id) => [originalOf(id), { ...marks[id], id }]));
   for (const control of document.querySelectorAll(".versions")) control.draw();
 }
 
