@@ -25,10 +25,11 @@ _RESET = "Pass reset=, a function that puts the world back as it was."
 
 async def crash_test(
     agent: Agent[Any] | Callable[[], Agent[Any]],
-    script: Script,
+    script: Script = (),
     *,
     prompt: Any = "Go ahead.",
     then: Sequence[Any] = (),
+    signals: dict[str, Any] | Sequence[tuple[str, Any]] = (),
     effects: Callable[[], Any] | None = None,
     reset: Callable[[], Any] | None = None,
     approver: Approver | None = None,
@@ -46,8 +47,9 @@ async def crash_test(
     Args:
         agent: The agent, or a function that makes one, so that a crash loses its memory too.
         script: The models' replies in a run with no crash, as for `fake_models`.
-        prompt: The user's message.
+        prompt: The user's message, or a workflow's input.
         then: The user's later messages.
+        signals: A workflow's, as names and payloads. Each is sent when the run waits for it.
         effects: Returns what the tools have done so far: a count, a list, or a dict of numbers.
         reset: Puts the world back, before each run.
         approver: Decides each request. By default the agent's does, or else all are approved.
@@ -65,6 +67,7 @@ async def crash_test(
             agent=agent,
             model=model,
             prompts=[prompt, *then],
+            signals=list(signals.items() if isinstance(signals, dict) else signals),
             effects=effects,
             reset=reset,
             approver=approver,
@@ -93,10 +96,11 @@ crash_test_sync = blocking(crash_test)
 def _runs(scenario: Scenario, clean: Trial) -> Iterator[Callable[[], Awaitable[Trial]]]:
     appends = range(1, clean.appends + 1)
     for append, written, resume in product(appends, (False, True), (True, False)):
-        yield partial(scenario.run, Boundary(append, written), resume=resume)
+        if resume or not clean.is_workflow:  # A workflow takes no new message.
+            yield partial(scenario.run, Boundary(append, written), resume=resume)
     for effect, call in enumerate(clean.acted, 1):
         yield partial(scenario.run, failure=Failure(effect, reworded=False))
-        if reword(call.arguments) != call.arguments:
+        if reword(call.arguments) != call.arguments and not clean.is_workflow:
             yield partial(scenario.run, failure=Failure(effect, reworded=True))
 
 
@@ -215,6 +219,8 @@ def _notes(trials: list[Trial], clean: Trial, expected: _Expected | None) -> Ite
         yield "A run with no crash had no effects. If it should have, `effects` does not see them."
     elif expected.only_counted:
         yield "Effects differ from run to run, as ids do, so only their number was compared."
+    if clean.left_waiting:
+        yield f"No signal {clean.left_waiting!r} came, so the rest was NOT checked. Pass signals=."
     if failed := [result for result in clean.results if result.is_error]:
         yield f"Even with no crash, {failed[0].name} ended as {failed[0].outcome}: {failed[0].text}"
     unknown = {it.name for trial in trials for it in trial.results if it.outcome == "unknown"}
@@ -233,7 +239,9 @@ def _ran_again(tool: Tool) -> str:
 
 
 def _outcomes(trial: Trial) -> Counter[tuple[str, str]]:
-    return Counter((result.name, result.outcome) for result in trial.results)
+    """After a crash, a workflow itself makes a step again that had no effect."""
+    again = ("not_run", "interrupted") if trial.is_workflow else ()
+    return Counter((it.name, it.outcome) for it in trial.results if it.outcome not in again)
 
 
 def _surprises(trial: Trial, clean: Trial) -> str:

@@ -24,6 +24,7 @@ from treadle.sessions.state import CallState
 from treadle.types import CallId, File, Image, Part, SessionId, Text
 from treadle.types import events as log
 from treadle.types.settings import Setup
+from treadle.workflows.replay import Replay, step_of
 
 Logs = Mapping[SessionId, Sequence[log.Event]]
 
@@ -117,6 +118,20 @@ class Comparison:
             if lines := self._diff(before.get(heading, []), after[heading], heading):
                 yield "\n".join([f"Agent {agent!r}, {heading}:", *lines])
 
+    def of_run(self, now: Replay, end: Any) -> Iterator[str]:
+        """The steps that only the log or only the code has or, with none, how the ends differ."""
+        was, logged = now.progress.ended, now.progress.keyed
+        gone = [it for key, it in logged.items() if key.endswith("~0")]
+        lines = [f"- {_step(it.call)}" for it in gone if step_of(it) not in now.matched]
+        for step in now.matched.values() if was else ():
+            if not step.last and f"{step.key} dropped" not in now.turn.state.plugin_data:
+                lines.append(f"+ {_step(step)}")
+        yield from lines
+        old = was and (was.value[1] if was.value else was.error_type)
+        new = type(end).__name__ if isinstance(end, Exception) else end[1] if end else "waiting"
+        if not lines and (old or isinstance(end, Exception)):
+            yield from self._diff([f"end: {old or 'waiting'}"], [f"end: {new}"], "end")
+
     def _diff(self, old: list[str], new: list[str], heading: str) -> list[str]:
         if old == new:
             return []
@@ -147,6 +162,10 @@ def _setup(setup: Setup) -> Iterator[str]:
         yield from _labelled(f"tool {tool.name}", f"{tool.description}\n{_pretty(tool.parameters)}")
     if setup.output_schema:
         yield from _labelled("output", _pretty(setup.output_schema))
+
+
+def _step(step: Any) -> str:
+    return f"{step.name}: {json.dumps(step.arguments, ensure_ascii=False):.300}"
 
 
 def _call(call: CallState) -> Iterator[str]:

@@ -26,6 +26,8 @@ class Retry:
     failed: CallId
     call: ToolCall
     reworded: bool
+    by_model: bool
+    """Or else the call was a workflow's step, which nobody retries."""
 
     def reply(self, turn: Turn) -> ToolCall | None:
         progress = turn.progress
@@ -111,7 +113,9 @@ def _step_of(turn: Turn) -> Place:
     progress, parent = turn.progress, turn.caller.parent
     if not parent:
         return progress.input.id, _scripted_steps(turn)
-    call = [*map(str, parent.progress.calls)].index(progress.input.id)
+    asked = parent.progress.open[CallId(progress.input.id)].asked
+    ids = [*map(str, parent.progress.calls)]
+    call = asked.key.partition("/")[2] if asked else ids.index(progress.input.id)
     return (*_step_of(parent), call, _scripted_steps(turn))
 
 

@@ -12,21 +12,25 @@ from typing import Any
 from msgspec.structs import replace
 
 from treadle.agent import Agent
+from treadle.agent.sub_agent import SubAgent
 from treadle.errors import ConfigError, ModelError, ToolError, unknown_name
 from treadle.models import Request, ScriptedModel
 from treadle.models.adapter import intercept
 from treadle.runtime import Call, Delegate, Hooks, Session, Turn
 from treadle.sessions import Store, import_session
 from treadle.sessions.effects import child_session
+from treadle.sessions.log import Log
 from treadle.sessions.state import CallState, TurnState
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.testing.differences import Comparison, Logs, outline, was_cut_short
 from treadle.testing.report import Report, blocking, counted
 from treadle.testing.scripts import name_of
-from treadle.tools import ToolReturn
+from treadle.tools import Tool, ToolReturn
 from treadle.tools.base import Parked
 from treadle.types import Pending, Reply, SessionId, Text
 from treadle.types import events as log
+from treadle.workflows.flow import AgentTool
+from treadle.workflows.workflow import Workflow, replayed
 
 
 async def replay(
@@ -52,27 +56,51 @@ async def replay(
     if not isinstance(run, list | tuple | set):
         raise ConfigError(f"`run` takes a list of tools or their names, not {run!r:.80}.")
     store, id = await open_saved(saved)
-    logs, names = await logs_of(store, id), set(map(name_of, run))
-    comparison, playback = Comparison(logs, ignore), _Playback(logs, names)
-    if not playback.outlines[id].state.turns:
+    names, problems, from_log, steps = set(map(name_of, run)), list[str](), set[str](), 0
+    if not outline(await store.read(id)).state.turns:
         raise ConfigError(f"Session {id!r} has no turn to replay. Check its id and its store.")
-    called = {call.call.name for call in playback.calls.values()}
+    logs = await logs_of(store, id)
+    called = {call.call.name for it in logs.values() for call in outline(it).calls.values()}
     for name in names - called:
         raise ConfigError(unknown_name("tool of this session", name, called))
-    with intercept(outside := ScriptedModel()):
-        await playback.play(agent, id, deps)
 
-    problems: list[str] = []
-    steps = 0
-    for session, old in playback.outlines.items():
-        new = outline(await playback.store.read(session))
-        if new.state.started:  # Or else the parent's call says why not.
-            problems += comparison.differences(old, new, new.state.started.agent)
-            steps += sum(len(turn.replies) for turn in new.state.turns)
+    async def compare(agent: Agent[Any], id: SessionId) -> None:
+        nonlocal steps
+        if isinstance(agent, Workflow):
+            return await compare_run(agent.as_tool(), id)
+        logs = await logs_of(store, id)
+        comparison, playback = Comparison(logs, ignore), _Playback(logs, names)
+        await playback.play(agent, id, deps)
+        from_log.update(playback.from_log)
+        for session, old in playback.outlines.items():
+            new = outline(await playback.store.read(session))
+            if new.state.started:  # Or else the parent's call says why not.
+                problems.extend(comparison.differences(old, new, new.state.started.agent))
+                steps += sum(len(turn.replies) for turn in new.state.turns)
+        for tool, child in playback.workflows:
+            await compare_run(tool, child)
+
+    async def compare_run(workflow: Any, id: SessionId) -> None:
+        nonlocal steps
+        await workflow.runtime.start()
+        await (own := Log(store, id)).refresh()
+        now, _, end = await replayed(workflow.sessions, own, deps)
+        steps += len(now.matched)
+        if lines := list(Comparison(logs, ignore).of_run(now, end)):
+            problems.append("\n".join([f"Workflow {workflow.name!r}:", *lines]))
+        for step in now.matched.values():
+            tool, last = getattr(step, "tool", None), step.last
+            if isinstance(tool, AgentTool) and last and last.started:
+                await compare(tool.agent, child_session(last.id))
+            elif tool:
+                from_log.add(tool.name)
+
+    with intercept(outside := ScriptedModel()):
+        await compare(agent, id)
     notes = []
-    if playback.from_log:
-        tools = ", ".join(sorted(playback.from_log))
-        notes.append(f"Not run, so not checked: {tools}. Name a tool in run= to really run it.")
+    if tools := ", ".join(sorted(from_log)):
+        advice = "" if isinstance(agent, Workflow) else " Name a tool in run= to really run it."
+        notes.append(f"Not run, so not checked: {tools}.{advice}")
     if unsaved := sum(request.purpose != "compaction" for request in outside.requests):
         notes.append(f"Refused: {counted(unsaved, 'request')} from inside tools or plugins.")
     summary = f"Replayed {counted(steps, 'step')} of session {id!r}: "
@@ -148,6 +176,8 @@ class _Playback:
         self.calls = {id: call for it in self.outlines.values() for id, call in it.calls.items()}
         self.from_log: set[str] = set()
         """The tools whose results were taken from the log."""
+        self.workflows: list[tuple[Tool, SessionId]] = []
+        """The runs of workflows that were called as tools."""
         self._saved = saved
         self._run = run
         self._keeps: dict[str, TurnState] = {}
@@ -268,8 +298,11 @@ class _Playback:
                 raise ToolError("This call would now be allowed to run.")
             same = started and started.arguments == saved.started.arguments
             if isinstance(tool, Delegate):
-                if child_session(saved.id) in self._saved:
-                    return await run()
+                if (child := child_session(saved.id)) in self._saved:
+                    if not isinstance(tool, SubAgent) or tool.sessions.driver.converses:
+                        return await run()
+                    self.workflows.append((tool, child))
+                    return saved_result(saved)
             elif (tool.name in self._run and same) or (tool.read_only and not saved.approvals):
                 with suppress(Parked):  # A client ran it, and there is none now.
                     return await run()

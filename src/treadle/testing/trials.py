@@ -17,16 +17,20 @@ from treadle.runtime import Approver, Call, Hooks, Session, Turn
 from treadle.sessions import SessionState
 from treadle.testing.crashing_store import Boundary, Crash, CrashingStore
 from treadle.testing.replaying_model import ReplayingModel, Retry
-from treadle.tools import Tool
+from treadle.tools import NOT_DONE, Tool
 from treadle.tools.calling import call_maybe_async
 from treadle.tools.plain import jsonable
 from treadle.types import CallFinished, CallId, Pending, Principal, SessionId, ToolCall
 from treadle.types.data import new_id
+from treadle.types.events import ApprovalDecided
+from treadle.workflows import Workflow
 
 Tally = dict[str, Any]
 """How often each effect happened, or by how much each number moved."""
 
 TOTAL = "the number of effects"
+_NEVER = 50 * 365 * 86400
+"""A wait with no time-out is logged with one that is longer than this."""
 _NEW_MESSAGE = "Are you still there?"
 
 
@@ -50,6 +54,9 @@ class Trial:
     """The crash or the failure that came, and what followed it, in words."""
     resumed: bool = True
     """Or else a new message followed the crash."""
+    is_workflow: bool = False
+    left_waiting: str = ""
+    """A signal that the workflow needed, and that the test does not have."""
     appends: int = 0
     error: BaseException | None = None
     timed_out: bool = False
@@ -57,6 +64,7 @@ class Trial:
     results: list[CallFinished] = field(default_factory=list)
     entered: Counter[CallId] = field(default_factory=Counter)
     returned: Counter[CallId] = field(default_factory=Counter)
+    values: dict[CallId, Any] = field(default_factory=dict)
     tools: dict[CallId, Tool] = field(default_factory=dict)
     acted: list[ToolCall] = field(default_factory=list)
     """The calls that have had an effect, in order."""
@@ -73,27 +81,27 @@ class Trial:
         self.tools[id] = self.tools[first] = tool
         if tool.composite:
             return await run()
-        written = Turn.of(call.context).progress.open[id].call
+        progress = Turn.of(call.context).progress
+        written = progress.open[id].call
         if self.retry and self.retry.reworded and written.id == Retry.ID:
             self.rewording_passed = tool.name
             raise ToolError("Not run, since the test made these arguments up.")
         self.entered[first] += 1
-        value = await run()
+        value = self.values[id] = await run()
         self.returned[first] += 1
         if not (tool.read_only or tool.granted):
             self.acted.append(written)
             if self.failure and self.failure.effect == len(self.acted):
-                self.retry = Retry(id, written, self.failure.reworded)
+                self.retry = Retry(id, written, self.failure.reworded, bool(progress.replies))
                 how = "a reworded" if self.failure.reworded else "an identical"
-                self.fault = (
-                    f"Failure after effect {len(self.acted)} ({tool.name}), then {how} retry"
-                )
+                self.fault = f"Failure after effect {len(self.acted)} ({tool.name})"
+                self.fault += f", then {how} retry" if progress.replies else ""
                 raise ConnectionResetError("crash_test has lost this call's answer, on purpose.")
         return value
 
     async def decide(self, approver: Approver | None, request: Pending) -> Any:
         """Once a tool has failed, a careful person approves no further call of it."""
-        if self.retry and request.tool == self.retry.call.name:
+        if self.retry and request.tool == self.retry.call.name and self.retry.by_model:
             return False
         return await call_maybe_async(approver, request) if approver else True
 
@@ -103,6 +111,7 @@ class Scenario:
     agent: Agent[Any] | Callable[[], Agent[Any]]
     model: ReplayingModel
     prompts: Sequence[Any]
+    signals: Sequence[tuple[str, Any]]
     effects: Callable[[], Any] | None
     reset: Callable[[], Any] | None
     approver: Approver | None
@@ -151,6 +160,7 @@ class Scenario:
         approver = (
             None if self.approver or not agent.approver else partial(trial.decide, agent.approver)
         )
+        trial.is_workflow = isinstance(agent, Workflow)
         agent = await agent.rehearsal(store, adapt, approver=approver)
         session = agent.session(trial.session, principal=self.principal, deps=self.deps)
 
@@ -188,9 +198,13 @@ class Scenario:
     async def _settle(self, trial: Trial, session: Session[Any]) -> None:
         """Decide what waits, and resume, until every turn has ended."""
         while (state := await session.state()).turn or state.queue:
+            if not state.pending and state.idle and not await self._end_wait(trial, session):
+                return
             for request in state.pending:
                 verdict = await trial.decide(self.approver, request)
-                if request.kind != "approval" and verdict is not False:
+                if request.kind == "question" and trial.is_workflow and self.approver:
+                    await session.decide(request.id, True, answer=verdict)
+                elif request.kind != "approval" and verdict is not False:
                     answer = "Done." if verdict is True else verdict
                     await session.decide(request.id, True, answer=answer)
                 else:
@@ -198,6 +212,25 @@ class Scenario:
                     await session.decide(request.id, verdict is True, reason=reason)
             await session.resume()
             await asyncio.sleep(0)  # Nothing above need ever wait, and the time-out must be heard.
+
+    async def _end_wait(self, trial: Trial, session: Session[Any]) -> bool:
+        """Tell a workflow an outcome, send it a signal, or skip its first timer. Say if it did."""
+        state = await session.state()
+        waits = state.turn.waits if state.turn else []
+        for id in [it.call_id for it in waits if it.kind == "outcome"]:
+            await session.resolve(id, trial.values.get(id, NOT_DONE))
+            return True
+        awaited = [it.arguments["name"] for it in waits if it.kind == "signal"]
+        for number, (name, payload) in enumerate(self.signals):
+            if name in awaited and f"signal:{number}" not in state.signals:
+                await session.signal(name, payload, id=str(number))
+                return True
+        first = min(waits, key=lambda it: it.expires_at, default=None)
+        if first and first.kind == "signal" and first.expires_at > first.asked_at + _NEVER:
+            trial.left_waiting = first.arguments["name"]
+        elif first:
+            await session.store.append(session.id, [ApprovalDecided(first.id, False, "")], after=0)
+        return not trial.left_waiting
 
 
 def _has_reply(state: SessionState) -> bool:

@@ -208,6 +208,7 @@ class AgentTool(SubAgent):
     def __init__(self, agent: Agent[Any, Any]) -> None:
         plain = cast(SubAgent, agent.as_tool())
         super().__init__(plain.sessions, agent.name, plain.description, Any, 10)
+        self.agent = agent
         self.output_type = getattr(plain.sessions.driver, "output_type", agent.output or str)
 
     def prompt(self, task: Any) -> Any:

@@ -104,6 +104,8 @@ class CallStep(Step):
         until = end.at + min(retry.wait * 2.0 ** min(self._failures() - 1, 60), retry.longest_wait)
         if until - time.time() > _SHORT_SECONDS and replay.turn.caller.can_wait:
             call = await _opened(replay, f"{self.attempt_key} pause", "sleep", {})
+            if _is_skipped(call):
+                return
             await _wait(replay, call, "timer", {}, until, f"{self.name} is to be tried again.")
         await asyncio.sleep(until - time.time())
 
@@ -141,7 +143,7 @@ class WaitStep(Step):
         until = first.asked.at + self._seconds
         if await self.take_what_has_come(call, until):
             return
-        if time.time() >= until:
+        if time.time() >= until or _is_skipped(call):
             return await self.finish(call, "ok" if is_timer else "expired", "The time has passed.")
         details = {} if is_timer else self.arguments | {"schema": self.shape.schema}
         await _wait(replay, call, self.kind, details, until, self.reason)
@@ -209,6 +211,11 @@ class QuestionStep(WaitStep):
             return False
         await self.finish(call, "ok", text, decision.by)
         return True
+
+
+def _is_skipped(call: CallState) -> bool:
+    """`crash_test` turns a wait down, and its time then counts as having passed."""
+    return any(it.decision and not it.decision.approved for it in call.approvals)
 
 
 async def _opened(replay: Replay, key: str, name: str, shown: dict[str, Any]) -> CallState:

@@ -249,21 +249,29 @@ def _check_limits(replay: Replay, allowance: Allowance) -> None:
     allowance.check()
 
 
-async def _check(sessions: Sessions, store: Store, id: SessionId, root: SessionId) -> list[Problem]:
-    """Replay one run, and the workflows that it is waiting for."""
-    driver, own = sessions.driver, Log(store, id)
-    progress = (await own.refresh()).turn
-    if not progress or progress.stop or not isinstance(driver, _FunctionDriver):
-        return []
-    turn = Turn(sessions.runtime, own, None, {}, Caller(principal=progress.input.principal))
-    replay = driver.replay(Pipeline(turn))
-    changes, problems = Changes(replay), []
+async def replayed(sessions: Sessions, own: Log, deps: Any = None) -> tuple[Replay, Changes, Any]:
+    """A dry run over a log. It ends with an error, the output as it is logged, or else `None`."""
+    driver, principal = sessions.driver, own.state.turns[-1].input.principal
+    assert isinstance(driver, _FunctionDriver)
+    turn = Turn(sessions.runtime, own, None, {}, Caller(principal=principal, deps=deps))
+    changes = Changes(replay := driver.replay(Pipeline(turn)))
     try:
         await prepare(turn)
-        await driver.dry_run(replay, changes)
+        return replay, changes, dumped(await driver.dry_run(replay, changes))
     except (Parked, Restart):
-        pass
+        return replay, changes, None
     except Exception as error:
+        return replay, changes, error
+
+
+async def _check(sessions: Sessions, store: Store, id: SessionId, root: SessionId) -> list[Problem]:
+    """Replay one run, and the workflows that it is waiting for."""
+    own = Log(store, id)
+    progress = (await own.refresh()).turn
+    if not progress or progress.stop or sessions.driver.converses:
+        return []
+    (replay, changes, error), problems = await replayed(sessions, own), []
+    if isinstance(error, Exception):
         what = f"The replay fails with {type(error).__name__}: {error}"
         if name := changes.guessed:
             what = f"It cannot be checked past {name}, whose result is not logged. {what}"
