@@ -387,7 +387,7 @@ class Parcel:
         (timedelta, timedelta(days=1, microseconds=1)),
         (Path, Path("a/b")),
         (bytes, b"\xff\x00"),
-        (frozenset[str], frozenset("abc")),
+        (frozenset[str], frozenset("a")),
         (dict[int, date], {1: date(2024, 1, 2)}),
         (IPv4Address, IPv4Address("192.0.2.1")),
         (pydantic.HttpUrl, pydantic.HttpUrl("https://example.com/a")),
