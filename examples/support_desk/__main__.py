@@ -25,7 +25,7 @@ async def serve(port: int, folder: Path) -> None:
     with socket.create_server(("127.0.0.1", port)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         if stand_in:
-            print("No API key is set, so a stand-in that knows four phrases plays the model.")
+            print("No API key is set, so a stand-in that knows six phrases plays the model.")
         for user, token in app.state.database.issue_tokens().items():
             print(f"{user:8}{url}/login?token={token}")
         print(f"MCP     {url}/mcp, with one of those tokens as the bearer token")

@@ -111,7 +111,13 @@ def reply(id: TicketId, new: NewReply, user: CurrentUser, storage: Storage) -> R
 
 
 @router.post("/tickets/{id}/refunds", status_code=201)
-@expose("refunds.create", approval=True, on_message="keep", idempotent=True)
+@expose(
+    "refunds.create",
+    approval=True,
+    summary=lambda id, cents: f"Refund ${int(cents) / 100:,.2f} on ticket {id}",
+    on_message="keep",
+    idempotent=True,
+)
 def refund(
     id: TicketId,
     new: NewRefund,

@@ -17,7 +17,8 @@ CREATE TABLE IF NOT EXISTS replies (ticket INTEGER, author TEXT, text TEXT);
 CREATE TABLE IF NOT EXISTS refunds (
     id INTEGER PRIMARY KEY, ticket INTEGER, cents INTEGER, reason TEXT, key TEXT UNIQUE
 );
-INSERT OR IGNORE INTO users (id, is_manager) VALUES ('alice', 0), ('bob', 0), ('manager', 1);
+INSERT OR IGNORE INTO users (id, is_manager) VALUES
+    ('alice', 0), ('bob', 0), ('manager', 1), ('owner', 1);
 INSERT OR IGNORE INTO tickets VALUES
     (1, 'alice', 'The kettle arrived broken', 4900, '4242 4242 4242 4242'),
     (2, 'alice', 'Where is my teapot?', 2500, '4242 4242 4242 4242'),

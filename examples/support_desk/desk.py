@@ -43,6 +43,7 @@ def create_desk(folder: Path, model: ModelAdapter | str | None = None) -> FastAP
         return user and Principal(user["id"], ["tools:*"], {"manager": bool(user["is_manager"])})
 
     def can_approve(user: Principal, request: Pending) -> bool:
+        """Nobody approves their own request, so the manager's go to the shop's owner."""
         return user.claims["manager"] and request.principal != user.id
 
     @app.get("/login", include_in_schema=False)

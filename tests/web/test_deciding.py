@@ -38,7 +38,7 @@ async def test_deleting_a_chat_audits_the_withdrawal_of_its_request(serve, model
 async def test_an_edit_cannot_go_past_what_its_approver_may_approve(serve, model, refunds):
     site = await serve(can_approve=lambda user, request: request.arguments["cents"] < 100)
     _, path = await asked(site, model)
-    for cents, status in [(100, 403), (99, 204)]:
+    for cents, status in [(100, 403), ("100", 403), (99, 204)]:
         decision = {"approved": True, "arguments": {"cents": cents}}
         assert (await site.bob.post(path, json=decision)).status_code == status
     assert await until(lambda: refunds) == [99]
@@ -55,7 +55,11 @@ async def test_the_desk_has_a_failure_but_no_result_and_no_secret(serve, model, 
 
     site = await serve({"tools": [refund]}, can_approve=only_bob)
     session, path = await asked(site, model)
-    await site.bob.post(path, json={"approved": True, "arguments": {"note": "hunter3"}})
+    edits = {"note": "hunter3"}
+    assert (
+        await site.bob.post(path, json={"approved": True, "arguments": edits})
+    ).status_code == 403
+    await site.agent.session(session).decide(path.split("/")[-1], True, by="bob", arguments=edits)
     model.reply("Done.")
     await site.alice.settled(session)
     await site.alice.post(f"/sessions/{session}/fork", json={})

@@ -18,8 +18,9 @@ from starlette.requests import Request
 from treadle.agent import Agent
 from treadle.agent.agent import MCP_PREFIX
 from treadle.concurrency.callbacks import resolved
-from treadle.errors import Forbidden
+from treadle.errors import Forbidden, logger
 from treadle.sessions.stores.memory import MemoryStore
+from treadle.tools.redaction import HIDDEN
 from treadle.types import Pending, Principal
 from treadle.web.controller import Action, ChatController
 from treadle.web.desk import Desk, is_for_approvers
@@ -110,9 +111,15 @@ class Visit:
 
     async def can_approve(self, request: Pending) -> bool:
         test = self.site.can_approve
-        if not (test and is_for_approvers(request)):
+        try:
+            return bool(
+                test
+                and is_for_approvers(request)
+                and await resolved(test(self.user, request)) is True
+            )
+        except Exception:  # One request that it cannot judge must not close the whole desk.
+            logger.exception("`can_approve` failed on a request for %s", request.tool)
             return False
-        return await resolved(test(self.user, request)) is True
 
     def chat_named(self, *key: str) -> ChatController:
         """The session that a client's own key stands for. Nobody else's key can name it."""
@@ -154,6 +161,9 @@ class Visit:
         own = request.principal == self.user.id
         if not ((own and not (approved or keep)) or await self.can_approve(request)):
             raise HTTPException(403, "You may not approve this. The app's `can_approve` decides.")
+        shown = request.arguments | (request.unmasked or {})
+        if any(HIDDEN in str(shown.get(name, HIDDEN)) for name in arguments or ()):
+            raise HTTPException(403, "You may change only the arguments that you can see.")
         edited = arguments and replace(request, arguments=request.arguments | arguments)
         if edited and not await self.can_approve(edited):
             raise HTTPException(403, "You may not approve it with these changes.")

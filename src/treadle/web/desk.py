@@ -147,11 +147,11 @@ class Desk:
 
     async def _ledger(self, store: Store, info: SessionInfo) -> Ledger:
         key = info.id, info.created_at  # An id may be used again once its session is deleted.
-        ledger = self._ledgers.get(key) or Ledger(ToolFacts(self._agent), info)
+        ledger = self._ledgers.setdefault(key, Ledger(ToolFacts(self._agent), info))
         async with self._reading:
             with suppress(StoreError):  # One damaged log must not close the desk.
-                await self._ledgers.setdefault(key, ledger).refresh(store, info.seq)
-        return self._ledgers.get(key, ledger)
+                await ledger.refresh(store, info.seq)
+        return ledger
 
 
 def is_for_approvers(request: Pending) -> bool:

@@ -93,6 +93,7 @@ function draw() {
   const known = new Map([...past, ...queue.values()].map((it) => [keyOf(it), it]));
   const groups = Map.groupBy(known.values(), GROUPS[grouping.value]);
   const rows = [...groups].flatMap(([group, members]) => (group && members.some(isWanted) ? [{ group }, ...members] : members));
+  list.className = view;
   showList(rows);
   rows.forEach((row, place) => (list.children[place].hidden = !row.group && !isWanted(row)));
 

@@ -46,7 +46,7 @@ export function entryCard(first, refresh) {
   const foot = el("div.foot", {}, verdict);
   const heading = el("div.top", {}, el("label", {}, box), el("div", {}, el("h3", {}, el("strong", {}, title)), el("p.quiet", {}, facts)));
   const card = el("div.request", { role: "group", ariaLabel: title }, heading, particulars(request, true), foot);
-  let [entry, wasLate] = [null, false];
+  let [entry, shown, wasLate] = [null, "", false];
 
   async function after(error) {
     wasLate = error?.status === 409;
@@ -64,16 +64,18 @@ export function entryCard(first, refresh) {
   function showVerdict() {
     const [mark, said] = entry.state === "open" ? [] : verdictOf(entry);
     const text = joined(said, wasLate && entry.state === "closed" && "Yours came too late, and was not used");
-    if (verdict.textContent !== text) fill(verdict, text && [icon(mark), el("span", {}, text)]);
+    if (text !== shown) fill(verdict, text && [icon(mark), el("span", {}, text, el("time.quiet", {}, moment(entry.at)))]);
+    shown = text;
     card.dataset.mark = mark ?? "";
   }
 
   card.update = (next) => {
     const [before, hadFocus] = [entry, card.contains(document.activeElement)];
-    if (before && before.state !== "closed") foot.style.minHeight = `${foot.offsetHeight}px`; // So nothing below it moves.
+    const room = card.form?.querySelector(".choices").getBoundingClientRect().height;
     entry = next;
     showVerdict();
-    if (next.state === before?.state) return void (next.state === "closed" || (foot.style.minHeight = ""));
+    if (next.state === before?.state) return;
+    foot.style.setProperty("--room", `${room ?? 0}px`); // The verdict takes the buttons' place, so nothing below moves.
     card.form?.remove();
     if ((card.form = formOf(next))) foot.append(card.form);
     card.box = card.form?.approve ? box : null;

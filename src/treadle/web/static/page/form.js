@@ -49,9 +49,11 @@ function scalar(schema, place) {
   const kind = numeric ? "number" : ["date", "time", "email"].includes(format) ? format : format === "date-time" ? "datetime-local" : "text";
   const input = long ? el("textarea", { rows: 4 }) : el("input", { type: kind, step: type === "number" ? "any" : "" });
   Object.assign(input, { value: place.value ?? "", required: Boolean(place.required), min: minimum ?? "", max: maximum ?? "" });
+  const first = input.value;
   const read = () => {
     const text = input.value;
-    if (!text) return type === "string" && place.value ? "" : undefined;
+    if (text === first) return place.value; // A box may change line ends, and cannot show null.
+    if (!text) return type === "string" ? "" : undefined;
     if (kind === "datetime-local") return new Date(text).toISOString();
     if (kind === "time") return text.padEnd(8, ":00");
     // JavaScript would round a long number, so its digits go as they were typed.
@@ -70,9 +72,11 @@ function choice(options, schema, place) {
 function record({ properties, required = [] }, { label, value, root }) {
   const fields = Object.entries(properties).map(([name, it]) => {
     const place = { label: it.title ?? worded(name), required: required.includes(name), value: value?.[name], root };
-    return [name, field(it, place)];
+    const mayBeLeftOut = !place.required && !value && resolved(it, root).properties;
+    return [name, field(mayBeLeftOut ? { anyOf: [it, { type: "null" }] } : it, place)];
   });
-  const read = () => Object.fromEntries(fields.map(([name, it]) => [name, it.read() ?? (name in (value ?? {}) || required.includes(name) ? null : undefined)]));
+  const ifEmpty = (name) => (required.includes(name) || value?.[name] !== undefined ? null : undefined);
+  const read = () => Object.fromEntries(fields.map(([name, it]) => [name, it.read() ?? ifEmpty(name)]));
   return { element: group(label, fields.map(([, it]) => it.element)), read };
 }
 
