@@ -82,7 +82,8 @@ async def main(folder):
     async with agent, hosted(app) as url, User(url, "owner") as user, chromium() as browser:
         for title in EARLIER:
             puppet.reply("Done.")
-            await user.settled(await user.start(title))
+            await user.settled(session := await user.start(title))
+        await user.post(f"/sessions/{session}", json={"title": title, "pinned": True})
         size = {"width": 1440, "height": 860}
         page = await browser.new_page(viewport=size, device_scale_factor=1.5)
         page.on("console", lambda message: print(message.text))

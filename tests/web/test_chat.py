@@ -322,6 +322,8 @@ async def test_the_sidebar_pages_searches_renames_pins_and_exports(serve, page, 
     await button(page, "Options for Chat 0").click()
     await page.get_by_label("Title").fill("<i>Heating</i>")
     assert await barriers(page) == []
+    await button(page, "Rename").click()
+    await button(page, "Options for <i>Heating</i>").click()
     await button(page, "Pin").click()
     await expect(page.get_by_role("dialog")).to_be_hidden()
     for number in range(1, 45):

@@ -8,11 +8,7 @@ import msgspec
 
 from treadle.agent import Agent
 from treadle.concurrency.callbacks import resolved
-from treadle.errors import (
-    ApprovalClosed,
-    ConfigError,
-    unknown_name,
-)
+from treadle.errors import ApprovalClosed, ConfigError, unknown_name
 from treadle.prompts.messages import user_message
 from treadle.runtime import Session
 from treadle.sessions import SessionState
@@ -40,7 +36,7 @@ class ChatController:
         actions: Mapping[str, Action] | None = None,
         error_texts: bool = True,
     ) -> None:
-        """Without `error_texts`, a turn that failed shows only the type of its error."""
+        """Without `error_texts`, a turn that failed does not say why."""
         self.session = agent.session(session or new_id(), principal=principal)
         self.store = ChatStore(agent, show, error_texts)
         self._agent = agent

@@ -52,10 +52,8 @@ def _lexer(language: str) -> Lexer | None:
 def _code(renderer: Any, tokens: Sequence[Token], place: int, *_: Any) -> str:
     token = tokens[place]
     code, language = token.content.removesuffix("\n"), (token.info.split() or [""])[0].lower()[:30]
-    if len(code) <= _MAX_BLOCK and (lexer := _lexer(language)):
-        html = highlight(code, lexer, _SPANS).removesuffix("\n")
-    else:
-        html = escape(code)
+    lexer = _lexer(language) if len(code) <= _MAX_BLOCK else None
+    html = highlight(code, lexer, _SPANS).removesuffix("\n") if lexer else escape(code)
     return f'<pre data-language="{escape(language)}"><code>{html}</code></pre>\n'
 
 

@@ -5,9 +5,8 @@ from typing import Any
 from msgspec.structs import asdict
 
 from treadle.sessions import SessionState, fold
-from treadle.types import Usage
 from treadle.types import events as log
-from treadle.types.reply import Charge
+from treadle.types.reply import Charge, Usage
 
 
 def timeline(events: list[log.Event]) -> list[dict[str, Any]]:
