@@ -1,12 +1,18 @@
 """Pools, proxies and certificates."""
 
 import asyncio
+import gc
+import json
 import ssl
 import subprocess
 import sys
+import weakref
 
 import pytest
 import trustme
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+from msgspec.structs import replace
 from yarl import URL
 
 from tests.models.conversations import ask
@@ -109,3 +115,39 @@ async def test_a_private_authority_is_trusted_only_when_given(tmp_path, monkeypa
         assert (await server.model(ca_file=pem).complete(ask())).text == "Hi"
         monkeypatch.setenv("SSL_CERT_FILE", str(pem))
         assert (await server.model().complete(ask())).text == "Hi"
+
+
+@pytest.mark.parametrize("coding", [None, web.ContentCoding.gzip])
+async def test_a_reply_that_outruns_its_reader_arrives_whole(coding):
+    """It is more than aiohttp buffers, so the connection is paused and resumed."""
+    pieces = [f"{number:>999}," for number in range(4000)]
+
+    async def respond(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        if coding:
+            response.enable_compression(coding)
+        await response.prepare(request)
+        events = (json.dumps({"choices": [{"delta": {"content": it}}]}) for it in pieces)
+        await response.write("".join(f"data: {it}\n\n" for it in (*events, "[DONE]")).encode())
+        return response
+
+    async with RawTestServer(respond) as server:
+        model = Model("m", base_url=str(server.make_url("/")), stall_timeout=20, max_retries=0)
+        for _ in range(2):
+            assert (await model.complete(ask())).text == "".join(pieces)
+
+
+async def test_a_request_is_freed_without_the_garbage_collector():
+    class Memo(dict):
+        pass
+
+    async with Server(default="Hi") as server:
+        request = replace(ask(), memo=Memo())
+        memo = weakref.ref(request.memo)
+        gc.disable()
+        try:
+            await server.model().complete(request)
+            del request
+            assert memo() is None
+        finally:
+            gc.enable()

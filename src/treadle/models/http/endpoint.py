@@ -2,7 +2,7 @@
 
 import asyncio
 from copy import copy
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import ValidationError, json
@@ -59,37 +59,43 @@ class Endpoint(Backend):
     async def begin(self, request: Request, native: Request) -> Attempt:
         route = self._route or await self._connect()
         body, origin = self.writer.write(request, native, self.options.get("mcp_tokens"))
-        target, tools = self.target, ToolSet.of(request.tools)
+        return partial(self._attempt, route, request, body, origin)
+
+    async def _attempt(
+        self,
+        route: "Route",
+        request: Request,
+        body: Body,
+        origin: str,
+        emit: Emit | None,
+        renews: bool = True,
+    ) -> Reply:
+        target, tools, headers = self.target, ToolSet.of(request.tools), self._fixed_headers
+        if self.auth:
+            headers = await self.signed_headers("POST", str(route.url), body)
+        if request.settings.hosted_tools:
+            headers = self.protocol.hosted_headers(headers, request.settings)
         renames = tools.real_properties if target.quirks.plain_properties else None
         searching = bool(request.settings.web_search)
-        pricing = self.options.get("pricing") or target.provider.pricing
-
-        async def attempt(emit: Emit | None, renews: bool = True) -> Reply:
-            headers = self._fixed_headers
-            if self.auth:
-                headers = await self.signed_headers("POST", str(route.url), body)
-            if request.settings.hosted_tools:
-                headers = self.protocol.hosted_headers(headers, request.settings)
-            reply = ReplyBuilder(emit, tools.real_names, searching, tools.parameterless, renames)
-            parser = self.protocol.parser(reply)
-            try:
-                await route.exchange(parser).run(headers, body)
-                parser.finish()
-                if not target.quirks.reports_cost:  # Elsewhere the unit is anyone's guess.
-                    reply.billed = None
-                return reply.build(target.model, target.provider.name, origin, pricing)
-            except (ModelError, AttributeError, TypeError, ValidationError) as error:
-                if error is reply.listener_error:
-                    raise
-                failed = error if isinstance(error, ModelError) else unreadable(error)
-            is_stale = failed.status == 403 and "security token" in failed.message  # AWS's 401.
-            if self.auth and renews and (failed.status == 401 or is_stale):
-                self.auth.refused(headers)
-                return await attempt(emit, renews=False)
-            # Raised out here, the error has no context in which a key could still be found.
-            raise self._attributed(failed, request, headers)
-
-        return attempt
+        reply = ReplyBuilder(emit, tools.real_names, searching, tools.parameterless, renames)
+        parser = self.protocol.parser(reply)
+        try:
+            await route.exchange(parser).run(headers, body)
+            parser.finish()
+            if not target.quirks.reports_cost:  # Elsewhere the unit is anyone's guess.
+                reply.billed = None
+            pricing = self.options.get("pricing") or target.provider.pricing
+            return reply.build(target.model, target.provider.name, origin, pricing)
+        except (ModelError, AttributeError, TypeError, ValidationError) as error:
+            if error is reply.listener_error:
+                raise
+            failed = error if isinstance(error, ModelError) else unreadable(error)
+        is_stale = failed.status == 403 and "security token" in failed.message  # AWS's 401.
+        if self.auth and renews and (failed.status == 401 or is_stale):
+            self.auth.refused(headers)
+            return await self._attempt(route, request, body, origin, emit, renews=False)
+        # Raised out here, the error has no context in which a key could still be found.
+        raise self._attributed(failed, request, headers)
 
     async def aclose(self) -> None:
         if self._route:

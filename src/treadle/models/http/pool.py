@@ -7,10 +7,11 @@ import ssl
 import weakref
 from collections.abc import AsyncGenerator
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
+from aiohttp.client_proto import ResponseHandler
 from aiohttp.helpers import is_ip_address
 from yarl import URL
 
@@ -29,6 +30,20 @@ def _keep_read_buffers_on_the_heap() -> None:
     bytes(4 << 20)
 
 
+class _Connection(ResponseHandler):
+    """aiohttp runs its parser again for each chunk that is read, in case it had been paused."""
+
+    _has_paused = False
+
+    def pause_reading(self) -> None:
+        self._has_paused = True
+        super().pause_reading()
+
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        if self._has_paused:
+            super().resume_reading(resume_parser)
+
+
 class _Connector(aiohttp.TCPConnector):
     def __del__(self, _warnings: object = None) -> None:
         """A loop that was closed under its pool leaves nothing that a user could act on."""
@@ -38,8 +53,10 @@ class Pool:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         _keep_read_buffers_on_the_heap()
         self.loop = loop
+        connector = _Connector(limit=open_files_allowed() // 2, keepalive_timeout=50)
+        connector._factory = partial(_Connection, loop=loop)  # type: ignore[assignment]
         self.http = aiohttp.ClientSession(
-            connector=_Connector(limit=open_files_allowed() // 2, keepalive_timeout=50),
+            connector=connector,
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
             cookie_jar=aiohttp.DummyCookieJar(),
             max_field_size=1 << 17,  # Gateways send traces and cookies of over the usual 8 KB.

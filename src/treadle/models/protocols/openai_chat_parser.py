@@ -90,7 +90,7 @@ class ChatParser(Parser):
     def __init__(self, reply: ReplyBuilder) -> None:
         super().__init__(reply)
         self.decode_event = self.decode_whole = _decode_head
-        self._text = ThinkTags(reply.text, lambda piece: self._think(piece, OPEN))
+        self._text = ThinkTags(reply.text, self._think)
         self._calls = Calls(reply)
         self._streams_messages = False
         self._repeated_calls: list[Call] = []
@@ -275,7 +275,7 @@ class ChatParser(Parser):
         elif piece := "".join([each.get("text") or each.get("summary") or "" for each in details]):
             self._think(piece, "")
 
-    def _think(self, piece: str, field: str) -> None:
+    def _think(self, piece: str, field: str = OPEN) -> None:
         block = self.reply.reasoning(piece)
         if block.state is None:
             block.state = {"field": field}
