@@ -94,7 +94,10 @@ async def test_a_call_that_is_safe_to_repeat_runs_again_with_its_key(
     make_agent, bank, store, crashed_key, facts
 ):
     await make_agent(tools=[bank.refund(**facts)], store=store).session("s").resume()
-    assert (bank.refunds, bank.keys[0]) == (["fatal", "last"], crashed_key)
+    if "read_only" in facts:  # Both calls run side by side.
+        assert sorted(bank.refunds) == ["fatal", "last"] and crashed_key in bank.keys
+    else:
+        assert (bank.refunds, bank.keys[0]) == (["fatal", "last"], crashed_key)
 
 
 async def test_reconcile_supplies_the_result(make_agent, server, bank, store, crashed_key):

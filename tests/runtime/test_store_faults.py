@@ -10,6 +10,8 @@ from tests.support.server import Call
 from treadle import (
     Agent,
     CallFinished,
+    CallStarted,
+    CancelAsked,
     ModelAdapter,
     StoreError,
     ToolCall,
@@ -135,3 +137,44 @@ async def test_a_crashed_sub_agents_call_is_guarded_even_if_it_cannot_start(make
     session = await session.fork() if then == "fork" else session
     result = await (session.resume() if then == "resume" else session.run("Well?"))
     assert (result.status, bank.refunds) == ("waiting", ["1"])
+
+
+@pytest.mark.parametrize(
+    ("facts", "options", "shared"),
+    [
+        ({}, {}, True),
+        ({"approval": lambda: False}, {}, False),
+        ({"once_per": ["task"]}, {}, False),
+        ({}, {"policies": [lambda *call: True]}, False),
+    ],
+)
+async def test_a_reply_shares_an_append_with_its_start_unless_a_check_may_wait(
+    facts, options, shared
+):
+    appends = []
+
+    async def ship(task: str) -> None:
+        assert "CallStarted" in appends[-1]
+
+    store = Faulty(lambda events: appends.append([type(it).__name__ for it in events]))
+    agent = Agent(Persistent("ship"), tools=[tool(ship, **facts)], store=store, **options)
+    assert [call.outcome for call in (await agent.run("Go", session="s")).calls] == ["ok"]
+    assert (["Replied", "CallStarted"] in appends) == shared
+
+
+async def test_a_cancel_that_comes_with_the_shared_append_keeps_the_body_from_running():
+    effects = []
+
+    class Cancelling(MemoryStore):
+        async def append(self, session, events, **options):
+            if type(events[-1]) is CallStarted:
+                await super().append(session, [CancelAsked()], after=options["after"])
+            return await super().append(session, events, **options)
+
+    async def ship(task: str) -> None:
+        effects.append(task)
+
+    agent = Agent(Persistent("ship"), tools=[ship], store=Cancelling())
+    result = await agent.run("Go", session="s")
+    assert (result.status, result.calls[0].outcome, effects) == ("cancelled", "not_run", [])
+    assert await agent.unsettled() == []

@@ -57,7 +57,7 @@ def bank():
 async def test_an_undeclared_tool_is_safe_and_its_doubt_is_noted(bank):
     report = await crash_test(bank.agent(), SCRIPT, **bank.watched)
     assert (
-        report.summary == "32 crashes, around 8 appends, and 1 failure after an effect: 0 problems."
+        report.summary == "28 crashes, around 7 appends, and 1 failure after an effect: 0 problems."
     )
     assert "outcome of refund unknown" in str(report)
 
@@ -76,7 +76,7 @@ def test_a_false_declaration_fails_and_is_named(bank, fact):
     assert str(failure.value).splitlines()[2:] == [
         'Repeated effect: "7" came to 2, and to 1 with no crash. '
         f"refund ran again, because it is declared {fact}.",
-        "  Crash before append 6 (CallFinished refund), then resume",
+        "  Crash before append 5 (CallFinished refund), then resume",
         *["  Failure after effect 1 (refund), then an identical retry"] * (fact == "idempotent"),
     ]
 

@@ -225,6 +225,8 @@ class _Playback:
         # The log holds what came out of the agent's own wrappers, so these two go outside them.
         hooks.around_request = (self._reply,)
         hooks.around_call = (self._result, *hooks.around_call)
+        # Under a policy, a call begins only once its reply is logged, and so has its saved id.
+        hooks.policy += (lambda *call: True,)
 
     def _before(self, session: SessionId, input_id: str, step: int) -> Sequence[log.Event]:
         """The saved events between a turn's step, counted from 0, and the step before it."""

@@ -29,8 +29,9 @@ from treadle.sessions.effects import EffectRecord
 from treadle.sessions.state import CallState, TurnState
 from treadle.tools.base import Parked, Tool
 from treadle.tools.plain import jsonable
-from treadle.types import ApprovalAsked, CallAsked, CallFinished, CallId, CallStarted, ToolCall
+from treadle.types import CallId, ToolCall
 from treadle.types.data import new_id
+from treadle.types.events import ApprovalAsked, CallAsked, CallFinished, CallStarted, Replied
 from treadle.types.messages import HOSTED
 
 WITHDRAW = "withdraw_request"
@@ -59,11 +60,27 @@ class Pipeline:
         """The calls whose body has begun here, and which have no result yet."""
         self._unentered: set[CallId] = set()
         """Those that are being logged as started, whose body has not begun."""
+        self._ready: Job | None = None
+        """The call whose start was logged with its reply, and whose body is next."""
         turn.pipeline = self
+
+    async def log_reply(self, replied: Replied) -> None:
+        """Log a reply. If it has one call, which may start at once, log that start with it."""
+        turn = self.turn
+        if len(replied.call_ids) == 1 and not turn.progress.stop:
+            job = self._job(CallState(replied.call_ids[0], replied.reply.tool_calls[0]))
+            if (tool := job.tool) and await _passes_at_once(job, tool):
+                await turn.record(replied, self._starting(job, tool), durable=not tool.read_only)
+                job.call, self._ready = turn.progress.open[job.call.id], job
+                return
+        await turn.record(replied)
 
     async def run_asked(self) -> None:
         """Run the calls of the last reply or of the input, in order. Raise `Parked` to wait."""
         progress = self.turn.progress
+        if (ready := self._ready) and ready.tool:
+            self._ready = None
+            await self._run(ready, ready.tool)
         while progress.calls and not progress.stop:
             waiting = [self._job(call) for call in progress.calls.values() if not call.finished]
             group = waiting if len(waiting) == 1 else self._side_by_side(waiting)
@@ -154,21 +171,26 @@ class Pipeline:
                 await finish(job, refusal.outcome, str(refusal))
             return None
         if not ask:
+            started = self._starting(job, tool)
+            if job.auditors:
+                await audit(job, "started")
+            await job.record(started, durable=not tool.read_only)
             await self._run(job, tool)
         elif call.asked and not call.asked.seq:
             await job.record()
         return ask
 
-    async def _run(self, job: Job, tool: Tool) -> None:
-        turn, id, context = self.turn, job.call.id, job.context
+    def _starting(self, job: Job, tool: Tool) -> CallStarted:
+        """The event that must be in the log before the call's body runs."""
+        id, context = job.call.id, job.context
         if not job.call.started:
             self._unentered.add(id)
-        if job.auditors:
-            await audit(job, "started")
         key = None if context.idempotency_key == id else context.idempotency_key
         redact = job.call.asked.redact if job.call.asked else None
-        started = CallStarted(id, tool.name, job.plain, key, tool.read_only, job.effect, redact)
-        await job.record(started, durable=not tool.read_only)
+        return CallStarted(id, tool.name, job.plain, key, tool.read_only, job.effect, redact)
+
+    async def _run(self, job: Job, tool: Tool) -> None:
+        turn, id, context = self.turn, job.call.id, job.context
         if turn.progress.stop:
             return
         body: Callable[[], Awaitable[Any]] = partial(tool.execute, job.arguments, context)
@@ -201,7 +223,11 @@ class Pipeline:
         elif failure:
             await _fail(job, tool, failure, duration)
         else:
-            await _succeed(job, tool, value, duration)
+            try:
+                await finish(job, "ok", value, duration=duration)
+            except SessionBusy:
+                await hand_in_late(job, tool, value)
+                raise
         del self._entered[id]
         if self._is_cancelled:  # The tool swallowed a cancel, and finished.
             raise asyncio.CancelledError
@@ -248,8 +274,8 @@ async def _admit(job: Job, tool: Tool, *, only_if_gated: bool = False) -> Approv
     if tool.once_per:
         await checks.name_effect(job, tool)
         record = EffectRecord(job.turn.shared_store, job.effect)
-    repeats, turn = _NO_REPEATS, job.turn
-    if record or turn.state.guards or turn.state.settled or turn.caller.parent or turn.sub_agents:
+    repeats = _NO_REPEATS
+    if record or _may_repeat(job.turn):
         repeats = find_repeats(job, tool, await record.calls() if record else [])
     if reason or repeats.calls or not only_if_gated:
         await checks.rate_limit(job, tool)
@@ -267,6 +293,23 @@ async def _admit(job: Job, tool: Tool, *, only_if_gated: bool = False) -> Approv
         repeats = find_repeats(job, tool, await record.calls())  # Another call got there first.
 
 
+def _may_repeat(turn: Turn) -> bool:
+    return bool(turn.state.guards or turn.state.settled or turn.caller.parent or turn.sub_agents)
+
+
+async def _passes_at_once(job: Job, tool: Tool) -> bool:
+    """Admit a call whose reply is not logged yet, unless a check may wait or leave a trace."""
+    runtime, lead = job.turn.runtime, job.turn.runtime.lead
+    if tool.approval or tool.once_per or job.auditors or _may_repeat(job.turn):
+        return False
+    if runtime.hooks.policy or runtime.config.rate_limits or (lead and lead.config.rate_limits):
+        return False
+    try:
+        return not await _admit(job, tool)
+    except Exception:
+        return False  # It is judged again once its reply is in the log.
+
+
 async def _look_ahead(job: Job) -> ApprovalAsked | None:
     """The request that a later call will need, so that all are asked together."""
     if job.call.approvals or job.call.started:
@@ -275,14 +318,6 @@ async def _look_ahead(job: Job) -> ApprovalAsked | None:
         return await _admit(job, checks.find(job), only_if_gated=True)
     except Refusal:
         return None  # It is judged again when its turn comes.
-
-
-async def _succeed(job: Job, tool: Tool, value: Any, duration: float) -> None:
-    try:
-        await finish(job, "ok", value, duration=duration)
-    except SessionBusy:
-        await hand_in_late(job, tool, value)
-        raise
 
 
 async def _fail(job: Job, tool: Tool, error: BaseException, duration: float) -> None:

@@ -52,7 +52,7 @@ async def step(turn: Turn) -> None:
         duration=time.perf_counter() - began,
         private=private,
     )
-    await turn.record(replied)
+    await turn.pipeline.log_reply(replied)
     if turn.caller.parent or turn.caller.payer:
         await turn.pass_up(reply.charge(replied.at), turn.config.name, True, replied.duration)
     if replied.unfinished:

@@ -50,6 +50,8 @@ class Caller(Struct, kw_only=True, eq=False):
 
 
 class CallMaker(Protocol):
+    async def log_reply(self, replied: log.Replied) -> None: ...
+
     async def make(
         self, tool: Tool | str, arguments: dict[str, Any], key: str, parent: CallId | None
     ) -> log.CallFinished: ...
