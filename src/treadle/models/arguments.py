@@ -10,14 +10,13 @@ import msgspec
 from treadle.types.data import encodable
 
 _decode, _encode = msgspec.json.Decoder().decode, msgspec.json.Encoder().encode
-_FENCE = re.compile(r"```[\w-]*+(.*)```", re.DOTALL)
+_FENCE = r"(?s)```[\w-]*+(.*)```"
 _STRING = r""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'"""
 _COMMENT = r"//(?! *+\d++ *+[\r\n])[^\n]*+|/\*.*?(?:\*/|\Z)"  # `900 // 3` may be a division.
-_TOKEN = re.compile(rf"""{_STRING}|{_COMMENT}|["'{{}}\[\]]""", re.DOTALL)
-_SLIP = re.compile(
-    rf"(?P<string>{_STRING})|{_COMMENT}|,(?=(?:\s|{_COMMENT})*+[}}\]])"
-    r"|\b(?:(?P<key>[^\W\d]\w*+)(?=\s*+:)|True\b|False\b|None\b)",
-    re.DOTALL,
+_TOKEN = rf"""(?s){_STRING}|{_COMMENT}|["'{{}}\[\]]"""
+_SLIP = (
+    rf"(?s)(?P<string>{_STRING})|{_COMMENT}|,(?=(?:\s|{_COMMENT})*+[}}\]])"
+    r"|\b(?:(?P<key>[^\W\d]\w*+)(?=\s*+:)|True\b|False\b|None\b)"
 )
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _QUOTES = {'"': '\\"', '\\"': '\\"', "\\'": "'"}
@@ -68,7 +67,7 @@ def is_whole(text: str) -> bool:
     if not text.startswith("{"):
         return False
     closers = []
-    for match in _TOKEN.finditer(text):
+    for match in re.finditer(_TOKEN, text):
         token = match[0]
         if token in ("{", "["):
             closers.append("}" if token == "{" else "]")
@@ -90,14 +89,16 @@ def is_deeper(arguments: dict[str, Any], levels: int) -> bool:
 
 def _repair(text: str) -> dict[str, Any] | None:
     """Repair libraries guess: they read `10*100` as 10, and close what was cut off."""
-    if fenced := _FENCE.fullmatch(text):
+    if fenced := re.fullmatch(_FENCE, text):
         text = fenced[1].strip()
     if not text:
         return {}
     if not is_whole(text):
         return None
     try:
-        lenient = json.loads(_SLIP.sub(_mended, text), strict=False, object_pairs_hook=_once_each)
+        lenient = json.loads(
+            re.sub(_SLIP, _mended, text), strict=False, object_pairs_hook=_once_each
+        )
         value: dict[str, Any] = _decode(encodable(json.dumps(lenient, ensure_ascii=False)))
     except (ValueError, RecursionError):
         return None

@@ -38,7 +38,7 @@ BLANK = Text("(empty message)")
 _Names = dict[str, str] | None
 _Entry = tuple[Role, list[Part]]
 _MISSING = ToolResult("", "", (Text(NO_RESULT),), is_error=True)
-_TEXT_TYPE = re.compile(r"text/|application/(.*\+)?(x-)?((nd)?json|xml|yaml|toml)\b", re.IGNORECASE)
+_TEXT_TYPE = r"(?i)text/|application/(.*\+)?(x-)?((nd)?json|xml|yaml|toml)\b"
 
 
 class History:
@@ -221,7 +221,7 @@ def readable(part: Any) -> Any:
     """The part with its text files as text, since most providers take no file but a PDF."""
     if type(part) is ToolResult and File in map(type, part.content):
         return replace(part, content=tuple(map(readable, part.content)))
-    if type(part) is File and not (part.url or part.id) and _TEXT_TYPE.match(part.media_type):
+    if type(part) is File and not (part.url or part.id) and re.match(_TEXT_TYPE, part.media_type):
         return Text(f"[File: {part.label}]\n{part.data.decode('utf-8-sig', 'replace')}")
     return part
 

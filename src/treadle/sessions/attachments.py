@@ -5,7 +5,6 @@ loads them into the very objects that lack them, since a state holds each in sev
 """
 
 from collections.abc import Iterator
-from dataclasses import fields, is_dataclass
 
 from msgspec import Struct
 from msgspec.structs import astuple, force_setattr
@@ -24,8 +23,6 @@ def media_within(*values: object) -> Iterator[Image | File]:
             left += astuple(value)
         elif isinstance(value, tuple | list | dict):
             left += value.values() if isinstance(value, dict) else value
-        elif is_dataclass(value):
-            left += [getattr(value, field.name) for field in fields(value)]
 
 
 def put_data(media: Image | File, data: bytes, stored: tuple[str, int] | None = None) -> None:

@@ -1,10 +1,10 @@
 """One session's log, with its state kept up to date."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Protocol
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from treadle.concurrency.callbacks import tell
 from treadle.errors import StoreError

@@ -1,9 +1,12 @@
-"""What a log adds up to. Only `fold` changes these; everyone else reads them."""
+"""What a log adds up to. Only `fold` changes these; everyone else reads them.
+
+They form no cycles, so the garbage collector need not visit them.
+"""
 
 import time
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from treadle.types import events as log
@@ -12,8 +15,7 @@ from treadle.types.messages import Message, Part, ToolCall
 from treadle.types.settings import Setup
 
 
-@dataclass(slots=True)
-class ApprovalState:
+class ApprovalState(Struct, gc=False):
     asked: log.ApprovalAsked
     decision: log.ApprovalDecided | None = None
     answered_by: str | None = None
@@ -28,8 +30,7 @@ class ApprovalState:
         return self.decision is None and not (self.answered_by or self.expired)
 
 
-@dataclass(slots=True)
-class CallState:
+class CallState(Struct, gc=False):
     id: CallId
     call: ToolCall
     approvals: tuple[ApprovalState, ...] = ()
@@ -44,8 +45,7 @@ class CallState:
     """The call as it was, if an approver has changed its arguments."""
 
 
-@dataclass(slots=True)
-class Kept:
+class Kept(Struct, gc=False):
     """A request for approval that has outlasted its turn."""
 
     approval: ApprovalState
@@ -66,8 +66,7 @@ class Kept:
         )
 
 
-@dataclass(slots=True)
-class Guard:
+class Guard(Struct, gc=False):
     """An earlier call that a later one must not repeat unasked."""
 
     started: log.CallStarted
@@ -85,8 +84,7 @@ class Guard:
         return self.kind in ("reworded", "identical")
 
 
-@dataclass(slots=True)
-class TurnState:
+class TurnState(Struct, gc=False):
     input: log.InputQueued
     seq: int
     """The number of its first event."""
@@ -154,8 +152,7 @@ class TurnState:
         return bool(ids) and not self.stop and all(self.approvals[id].open for id in ids)
 
 
-@dataclass(slots=True)
-class SessionState:
+class SessionState(Struct, gc=False):
     """What a session's log adds up to."""
 
     seq: int = 0

@@ -24,8 +24,8 @@ LINGER = 0.5
 _SLICE = 1 << 20
 # Some servers of OpenAI Chat send a token such as 42 as a JSON number.
 _BARE_TOKEN = rb'("delta":\s*\{[^{}]*"(?:reasoning_)?content":\s*)(-?\d[\d.eE+-]*|true|false)'
-_SURROGATE = re.compile(
-    rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(?P<high>\\ud[89ab]\w\w)|(?P<low>\\ud[c-f]\w\w)", re.I
+_SURROGATE = (
+    rb"(?i)\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(?P<high>\\ud[89ab]\w\w)|(?P<low>\\ud[c-f]\w\w)"
 )
 
 
@@ -211,7 +211,7 @@ class Exchange:
                 return b""
             return rb"\ufffd"
 
-        return _SURROGATE.sub(mended, data.decode(errors="replace").encode())
+        return re.sub(_SURROGATE, mended, data.decode(errors="replace").encode())
 
     def _too_large(self) -> ModelError:
         limit = self.route.max_bytes

@@ -30,12 +30,13 @@ _MAX_SCORED = 8000
 """Scoring takes time for each match, so past this many the commonest words are left out."""
 _NEIGHBOURS = {-2: 0.25, -1: 0.3, 0: 1, 1: 0.55, 2: 0.3}
 """The share of a message's score that those near it get. An answer seldom repeats its question."""
-_FILLER = re.compile(  # Left out of a query that has other words. One that this misses only counts.
+# Every agent imports this file, so `re` compiles these when they are first used.
+_FILLER = (  # Left out of a query that has other words. One that this misses only counts.
     "an?|the|of|to|in|on|at|for|with|and|or|is|are|was|were|be|been|do|does|did|has|have|had|"
     "what|when|where|which|who|why|how|s|that|this|it"
 )
-_CAMEL_CASE = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
-_UNSPACED = re.compile(  # Thai and Lao, Myanmar, Khmer, kana, Han and Hangul.
+_CAMEL_CASE = r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])"
+_UNSPACED = (  # Thai and Lao, Myanmar, Khmer, kana, Han and Hangul.
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30ff\u3400-\u9fff\uac00-\ud7af"
     "\U00020000-\U000323af]+"
 )
@@ -129,9 +130,10 @@ def _best_first(scores: Scores) -> list[int]:
 def _words(text: str) -> str:
     """The text as FTS5 can split it. Scripts with no spaces become characters and their pairs."""
     text = unicodedata.normalize("NFKC", storable(text))
-    parts = [it for word in text.split() if len(cut := _CAMEL_CASE.split(word)) > 1 for it in cut]
-    pairs = [one + two for run in _UNSPACED.findall(text) for one, two in pairwise(run)]
-    spaced = _UNSPACED.sub(lambda run: f" {' '.join(run[0])} ", " ".join([text, *parts]))
+    split, unspaced = re.compile(_CAMEL_CASE).split, re.compile(_UNSPACED)
+    parts = [it for word in text.split() if len(cut := split(word)) > 1 for it in cut]
+    pairs = [one + two for run in unspaced.findall(text) for one, two in pairwise(run)]
+    spaced = unspaced.sub(lambda run: f" {' '.join(run[0])} ", " ".join([text, *parts]))
     return " ".join([spaced.casefold(), *pairs])
 
 
@@ -139,7 +141,7 @@ def _terms(query: str) -> list[str]:
     """Each word in quotes, so that none is read as an operator."""
     letters = (it if unicodedata.category(it)[0] in "LNM" else " " for it in _words(query))
     words = list(dict.fromkeys("".join(letters).split()))
-    telling = [word for word in words if not _FILLER.fullmatch(word)]
+    telling = [word for word in words if not re.fullmatch(_FILLER, word)]
     return [f'"{word}"' for word in (telling or words)[:_MAX_WORDS]]
 
 

@@ -9,7 +9,7 @@ from inspect import signature
 from typing import Literal
 from weakref import WeakValueDictionary
 
-from treadle.concurrency.tasks import uninterrupted
+from treadle.concurrency.tasks import Bell, uninterrupted
 from treadle.errors import ConfigError, SessionBusy, TreadleError
 from treadle.runtime.runtime import Runtime
 from treadle.runtime.session.writer import Background, OpenSession, Writer
@@ -157,18 +157,11 @@ class Runner:
         no trace.
         """
         session, writer, since = self.open(), self.writer(caller), time.monotonic()
-
-        def if_clear(state: SessionState) -> list[log.Event]:
-            events = self.queueing(queued, session.check_access(caller))
-            granted = state.decided and state.turn and not state.turn.undecided
-            clear = state.knows(queued.id) or not (state.queue or state.resent or granted)
-            return events if clear else []
-
         while True:
             async with writer.holding(since) as state:
                 resent = state.knows(queued.id)
                 try:
-                    await writer.log.append_if(if_clear, durable=False)
+                    await writer.log.append_if(partial(self._if_clear, queued), durable=False)
                     # What `send` has queued runs in the background, whoever else waits for it.
                     sent = resent and queued.id in state.queue and not caller.parent
                     if state.knows(queued.id) and (state.idle or not sent):
@@ -208,6 +201,12 @@ class Runner:
         after = own.state.seq
         await self.wake(self.caller)
         await _watch(own, after, input_id, listener, self.runtime.config.busy_timeout)
+
+    def _if_clear(self, queued: log.InputQueued, state: SessionState) -> list[log.Event]:
+        events = self.queueing(queued, self.open().check_access(self.caller))
+        granted = state.decided and state.turn and not state.turn.undecided
+        clear = state.knows(queued.id) or not (state.queue or state.resent or granted)
+        return events if clear else []
 
     async def _take_back(self, input_id: str) -> None:
         """A run whose caller has gone must not start, or go on, in the background."""
@@ -324,13 +323,18 @@ async def _until_stopped(
     own: Log, after: int, input_id: str | None, listener: Listener | None
 ) -> None:
     """Follow the log until an input's turn has ended, or nothing can go on."""
+    if not listener:  # A follower would have each delta relayed to it.
+        with own.channel.watch((bell := Bell()).ring):
+            while not _has_stopped(await own.refresh(), input_id, own.state.seq):
+                await bell.wait()
+        return
     turn = own.state.turn_of.get(input_id or "")
     begun = input_id is None or (turn is not None and turn.seq <= after)
     async with aclosing(follow(own.store, own.id, after)) as events:
         async for event in events:
             if isinstance(event, log.TurnStarted | log.InputTaken):
                 begun = begun or event.input_id == input_id
-            if listener and begun:
+            if begun:
                 listener(event)
             if isinstance(event, log.TurnEnded | log.TurnPaused):
                 await own.refresh()

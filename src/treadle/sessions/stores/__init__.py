@@ -2,7 +2,7 @@
 
 import os
 import re
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from treadle.errors import ConfigError
 from treadle.sessions.store import Store
@@ -12,13 +12,16 @@ __all__ = ["open_store"]
 
 _servers: WeakValueDictionary[str, Store] = WeakValueDictionary()
 """Connections are scarce, so all the agents that name one URL share its store."""
+_reserved: WeakSet[Store] = WeakSet()
 
 
 def open_store(store: str | os.PathLike[str] | Store) -> Store:
     """The store that a `store=` setting names. Nothing is opened or made until its first use."""
     opened = _named(store)
-    if opened.files:  # By the name that was given too, since that may lead through a link.
+    if opened.files and opened not in _reserved:
+        # By the name that was given too, since that may lead through a link.
         reserve(*opened.files, *([] if isinstance(store, Store) else [store]))
+        _reserved.add(opened)
     return opened
 
 
