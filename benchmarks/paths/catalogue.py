@@ -69,6 +69,17 @@ def each(names, cases: Callable[[str], dict[str, Case]]) -> dict[str, Case]:
 WHOLE = Job(stream=False)
 COMMANDS = ("help", "models", "run", "call", "create", "sessions", "approvals", "completion")
 COMMANDS += ("chat", "serve", "mcp", "worker", "codegen")
+INTERFACES = ("run", "stream", "web", "command")
+FEATURES = {
+    "plain": (20, "steps"),
+    "workflow": (20, "steps"),
+    "code_mode": (20, "calls"),
+    "handoff": (20, "steps"),
+    "checks": (20_000, "characters"),
+    "budget": (1000, "past charges"),
+    "memory": (1000, "past messages"),
+    "workspace": (100, "files"),
+}
 CASES = {
     **each(
         PROTOCOLS,
@@ -119,5 +130,10 @@ CASES = {
     "feature/mcp-client": Case(5, "calls", "features.mcp_client"),
     "feature/mcp-server": Case(5, "calls", "serving.mcp_server"),
     "feature/web": Case(2000, "characters", "serving.web"),
+    **{
+        f"through/{feature}/{way}": Case(*size, "interfaces.through", (feature, way))
+        for feature, size in FEATURES.items()
+        for way in INTERFACES
+    },
     **each(COMMANDS, lambda name: {"command/{}": Case(0, "", "commands.command", (name,))}),
 }

@@ -19,6 +19,7 @@ from treadle import ModelError
         "run/",
         "strategy/",
         "feature/",
+        "through/",
         pytest.param("store/,log/", marks=pytest.mark.needs("initdb")),
         pytest.param("command/", marks=pytest.mark.needs("temporal")),
     ],
