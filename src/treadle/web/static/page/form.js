@@ -29,11 +29,18 @@ export function field(given, place) {
   if (schema.type === "boolean") return choice([["Yes", true], ["No", false]], schema, here);
   if (schema.type === "array") return list(schema, here);
   if (schema.type === "object") return Object.keys(schema.properties ?? {}).length ? record(schema, here) : table(schema, here);
-  return scalar(schema, here);
+  return schema.format === "duration" ? minutes(schema, here) : scalar(schema, here);
+}
+
+function minutes({ description }, { label, required }) {
+  const { element, read } = scalar({ type: "number", minimum: 0, description }, { label: `${label}, in minutes`, required });
+  return { element, read: () => (read() === undefined ? undefined : `PT${Math.round(read() * 60)}S`) };
 }
 
 function resolved({ $ref, ...schema }, root) {
-  return $ref ? { ...$ref.split("/").slice(1).reduce((node, key) => node?.[key], root), ...schema } : schema;
+  if (!$ref) return schema;
+  const path = $ref.split("/").slice(1);
+  return { title: path.at(-1), ...path.reduce((node, key) => node?.[key], root), ...schema };
 }
 
 function labelled(control, { description }, { label }) {
@@ -104,13 +111,18 @@ function table({ additionalProperties: values = {} }, place) {
   return { element, read: () => Object.fromEntries(read().map(({ name, value }) => [name, value ?? null])) };
 }
 
+function tagOf({ properties = {} }) {
+  const fixed = Object.values(properties).find((it) => "const" in it || it.enum?.length === 1);
+  return fixed && worded(fixed.const ?? fixed.enum[0]);
+}
+
 /** A variant is drawn only once it is picked, since a type may contain itself. */
 function union(variants, { description }, place) {
   const real = variants.filter(({ type }) => type !== "null");
   const required = place.required && real.length === variants.length;
   if (real.length === 1 && real[0].type !== "object") return field({ description, ...real[0] }, { ...place, required });
   const names = { string: "Text", integer: "A whole number", number: "A number", boolean: "Yes or no", array: "A list" };
-  const options = real.map((it) => [it.title ?? names[it.type] ?? "Details", it]);
+  const options = real.map((it) => [it.title ?? tagOf(it) ?? names[it.type] ?? "Details", it]);
   const kind = choice(options, { description }, { label: place.label || "Kind", required });
   const slot = el("div");
   let picked = null;
