@@ -103,7 +103,7 @@ async def test_a_vercel_client_can_resend_and_reattach_but_not_edit_or_forge(ser
     hello = {"type": "text", "text": "Hello"}
     assert (await site.alice.get("/vercel/a%2Fb/stream")).status_code == 204
     model.say(ModelError("No credit."))
-    assert "ModelError" in (await post("user", hello)).text
+    assert "Something went wrong" in (await post("user", hello)).text
     model.reply("One moment.", REFUND)
     first, again = [(await post("user", hello)).text for _ in range(2)]
     assert "One moment." in first and "One moment." in again and len(model.requests) == 2
