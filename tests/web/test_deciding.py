@@ -84,3 +84,27 @@ async def test_a_request_in_another_users_name_is_refused(serve):
     for name, status in [("zo%C3%AB", 200), ("alice", 401)]:
         response = await site.alice.get("/sessions", headers={"x-treadle-user": name})
         assert response.status_code == status
+
+
+@pytest.mark.parametrize(("end", "by"), [("ok", "bob"), ("not_run", "")])
+async def test_a_request_that_outlasts_its_turn_ends_alike_in_chat_and_desk(
+    serve, model, tools, end, by
+):
+    refund = tool(tools[1], on_message="keep", summary=lambda cents: f"Refund {cents}")
+    site = await serve({"tools": [refund]}, can_approve=only_bob)
+    session, path = await asked(site, model)
+    model.reply("It still waits.")
+    if not by:
+        model.reply(ToolCall("2", "withdraw_request", {"request": path.split("/")[-1]}))
+    model.reply("Done.")
+    await site.alice.post(f"/sessions/{session}/messages", json={"text": "And?"})
+    await site.alice.settled(session)
+    assert [it["state"] for it in (await site.bob.get("/desk")).json()] == ["open"]
+    if by:
+        await site.bob.post(path, json={"approved": True})
+    else:
+        await site.alice.post(f"/sessions/{session}/messages", json={"text": "Forget it."})
+    call = (await site.alice.settled(session)).messages[1]
+    assert (call["status"], call["decided_by"], call["summary"]) == (end, by, "Refund 5")
+    [entry] = (await site.bob.get("/desk?history=9")).json()
+    assert (entry["outcome"], entry["by"]) == (end, by)

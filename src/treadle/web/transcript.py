@@ -170,6 +170,8 @@ class Transcript:
                         id, arguments=self.tools.redacted(card.name, edited), summary=""
                     )
                 self._change_call(id, decision=decision_of(event), decided_by=event.by)
+            case log.CancelAsked(key) if key and key in self._asked:  # It had outlasted its turn.
+                self._change_call(self._asked[key], status="not_run", result="")
             case log.CallResolved(id) if event.by:
                 for started, resolved in self.state.settled[-1:]:
                     if resolved is event and id not in self._calls:  # It was a sub-agent's.
@@ -244,6 +246,8 @@ class Transcript:
             arguments, kind = call.arguments, "tool"
         if arguments != call.arguments:
             self._with_secrets.add(id)
+        if kept := self._calls.get(id):  # A later turn takes it up, once it has been decided.
+            place |= {it: getattr(kept, it) for it in ("decision", "decided_by", "summary")}
         self._calls[id] = ToolMessage(call.name, arguments, kind, **place)
         self._put(self._calls[id])
 
