@@ -14,7 +14,6 @@ from starlette.responses import Response
 
 from treadle.plugins.kit import open_record
 from treadle.runtime import past_request
-from treadle.sessions import delete_session
 from treadle.sessions.log import Log
 from treadle.tools.plain import jsonable
 from treadle.types import events as log
@@ -22,7 +21,7 @@ from treadle.types.data import SessionId, new_id
 from treadle.web.access import Visit
 from treadle.web.attachments import IMAGE_TYPES, Upload, as_prompt, find_attachment
 from treadle.web.controller import ChatController
-from treadle.web.deciding import withdraw_requests
+from treadle.web.deciding import withdraw_and_delete
 from treadle.web.patches import Patcher, with_html
 from treadle.web.search import search
 from treadle.web.sse import KEEP_ALIVE, EventStream, frame, snapshots
@@ -199,8 +198,7 @@ async def _marks(visit: Visit) -> Log:
 
 async def delete(visit: Visit) -> None:
     session = (await visit.chat()).session
-    await withdraw_requests(session)
-    await delete_session(session.store, session.id)
+    await withdraw_and_delete(session)
 
 
 async def act(visit: Visit) -> Any:
