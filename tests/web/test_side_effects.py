@@ -115,7 +115,7 @@ async def test_a_tab_that_leaves_in_mid_call_leaves_an_outcome_for_a_person_to_s
     assert runs == [1]
 
     await page.goto(f"{site.url}/?session={session}#token=alice")
-    card = page.get_by_role("region", name="The outcome of pay is unknown")
+    card = page.get_by_role("group", name="pay has an unknown outcome")
     await card.get_by_role("textbox").fill("Receipt 7.")
     await card.get_by_role("button", name="It took effect").press("Enter")
     await expect(card).to_be_hidden()

@@ -77,7 +77,7 @@ async def test_the_page_takes_a_run_through_its_waits(deploy, page, tools, refun
     await page.goto(f"{site.url}/#token=alice")
     await say(page, "Ann")
     await expect(page.locator(".request")).to_contain_text("How much for <b>Ann</b>?")
-    await page.get_by_label("Your answer").fill("5")
+    await page.get_by_label("Your answer", exact=True).fill("5")
     await page.get_by_role("button", name="Answer").click()
     await page.get_by_role("button", name="Approve").click()
     await expect(page.locator("#waits")).to_contain_text("Waiting for the signal settled until")
