@@ -17,9 +17,12 @@ FRAMEWORKS = {
     "langchain_agent": "LangChain",
     "pydantic_ai_slim": "pydantic-ai",
 }
-NAMES = {"floor": "floor", "treadle_agent": "Treadle", **FRAMEWORKS}
+IN_RUST = {"ferrant_agent": "ferrant", "liter_llm_loop": "liter-llm"}
+OWN = {"floor": "Floor", "treadle_agent": "Treadle", "treadle_sqlite": "On SQLite"}
+NAMES = OWN | IN_RUST | FRAMEWORKS
 ROWS = [
     ("steps", "cpu_us_per_step", "A step of a tool loop, µs"),
+    ("short", "cpu_us_per_step", "A step of a short run, µs"),
     ("stream", "cpu_us_per_delta", "A delta in a burst, µs"),
     ("paced", "cpu_us_per_delta", "A delta, 1 ms apart, µs"),
     ("long", "cpu_ms", "300 steps, ms"),
@@ -41,26 +44,27 @@ def medians(samples_by_driver, key):
 
 
 def table(rows):
-    head = ["", "Floor", "Treadle", "On SQLite", *FRAMEWORKS.values(), "Best framework / Treadle"]
+    head = ["", *NAMES.values(), "Best Python framework / Treadle", "/ On SQLite"]
     lines = [head, ["---"] * len(head)]
     for title, figures in rows:
-        drivers = ["floor", "treadle_agent", "treadle_sqlite", *FRAMEWORKS]
-        cells = [show(figures[driver]) if driver in figures else "none" for driver in drivers]
+        cells = [show(figures[driver]) if driver in figures else "none" for driver in NAMES]
         best = min((figures[driver] for driver in FRAMEWORKS if driver in figures), default=0)
-        lines.append([title, *cells, f"**{best / figures['treadle_agent']:.1f}x**" if best else ""])
+        own = map(figures.get, ("treadle_agent", "treadle_sqlite"))
+        ratios = [f"**{best / cost:.1f}x**" if best and cost else "" for cost in own]
+        lines.append([title, *cells, *ratios])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def chart(rows):
     """A small bar chart for each row, each on its own linear scale."""
-    width, height, marks = 420, 170, []
+    width, height, marks = 420, 230, []
     for place, (title, figures) in enumerate(rows):
         x, y = 16 + width * (place % 2), 26 + height * (place // 2)
         marks.append(f'<text x="{x}" y="{y}" font-weight="600">{title}</text>')
         bars = sorted((figures[driver], NAMES[driver]) for driver in NAMES if driver in figures)
         for line, (value, name) in enumerate(bars):
             top, length = y + 10 + 19 * line, max(240 * value / bars[-1][0], 1)
-            colour = "#0f766e" if name == "Treadle" else "#a8a29e"
+            colour = "#0f766e" if name in ("Treadle", "On SQLite") else "#a8a29e"
             marks += [
                 f'<text x="{x + 96}" y="{top + 11}" text-anchor="end">{name}</text>',
                 f'<rect x="{x + 104}" y="{top}" width="{length:.1f}" height="14" fill="{colour}"/>',

@@ -26,6 +26,7 @@ class Driver:
         self.base_url, self.model = base_url, model
 
     def build(self, tools: list[Tool]) -> list[FerrantTool]:
+        """Only the tools, so `construct` understates what building an agent costs."""
         declared = []
         for tool in tools:
             name, description, schema = tool_schema(tool)["function"].values()
