@@ -246,7 +246,7 @@ async def test_readiness_follows_the_store_and_health_does_not(serve, monkeypatc
         raise StoreError("No answer from db.internal.")
 
     assert await statuses() == [200, 200]
-    for method in ("read", "skim"):
+    for method in ("read", "read_from_checkpoint"):
         monkeypatch.setattr(site.agent.open_store, method, down)
     assert await statuses() == [200, 503]
     refused = await site.alice.post("/sessions", json={"text": "Hi"})

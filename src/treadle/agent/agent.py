@@ -315,6 +315,7 @@ class Agent(_Configured[Output, Deps]):
         await self._sessions.background.aclose(grace)
         self._runtime.closed = True
         await self._stack.aclose()
+        await self._sessions.checkpoint()
         await self._runtime.aclose()
         self._sessions.forget()
 

@@ -94,6 +94,10 @@ def record_id(*name: Any, owner: str | None = None) -> SessionId:
     return SessionId(f"once-{EffectRecord.digest('record', (owner, *name))}")
 
 
+def checkpoint_id(session: SessionId) -> SessionId:
+    return record_id("checkpoint", session)
+
+
 async def open_record(store: Store, *name: Any, owner: str | None = None) -> Log:
     """A small log beside the sessions, for `PluginEvent`s. `erase` removes those of an `owner`."""
     record = Log(store, record_id(*name, owner=owner))

@@ -7,13 +7,16 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from treadle.concurrency.callbacks import tell
-from treadle.errors import StoreError
+from treadle.errors import StoreError, logger
 from treadle.sessions.attachments import media_within, put_data
 from treadle.sessions.fold import fold
 from treadle.sessions.state import SessionState, TurnState
 from treadle.sessions.store import Claim, Store
 from treadle.types.data import SessionId
 from treadle.types.events import Event
+
+CHECKPOINT_EVENTS = 500
+"""A checkpoint is renewed once this many events follow it."""
 
 
 class Listeners(Protocol):
@@ -39,6 +42,7 @@ class Log:
         self._skims = skim
         self._hooks = hooks
         self._own: set[str] = set()
+        self._checkpointed = self._opened_at = 0
         self._size = 0
         self._unweighed: list[Event] = []
 
@@ -55,7 +59,13 @@ class Log:
     async def refresh(self) -> SessionState:
         known, last_id = self.state.seq, self.state.last_id
         if self._skims and not known:
-            events, lacking = await self.store.skim(self.id)
+            found, events, lacking = await self.store.read_from_checkpoint(self.id)
+            if found and found.state.seq > self.state.seq:
+                if self.state.seq:  # Another task got here first, and this state may be in use.
+                    return await self.refresh()
+                self.state, self._size, self.lacks_data = found
+            self._checkpointed = found.state.seq if found else 0
+            self._opened_at = events[-1].seq if events else 0
             self.lacks_data |= bool(lacking)
         else:
             events = await self.store.read(self.id, max(known - 1, 0))
@@ -64,6 +74,16 @@ class Log:
             return await self.refresh()
         self._take(events)
         return self.state
+
+    async def checkpoint(self, *, closing: bool = False) -> None:
+        """Save what was slow to open or, if `closing`, what would be. No step pays for that."""
+        seq = self.state.seq if closing else self._opened_at
+        if seq - self._checkpointed >= CHECKPOINT_EVENTS:
+            self._checkpointed = self.state.seq
+            try:
+                await self.store.save_checkpoint(self.id)
+            except Exception as error:  # It is only a cache.
+                logger.warning("Session %r has no new checkpoint: %r", self.id, error)
 
     async def load(self, *values: object) -> None:
         """Give the attachments within these their bytes. What a turn has left out stays so."""

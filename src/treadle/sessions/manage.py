@@ -236,9 +236,18 @@ async def _delete(store: Store, session: SessionId, head: int | None = None) -> 
     for child in await store.children(session):
         await delete_session(store, child)
     _open.get(store, {}).pop(session, None)
+    await _delete_checkpoint(store, session)
     if (deleted := await store.delete(session, head)) or head is None:
         await _delete_record(store, effects.record_id(effects.KEPT_AT, session))
+        await _delete_checkpoint(store, session)  # One may have been saved meanwhile.
     return deleted
+
+
+async def _delete_checkpoint(store: Store, session: SessionId) -> None:
+    with suppress(StoreError):  # A damaged one is deleted too.
+        if not await store.event(effects.checkpoint_id(session), 1):
+            return
+    await store.delete(effects.checkpoint_id(session), None)
 
 
 async def pending_requests(

@@ -152,7 +152,7 @@ class TurnState(Struct, gc=False):
         return bool(ids) and not self.stop and all(self.approvals[id].open for id in ids)
 
 
-class SessionState(Struct, gc=False):
+class SessionState(Struct):  # One from a checkpoint is in a cycle, so the collector must see it.
     """What a session's log adds up to."""
 
     seq: int = 0

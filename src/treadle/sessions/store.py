@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 from msgspec.structs import replace
 
 from treadle.errors import ConfigError, SessionBusy, StoreError
+from treadle.sessions.state import SessionState
 from treadle.types import events as log
 from treadle.types.data import Data, SessionId, encodable
 from treadle.types.events import Event
@@ -42,6 +43,14 @@ class Segment(NamedTuple):
     anchor: int
     """The number of the last logged event before them."""
     events: list[LiveEvent]
+
+
+class Checkpoint(NamedTuple):
+    """What a log added up to at some event."""
+
+    state: SessionState
+    size: int
+    lacks_data: bool
 
 
 class Channel:
@@ -294,6 +303,15 @@ class Store(ABC):
     async def skim(self, session: SessionId, after: int = 0) -> tuple[list[Event], list[Event]]:
         """As `read`, but with no bytes of large attachments, and those events that may lack any."""
         return await self.read(session, after), []
+
+    async def read_from_checkpoint(
+        self, session: SessionId
+    ) -> tuple[Checkpoint | None, list[Event], list[Event]]:
+        """Its checkpoint, if the store keeps one, and the `skim` of what follows that."""
+        return None, *await self.skim(session)
+
+    async def save_checkpoint(self, session: SessionId) -> None:  # noqa: B027
+        """Bring a session's checkpoint up to date, if the store keeps one."""
 
     async def attachment(self, session: SessionId, digest: str) -> bytes:
         """The bytes of an attachment that `skim` has left out."""

@@ -188,6 +188,7 @@ class Compaction:
     async def _compact(self, turn: Turn, window: int, reason: Reason, focus: str = "") -> int:
         from treadle.plugins.compaction.compactor import Compactor
 
+        await call_maybe_async(iter, turn.state.turns)  # A long past is read off the loop.
         return await Compactor(self, turn, self._gauge(turn), window, reason).run(focus)
 
     async def _command(self, session: Session[Any], focus: str) -> str:

@@ -68,6 +68,10 @@ class Sessions:
                 self._recent.pop(session, None)
                 size -= session.log.weigh()
 
+    async def checkpoint(self) -> None:
+        for session in list(self._recent):
+            await session.log.checkpoint(closing=True)
+
     def forget(self) -> None:
         self._recent.clear()
 

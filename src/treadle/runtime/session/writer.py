@@ -339,6 +339,7 @@ class Writer:
             with suppress(StoreError):  # The turn's end is durable, so its run has succeeded.
                 if (await self.log.refresh()).asked_for:
                     session.wake()
+        await self.log.checkpoint()
 
 
 def _scheduled_input(state: SessionState) -> list[InputQueued]:

@@ -11,9 +11,11 @@ from typing import Any, Generic, Protocol, TypeVar
 from treadle.concurrency.tasks import uninterrupted
 from treadle.concurrency.threads import Job, Pool, Ticker, Worker, fork_aware, join
 from treadle.errors import StoreError
+from treadle.sessions import checkpoint
 from treadle.sessions.attachments import media_within, put_data
 from treadle.sessions.store import (
     Channel,
+    Checkpoint,
     Claim,
     Selection,
     SessionInfo,
@@ -185,6 +187,19 @@ class ThreadedStore(Store, Generic[B]):
     async def skim(self, session: SessionId, after: int = 0) -> tuple[list[Event], list[Event]]:
         check_id(session)
         return await self._run(lambda backend: backend.skim(session, max(after, 0)))
+
+    async def read_from_checkpoint(
+        self, session: SessionId
+    ) -> tuple[Checkpoint | None, list[Event], list[Event]]:
+        def work(backend: B) -> tuple[Checkpoint | None, list[Event], list[Event]]:
+            found = checkpoint.restore(self, session, backend.event)
+            return found, *backend.skim(session, found.state.seq if found else 0)
+
+        check_id(session)
+        return await self._run(work)
+
+    async def save_checkpoint(self, session: SessionId) -> None:
+        await checkpoint.save(self, session)
 
     async def attachment(self, session: SessionId, digest: str) -> bytes:
         return await self._run(lambda backend: backend.attachment(session, digest))
