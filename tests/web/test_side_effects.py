@@ -174,6 +174,7 @@ async def test_only_an_approver_sees_and_settles_an_unknown_outcome(serve, model
     [call] = (await site.alice.settled(session)).unknown
     assert call["arguments"] == {"cents": 5, "note": "[redacted]"}
     assert (await strict.alice.settled(session)).unknown == []
+    assert (await strict.alice.delete(f"/sessions/{session}")).status_code == 409
     path = f"/sessions/{session}/outcomes/{call['id']}"
     for user, status in [
         (site.bob, 404),
@@ -182,6 +183,7 @@ async def test_only_an_approver_sees_and_settles_an_unknown_outcome(serve, model
         (site.alice, 409),
     ]:
         assert (await user.post(path, json={"result": "It arrived."})).status_code == status
+    assert (await strict.alice.delete(f"/sessions/{session}")).is_success
 
 
 @each_protocol

@@ -198,6 +198,9 @@ async def _marks(visit: Visit) -> Log:
 
 async def delete(visit: Visit) -> None:
     session = (await visit.chat()).session
+    for entry in await visit.site.desk.entries():
+        if entry.state == "unsettled" and entry.request.session == session.id:
+            raise HTTPException(409, "An action in this chat is still being checked. Try later.")
     await withdraw_and_delete(session)
 
 
