@@ -10,6 +10,7 @@ from tests.support.mcp_serving import connected, served
 from tests.support.waiting import until
 from treadle import Agent, ConfigError, Context, Forbidden, Principal, Session, StoreError, tool
 from treadle.mcp_server import calls, mcp_app
+from treadle.tools import NOT_DONE
 from treadle.types.events import PluginEvent
 
 
@@ -40,6 +41,10 @@ def bank(tmp_path):
         if (await pay(1))["receipt"] == 1:
             await asyncio.Event().wait()
 
+    async def wire(account: str, note: str):
+        if (await pay(1))["receipt"] == 1:
+            raise TimeoutError
+
     @tool(approval=True)
     async def buy(order: Order):
         return await pay(1)
@@ -50,7 +55,7 @@ def bank(tmp_path):
 
     @asynccontextmanager
     async def serve(busy_timeout=60, stored=True, **options):
-        tools = [tool(pay, name="tip"), slow, tool(stuck, timeout=0.05)]
+        tools = [tool(pay, name="tip"), slow, wire, tool(stuck, timeout=0.05)]
         tools += [tool(pay, approval=True), buy, redeem] if stored else []
         store = tmp_path / "db.db" if stored else None
         bank.agent = Agent(tools=tools, store=store, busy_timeout=busy_timeout)
@@ -247,6 +252,22 @@ async def test_a_call_whose_outcome_is_unknown_is_repeated_only_with_approval(ba
         assert bank.paid == [1]
         await bank.decide()
         assert outcome(await client.call_tool("stuck")) == "ok"
+
+
+@pytest.mark.parametrize("stored", [True, False])
+async def test_a_reworded_retry_is_refused_while_an_outcome_is_unknown(bank, stored):
+    async with bank.serve(stored=stored) as alice, connected(bank.url, "bob") as bob:
+
+        async def wire(client, account, note):
+            return outcome(await client.call_tool("wire", {"account": account, "note": note}))
+
+        assert await wire(alice, "A", "first") == "unknown"
+        assert (await wire(alice, "A", "again"), bank.paid) == ("denied", [1])
+        assert [await wire(alice, "B", "rent"), await wire(bob, "A", "again")] == ["ok", "ok"]
+        if stored:
+            [call] = await bank.agent.unsettled()
+            await bank.agent.session(call.session).resolve(call.call_id, NOT_DONE)
+            assert await wire(alice, "A", "again") == "ok"
 
 
 async def test_with_no_store_an_unknown_outcome_bars_a_repeat_past_the_time_for_replays(bank):

@@ -10,6 +10,8 @@ class Memory:
     def __init__(self) -> None:
         self._stores: defaultdict[str, MemoryStore] = defaultdict(MemoryStore)
         self._holders: Counter[str] = Counter()
+        self.in_doubt: dict[str, MemoryStore] = {}
+        """The logs that have had an unknown outcome."""
 
     def hold(self, key: str) -> MemoryStore:
         self._holders[key] += 1
@@ -23,3 +25,4 @@ class Memory:
         self._holders[key] -= 1
         if not self._holders[key]:
             del self._holders[key], self._stores[key]
+            self.in_doubt.pop(key, None)

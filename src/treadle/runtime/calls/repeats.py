@@ -59,7 +59,7 @@ def find_repeats(job: Job, tool: Tool, recorded: list[CallId]) -> Repeats:
         if job.effect and started.effect:
             if job.effect != started.effect:
                 continue
-        elif not (identical or (guard.kind == "reworded" and _rewords(tool, job.plain, guard))):
+        elif not (identical or (guard.kind == "reworded" and rewords(tool, job.plain, guard))):
             continue
         if guard.kind == "finished":
             reasons[started.call_id] = _FINISHED
@@ -87,7 +87,7 @@ def _guards(turn: Turn, tool: Tool) -> Iterator[Guard]:
                 yield Guard(started, "reworded")
 
 
-def _rewords(tool: Tool, plain: Arguments, earlier: Guard) -> bool:
+def rewords(tool: Tool, plain: Arguments, earlier: Guard) -> bool:
     root = tool.spec.parameters
     before = {
         value
