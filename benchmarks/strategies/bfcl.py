@@ -24,6 +24,8 @@ CATEGORIES = {
     "irrelevance": "BFCL_v4_irrelevance.json",
 }
 JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
+ANY_TEXT = object()
+"""As an accepted value, it stands for any text that is not blank."""
 
 
 @dataclass(frozen=True)
@@ -140,6 +142,8 @@ def _json_schema(schema):
 
 
 def _fits(value, accepted):
+    if accepted is ANY_TEXT:
+        return isinstance(value, str) and bool(value.strip())
     match accepted:
         case dict():
             return (
