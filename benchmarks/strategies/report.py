@@ -10,9 +10,10 @@ from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
 
-from benchmarks.strategies.bfcl import CATEGORIES
+from benchmarks.strategies import bfcl, everyday
 from treadle.testing.evaluation import wilson
 
+CATEGORIES = [*bfcl.CATEGORIES, *everyday.HALVES]
 COLUMNS = [*CATEGORIES, "scenarios"]
 
 
@@ -27,7 +28,7 @@ class Key(NamedTuple):
 class Record(NamedTuple):
     key: Key
     passed: list[bool]
-    """One mark for a BFCL item, or one for each phase of a scenario."""
+    """One mark for an item, or one for each phase of a scenario."""
     input_tokens: int
     output_tokens: int
     seconds: float
@@ -58,8 +59,9 @@ def publish(records, chart_file):
 
 
 def table(records):
-    """Markdown. Tokens and seconds are means over the BFCL items."""
-    head = ["Model", "Strategy", *map(str.title, COLUMNS), "Tokens in", "Tokens out", "Seconds"]
+    """Markdown. Tokens and seconds are means over the items, without the scenarios."""
+    columns = _columns(records)
+    head = ["Model", "Strategy", *map(str.title, columns), "Tokens in", "Tokens out", "Seconds"]
     lines = [head, ["---"] * len(head)]
     for (model, strategy), own in _rows(records).items():
         items = [record for record in own if record.key.category in CATEGORIES]
@@ -67,28 +69,28 @@ def table(records):
             f"{mean(getattr(item, field) for item in items):.{digits}f}" if items else ""
             for field, digits in (("input_tokens", 0), ("output_tokens", 0), ("seconds", 1))
         ]
-        scores = [str(_score(own, column) or "") for column in COLUMNS]
+        scores = [str(_score(own, column) or "") for column in columns]
         lines.append([model, f"`{strategy}`", *scores, *costs])
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def chart(records):
     """SVG: a panel for each category, with a bar and its interval for each strategy."""
-    rows = _rows(records)
+    rows, columns = _rows(records), _columns(records)
     names = [f"{model}: {strategy}" for model, strategy in rows]
     left, top, bar, panel, step = 20 + 7 * max(map(len, names), default=0), 30, 90, 135, 24
-    width, height = left + panel * len(COLUMNS), top + step * len(rows) + 28
+    width, height = left + panel * len(columns), top + step * len(rows) + 28
     marks = [f'<rect width="{width}" height="{height}" fill="white"/>']
 
     def write(x, y, text, style=""):
         marks.append(f'<text x="{x:.0f}" y="{y}" {style}>{escape(text)}</text>')
 
-    for place, column in enumerate(COLUMNS):
+    for place, column in enumerate(columns):
         write(left + place * panel, top - 10, column, 'font-weight="bold"')
     for row, (name, own) in enumerate(zip(names, rows.values(), strict=True)):
         y = top + row * step
         write(left - 10, y + 12, name, 'text-anchor="end"')
-        for place, column in enumerate(COLUMNS):
+        for place, column in enumerate(columns):
             if score := _score(own, column):
                 x, share = left + place * panel, score.passed / score.total
                 low, high = (x + bar * end for end in score.interval())
@@ -99,6 +101,11 @@ def chart(records):
     write(left, height - 10, "Share passed. Lines are 95% intervals.", 'fill="#555"')
     frame = f'width="{width}" height="{height}" font-family="sans-serif" font-size="12"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', *marks, "</svg>\n"])
+
+
+def _columns(records):
+    measured = {record.key.category for record in records}
+    return [column for column in COLUMNS if column in measured]
 
 
 def _rows(records):

@@ -17,7 +17,7 @@ from itertools import zip_longest
 from pathlib import Path
 from types import SimpleNamespace
 
-from benchmarks.strategies import bfcl, report
+from benchmarks.strategies import bfcl, everyday, report
 from benchmarks.strategies.scenarios import SCENARIOS, Play
 from treadle import Blocked, ContextOverflow, LimitReached, Model, TreadleError, Usage, call
 from treadle.errors import unknown_name
@@ -32,13 +32,17 @@ ALLOWED = (Blocked, ContextOverflow, LimitReached)
 """What a model did before its turn ended with one of these still counts."""
 
 
+def sample(options, category):
+    if category in everyday.HALVES:
+        return everyday.HALVES[category]
+    if not options.count:
+        return []
+    return bfcl.sample(options.data or bfcl.fetch(), category, options.seed, options.count)
+
+
 def plan(options, model):
     """Each piece of work as (what names its result, (what makes its world, its model))."""
-    folder = (options.data or bfcl.fetch()) if options.count and options.categories else None
-    samples = [
-        [(kind, item) for item in bfcl.sample(folder, kind, options.seed, options.count)]
-        for kind in (options.categories if folder else ())
-    ]
+    samples = [[(kind, item) for item in sample(options, kind)] for kind in options.categories]
     # Categories take turns, so that a run that is stopped early is still balanced.
     items = [pair for turn in zip_longest(*samples) for pair in turn if pair]
     label = options.label or model.name or options.model
@@ -107,7 +111,7 @@ def parse(arguments):
     add("--base-url")
     add("--label", help="the model's name in the results, such as with its size")
     add("--strategies", nargs="+", default=STRATEGIES)
-    add("--categories", nargs="*", default=list(bfcl.CATEGORIES), choices=bfcl.CATEGORIES)
+    add("--categories", nargs="*", default=list(bfcl.CATEGORIES), choices=report.CATEGORIES)
     add("--scenarios", nargs="*", default=list(SCENARIOS), choices=SCENARIOS)
     add("--seed", type=int, default=0, help="chooses the BFCL items")
     add("--count", type=int, default=20, help="BFCL items in each category")

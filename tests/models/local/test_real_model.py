@@ -1,9 +1,9 @@
 """The default model, with greedy decoding. They share a file so that one worker runs them all."""
 
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
@@ -14,7 +14,6 @@ from treadle.models.local import DEFAULT_MODEL, find_weights
 
 pytestmark = pytest.mark.timeout(1200)
 
-ROOT = Path(__file__).parents[3]
 QUESTION, PRODUCT = "What is 48171 times 2966?", str(48171 * 2966)
 
 
@@ -24,15 +23,21 @@ def llama_url():
         yield url
 
 
-def test_the_demo_has_the_embedded_model_use_the_calculator():
-    command = ["-m", "treadle", "run", "examples.demo.agent:agent", "--no-save", QUESTION]
-    done = subprocess.run(
-        [sys.executable, *command], cwd=ROOT, input="", capture_output=True, encoding="utf-8"
-    )
-    assert done.returncode == 0, done.stderr
-    assert PRODUCT in done.stdout.replace(",", "")
-    assert "calculator(" in done.stderr
+def test_the_first_run_calls_a_tool_for_the_request_that_it_suggests(tmp_path):
+    def treadle(*arguments):
+        command = [sys.executable, "-m", "treadle", *arguments]
+        done = subprocess.run(
+            command, cwd=tmp_path, input="", capture_output=True, encoding="utf-8"
+        )
+        assert done.returncode == 0, done.stderr
+        return done
+
+    question = treadle("create", "./desk").stdout.split('"')[-2]
+    done = treadle("run", "./desk", "--model", "local:", "--no-save", question)
+    assert done.stderr.count("count_words(") == 1
+    assert re.search(r"\b(4|four)\b", done.stdout)
     assert done.stderr.count(f"{DEFAULT_MODEL}, a small demo model") == 1
+    assert "ollama:NAME" in done.stderr
 
 
 async def test_a_greeting_calls_no_tool_and_streams_no_json():
