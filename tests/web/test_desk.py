@@ -296,7 +296,7 @@ async def test_the_owner_decides_the_managers_refund_and_sees_the_route_refuse_i
 
 async def test_a_page_says_when_its_user_has_gone_and_stops(office, shop):
     page = await office.tab("about:blank")
-    for change in ["another user", "new tokens"] if office.size is DESKTOP else ["sign out"]:
+    for change in ["new tokens", "another user"] if office.size is DESKTOP else ["sign out"]:
         await page.goto(shop.link("alice"))
         await page.get_by_role("textbox", name="Message").fill("Reply on ticket 3: mine")
         if change == "sign out":

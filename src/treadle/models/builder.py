@@ -237,7 +237,8 @@ class ReplyBuilder:
     def image(self, data: str, media_type: str, state: dict[str, Any] | None = None) -> None:
         """Take an image that the model made, as base64."""
         try:
-            self.add(Image(b64decode(data, "-_"), encodable(media_type), state=state))
+            standard = data.replace("-", "+").replace("_", "/")  # Either alphabet may come.
+            self.add(Image(b64decode(standard), encodable(media_type), state=state))
         except ValueError as error:
             raise ModelError(f"The reply's image is damaged: {error}", retryable=True) from None
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from html import escape, unescape
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 from typing import Any
 from xml.etree.ElementTree import tostring
 
@@ -161,7 +162,7 @@ class Draft:
             _PARSER.renderer.render(part, _PARSER.options, {})
             for part in (tokens[:last], tokens[last:])
         )
-        same = commonprefix([self._html, html])  # noqa: RUF071 (these are no paths)
+        same = html[: sum(takewhile(bool, map(eq, self._html, html)))]
         self._source, self._html = "\n".join(lines[line:]), html
         keep = len(same.encode("utf-16-le")) // 2  # As JavaScript counts.
         return {"settled": settled, "keep": keep, "open": html[len(same) :], "rest": self._fresh}

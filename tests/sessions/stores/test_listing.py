@@ -1,6 +1,7 @@
 """Pages of sessions, single events, and what each costs in a store that has grown."""
 
 import sqlite3
+from functools import partial
 
 import pytest
 
@@ -92,17 +93,20 @@ async def test_sqlite_does_no_more_work_to_list_with_many_more_sessions(store, m
     agent = Agent(ScriptedModel(), name="desk", store=store)
     ann = agent.bind(Principal("ann"))
 
+    async def steps_of(listing):
+        steps[0] = 0  # The store's own background queries count too, so take the least of a few.
+        await listing()
+        return steps[0]
+
     async def work(start, stop):
         for n in range(start, stop):
             await begin(store, f"s{n}", ("desk", "other")[n % 2], ("ann", "bo")[n % 4 // 2], n * 60)
         done = []
         for who in (agent, ann):
-            page = who.sessions(limit=3), who.sessions(limit=3, after="1000_s")
-            for listing in (*page, who.pending(), who.unsettled()):
-                steps[0] = 0
-                await listing
-                done.append(steps[0])
+            page = partial(who.sessions, limit=3)
+            for listing in (page, partial(page, after="1000_s"), who.pending, who.unsettled):
+                done.append(min([await steps_of(listing) for _ in range(3)]))
         return done
 
     few, many = await work(0, 30), await work(30, 600)
-    assert all(0 < after <= before * 1.2 for before, after in zip(few, many, strict=True))
+    assert all(0 < after <= before * 1.2 for before, after in zip(few, many, strict=True)), many
