@@ -117,18 +117,22 @@ class LoopThread:
 def _keep_loops_to_their_greenlets() -> None:
     """gevent's threads share a real one, where asyncio would show each the others' loops."""
     greenlet, hub = sys.modules["greenlet"], sys.modules["gevent"].get_hub()
-    no_loop = (None, sys.get_asyncgen_hooks())
+    no_loop = (None, sys.get_asyncgen_hooks(), None)
 
     def switched(event: str, pair: tuple[Any, Any]) -> None:
         origin, target = pair
         if target is hub and (loop := asyncio._get_running_loop()):
-            origin.treadle_loop = (loop, sys.get_asyncgen_hooks())
+            if task := asyncio.current_task():  # Since Python 3.14, that is the thread's too.
+                asyncio._leave_task(loop, task)
+            origin.treadle_loop = (loop, sys.get_asyncgen_hooks(), task)
             state = no_loop
         else:
             state = vars(target).pop("treadle_loop", None)
         if state:
             asyncio._set_running_loop(state[0])
             sys.set_asyncgen_hooks(*state[1])
+            if state[2]:
+                asyncio._enter_task(state[0], state[2])
         if earlier:
             earlier(event, pair)
 

@@ -109,7 +109,7 @@ async def test_a_person_can_approve_a_hook_but_not_through_a_link(root):
 
 async def test_a_new_virtualenv_works_for_commands_and_stays_with_them(root):
     async with Workbench(Shell(root)) as bench:
-        assert "v, v/bin" in (await bench.bash(command="python -m venv --without-pip v")).text
+        assert ", v/bin, " in (await bench.bash(command="python -m venv --without-pip v")).text
         call = await bench.bash(command="v/bin/python -c 'import sys; print(sys.prefix)'")
     assert call.text.endswith(f"{root}/v") and not list(root.iterdir())
 

@@ -71,7 +71,7 @@ _UNUSUAL = frozenset(
 )
 _OPEN_OUTCOMES = ("unknown", "interrupted")
 _UNSETTLED = """id IN (SELECT session FROM treadle_unknown
-    UNION SELECT id FROM treadle_sessions WHERE due IS NOT NULL)"""
+    UNION ALL SELECT id FROM treadle_sessions WHERE due IS NOT NULL)"""
 """A call that a crash has cut short is in an open turn, and each of those has a `due`."""
 _ATTACHED = "FROM treadle_attached WHERE session = ?"
 _PAGE = 500
