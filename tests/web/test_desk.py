@@ -296,7 +296,7 @@ async def test_the_owner_decides_the_managers_refund_and_sees_the_route_refuse_i
 
 async def test_a_page_says_when_its_user_has_gone_and_stops(office, shop):
     page = await office.tab("about:blank")
-    for change in ["new tokens", "another user"] if office.size is DESKTOP else ["sign out"]:
+    for change in ["another user", "new tokens"] if office.size is DESKTOP else ["sign out"]:
         await page.goto(shop.link("alice"))
         await page.get_by_role("textbox", name="Message").fill("Reply on ticket 3: mine")
         if change == "sign out":
@@ -310,5 +310,6 @@ async def test_a_page_says_when_its_user_has_gone_and_stops(office, shop):
         await expect(page.get_by_text("You were signed out, or someone else")).to_be_visible()
         await expect(page.get_by_role("textbox")).to_have_count(0)
         assert await shop.state.agent.sessions() == []
+        await page.evaluate("sessionStorage.clear()")  # Or her message goes once she is back.
     await expect_no_barriers(page)
     await page.close()
