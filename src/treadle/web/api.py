@@ -176,8 +176,9 @@ async def label(visit: Visit) -> None:
     """A title is logged in its session, so that it goes with it. The user's marks point there."""
     session, marks = (await visit.chat()).session, await _marks(visit)
     named = log.PluginEvent("label", asdict(await visit.body(_LabelBody)))
+    before = (await session.state()).seq
     await session.note(lambda _: [named])
-    [seq] = [event.seq for event in await session.events() if event.id == named.id]
+    [seq] = [event.seq for event in await session.events(before) if event.id == named.id]
     mark = marks.state.plugin_data.get(session.id, {}) | {"seq": seq, "at": named.at}
     await marks.append([log.PluginEvent(session.id, mark)])
 
