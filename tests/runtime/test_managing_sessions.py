@@ -29,7 +29,7 @@ async def test_a_fork_copies_whole_turns_and_leaves_the_original(make_agent, ser
     before = await session.events()
     await (await session.fork(turns)).run("z")
     assert server.requests[-1].user_texts == [*kept, "z"]
-    assert await session.events() == before
+    assert (await session.events())[:-1] == before  # The last says that it has a fork.
     with pytest.raises(StoreError, match="3 turns"):
         await session.fork(4)
 

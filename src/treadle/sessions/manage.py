@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakKeyDictionary, WeakSet
 
 import msgspec
 from msgspec.structs import replace
@@ -25,6 +25,16 @@ from treadle.types.messages import Text
 
 Claims = dict[str, Any] | None
 _NOT_FORKED = (log.InputResent, log.InputScheduled, log.DueNoted)
+FORKED = "forked"
+"""Names the `PluginEvent` that says that a session has a fork, whose outcomes may guard it."""
+
+
+class Witness(Protocol):
+    async def before_deletion(self, store: Store, session: SessionId) -> None: ...
+
+
+witnesses: WeakSet[Witness] = WeakSet()
+"""This process's agents, which audit the requests that go with a deleted session."""
 
 
 class _Open(NamedTuple):
@@ -60,7 +70,11 @@ async def fork_session(
     # Leaving a turn out does not undo what it did.
     guards = await effects.guards_to_inherit(store, events, len(kept))
     effects.check_session_id(id := id or new_id())
-    return await _create(store, SessionId(id), [*_forked(SessionId(session), kept), *guards])
+    copy = await _create(store, SessionId(id), [*_forked(SessionId(session), kept), *guards])
+    if not any(type(it) is log.PluginEvent and it.name == FORKED for it in events):
+        note = log.PluginEvent(FORKED, True, at=events[-1].at)  # It keeps its place in listings.
+        await store.append(SessionId(session), [note], after=len(events), durable=True)
+    return copy
 
 
 def _forked(original: SessionId, events: Sequence[log.Event]) -> list[log.Event]:
@@ -151,6 +165,8 @@ def _logs_in(
 async def delete_session(store: Store, session: str) -> None:
     """Remove a session and those of its sub-agents. One that is running is refused."""
     async with _claimed(store, SessionId(session)):
+        for witness in list(witnesses):
+            await witness.before_deletion(store, SessionId(session))
         await _delete(store, SessionId(session))
 
 
@@ -264,13 +280,18 @@ async def pending_requests(
 
 
 async def unsettled_calls(
-    store: Store, *, owner: str | None = None, agent: str | None = None, claims: Claims = None
+    store: Store,
+    *,
+    owner: str | None = None,
+    agent: str | None = None,
+    claims: Claims = None,
+    among: Callable[[SessionId], Awaitable[bool]] | None = None,
 ) -> list[tuple[SessionInfo, log.CallStarted]]:
-    """The calls of all sessions that may have had their effect, oldest first."""
+    """The calls that may have had their effect, in all sessions or `among` some, oldest first."""
     found = []
     for info in await store.select(Selection(owner, agent=agent, unsettled=True)):
         async with _costing_only(store, info.id):
-            if (await _open_in(store, info)).has(claims):
+            if (not among or await among(info.id)) and (await _open_in(store, info)).has(claims):
                 found += [(info, started) for started in await _unsettled_in(store, info)]
     return sorted(found, key=lambda it: it[1].at)
 

@@ -137,6 +137,14 @@ class InputQueued(Event, frozen=True):
     """The request, kept open past its turn, whose `call` this is."""
     answers: str | None = None
     """The one question that it answers."""
+    checked_for: str = ""
+    """The agent whose `check_input` judged the message before it was logged."""
+    changed: bool = False
+    """Those checks replaced or blocked what was sent, so `message` is a stand-in."""
+    blocked: str | None = None
+    """Why they blocked it."""
+    spent: "tuple[Spent, ...]" = ()
+    """Their requests, which count in the turn that takes it."""
 
 
 class InputScheduled(Event, frozen=True):
