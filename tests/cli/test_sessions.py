@@ -41,6 +41,16 @@ def test_a_piped_list_warns_that_a_request_may_repeat_an_effect(treadle, desk, s
     assert "An earlier call" in treadle("approvals", "list").out.split("\t")[4]
 
 
+def test_a_piped_list_hides_only_the_declared_secrets(treadle, desk, server):
+    (desk / "tools.py").write_text(
+        "from treadle import tool\n"
+        "@tool(approval=True, redact=['wallet'])\ndef send(token: str, wallet: str): ..."
+    )
+    server.script += [Call("send", {"token": "ETH", "wallet": "0xabc"})]
+    waiting(treadle)
+    assert 'send(token="ETH", wallet="[redacted]")' in treadle("approvals", "list").out
+
+
 def test_naming_the_agent_again_keeps_the_sessions_model(treadle, desk, server):
     with Server(PAY, "Paid.") as own:
         approve = waiting(treadle, "-m", "own", "--base-url", own.url)

@@ -55,7 +55,8 @@ def test_the_example_runs_from_its_form_to_its_check_in(treadle, monkeypatch):
     asked = treadle("approvals", "answer", request(asked, "answer"), "false", *STORE)
     who = '{"company": "Acme Ltd", "email": "ada@acme.example"}'
     waiting = treadle("approvals", "answer", request(asked, "answer"), who, *STORE)
-    assert (waiting.code, "treadle sessions signal acme signed" in waiting.err) == (3, True)
+    assert (waiting.code, "sessions signal acme signed PAYLOAD --store" in waiting.err) == (3, True)
+    assert re.search('PAYLOAD has the schema .*"by"', waiting.err)
     assert "does not fit" in treadle("sessions", "signal", "acme", "signed", "Ada", *STORE).err
     sleeping = treadle("approvals", "approve", request(sign(treadle, "acme"), "approve"), *STORE)
     assert (sleeping.code, "Waiting until 20" in sleeping.err) == (3, True)

@@ -53,7 +53,7 @@ async def list_requests(*, json: AsJson = False, where: StoreOptions = NO_STORE_
             display.request(it, f"{it.id}  {' · '.join(filter(None, facts))}")
     else:
         for it in requests:
-            call = visible(call_line(it.tool, it.arguments))
+            call = visible(call_line(it.tool, it.arguments | (it.unmasked or {})))
             print_table((), [(it.id, it.session, it.agent, call, visible(it.reason))])
 
 

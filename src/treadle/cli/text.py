@@ -124,7 +124,13 @@ def waiting_line(request: Pending, store_flag: str) -> str:
             return f"Waiting{until}. {request.reason}".strip()
         case "signal":
             words = quoted(request.session, request.arguments["name"])
-            return f"Waiting for a signal{until}: treadle sessions signal {words}{store_flag}"
+            # With no payload the command sends null, which is right for a signal with no type.
+            schema = request.arguments["schema"]
+            words += " PAYLOAD" * bool(schema)
+            shape = f"\nPAYLOAD has the schema {as_json(schema)}" * bool(schema)
+            return (
+                f"Waiting for a signal{until}: treadle sessions signal {words}{store_flag}{shape}"
+            )
         case "outcome":
             words = quoted(request.session, request.call_id)
             return f"Waiting for an outcome: treadle sessions resolve {words} RESULT{store_flag}"
