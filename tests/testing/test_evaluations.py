@@ -172,6 +172,17 @@ async def test_a_judge_is_an_agent_that_reads_a_redacted_transcript():
     assert not await problems(agent, Agent(ScriptedModel("**PASS**\n")))
 
 
+async def test_the_cost_includes_judges_and_simulated_users():
+    def priced(text, tokens):
+        return [text, Reply(usage=Usage(output_tokens=tokens), pricing=Pricing(input=0, output=10))]
+
+    user = Agent(ScriptedModel(priced("Hi [DONE]", 300)))
+    kind = Agent(ScriptedModel(priced("PASS", 50)))
+    broken = Agent(ScriptedModel(priced("", 20), ModelError("Down")))
+    found = await Suite(Agent(Obedient()), [Case("it", user, [kind, broken])]).run(check=False)
+    assert "Steps: 1. Cost: $0.0137, of which $0.0037 for judging." in str(found)
+
+
 class Bank:
     """An agent with a sub-agent, and all that an evaluation must leave alone."""
 

@@ -22,6 +22,8 @@ class Outcome(msgspec.Struct):
     error: str = ""
     steps: int = 0
     cost: float | None = 0
+    judging_cost: float | None = 0
+    """The part of `cost` that went to judges and simulated users."""
     transcript: list[tuple[str, str]] = []
 
     @property
@@ -55,6 +57,9 @@ class Evaluation:
         self.changes = {name: it for name, it in pairs.items() if baseline and it[0] != it[1]}
         costs = [run.cost for run in outcomes if run.cost is not None]
         self.cost = sum(costs) if len(costs) == len(outcomes) else None
+        self.judging_cost = (
+            None if self.cost is None else sum(it.judging_cost or 0 for it in outcomes)
+        )
         self.steps, self.outcomes = sum(run.steps for run in outcomes), outcomes
 
     def __bool__(self) -> bool:
@@ -62,6 +67,7 @@ class Evaluation:
 
     def __repr__(self) -> str:
         (low, high), cost = self.interval, "unknown" if self.cost is None else f"${self.cost:.4f}"
+        cost += f", of which ${self.judging_cost:.4f} for judging" if self.judging_cost else ""
         lines = [
             f"Pass rate {self.pass_rate:.1%} (95% interval {low:.0%} to {high:.0%}), threshold "
             f"{self.threshold:.1%}. Runs: {len(self.outcomes)}. Steps: {self.steps}. Cost: {cost}.",

@@ -90,8 +90,8 @@ class Suite:
             checks.append((type(failure).__name__, repr(failure)))
         except Exception as failure:
             error = encodable(own_lines(failure) or repr(failure))
-        cost = total_cost(run.charges)
-        return Outcome(run.case.name, number, checks, error, run.steps, cost, run.transcript)
+        costs = total_cost(run.charges + run.judging), total_cost(run.judging)
+        return Outcome(run.case.name, number, checks, error, run.steps, *costs, run.transcript)
 
 
 def _begin(folder: Path, resume: bool, plan: Any) -> dict[tuple[str, int], Outcome]:
