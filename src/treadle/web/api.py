@@ -15,6 +15,7 @@ from starlette.responses import Response
 from treadle.plugins.kit import open_record
 from treadle.runtime import past_request
 from treadle.sessions.log import Log
+from treadle.sessions.manage import unsettled_calls
 from treadle.tools.plain import jsonable
 from treadle.types import events as log
 from treadle.types.data import SessionId, new_id
@@ -199,9 +200,9 @@ async def _marks(visit: Visit) -> Log:
 
 async def delete(visit: Visit) -> None:
     session = (await visit.chat()).session
-    for entry in await visit.site.desk.entries():
-        if entry.state == "unsettled" and entry.request.session == session.id:
-            raise HTTPException(409, "An action in this chat is still being checked. Try later.")
+    own = await unsettled_calls(session.store, owner=visit.user.id, agent=visit.site.agent.name)
+    if any(info.id == session.id for info, _ in own):
+        raise HTTPException(409, "An action in this chat is still being checked. Try later.")
     await withdraw_and_delete(session)
 
 
