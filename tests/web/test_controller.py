@@ -1,6 +1,7 @@
 import asyncio
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -20,6 +21,7 @@ from treadle import (
 )
 from treadle.plugins import Todos
 from treadle.web import AssistantMessage, ChatController, ToolMessage
+from treadle.web.sse import snapshots
 
 
 @pytest.fixture
@@ -154,3 +156,21 @@ async def test_todos_and_actions(agent, model):
 def test_the_controller_needs_no_web_framework():
     code = "import sys, treadle.web; print({'starlette', 'markdown_it'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("ticks", range(4))
+async def test_a_stream_ends_when_its_client_leaves_just_as_the_chat_changes(ticks):
+    listeners = []
+    store = SimpleNamespace(snapshot=None, subscribe=lambda it: listeners.append(it) or list)
+
+    async def follow():
+        async for _ in snapshots(store):
+            pass
+
+    following = asyncio.create_task(follow())
+    await asyncio.sleep(0.1)  # Past the first frame, it waits for a change.
+    listeners[0]()
+    for _ in range(ticks):
+        await asyncio.sleep(0)
+    following.cancel()
+    await until(following.cancelled)

@@ -38,7 +38,8 @@ async def snapshots(
             await asyncio.sleep(_FRAME_SECONDS)
             if not (changed.is_set() or is_due()):
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(changed.wait(), _KEEP_ALIVE_SECONDS)
+                    async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+                        await changed.wait()
     finally:
         unsubscribe()
 

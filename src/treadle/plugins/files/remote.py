@@ -95,9 +95,12 @@ class Remote:
         def write(data: bytes) -> None:
             output.extend(data[: _MAX_FETCHED + 1 - len(output)])
 
+        async def run() -> int:
+            async with asyncio.timeout(60):
+                return await self._executor.run(replace(self._command, text=text), write)
+
         text = f"set -o pipefail; (\n{script}\n) 2>/dev/null | base64 | head -c {_MAX_FETCHED + 1}"
-        work = asyncio.wait_for(self._executor.run(replace(self._command, text=text), write), 60)
-        code = asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        code = asyncio.run_coroutine_threadsafe(run(), self._loop).result()
         if len(output) > _MAX_FETCHED:
             raise ToolError("Too much lies there to fetch. Narrow the path, or use a command.")
         if code:
