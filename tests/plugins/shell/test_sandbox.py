@@ -131,16 +131,6 @@ async def test_the_users_secrets_can_be_neither_read_nor_lost(workspace):
     assert "hunter2" in await run(workspace, "cat .env", private=[])
 
 
-@pytest.mark.needs("git")
-@pytest.mark.parametrize("repository", [".", "api"])
-async def test_a_file_that_git_tracks_is_no_secret(workspace, repository):
-    folder = workspace / repository
-    plant(folder, ".env", "tests/.env")
-    subprocess.run("git init -q && git add tests", shell=True, cwd=folder, check=True)
-    text = await run(workspace, f"cd {repository}; git diff && grep -rs hunter .")
-    assert text.splitlines()[1:] == ["./tests/.env:hunter2"]
-
-
 async def test_commands_need_approval_where_the_host_imports(workspace, monkeypatch, caplog):
     monkeypatch.setattr(sys, "prefix", str(workspace / ".venv"))
     monkeypatch.syspath_prepend(workspace / ".venv/lib")

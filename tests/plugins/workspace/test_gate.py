@@ -52,11 +52,6 @@ async def test_a_file_that_a_link_makes_private_leaves_the_copy(root):
     assert (root / ".env").read_text() == "hunter2\n"
 
 
-async def test_a_tracked_file_is_private_once_it_holds_what_git_does_not(root):
-    as_user(root, "git init -q; echo blank >.env; git add .env; echo hunter2 >.env")
-    assert "No such file" in (await Workbench(Shell(root)).bash(command="cat .env")).text
-
-
 REPOSITORY = """
 git init -q; mkdir -p .husky/_ scripts/old lib env/bin
 git config core.hooksPath .husky/_; git config include.path ../shared.gitconfig

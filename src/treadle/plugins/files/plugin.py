@@ -21,7 +21,6 @@ from treadle.plugins.workspace import (
     Gate,
     Workspace,
     as_workspace,
-    holds_key,
 )
 from treadle.runtime import Host
 from treadle.tools import Context, tool
@@ -219,6 +218,5 @@ class Files:
         """A person has agreed only if the path that they saw, and not a link, says what it is."""
         if self._approval and self._private.names(path):
             return
-        is_key = self._private.patterns and holds_key(content[:HEAD_BYTES])
-        if is_key or view.gate.is_private("/".join(parts), entry.status()):
+        if view.gate.is_private("/".join(parts), entry.status(), content):
             raise ToolError("It is private, since it may hold secrets. Ask the user what you need.")

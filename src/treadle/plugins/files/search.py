@@ -14,7 +14,7 @@ from treadle.errors import ToolError
 from treadle.plugins.files.text import PAGE_CHARS, is_binary, shown
 from treadle.plugins.files.view import MAX_BYTES, View
 from treadle.plugins.files.walk import MAX_PATTERN_CHARS, Deadline, Found, Incomplete, walk
-from treadle.plugins.workspace import HEAD_BYTES, holds_key
+from treadle.plugins.workspace import HEAD_BYTES
 
 _MAX_RESULTS = 500
 _MATCH_CHARS = 300
@@ -44,7 +44,7 @@ def matches(view: View, pattern: str, path: str, glob: str, ignore_case: bool) -
         try:
             with found.entry.file() as (file, _):
                 head = file.read(HEAD_BYTES)
-                if view.gate.private.patterns and holds_key(head):
+                if view.gate.private.finds_key(found.path, head):
                     return "private"
                 if head.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
                     return "UTF-16"

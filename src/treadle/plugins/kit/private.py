@@ -22,12 +22,14 @@ PRIVATE = (
     *("*.pem", "*.key", "*.p12", "*.pfx", "*.jks", "*.keystore", "*.ppk", "*.kdbx"),
     *("id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "**/.ssh/*"),
     *("**/.git/config", "**/.aws/credentials", "**/.docker/config.json", "**/.kube/config"),
+    *(".svn/", ".hg/", ".bzr/", ".jj/"),  # They hold every private file that was ever committed.
     *("!*.example", "!*.sample", "!*.template", "!*.pub"),
     # Installed packages cannot do without these.
     *("!cacert.pem", "!**/site-packages/**/secrets.*", "!**/node_modules/**/secrets.*"),
 )
 # What editors and people put around the name of a copy: `.env~`, `#.env#`, `.id_rsa.swp`.
 _COPY = re.compile(r"#(.+)#|(.+?)(?:\.~\d+~|~|\.(?:bak|backup|old|orig|save|tmp|sw[a-p]|un~))")
+_KEY = re.compile(rb'(\A\W{0,8}|"private_key": ?")-----BEGIN [A-Z ]*PRIVATE KEY')
 
 
 class Private:
@@ -57,6 +59,16 @@ class Private:
         original = copy[1] or copy[2]
         names = (original, original.removeprefix("."))  # Vim hides its swap files with a dot.
         return any(self._spec.match_file(f"{folder}/{it}") for it in names)
+
+    def finds_key(self, path: str, head: bytes) -> bool:
+        """Whether a file that begins so is a private key, which may go by any name.
+
+        Only a `!` pattern of the user's own lets one through, as for the keys of a test.
+        """
+        if not (self.patterns and b"PRIVATE KEY" in head and _KEY.search(head)):
+            return False
+        match = self._spec.check_file(_plain(path))
+        return match.index is None or match.include or self.patterns[match.index] in PRIVATE
 
     @cached_property
     def _spec(self) -> "GitIgnoreSpec":

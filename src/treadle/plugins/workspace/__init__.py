@@ -1,6 +1,6 @@
 """What `Shell` and `Files` share: the folder, whose it is, and the gate that guards it."""
 
-from treadle.plugins.workspace.entries import HEAD_BYTES, Entry, Folder, holds_key, reach
+from treadle.plugins.workspace.entries import HEAD_BYTES, Entry, Folder, reach
 from treadle.plugins.workspace.executor import Command, Executor
 from treadle.plugins.workspace.gate import Gate
 from treadle.plugins.workspace.mirror import Mirror, size_of
@@ -18,7 +18,6 @@ __all__ = [
     "OwnFolder",
     "Workspace",
     "as_workspace",
-    "holds_key",
     "reach",
     "size_of",
 ]

@@ -5,7 +5,6 @@ check gives an error. Windows cannot open paths in that way, and has only the ch
 """
 
 import os
-import re
 import secrets
 import stat
 import sys
@@ -23,7 +22,6 @@ DRAFT = ".treadle-draft-"
 _BY_HANDLE = os.open in os.supports_dir_fd
 # Opening a FIFO would otherwise wait for a writer.
 _READ = os.O_RDONLY | sum(getattr(os, flag, 0) for flag in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
-_KEY = re.compile(rb'(\A\W{0,8}|"private_key": ?")-----BEGIN [A-Z ]*PRIVATE KEY')
 
 
 class Entry(NamedTuple):
@@ -128,11 +126,6 @@ def reach(root: Path, parts: Sequence[str], *, create: bool = False) -> Iterator
                     os.mkdir(entry.name, dir_fd=entry.folder)
             entry = handles.enter_context(entry.opened()).entry(part)
         yield entry
-
-
-def holds_key(head: bytes) -> bool:
-    """A private key goes by any name, as does the JSON of a service account."""
-    return b"PRIVATE KEY" in head and bool(_KEY.search(head))
 
 
 def _require_file(status: os.stat_result) -> None:

@@ -4,6 +4,7 @@ A *place* is a path from the folder's root, with `/` between its parts and no li
 """
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -17,8 +18,8 @@ from unicodedata import normalize
 from treadle.errors import ToolError
 from treadle.plugins.kit import Private, importable_in, reserved
 from treadle.plugins.workspace import git
-from treadle.plugins.workspace.entries import DRAFT
-from treadle.plugins.workspace.survey import Findings, Identity, Survey, identity
+from treadle.plugins.workspace.entries import DRAFT, HEAD_BYTES, Entry
+from treadle.plugins.workspace.survey import Findings, Identity, Survey, identity, status_of
 
 Change = Literal["file", "link", "folder"]
 
@@ -69,7 +70,8 @@ class Gate:
         self._kept = kept
         self._guard_imports = guard_imports
         self._folders: dict[str, _Folder] = {}
-        self._private_folders: dict[str, tuple[bool, bool]] = {}
+        self._shut_folders: dict[str, bool] = {}
+        self._git_folders: dict[str, bool] = {}
         self.hidden = self._places(reserved("hidden", root))
         if "" in self.hidden:
             raise ToolError("The workspace is also the agent's store or skills. Keep them apart.")
@@ -78,33 +80,53 @@ class Gate:
         """Whether it is Treadle's own, and so not there at all for a tool."""
         return DRAFT in place or (bool(self.hidden) and _within(_folded(place), self.hidden))
 
-    def is_private(self, place: str, status: os.stat_result | None) -> bool:
-        """Whether a file may hold secrets, by its name or by another name that it has."""
+    def is_private(self, place: str, status: os.stat_result | None, head: bytes = b"") -> bool:
+        """Whether a file may hold secrets: by its name, by another that it has, or by its start."""
         if not self.private.patterns:
             return False
         if self.private.names(place) or self.is_shut(place):
             return True
-        return bool(status and identity(status) in self.secrets)
+        is_alias = bool(status and identity(status) in self.secrets)
+        return is_alias or self.private.finds_key(place, head[:HEAD_BYTES])
+
+    def has_private(self, place: str) -> bool:
+        """Whether the user's folder has a private file there."""
+        with suppress(OSError, ToolError), Entry(None, f"{self.root}/{place}").file() as (file, _):
+            return self.is_private(place, None, file.read(HEAD_BYTES))
+        return os.path.lexists(self.root / place)  # Such as a link, which may lead to one.
+
+    def was_secret(self, path: Path, head: bytes) -> bool:
+        """Whether to withhold what a repository once had at that path."""
+        place = os.path.relpath(path, self.root)
+        return self.hides(place) or self.is_private(place, status_of(path), head)
 
     def is_shut(self, place: str) -> bool:
-        """Whether it is private for where it lies: among git's settings, or behind a link."""
+        """Whether it is private for where it lies: in a git folder, or behind a link."""
         folder, _, name = place.rpartition("/")
-        if folder not in self._private_folders:
-            path, shut = f"{self.root}/{folder}", bool(folder) and self.is_shut(folder)
-            with suppress(OSError):
-                shut = shut or (bool(folder) and identity(os.lstat(path)) in self.secrets)
-            self._private_folders[folder] = shut, git.is_git_folder(path)
-        shut, is_git = self._private_folders[folder]
-        return bool(self.private.patterns) and (shut or (is_git and not git.is_history(name)))
+        if folder not in self._shut_folders:
+            status = status_of(self.root / folder)
+            is_alias = bool(folder and status and identity(status) in self.secrets)
+            self._shut_folders[folder] = is_alias or (bool(folder) and self.is_shut(folder))
+        is_gits = self.is_git_folder(folder) and not git.is_history(name)
+        shut = self._shut_folders[folder] or is_gits or self.is_git_object(place)
+        return shut and bool(self.private.patterns)
+
+    def is_git_folder(self, place: str) -> bool:
+        if place not in self._git_folders:
+            is_named = f"/{place}".endswith("/.git")  # It may be only half made.
+            self._git_folders[place] = is_named or git.is_git_folder(f"{self.root}/{place}")
+        return self._git_folders[place]
+
+    def is_git_object(self, place: str) -> bool:
+        """Those hold every private file that was ever committed, so a `History` picks from them."""
+        folders = (place[: it.start()] for it in re.finditer("(^|/)objects(?=/)", place))
+        return "objects/" in place and any(map(self.is_git_folder, folders))
 
     @cached_property
     def secrets(self) -> frozenset[Identity]:
         """The private files, and Treadle's own, whatever they are named."""
-        own = set()
-        for path in reserved("hidden", self.root):
-            with suppress(OSError):
-                own.add(identity(path.stat()))
-        return self._findings.secrets | own
+        own = filter(None, map(status_of, reserved("hidden", self.root)))
+        return self._findings.secrets.union(map(identity, own))
 
     @cached_property
     def _findings(self) -> Findings:

@@ -7,21 +7,15 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from hashlib import file_digest, sha1
 from pathlib import Path
-from typing import Any
 
 # All else in a git folder may hold a remote's token: the settings, the reflogs, FETCH_HEAD.
 _HISTORY = re.compile(
     r"(\w+_)?(?<!FETCH_)HEAD|index|sharedindex\.\w+|objects|refs|packed-refs|reftable|shallow"
     r"|info|modules|worktrees|commondir|gitdir"
-)
-_HARMLESS = re.compile(
-    r"(core)\.(repositoryformatversion|bare|filemode|symlinks|ignorecase|autocrlf|eol|worktree)"
-    r"|(extensions)\.(objectformat|refstorage)"
 )
 _PATH = re.compile(r"[\w~@+/.-]*[/.][\w@+/.-]*\w")
 
@@ -49,22 +43,10 @@ def is_history(name: str) -> bool:
     return bool(_HISTORY.fullmatch(name))
 
 
-def harmless_settings(config: Path) -> bytes:
-    """As much of a repository's `config` as git needs to read it."""
-    # A copy's files have other inodes, so git would otherwise read them all for each status.
-    lines = ["[core]", "checkStat = minimal", "trustctime = false"]
-    for entry in _git(Path(config.anchor), "config", "-lz", "--file", str(config)).split("\0"):
-        key, _, value = entry.partition("\n")
-        if _HARMLESS.fullmatch(key) and re.fullmatch(r"[\w./ -]+", value):
-            section, _, name = key.partition(".")
-            lines += [f"[{section}]", f"{name} = {value}"]
-    return os.fsencode("\n".join([*lines, ""]))
-
-
 def run_by_git(folder: Path) -> list[Path]:
     """A repository's folder of hooks, and the files that its hooks or settings name."""
-    top = folder / _git(folder, "rev-parse", "--show-cdup").strip()
-    words = _git(top, "config", "-lz", "--show-origin").split("\0")
+    top = folder / git(folder, "rev-parse", "--show-cdup").strip()
+    words = git(top, "config", "-lz", "--show-origin").split("\0")
     settings = [entry.partition("\n")[::2] for entry in words[1::2]]
     named = [origin.removeprefix("file:") for origin in words[::2] if origin.startswith("file:")]
     named += [word for _, value in settings for word in _PATH.findall(value)]
@@ -73,7 +55,7 @@ def run_by_git(folder: Path) -> list[Path]:
     named += [f".git/{value}" for key, value in settings if key.startswith("include")]
     chosen = [value for key, value in settings if key == "core.hookspath" and value]
     hooks = top / os.path.expanduser(chosen[-1]) if chosen else None
-    if not hooks and (usual := _git(top, "rev-parse", "--git-path", "hooks").strip()):
+    if not hooks and (usual := git(top, "rev-parse", "--git-path", "hooks").strip()):
         hooks = top / usual
     if not hooks:
         return []
@@ -109,15 +91,16 @@ def _paths_in(script: str) -> Iterator[str]:
         yield from filter(_PATH.fullmatch, ("/".join(parts[at:]) for at in range(len(parts))))
 
 
-def blob_id(file: Any, size: int) -> bytes:
-    """How a repository's index names that content."""
-    return file_digest(file, lambda: sha1(b"blob %d\0" % size, usedforsecurity=False)).digest()
-
-
-def _git(folder: Path, *words: str) -> str:
+def git(folder: Path, *words: str, lines: Iterable[str] = (), **env: str) -> str:
+    """What git prints for those lines of input. It fetches nothing."""
     # The system's own comes first, since PATH may lead into the workspace.
-    if not (git := shutil.which("git", path=os.defpath) or shutil.which("git")):
+    if not (program := shutil.which("git", path=os.defpath) or shutil.which("git")):
         return ""
-    command = [git, "-C", str(folder), "-c", "safe.directory=*", *words]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=30)
+    done = subprocess.run(
+        [program, "-C", str(folder), "-c", "safe.directory=*", *words],
+        input=os.fsencode("".join(f"{line}\n" for line in lines)),
+        env=os.environ | {"GIT_ALLOW_PROTOCOL": ""} | env,
+        capture_output=True,
+        timeout=600,
+    )
     return os.fsdecode(done.stdout)

@@ -13,8 +13,9 @@ from typing import BinaryIO, Literal, NamedTuple
 
 from treadle.errors import ToolError
 from treadle.plugins.workspace import git
-from treadle.plugins.workspace.entries import HEAD_BYTES, Entry, Folder, holds_key, reach
+from treadle.plugins.workspace.entries import HEAD_BYTES, Entry, Folder, reach
 from treadle.plugins.workspace.gate import OWN, Change, Gate
+from treadle.plugins.workspace.history import History
 from treadle.plugins.workspace.watch import Watch
 
 Direction = Literal["in", "both", "reset"]
@@ -88,6 +89,7 @@ class Mirror:
         self._real, self._copy = _Side(root, watched), _Side(copy, watched)
         self._new_gate, self._limit = gate, limit
         self._seen: dict[str, dict[str, _Seen]] = {}
+        self._histories: dict[str, History] = {}
         self._due = {""}
         self._judged: tuple[object, object] = (None, None)
         """What was hidden, and what was secret, when all was last looked at."""
@@ -98,7 +100,7 @@ class Mirror:
         """Bring both sides up to date. Returns the places that could not come back, and why."""
         self._gate, self._direction, self._room = self._new_gate(), direction, self._limit
         self._held: dict[str, str] = {}
-        self._indexes: dict[str, bytes] = {}
+        self._updated: set[str] = set()
         self._linked = False
         self._gone: list[str] = []
         due = self._real.watch.changes() if self._real.watch else set()
@@ -126,6 +128,8 @@ class Mirror:
     def _visit(self, place: str) -> None:
         if not place:
             return self._visit_below("", True, True)
+        if self._gate.is_git_object(place):
+            return None
         seen = self._last_seen(place)
         # What is closed to us is left out. What has just been moved, the next round hears of.
         with suppress(PermissionError, FileNotFoundError, NotADirectoryError):
@@ -156,9 +160,8 @@ class Mirror:
         return self._seen.get(folder, {}).get(name, _Seen())
 
     def _both(self, place: str) -> tuple[os.stat_result | None, os.stat_result | None]:
-        return None if self._gate.hides(place) else self._real.status(place), self._copy.status(
-            place
-        )
+        real = None if self._gate.hides(place) else self._real.status(place)
+        return real, self._copy.status(place)
 
     def _visit_below(self, place: str, in_real: bool, in_copy: bool) -> None:
         if place.count("/") >= _MAX_DEPTH:
@@ -212,13 +215,12 @@ class Mirror:
                 entry = self._copy.entry(place)
                 shutil.rmtree(entry.name, ignore_errors=True, dir_fd=entry.folder)
             self._clear(place)
-        if real and self._gate.is_shut(place):
-            folder, _, name = place.rpartition("/")
-            if name == "config" and git.is_git_folder(f"{self._real.root}/{folder}"):
-                with self._copy.entry(place, create=True).replacement(0o644) as file:
-                    file.write(git.harmless_settings(self._real.root / place))
-                return False
-        elif real and kind and (kind == "folder" or place not in self.pinned):
+        if real and (content := self._rewritten(place)) is not None:
+            with self._copy.entry(place, create=True).replacement(0o644) as file:
+                file.write(content)
+            return False
+        may_show = kind and (kind == "folder" or place not in self.pinned)
+        if real and may_show and not self._gate.is_shut(place):
             with suppress(PermissionError, ToolError):
                 if kind != "file" or not self._is_secret(place, real):
                     self._transfer(place, real, self._real, self._copy)
@@ -227,22 +229,22 @@ class Mirror:
         return not real
 
     def _is_secret(self, place: str, real: os.stat_result) -> bool:
-        with self._real.entry(place).file() as (file, size):
-            has_key = self._gate.private.patterns and holds_key(file.read(HEAD_BYTES))
-            if not (has_key or self._gate.is_private(place, real)):
-                return False
-            file.seek(0)
-            content = git.blob_id(file, size)
-        # Git can show this very content anyway, and tests may need it.
-        for folder in ("", *_above(place)):
-            if folder not in self._indexes:
-                index = self._real.root / folder / ".git/index"
-                self._indexes[folder] = index.read_bytes() if index.is_file() else b""
-            name = os.fsencode(place[len(folder) :].lstrip("/"))
-            # How an entry of the index ends.
-            if content + len(name).to_bytes(2) + name + b"\0" in self._indexes[folder]:
-                return False
-        return True
+        with self._real.entry(place).file() as (file, _):
+            return self._gate.is_private(place, real, file.read(HEAD_BYTES))
+
+    def _rewritten(self, place: str) -> bytes | None:
+        """What stands for one of git's files. Any change among those may bring new objects."""
+        folder = next(filter(self._gate.is_git_folder, (*_above(place), "")), None)
+        # A linked worktree's folder has no objects of its own.
+        if folder is None or not (self._real.root / folder / "objects").is_dir():
+            return None
+        if folder not in self._histories:
+            self._histories[folder] = History(self._real.root, self._copy.root, folder)
+        if folder not in self._updated:
+            self._updated.add(folder)
+            self._histories[folder].update(self._gate.was_secret)
+        name = place.removeprefix(f"{folder}/")
+        return self._histories[folder].rewritten(name) if self._gate.private.patterns else None
 
     def _clear(self, place: str) -> None:
         """Take an entry out of the copy. A folder that holds a command's files stays."""

@@ -32,7 +32,8 @@ class OwnFolder:
     async def changes(self) -> dict[str, bytes | None]:
         """Each file that differs from the seed as it was, with its content or `None` if removed.
 
-        Links are left out, and so is whatever git, Python or Treadle would run unasked.
+        It leaves out links, whatever git, Python or Treadle would run unasked, and whatever would
+        replace one of your private files.
         """
         found = await call_maybe_async(lambda: list(self._differences()))
         return {place: new for place, _, new in found}
@@ -71,7 +72,10 @@ class OwnFolder:
         gate, trees = self._gate(self.path), (self.home / "seed", self.path)
         before, after = (dict(_files(Entry(None, str(tree)), "")) for tree in trees)
         for place in sorted(before.keys() | after.keys()):
-            if before.get(place) != after.get(place) and not gate.refusal(place):
+            if before.get(place) == after.get(place) or gate.refusal(place):
+                continue
+            # The model never saw the user's private file, so its own must not replace that.
+            if place in before or not gate.has_private(place):
                 old = _read(trees[0], place) if place in before else None
                 new = _read(trees[1], place) if place in after else None
                 if old != new:

@@ -44,10 +44,9 @@ class Survey:
                 listing = listings[prefix] = self._listing(prefix)
                 waiting += listing.folders
                 for place in listing.private:
-                    with suppress(OSError):
-                        status = os.stat(f"{self._root}/{place}")
-                        if status.st_size or stat.S_ISDIR(status.st_mode):
-                            found.add(identity(status))
+                    status = status_of(self._root / place)
+                    if status and (status.st_size or stat.S_ISDIR(status.st_mode)):
+                        found.add(identity(status))
         self._listings = listings
         repositories = (it for listing in listings.values() for it in listing.repositories)
         return Findings(frozenset(found), tuple(repositories))
@@ -69,6 +68,13 @@ class Survey:
                 elif self._private.names(f"{place}/_" if _leads_to_folder(entry) else place):
                     listing.private.append(place)
         return listing
+
+
+def status_of(path: Path) -> os.stat_result | None:
+    """That of what a path leads to, if anything."""
+    with suppress(OSError):
+        return path.stat()
+    return None
 
 
 def identity(status: os.stat_result) -> Identity:

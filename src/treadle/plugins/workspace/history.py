@@ -1,0 +1,133 @@
+"""A repository as commands see it: its whole history, less what private files ever held.
+
+The user's objects are never copied. Git packs those that a branch, a tag or the index leads to, so
+what an amended commit or an unstaged file has left behind stays out too.
+"""
+
+import os
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from treadle.plugins.workspace.entries import reach
+from treadle.plugins.workspace.git import git
+
+IsSecret = Callable[[Path, bytes], bool]
+"""Judges a file by its path and the start of its content."""
+
+_HARMLESS = re.compile(
+    r"(core)\.(repositoryformatversion|bare|filemode|symlinks|ignorecase|autocrlf|eol|worktree)"
+    r"|(extensions)\.(objectformat|refstorage)"
+)
+_NOTICE = b"[This file is private, so commands cannot see it.]\n"
+_STAND_IN = zlib.compress(b"blob %d\0%b" % (len(_NOTICE), _NOTICE))
+"""It is stored under a private file's id, since `git log -p` would stop at a missing one."""
+_MAX_KEY_BYTES = 20_000
+"""A larger file of the past is judged by its name alone."""
+_BATCH = 2000
+_LIST_OBJECTS = (
+    *("rev-list", "--objects", "--all", "--indexed-objects"),
+    *("--ignore-missing", "--missing=allow-any", "--stdin"),
+)
+
+
+class History:
+    """Keeps one git folder of the copy up to date.
+
+    Args:
+        root: The user's folder.
+        copy: Its copy, in a folder that no command can reach.
+        place: Where the git folder is in each.
+    """
+
+    def __init__(self, root: Path, copy: Path, place: str) -> None:
+        self._folder, self._copy, self._place = root / place, copy, place
+        self._tips: list[str] = []
+        self._withheld: dict[str, bool] = {}
+        """For each object that has been judged."""
+        self._written: list[Path] = []
+
+    def update(self, is_secret: IsSecret) -> None:
+        """Add the objects that are new."""
+        if not all(map(os.path.lexists, self._written)):  # A command has removed them.
+            self._tips, self._withheld, self._written = [], {}, []
+        tips = self._git("rev-parse", "--all", "--revs-only", "HEAD").split()
+        listed = self._git(*_LIST_OBJECTS, lines=[f"^{it}" for it in self._tips])
+        new = [it for it in listed.split("\n")[:-1] if it.split(" ")[0] not in self._withheld]
+        if verdicts := dict(self._judged(new, is_secret)):
+            self._write(verdicts)
+        self._tips, self._withheld = tips, self._withheld | verdicts
+
+    def rewritten(self, name: str) -> bytes | None:
+        """What the copy has in place of that file of the git folder, if it has another."""
+        if name == "config":
+            return self._settings()
+        return self._index() if name == "index" and any(self._withheld.values()) else None
+
+    def _judged(self, listed: list[str], is_secret: IsSecret) -> Iterator[tuple[str, bool]]:
+        """Each object, and whether to withhold it. A file goes by the latest name that it had."""
+        tree = self._git("config", "core.worktree").strip() or ".." if listed else ""
+        top = (self._folder / tree).resolve()
+        check = "--batch-check=%(objectname) %(objecttype) %(objectsize) %(rest)"
+        for start in range(0, len(listed), _BATCH):
+            lines = self._git("cat-file", check, lines=listed[start : start + _BATCH]).split("\n")
+            rows = [row for line in lines if len(row := line.split(" ", 3)) == 4]
+            blobs = {id: int(size) for id, kind, size, _ in rows if kind == "blob" and size != "0"}
+            heads = self._contents({id: it for id, it in blobs.items() if it <= _MAX_KEY_BYTES})
+            for id, _, _, path in rows:
+                yield id, id in blobs and is_secret(top / path, heads.get(id, b""))
+
+    def _contents(self, sizes: dict[str, int]) -> dict[str, bytes]:
+        data = os.fsencode(self._git("cat-file", "--batch=", lines=list(sizes)))
+        contents, at = {}, 0
+        for id, size in sizes.items():  # Each has a line end before it, and one after.
+            contents[id], at = data[at + 1 : at + 1 + size], at + size + 2
+        return contents
+
+    def _write(self, verdicts: dict[str, bool]) -> None:
+        """Git works beside the copy, since a command could swap a link in under it there."""
+        with tempfile.TemporaryDirectory(dir=self._copy.parent) as name:
+            objects = Path(name)
+            for folder in ("info", "pack"):
+                (objects / folder).mkdir()
+            (objects / "info/alternates").write_bytes(os.fsencode(self._folder / "objects"))
+            shown = [id for id, withheld in verdicts.items() if not withheld]
+            pack = ("pack-objects", "--window=0", f"{name}/pack/pack")
+            self._git(*pack, lines=shown, GIT_OBJECT_DIRECTORY=name)
+            for id in filter(verdicts.__getitem__, verdicts):
+                (objects / id[:2]).mkdir(exist_ok=True)
+                (objects / id[:2] / id[2:]).write_bytes(_STAND_IN)
+            for file in sorted({*objects.glob("*/*")} - {objects / "info/alternates"}):
+                parts = Path(self._place, "objects", file.relative_to(objects)).parts
+                with reach(self._copy, parts, create=True) as entry:
+                    os.replace(file, entry.name, dst_dir_fd=entry.folder)
+                self._written.append(self._copy.joinpath(*parts))
+
+    def _settings(self) -> bytes:
+        """As much of `config` as git needs to read the repository."""
+        # A copy's files have other inodes, so git would otherwise read them all for each status.
+        lines = ["[core]", "checkStat = minimal", "trustctime = false"]
+        for entry in self._git("config", "-lz", "--file", "config").split("\0"):
+            key, _, value = entry.partition("\n")
+            if _HARMLESS.fullmatch(key) and re.fullmatch(r"[\w./ -]+", value):
+                section, _, name = key.partition(".")
+                lines += [f"[{section}]", f"{name} = {value}"]
+        return os.fsencode("\n".join([*lines, ""]))
+
+    def _index(self) -> bytes:
+        """With the private files marked, so that git takes none of them for deleted."""
+        with tempfile.TemporaryDirectory() as folder:
+            index = shutil.copyfile(self._folder / "index", f"{folder}/index")
+            listed = self._git("ls-files", "-sz", GIT_INDEX_FILE=index).split("\0")[:-1]
+            paths = [it.partition("\t")[2] for it in listed if self._withheld.get(it.split()[1])]
+            mark = ("update-index", "--no-split-index", "--skip-worktree", "--stdin")
+            self._git(*mark, lines=paths, GIT_INDEX_FILE=index)
+            return Path(index).read_bytes()
+
+    def _git(self, *words: str, lines: list[str] | None = None, **env: str) -> str:
+        where = ("--git-dir=.", "--work-tree=.", "--no-replace-objects")
+        no_hooks = ("-c", "core.fsmonitor=", "-c", f"core.hooksPath={os.devnull}")
+        return git(self._folder, *where, *no_hooks, *words, lines=lines or (), **env)
