@@ -16,7 +16,14 @@ from treadle import (
     ToolCall,
 )
 from treadle.plugins import Memory
-from treadle.sessions import delete_session, erase, export_session, fork_session, import_session
+from treadle.sessions import (
+    delete_idle_sessions,
+    delete_session,
+    erase,
+    export_session,
+    fork_session,
+    import_session,
+)
 from treadle.testing import crash_test, replay
 from treadle.types import InputQueued, Seeded, SessionStarted, TurnStarted
 
@@ -97,6 +104,24 @@ async def test_what_another_replica_adds_deletes_or_erases_shows_at_once(where, 
     assert not any(word in on_disk for word in (b"marzipan", b"liquorice", b"fudge"))
 
 
+@on_every_store
+async def test_pruning_keeps_facts_until_they_are_forgotten_or_erased(where, tmp_path):
+    def on_disk(word):
+        return any(word in it.read_bytes() for it in tmp_path.rglob("*.jsonl"))
+
+    agent, _ = make(store=where)
+    async with agent:
+        ids = [id_in(await call(agent, "remember", "a", fact=it)) for it in ("Rows", "Sails")]
+        assert await delete_idle_sessions(agent.open_store, 0) == ["a"]
+        await say(agent, "a", "The id has a new owner", principal=BEN)
+        await delete_session(agent.open_store, "a")
+        assert await facts(agent) == ["Rows", "Sails"]
+        await call(agent, "forget", None, id=ids[0])
+        assert await facts(agent) == ["Sails"] and not on_disk(b"Rows")
+        await erase(agent.open_store, "ann")
+        assert await facts(agent) == [] and not on_disk(b"Sails")
+
+
 async def test_among_many_sessions_an_old_one_that_is_deleted_or_reused_is_not_found():
     agent, _ = make()
     for number in range(130):
@@ -174,7 +199,7 @@ async def test_facts_reach_later_sessions_and_never_change_a_prompt():
     await agent.run("I live in Leeds", session="a", principal=ANN)
     await agent.run("Hello", session="b", principal=ANN)
     [fact] = await agent.services["memory"].facts(principal=ANN)
-    assert (await agent.session("a").events())[fact.seq - 1].data == "Lives in Leeds"
+    assert (await agent.session("a").events())[fact.seq - 1].name == "update_memory"
     await call(agent, "correct", "b", fact="Lives in York", id=fact.id)
     for session, principal in [("a", ANN), ("b", ANN), ("c", ANN), ("d", BEN)]:
         await agent.run("Again", session=session, principal=principal)

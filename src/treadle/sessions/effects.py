@@ -20,6 +20,8 @@ RECORDS = SessionId("once-" + "0" * 64)
 """The parent of the small logs that are no conversation. It keeps them out of listings."""
 KEPT_AT = "kept at"
 """Names an event in an owner's record, whose data is a path that `erase` removes."""
+DERIVED = "derived"
+"""Names an event whose data is the id of a record that was made from a session."""
 
 
 def check_session_id(id: object) -> None:
@@ -98,9 +100,17 @@ def checkpoint_id(session: SessionId) -> SessionId:
     return record_id("checkpoint", session)
 
 
-async def open_record(store: Store, *name: Any, owner: str | None = None) -> Log:
-    """A small log beside the sessions, for `PluginEvent`s. `erase` removes those of an `owner`."""
+async def open_record(
+    store: Store, *name: Any, owner: str | None = None, source: str | None = None
+) -> Log:
+    """A small log beside the sessions, for `PluginEvent`s. `erase` removes those of an `owner`.
+
+    Deleting the session that is its `source` removes it too, and pruning that session does not.
+    """
     record = Log(store, record_id(*name, owner=owner))
+    if source:
+        kept = await open_record(store, KEPT_AT, source)
+        await kept.append([log.PluginEvent(DERIVED, record.id)], durable=True)
     await record.refresh()
     started = log.SessionStarted(AgentId(""), owner, RECORDS)
     await record.append_if(lambda state: [] if state.started else [started])

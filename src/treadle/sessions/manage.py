@@ -193,11 +193,13 @@ def on_erase(store: Store, remove: Callable[[str], Awaitable[object]]) -> None:
     _erasers.setdefault(store, set()).add(remove)
 
 
-async def _delete_record(store: Store, record: SessionId) -> None:
-    """Remove the paths that a record names, and then the record."""
+async def _delete_record(store: Store, record: SessionId, *, pruning: bool = False) -> None:
+    """Remove the paths and, unless `pruning`, the records that a record names, and then itself."""
     for event in (events := await store.read(record)):
         if type(event) is log.PluginEvent and event.name == effects.KEPT_AT:
             await in_thread(partial(remove_tree, Path(event.data)))
+        elif type(event) is log.PluginEvent and event.name == effects.DERIVED and not pruning:
+            await store.delete(event.data, None)
     if events:
         await store.delete(record, None)
 
@@ -254,7 +256,7 @@ async def _delete(store: Store, session: SessionId, head: int | None = None) -> 
     _open.get(store, {}).pop(session, None)
     await _delete_checkpoint(store, session)
     if (deleted := await store.delete(session, head)) or head is None:
-        await _delete_record(store, effects.record_id(effects.KEPT_AT, session))
+        await _delete_record(store, effects.record_id(effects.KEPT_AT, session), pruning=bool(head))
         await _delete_checkpoint(store, session)  # One may have been saved meanwhile.
     return deleted
 
