@@ -35,4 +35,5 @@ async def mcp(
 
     loaded.load(remember)
     async with loaded:
-        await serve_stdio(loaded, Principal(principal or f"local:{user()}", scope))
+        claims = {} if principal else {"treadle/operator": True}
+        await serve_stdio(loaded, Principal(principal or f"local:{user()}", scope, claims))

@@ -14,7 +14,7 @@ from treadle.types import Principal
 from treadle.web.app import create_app
 from treadle.web.guard import LOOPBACK
 
-_HOLDER = Principal("owner", ["tools:*"])
+_HOLDER = Principal("owner", ["tools:*"], {"treadle/operator": True})
 
 
 def token_app(agent: Agent[Any], token: str, *, any_host: bool = False) -> Starlette:

@@ -4,8 +4,10 @@ from pathlib import Path
 import pytest
 
 from tests.support.workbench import Workbench, as_user
-from treadle import Agent, ConfigError, Principal, ScriptedModel, ToolCall, delete_session
+from treadle import Agent, ConfigError, Principal, ScriptedModel, ToolCall, delete_session, erase
 from treadle.plugins import Files, Shell, Workspace
+from treadle.plugins.workspace.workspace import _users
+from treadle.web.server import _HOLDER
 
 pytestmark = pytest.mark.needs("bwrap", "git")
 ANN, BOB = (Principal(name, scopes=["tools:*"]) for name in ("ann", "bob"))
@@ -122,6 +124,8 @@ def test_settings_that_would_be_ignored_are_refused(root):
     for make in (
         lambda: Workspace(root, per="user"),
         lambda: Workspace(root, home="homes"),
+        lambda: Workspace(root, per="session", shared=True),
+        lambda: Files(Workspace(root), shared=True),
         lambda: Files(Workspace(root), private=[]),
         lambda: Shell(Workspace(root), executor=Elsewhere(root)),
     ):
@@ -138,3 +142,29 @@ async def test_a_sessions_folder_goes_with_it_on_any_store_and_not_with_its_fork
         assert own.home.exists()
         await delete_session(session.store, "s")
         assert not own.home.exists()
+
+
+@pytest.mark.parametrize("store", [None, "a.db"])
+async def test_a_plain_folder_is_the_first_principals_also_after_a_restart(root, tmp_path, store):
+    def started(**options):
+        plugins = [Shell(root, **options), Files(root, **options)]
+        return Agent(ScriptedModel(), plugins=plugins, store=store and tmp_path / store)
+
+    async def reads(agent, user):
+        bench = Workbench(agent=agent, session=None, principal=user)
+        calls = await bench.read_file(path="a"), await bench.bash(command="cat a")
+        assert all("Ann's" in it.text or "shared=True" in it.text for it in calls)
+        return [it.outcome for it in calls]
+
+    async with started() as agent:
+        await agent.call("write_file", {"path": "a", "content": "Ann's"}, principal=ANN)
+        assert await reads(agent, BOB) == ["error"] * 2
+        if store:
+            await erase(agent.open_store, "ann")
+            _users.clear()  # As in a new process.
+    async with started() as agent:
+        assert await reads(agent, BOB) == ["error"] * 2
+        assert await reads(agent, ANN) == await reads(agent, None) == ["ok"] * 2
+        assert await reads(agent, _HOLDER) == ["ok"] * 2
+    async with started(shared=True) as agent:
+        assert await reads(agent, BOB) == ["ok"] * 2

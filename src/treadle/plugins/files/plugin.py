@@ -36,6 +36,7 @@ class Files:
 
     Args:
         workspace: The folder, or a `Workspace`.
+        shared: Let different principals use the folder. Otherwise it is the first one's.
         approval: Ask before each write and edit, and before a private file is read.
         read_only: Offer no tool that writes.
         private: Files that hold secrets, as in .gitignore. With no approval, they are refused.
@@ -45,11 +46,12 @@ class Files:
         self,
         workspace: str | os.PathLike[str] | Workspace,
         *,
+        shared: bool = False,
         approval: bool = False,
         read_only: bool = False,
         private: Sequence[str] = PRIVATE,
     ) -> None:
-        self.workspace = as_workspace("Files", workspace, private)
+        self.workspace = as_workspace("Files", workspace, private, shared=shared)
         self._private = self.workspace.private
         self._approval = approval
         self._read_only = read_only

@@ -29,6 +29,7 @@ class Shell:
 
     Args:
         workspace: The folder that commands start in, or a `Workspace`.
+        shared: Let different principals use the folder. Otherwise it is the first one's.
         approval: Ask before each command, also in a sandbox. Without one, that is always so.
         allow: Commands that need no approval: `git status`, or `pytest *` with any arguments.
         sandbox: Whether to use bubblewrap. By default it is used wherever it works.
@@ -48,6 +49,7 @@ class Shell:
         self,
         workspace: str | os.PathLike[str] | Workspace,
         *,
+        shared: bool = False,
         approval: bool = False,
         allow: Sequence[str] = (),
         sandbox: bool | None = None,
@@ -72,7 +74,7 @@ class Shell:
         for name, most in {"memory": memory, "processes": processes}.items():
             if not (isinstance(most, int) and most > 0):
                 raise ConfigError(f"Shell: {name} must be a positive whole number, not {most!r}.")
-        self.workspace = as_workspace("Shell", workspace, private, executor=executor)
+        self.workspace = as_workspace("Shell", workspace, private, shared=shared, executor=executor)
         executor = self.workspace.executor
         for name, flag in {"approval": approval, "sandbox": sandbox, "network": network}.items():
             if not isinstance(flag, bool | None):

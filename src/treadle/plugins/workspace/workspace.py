@@ -13,6 +13,7 @@ from treadle.plugins.kit import (
     Private,
     call_maybe_async,
     note_kept,
+    open_record,
     reserve,
     uninterrupted,
 )
@@ -22,9 +23,14 @@ from treadle.plugins.workspace.mirror import size_of
 from treadle.plugins.workspace.own import OwnFolder
 from treadle.plugins.workspace.survey import Survey
 from treadle.runtime import Host, Session, Turn
-from treadle.sessions import SessionState
+from treadle.sessions import SessionState, Store
 from treadle.tools import Context
 from treadle.types import PluginEvent, Principal
+
+_OPERATOR = "treadle/operator"
+"""The claim of a principal that stands for whoever started the program, as no principal does."""
+_users: dict[Path, str] = {}
+"""Whose each folder is. It spans this process's agents, which may have no store."""
 
 
 class Workspace:
@@ -33,6 +39,7 @@ class Workspace:
     Args:
         folder: The folder to work in or, with `per`, the one that each workspace starts from.
         per: Give each session, or each principal, a workspace of its own. `folder` stays as it is.
+        shared: Let different principals use `folder` itself. Otherwise it is the first one's.
         home: Where those are kept. By default it is in Treadle's data folder.
         private: Files that hold secrets, as in .gitignore. By default .env files and keys.
         disk: The most bytes that a workspace may hold, for commands to work in it.
@@ -44,6 +51,7 @@ class Workspace:
         folder: str | os.PathLike[str],
         *,
         per: Literal["session", "principal"] | None = None,
+        shared: bool = False,
         home: str | os.PathLike[str] | None = None,
         private: Sequence[str] = PRIVATE,
         disk: int = 10_000_000_000,
@@ -56,11 +64,13 @@ class Workspace:
             raise ConfigError(f"There is no folder {self.folder}. Create the workspace first.")
         if per not in (None, "session", "principal"):
             raise ConfigError(f'Workspace: `per` is "session" or "principal", not {per!r}.')
+        if not isinstance(shared, bool) or (shared and per):
+            raise ConfigError("Workspace: `shared` is True or False, and does not go with `per`.")
         if home is not None and (executor or not per):
             raise ConfigError("Workspace: `home` needs `per`, and no executor.")
         if not (isinstance(disk, int) and disk > 0):
             raise ConfigError(f"Workspace: `disk` is a positive number of bytes, not {disk!r}.")
-        self.per, self.disk, self.executor = per, disk, executor
+        self.per, self.shared, self.disk, self.executor = per, shared, disk, executor
         self.private = Private(private)
         data = user_data_path("treadle", appauthor=False)
         usual = data / "workspaces" / _digest(str(self.folder))
@@ -111,9 +121,11 @@ class Workspace:
             )
 
     async def enter(self, context: Context) -> str:
-        """The name of the caller's own workspace, which is ready and logged; or "" if shared."""
+        """The name of the caller's own workspace, which is ready and logged; or "" for `folder`."""
         turn = Turn.of(context).lineage[-1]  # A sub-agent shares its parent's workspace.
         if not self.per:
+            if (user := context.principal) and not (self.shared or user.claims.get(_OPERATOR)):
+                await self._require_only_user(turn.shared_store, _digest("principal", user.id))
             return ""
         name = self._name(turn.state)
         home = None if self.executor else self._own(name).home
@@ -133,6 +145,19 @@ class Workspace:
     def path_of(self, name: str) -> Path:
         """The folder that `enter` named."""
         return self._own(name).path if name else self.folder
+
+    async def _require_only_user(self, store: Store, user: str) -> None:
+        """The record has no owner, since the files stay when their principal is erased."""
+        if self.folder not in _users:
+            record = await open_record(store, "workspace", _digest(str(self.folder)))
+            event = PluginEvent("user", user)
+            await record.append_if(lambda state: [] if state.plugin_data else [event])
+            _users.setdefault(self.folder, record.state.plugin_data["user"])
+        if _users[self.folder] != user:
+            raise ToolError(
+                "This workspace is another user's. The app can give each user their own, with "
+                'Workspace(folder, per="principal"), or let all use this one, with shared=True.'
+            )
 
     def _own(self, name: str) -> OwnFolder:
         return OwnFolder(self._home / name, self.own_gate)
@@ -173,7 +198,7 @@ def as_workspace(
         except ConfigError as error:
             raise ConfigError(f"{plugin}: {error}") from None
     if private != PRIVATE or any(more.values()):
-        raise ConfigError(f"{plugin}: give `private` and `executor` to the Workspace.")
+        raise ConfigError(f"{plugin}: give `private`, `shared` and `executor` to the Workspace.")
     return given
 
 
