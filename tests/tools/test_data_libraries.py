@@ -56,6 +56,15 @@ def test_a_query_gives_its_rows_without_their_secrets():
     engine.dispose()
 
 
+def test_a_sqlmodel_row_keeps_its_secrets_too():
+    class Login(sqlmodel.SQLModel, table=True):
+        id: int = sqlmodel.Field(primary_key=True)
+        hashed_password: str
+
+    rows = [Login(id=3, hashed_password="plum")]
+    assert json.loads(text(rows)) == [{"id": 3, "hashed_password": "[redacted]"}]
+
+
 def test_a_sqlmodel_table_is_validated():
     class Visit(sqlmodel.SQLModel, table=True):
         id: int | None = sqlmodel.Field(None, primary_key=True)

@@ -229,6 +229,8 @@ class Holder:
 def takes_an_object(link: Socket): ...
 def holds_an_object(holders: list[Holder]): ...
 def names_nothing(db: Connection): ...
+def spread(first: int, *rest: int): ...
+def loose(*, first: int, **options: int): ...
 
 
 @pytest.mark.parametrize(
@@ -237,6 +239,8 @@ def names_nothing(db: Connection): ...
         (takes_an_object, r"takes_an_object, parameter 'link': Socket cannot be written as JSON"),
         (holds_an_object, r"holds_an_object, parameter 'holders': Socket cannot be"),
         (names_nothing, r"names_nothing, parameter 'db'.*Connection.*TYPE_CHECKING"),
+        (spread, r"spread, parameter 'rest'.*named parameters"),
+        (loose, r"loose, parameter 'options'.*named parameters"),
         (Socket.method, r"Socket.method, parameter 'self'.*instance"),
     ],
 )
@@ -246,15 +250,9 @@ def test_an_unusable_signature_names_the_function_and_parameter(function, messag
         registry.definitions()
 
 
-def spread(first: int, *rest: int): ...
-def loose(*, first: int, **options: int): ...
-
-
 @pytest.mark.parametrize(
     ("source", "facts", "message"),
     [
-        (spread, {}, r"spread, parameter '\*rest'"),
-        (loose, {}, r"loose, parameter '\*\*options'"),
         (lambda: 1, {}, "has no name"),
         ("refund", {}, "'refund' is not a tool"),
         (names_nothing, {"aproval": True}, "Did you mean 'approval'"),

@@ -251,6 +251,13 @@ def test_a_correction_names_the_field_and_what_it_should_be(annotation, value, m
     assert str(raised.value) == message
 
 
+def test_equal_types_keep_each_its_own_order():
+    for options in (("b", "a"), ("a", "b")):
+        assert Shape(Literal[options]).schema["enum"] == list(options)
+    assert Shape(date | str).convert("2030-01-31") == date(2030, 1, 31)
+    assert Shape(str | date).convert("2030-01-31") == "2030-01-31"
+
+
 def test_a_pydantic_validator_is_heard():
     with pytest.raises(ToolError, match=r"`\[0\].home.zip` is not valid: .*use digits"):
         Shape(list[Person]).convert([{"born": "2000-01-01", "home": {"title": "", "zip": "x"}}])

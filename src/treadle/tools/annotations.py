@@ -3,6 +3,7 @@
 import dataclasses
 import typing
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from types import SimpleNamespace, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -11,6 +12,8 @@ from treadle.errors import ConfigError
 
 def resolve(annotation: Any, module: dict[str, Any]) -> Any:
     """Evaluate whatever text an annotation is or holds. `None` becomes its type."""
+    if type(annotation) is type:
+        return annotation
     return _hints(SimpleNamespace(__annotations__={"it": annotation}), module, {})["it"]
 
 
@@ -31,8 +34,11 @@ def fields_of(cls: Any) -> dict[str, Any]:
     if fields := getattr(cls, "__pydantic_fields__", None):
         return {name: Annotated[info.annotation, info] for name, info in fields.items()}
     marks = ("__dataclass_fields__", "__struct_fields__", "__attrs_attrs__", "__total__", "_fields")
-    if not any(hasattr(cls, mark) for mark in marks):
-        return {}
+    return _declared_in(cls) if any(hasattr(cls, mark) for mark in marks) else {}
+
+
+@lru_cache(256)
+def _declared_in(cls: type) -> dict[str, Any]:
     nested = {name: it for name, it in vars(cls).items() if isinstance(it, type)}
     hints = _hints(cls, None, nested | {cls.__name__: cls})
     for name, field in getattr(cls, "__dataclass_fields__", {}).items():

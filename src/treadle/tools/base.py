@@ -203,8 +203,11 @@ class Tool:
     def spec(self) -> ToolSpec:
         """Derived on first use, and then the same object."""
         self._check_facts()
-        # A mistake in one of these shows before the first request.
-        _ = self._bindings, self._once_per
+        _ = self._bindings  # A mistake in one of these shows before the first request.
+        for name in () if callable(self.once_per) else self.once_per or ():
+            if name not in self._input.names:
+                problem = unknown_name("parameter", name, self._input.names)
+                raise ConfigError(f"Tool {self.name!r}, once_per: {problem}")
         check_declared(self._redact, self._input.schema, f"Tool {self.name!r}, redact")
         if self.redact_result and hasattr(self, "run"):
             returned = self._signature.output_schema or {}
@@ -225,9 +228,8 @@ class Tool:
     def result_type(self) -> Any:
         """What it says that it returns, or `Any`."""
         typed = self.parameters is None and hasattr(self, "run") and not self.redact_result
-        return (
-            Any if not typed or self._signature.returns is ToolReturn else self._signature.returns
-        )
+        returns = self._signature.returns if typed else Any
+        return Any if returns is ToolReturn else returns
 
     def validate(self, arguments: Arguments) -> Arguments:
         """Typed arguments, with defaults filled in. A `ToolError` says what to correct."""
@@ -254,10 +256,11 @@ class Tool:
 
     async def effect_name(self, arguments: Arguments, context: Context) -> Any:
         """What `once_per` makes of validated arguments, as plain JSON, secrets included."""
-        if callable(once_per := self._once_per):
-            return exact({"name": await once_per(arguments, context)})
-        sent = self.plain(arguments)
-        return {it: _as_sent(exact(arguments.get(it)), sent.get(it)) for it in sorted(once_per)}
+        _ = self.spec  # A mistyped name would make all calls one effect.
+        if callable(self.once_per):
+            return exact({"name": await self._bindings["once_per"](arguments, context)})
+        sent, names = self.plain(arguments), sorted(self.once_per or ())
+        return {it: _as_sent(exact(arguments.get(it)), sent.get(it)) for it in names}
 
     async def execute(self, arguments: Arguments, context: Context) -> Any:
         """Run the body on validated arguments."""
@@ -316,17 +319,6 @@ class Tool:
             for fact in ("approval", "summary", "reconcile", "once_per")
             if callable(function := getattr(self, fact))
         }
-
-    @cached_property
-    def _once_per(self) -> Binding | Sequence[str]:
-        if callable(self.once_per):
-            return self._bindings["once_per"]
-        known = self._input.names
-        for name in self.once_per or ():
-            if name not in known:
-                problem = unknown_name("parameter", name, known)
-                raise ConfigError(f"Tool {self.name!r}, once_per: {problem}")
-        return self.once_per or ()
 
     def _declare(self, facts: Mapping[str, Any]) -> None:
         for fact in facts.keys() - Facts.__optional_keys__:

@@ -2,14 +2,13 @@
 
 import math
 from contextlib import suppress
-from functools import cached_property, reduce
-from operator import getitem
+from functools import cached_property
 from typing import Any, Self
 
 import msgspec
 
 from treadle.errors import ConfigError, ToolError
-from treadle.tools.corrections import JSON_TYPES, UNMENDED, Problem, correction, problems_in
+from treadle.tools.corrections import JSON_TYPES, Invalid, Problem, problems_in
 from treadle.tools.plain import canonical, if_plain, jsonable, levels
 from treadle.tools.schemas import is_tangled, overlap, parts_of
 from treadle.types.data import encodable
@@ -68,7 +67,7 @@ class Checker:
         """A copy that fits the schema. A `ToolError` says what to correct."""
         value, problems = self.mended(value)
         if problems:
-            raise correction(problems)
+            raise Invalid(*problems)
         return value
 
     def mended(self, value: Any) -> tuple[Any, list[Problem]]:
@@ -79,12 +78,11 @@ class Checker:
             value = _copied(value)
             if self.accepts(value):
                 return value, []
-            explainer, schema, ways = self._explainer
-            if is_tangled(value, ways):
+            if is_tangled(value, self._overlap):
                 return value, [Problem((), "does not fit, and is nested too deeply to say where")]
-            problems = problems_in(explainer.iter_errors(value), schema)
-            holder = [value]
-            if not sum(_mend(holder, problem) for problem in problems):
+            validator, schema = self._compiled
+            problems, holder = problems_in(validator.iter_errors(value), schema), [value]
+            if not sum(problem.mend(holder) for problem in problems if not problem.text):
                 break
             value = holder[0]
         return value, problems
@@ -93,7 +91,9 @@ class Checker:
         return self.fits_flat(value) or bool(self._compiled[0].is_valid(value))
 
     def with_defaults(self, value: Any) -> Any:
-        return self._defaults.filled(value) if self._defaults else value
+        if self._has_defaults:
+            _fill([value := jsonable(value)], self.schema, self.schema)
+        return value
 
     def fits_flat(self, value: Any) -> bool:
         """Most tools take a few scalars, and get them right. They never load the validator."""
@@ -111,7 +111,7 @@ class Checker:
 
     @cached_property
     def _compiled(self) -> tuple[Any, Schema]:
-        schema = rewritten(self.schema, _admit_null)
+        schema = rewritten(self.schema, _for_validator)
         try:
             return _validator_for(schema), schema
         except ValueError as error:
@@ -126,67 +126,37 @@ class Checker:
             ) from None
 
     @cached_property
-    def _explainer(self) -> tuple[Any, Schema, int]:
-        """The validator that lists errors, the schema that their paths are in, and its overlap."""
-
-        def judge_keys_together(part: Schema) -> Schema:
-            if "propertyNames" in part:  # Each bad key's error would hold a copy of the object.
-                together = {"not": {"not": {"propertyNames": part.pop("propertyNames")}}}
-                part["allOf"] = [*part.get("allOf", ()), together]
-            return part
-
-        schema = rewritten(self._compiled[1], judge_keys_together)
-        return _validator_for(schema), schema, overlap(schema, "anyOf", "oneOf")
+    def _overlap(self) -> int:
+        return overlap(self.schema, "anyOf", "oneOf")
 
     @cached_property
-    def _defaults(self) -> "_Defaults | None":
-        has_any = any("default" in part for part in subschemas(self.schema))
-        return _Defaults([self.schema], self.schema) if has_any else None
+    def _has_defaults(self) -> bool:
+        return any("default" in part for part in subschemas(self.schema))
 
 
-class _Defaults:
-    """Those of one place in a schema. Each place within is read when a value first reaches it."""
-
-    def __init__(self, schemas: list[Any], root: Schema) -> None:
-        parts = parts_of(schemas, root)
-        layouts = [part["properties"] for part in parts if type(part.get("properties")) is dict]
-        self._root, self._items = root, [part["items"] for part in parts if "items" in part]
-        self._fields: dict[str, list[Any]] = {}
-        self._own: dict[str, Any] = {}
-        self._has_aliases = any(part.get(MAY_HAVE_ALIASES) for part in parts)
-        self._within: dict[str | None, _Defaults] = {}
-        for name, field in (pair for layout in layouts for pair in layout.items()):
-            self._fields.setdefault(name, []).append(field)
+def _fill(values: list[Any], schema: Any, root: Schema) -> None:
+    """Add the defaults to all the values that stand at one place of a schema."""
+    for part in parts_of(schema, root):
+        if "items" in part and (items := [x for it in values if type(it) is list for x in it]):
+            _fill(items, part["items"], root)
+        fields = part["properties"] if type(part.get("properties")) is dict else {}
+        records = sure = [it for it in values if type(it) is dict]
+        if MAY_HAVE_ALIASES in part:  # An unknown key may stand for a field that has a default.
+            sure = [it for it in records if it.keys() <= fields.keys()]
+        for name, field in fields.items():
+            if inner := [it[name] for it in records if type(it.get(name)) in (dict, list)]:
+                _fill(inner, field, root)
             has_default = type(field) is dict and "default" in field
             if has_default and (field["default"] is not None or type(field.get("type")) is not str):
-                self._own.setdefault(name, field["default"])
-
-    def filled(self, value: Any) -> Any:
-        if type(value) is list and self._items:
-            inner = self._at(None, self._items)
-            return list(map(inner.filled, value)) if inner._fields or inner._items else value
-        if type(value) is not dict:
-            return value
-        filled = dict(value)
-        for name, item in value.items():
-            if (type(item) is dict or type(item) is list) and name in self._fields:
-                filled[name] = self._at(name, self._fields[name]).filled(item)
-        if self._has_aliases and not value.keys() <= self._fields.keys():
-            return filled  # An unknown key may stand for a field, whose default would mislead.
-        for name, default in self._own.items():
-            if name not in filled:  # A tool may change what it is given.
-                filled[name] = jsonable(default) if type(default) in (dict, list) else default
-        return filled
-
-    def _at(self, name: str | None, schemas: list[Any]) -> "_Defaults":
-        if name not in self._within:
-            self._within[name] = _Defaults(schemas, self._root)
-        return self._within[name]
+                for record in (it for it in sure if name not in it):
+                    record[name] = jsonable(field["default"])  # A tool may change its copy.
 
 
-def _admit_null(part: Schema) -> Schema:
-    """OpenAPI's `nullable`, which many schemas carry, as JSON Schema says it."""
-    if part.get("nullable") is True:
+def _for_validator(part: Schema) -> Schema:
+    if "propertyNames" in part:  # Judged one by one, each bad key's error would copy the object.
+        together = {"not": {"not": {"propertyNames": part.pop("propertyNames")}}}
+        part["allOf"] = [*part.get("allOf", ()), together]
+    if part.get("nullable") is True:  # OpenAPI's word, which many schemas carry
         if type(kind := part.get("type")) is str and kind != "null":
             part["type"] = [kind, "null"]
         if type(choices := part.get("enum")) is list and None not in choices:
@@ -198,22 +168,6 @@ def _validator_for(schema: Schema) -> Any:
     from jsonschema_rs import validator_for
 
     return validator_for(schema, offline=True, validate_formats=False, mask="it")
-
-
-def _mend(holder: list[Any], problem: Problem) -> bool:
-    if problem.text:
-        return False
-    *steps, last = (0, *problem.path)
-    try:
-        parent: Any = reduce(getitem, steps, holder)
-        if parent[last] is None and problem.is_field:
-            del parent[last]
-            return True
-    except (LookupError, TypeError):  # Another problem at the same place was mended first.
-        return False
-    if (mended := problem.mended()) is not UNMENDED:
-        parent[last] = mended
-    return mended is not UNMENDED
 
 
 def _copied(value: Any) -> Any:

@@ -16,7 +16,6 @@ import msgspec
 from treadle.errors import ToolError
 
 Path = tuple[str | int, ...]
-UNMENDED = object()
 
 _MOST_PROBLEMS, _MOST_OPTIONS = 10, 40
 JSON_TYPES: dict[str, tuple[type, ...]] = {
@@ -71,19 +70,30 @@ class Problem(msgspec.Struct):
         instead = "" if self.options else f", not {_wanted([given], [])}"
         return f"{place} should be {_wanted(self.types, self.options)}{instead}."
 
-    def mended(self) -> Any:
-        """What the value plainly stands for, or `UNMENDED`."""
-        readings = []
+    def mend(self, holder: list[Any]) -> bool:
+        """Put what the value plainly stands for in its place. `holder` has only the whole JSON."""
+        *steps, last = (0, *self.path)
+        try:
+            parent: Any = reduce(getitem, steps, holder)
+            if parent[last] is None and self.is_field:
+                del parent[last]
+                return True
+        except (LookupError, TypeError):  # Another problem at the same place was mended first.
+            return False
+        for reading in filter(self._takes, self._readings()):
+            parent[last] = reading
+            return True
+        return False
+
+    def _readings(self) -> Iterator[Any]:
         if type(self.value) is int:
-            readings = [str(self.value)]
+            yield str(self.value)
         elif type(self.value) is str:
             word = self.value.strip().casefold()
             alike = [each for each in self.options if type(each) is str and each.casefold() == word]
-            readings = alike if len(alike) == 1 else []
-            written = word if word in ("true", "false", "null") else self.value
+            yield from alike if len(alike) == 1 else ()
             with suppress(RecursionError, msgspec.DecodeError):
-                readings.append(msgspec.json.decode(written))
-        return next((reading for reading in readings if self._takes(reading)), UNMENDED)
+                yield msgspec.json.decode(word if word in ("true", "false", "null") else self.value)
 
     def _takes(self, value: Any) -> bool:
         kind = int if type(value) is float and value.is_integer() else type(value)
@@ -94,18 +104,15 @@ class Problem(msgspec.Struct):
         )
 
 
-class Invalid(Exception):
-    """JSON from which a type cannot be built."""
+class Invalid(ToolError):
+    """JSON that does not fit. Its text says what to correct."""
 
-    def __init__(self, *problems: Problem | str) -> None:
-        self.problems = [Problem((), each) if isinstance(each, str) else each for each in problems]
-
-
-def correction(problems: list[Problem]) -> ToolError:
-    lines = list(dict.fromkeys(map(str, problems[:_MOST_PROBLEMS])))
-    if len(problems) > _MOST_PROBLEMS:
-        lines.append(f"There are {len(problems) - _MOST_PROBLEMS} more problems.")
-    return ToolError("\n".join(lines))
+    def __init__(self, *problems: Problem) -> None:
+        lines = list(dict.fromkeys(map(str, problems[:_MOST_PROBLEMS])))
+        if len(problems) > _MOST_PROBLEMS:
+            lines.append(f"There are {len(problems) - _MOST_PROBLEMS} more problems.")
+        super().__init__("\n".join(lines))
+        self.problems = problems
 
 
 def problems_in(errors: Iterable[Any], schema: dict[str, Any]) -> list[Problem]:

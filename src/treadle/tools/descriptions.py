@@ -17,6 +17,8 @@ _PARAMETERS = (
     r"|(?P<REST>(?:^:(?:param|parameter|arg|argument|key|keyword|type) .*\n(?:[ \t].*\n)*)+)"
     r"|(?P<EPYDOC>(?:^@(?:param|type) .*\n(?:[ \t].*\n)*)+)"
 )
+_STRING_OR_COMMENT = r"""(#.*)|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
+_DECLARED = r"(?:^|[(,])\s*(\w+)\s*(?=[:=,)]|$)"
 _DIRECTIVE = r"#\s*(?:!|-\*-|noqa\b|(?:type|pragma|pylint|pyright|ruff|fmt|mypy):|[-=#*%]{2})"
 
 
@@ -31,7 +33,7 @@ def describe(
     summary, parameters = _parse(inspect.cleandoc(written or ""))
     is_complete = summary and all(name in parameters for name in names)
     if not is_complete and isinstance(code := getattr(source, "__code__", None), CodeType):
-        above, commented = _comments(code, source.__globals__)
+        above, commented = _comments(code, source.__globals__, names)
         return summary or above, commented | parameters
     return summary, parameters
 
@@ -66,53 +68,26 @@ def _parse(docstring: str) -> tuple[str, dict[str, str]]:
     return rest.strip(), described
 
 
-def _comments(code: CodeType, module: dict[str, Any]) -> tuple[str, dict[str, str]]:
-    """The comment above a function, and those above or beside its parameters."""
-    if code.co_name == "<lambda>":
-        return "", {}
-    lines = linecache.getlines(code.co_filename, module)
+def _comments(
+    code: CodeType, module: dict[str, Any], names: Collection[str]
+) -> tuple[str, dict[str, str]]:
+    """The comment above a function, and those above or beside the parameters in `names`."""
+    lines = linecache.getlines(code.co_filename, module) if code.co_name != "<lambda>" else []
     first = code.co_firstlineno - 1
     above = list(takewhile(_is_comment, reversed(lines[:first])))[::-1]
-    header = []
-    for line in islice(lines, first, None):
-        header.append(line)
-        if not _is_comment(line) and re.search(r"\)\s*(->.*)?:(\s|$)", line):
-            break
-    if not any("#" in line for line in header):
-        return _prose(above), {}
-    under_decorators, parameters = _header_comments(lines[first:])
-    return _prose(above + under_decorators), parameters
-
-
-def _header_comments(lines: list[str]) -> tuple[list[str], dict[str, str]]:
-    import tokenize
-
-    above: list[str] = []
-    waiting: list[str] = []
     found: dict[str, list[str]] = {}
-    depth, in_def, expects_name, last = 0, False, True, ""
-    try:
-        for token in tokenize.generate_tokens(iter(lines).__next__):
-            if token.type == tokenize.COMMENT:
-                if in_def:
-                    beside = last and not _is_comment(token.line)
-                    (found[last] if beside else waiting).append(token.string)
-                elif depth == 0 and _is_comment(token.line):
-                    above.append(token.string)
-            elif token.type == tokenize.NAME:
-                if in_def and depth == 1 and expects_name:
-                    last, expects_name = token.string, False
-                    found[last], waiting = waiting, []
-                in_def = in_def or token.string == "def"
-            elif token.type == tokenize.OP:
-                depth += (token.string in "([{") - (token.string in ")]}")
-                if in_def and depth == 0 and token.string == ")":
-                    break
-                if in_def and depth == 1 and token.string in "(,":
-                    expects_name = True
-    except (tokenize.TokenError, SyntaxError):  # The file has changed since it was imported.
-        return [], {}
-    return above, {name: text for name, said in found.items() if (text := _prose(said))}
+    waiting, latest, in_def = above, list[str](), False
+    for line in islice(lines, first, None):
+        source, mark, comment = re.sub(_STRING_OR_COMMENT, r"\1", line).partition("#")
+        if not in_def and re.match(r"\s*(async\s+)?def\s", source):
+            waiting, in_def = [], True
+        for name in re.findall(_DECLARED, source) if in_def else ():
+            if name in names and name not in found:
+                latest, waiting = found.setdefault(name, waiting), []
+        if in_def and re.search(r"\)\s*(->.*)?:(\s|$)", source):
+            break
+        (latest if source.strip() else waiting).append(mark + comment)
+    return _prose(above), {name: text for name, said in found.items() if (text := _prose(said))}
 
 
 def _is_comment(line: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar
 
 from treadle.errors import ConfigError
 from treadle.tools.base import Facts, Tool, snake_case
-from treadle.tools.signature import layers, qualified_name, refuse_variadic
+from treadle.tools.signature import layers, qualified_name
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
@@ -40,7 +40,6 @@ class FunctionTool(Tool, Generic[P, R]):
             self.description = description
         self._options = (self.name, description, facts)
         self._declare(facts)
-        refuse_variadic(function)
 
     @cached_property
     def description(self) -> str:

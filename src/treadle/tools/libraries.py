@@ -56,13 +56,11 @@ def msgspec_reader(annotation: Any, parts: list[Any]) -> Reader | None:
         return None
     for cls in filter(fields_of, parts):  # `replaced` does not reach into a record.
         properties = schema.get("$defs", {}).get(cls.__name__, {}).get("properties", {})
-        keys = getattr(cls, "__struct_encode_fields__", ())
-        renamed = dict(zip(getattr(cls, "__struct_fields__", ()), keys, strict=True))
-        for name, field in fields_of(cls).items():
-            if (key := renamed.get(name, name)) in properties and replaced(
-                field, _dated
-            ) is not field:
-                properties[key] |= _msgspec_schema(field)
+        fields = fields_of(cls)
+        keys = getattr(cls, "__struct_encode_fields__", fields)
+        for name, key in zip(getattr(cls, "__struct_fields__", fields), keys, strict=True):
+            if key in properties and replaced(fields[name], _dated) is not fields[name]:
+                properties[key] |= _msgspec_schema(fields[name])
                 properties[key].pop("$defs", None)
 
     def build(value: Any, problems: list[Problem]) -> Any:
@@ -131,7 +129,7 @@ def pydantic_reader(annotation: Any, parts: list[Any], *, for_result: bool) -> R
         if problems and (not knows_better or any(map(_is_no_number, problems))):
             raise Invalid(*problems)
         if is_tangled(value, ways):  # pydantic would try each member of each union at each level.
-            raise Invalid("is nested too deeply for a union with no discriminator")
+            raise Invalid(Problem((), "is nested too deeply for a union with no discriminator"))
         # A mistyped field must not be dropped in silence.
         extra: Any = "forbid" if any(problem.is_unknown for problem in problems) else None
         try:
@@ -176,9 +174,8 @@ def _path(value: Any, error: Any) -> Path:
     """An error's place in the JSON. pydantic's also names the members of unions."""
     path = []
     for step in error["loc"][1:]:
-        if step in (
-            value if type(value) is dict else range(len(value) if type(value) is list else 0)
-        ):
+        places = range(len(value)) if type(value) is list else value if type(value) is dict else ()
+        if step in places:
             path.append(step)
             value = value[step]
     return (*path, error["loc"][-1]) if error["type"] == "missing" else tuple(path)

@@ -179,7 +179,8 @@ class Walk:
         if isinstance(value, bytes | bytearray | memoryview):
             return _readable(bytes(value))
         if isinstance(value, set | frozenset):
-            return _in_order(list(map(self.visit, value)))
+            items = list(map(self.visit, value))
+            return sorted(items, key=None if {*map(type, items)} <= {int, float} else str)
         if isinstance(value, Iterator | range):
             return first_items(value)
         return self.described(value) if (held := _held_by(value)) is value else held
@@ -242,9 +243,8 @@ def _held_by(value: Any) -> Any:
         columns = [value[name] for name in names]
         return _rows(names, columns) if value.shape else _labelled(names, columns)
     if hasattr(kind, "shape") and hasattr(kind, "columns"):
-        if hasattr(kind, "reset_index") and (
-            value.index.name or list(value.index) != [*range(len(value))]
-        ):
+        index = value.index if hasattr(kind, "reset_index") else None
+        if index is not None and (index.name or list(index) != [*range(len(value))]):
             value = value.reset_index(allow_duplicates=True)  # Its labels become columns.
         if hasattr(kind, "items"):
             return _rows(value.columns, [column.array for _, column in value.items()])
@@ -330,10 +330,3 @@ def _readable(data: bytes) -> str:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
         return f"[{len(data)} bytes of binary data]"
-
-
-def _in_order(items: list[Any]) -> list[Any]:
-    try:
-        return sorted(items)
-    except TypeError:
-        return sorted(items, key=repr)

@@ -109,7 +109,10 @@ class _ResultWalk(Walk):
         if media := _as_media(value):
             self._media[mark := f"[attachment {len(self._media) + 1}]"] = media
             return mark
-        return super().simpler(value)
+        simpler = super().simpler(value)
+        if hasattr(type(value), "__mapper__") and hasattr(value, "model_dump"):
+            return redacted(simpler)  # A SQLModel table is a row like those below.
+        return simpler
 
     def described(self, value: Any) -> Any:
         # An ORM declares each column as a descriptor, and keeps its value on the instance.

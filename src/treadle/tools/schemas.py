@@ -8,10 +8,10 @@ from treadle.tools.plain import levels
 from treadle.types.schemas import Schema, recursive, references, referent, rewritten, subschemas
 
 
-def parts_of(schemas: list[Any], root: Schema) -> list[Schema]:
-    """These schemas, and the others that certainly describe the same object or array."""
+def parts_of(first: Any, root: Schema) -> list[Schema]:
+    """A schema, and the others that certainly describe the same object or array."""
     parts: dict[int, Schema] = {}
-    for schema in (waiting := list(schemas)):
+    for schema in (waiting := [first]):
         if type(schema) is dict and id(schema) not in parts:
             parts[id(schema)] = schema
             members = [member for member in schema.get("anyOf", ()) if member != {"type": "null"}]

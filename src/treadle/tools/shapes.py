@@ -1,9 +1,11 @@
 """A Python type or a list of parameters as a JSON Schema, and the way back from JSON."""
 
 from collections import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import MISSING
 from enum import Enum
+from functools import cached_property, lru_cache
 from itertools import combinations
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, LiteralString, Union, get_args, get_origin
@@ -21,7 +23,7 @@ from treadle.tools.annotations import (
 )
 from treadle.tools.checking import MAY_HAVE_ALIASES, Checker, Given
 from treadle.tools.context import Context
-from treadle.tools.corrections import Invalid, Problem, correction
+from treadle.tools.corrections import Invalid, Problem
 from treadle.tools.descriptions import describe
 from treadle.tools.libraries import Reader, is_pydantic, msgspec_reader, pydantic_reader
 from treadle.tools.plain import canonical, jsonable
@@ -30,6 +32,11 @@ from treadle.tools.schemas import hoisted, inlined, look_alike, rooted
 from treadle.types.schemas import Schema, rewritten
 
 _SCALARS = {str: "string", bool: "boolean", int: "integer", float: "number", NoneType: "null"}
+_SHOWN_DEFAULTS = (str, int, float, Enum, list, tuple, dict)
+# A time or a UUID that was made at import differs from process to process.
+_NOT_CONSTANT = ("__next__", "isoformat", "urn", "get_secret_value")
+_NOISE: Any = [("default", None), ("default", []), ("default", {}), ("required", [])]
+_NOISE += [("format", "decimal"), ("uniqueItems", True)]
 _DECIMAL = {"type": "string", "format": "decimal"}
 
 
@@ -47,17 +54,16 @@ class Shape:
         self._use(_reader(annotation, for_result))
 
     def _use(self, reader: Reader) -> None:
-        written, self._build = rooted(reader.schema), reader.build
-        self.schema: Schema = rewritten(written, _for_model)
-        self._checker = Checker(rewritten(written, _for_checking))
+        self._written, self._build = rooted(reader.schema), reader.build
+        self.schema: Schema = rewritten(self._written, _for_model)
+
+    @cached_property
+    def _checker(self) -> Checker:
+        return Checker(rewritten(self._written, _for_checking))
 
     def convert(self, value: Any) -> Any:
         """The typed value for some JSON. A `ToolError` says what to correct."""
-        try:
-            value, problems = self._checker.mended(value)
-            return self._build(value, problems)
-        except Invalid as invalid:
-            raise correction(invalid.problems) from None
+        return self._build(*self._checker.mended(value))
 
 
 class Parameters(Shape):
@@ -65,95 +71,78 @@ class Parameters(Shape):
 
     def __init__(self, fields: list[Field], owner: str) -> None:
         self.names = [field.name for field in fields]
-        self._fields = fields
-        self._steps: list[tuple[str, str, type | None, Reader, Callable[[], Any] | None]] = []
+        self._readers: dict[str, tuple[Field, Reader]] = {}
+        """By the key in the JSON, which may be an alias."""
         self._aliases: dict[str, str] = {}
+        self._makers: dict[str, Callable[[], Any]] = {}
+        """What gives the default of each key that has one."""
         self._defaults: dict[str, Any] = {}
-        """Those that are part of a call's identity."""
-        self._shown: dict[str, Any] = {}
+        """Those that are part of a call's identity, as JSON."""
         for field in fields:
-            try:
+            with naming(owner, field.name):
                 self._add(field)
-            except ConfigError as error:
-                raise ConfigError(f"{owner}, parameter {field.name!r}: {error}") from None
-        schemas, definitions = hoisted([reader.schema for *_, reader, _ in self._steps])
-        keys = [key for _, key, *_ in self._steps]
-        required = [key for _, key, *_, make in self._steps if not make]
-        schema: Schema = {"type": "object", "properties": dict(zip(keys, schemas, strict=True))}
-        schema |= {"required": required} if required else {}
-        self._use(Reader(schema | {"additionalProperties": False} | definitions, self._typed))
-        for key, default in self._shown.items():
-            self.schema["properties"][key]["default"] = default
-        self._needs_no_library = all(
-            name == key and scalar in (str, int, bool) for name, key, scalar, *_ in self._steps
-        )
+        schemas, definitions = hoisted([reader.schema for _, reader in self._readers.values()])
+        schema = {
+            "type": "object",
+            "properties": dict(zip(self._readers, schemas, strict=True)),
+            "required": [key for key in self._readers if key not in self._makers],
+            "additionalProperties": False,
+        }
+        self._use(Reader(schema | definitions, self._typed))
+        for key, plain in self._defaults.items():
+            if isinstance(self._makers[key](), _SHOWN_DEFAULTS) and plain not in ([], {}):
+                self.schema["properties"][key]["default"] = plain
 
     def convert(self, value: Any) -> Any:
-        is_final = self._needs_no_library and self._checker.fits_flat(value)
-        if is_final and len(value) == len(self._steps):
-            typed = Given(value)
-            typed.sent = value
-            return typed
         if self._aliases and isinstance(value, dict):
             renamed = {self._aliases.get(key, key): item for key, item in value.items()}
             value = renamed if len(renamed) == len(value) else value
-        return super().convert(value)
+        return self._typed(*self._checker.mended(value))
 
     def plain(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """What was sent, with constant defaults. A typed value may mask a field, or make one up."""
-        sent = arguments.sent if isinstance(arguments, Given) else arguments
-        sent = self._checker.with_defaults(sent)
-        plain: dict[str, Any] = canonical(self._defaults | sent if self._defaults else sent)
+        sent = arguments.sent if isinstance(arguments, Given) else canonical(arguments)
+        plain: dict[str, Any] = canonical(self._defaults | self._checker.with_defaults(sent))
         return plain
 
-    def spellings(self) -> list[tuple[list[str], bool]]:
+    def spellings(self) -> Iterator[tuple[list[str], bool]]:
         """The names under which each field may be sent, and whether its type is a secret."""
-        fields = {it.name: Annotated[it.annotation, it.default] for it in self._fields}
-        return list(spellings_in(fields))
+        return spellings_in({field.name: field.annotation for field, _ in self._readers.values()})
 
     def _add(self, field: Field) -> None:
-        annotation, default, factory, key = field.annotation, field.default, None, field.name
+        annotation, default, key = field.annotation, field.default, field.name
         if is_field_info(default):
             annotation, default = Annotated[annotation, default], MISSING
-        notes = getattr(annotation, "__metadata__", ())
+        notes, factory = getattr(annotation, "__metadata__", ()), None
         for info in filter(is_field_info, notes):
             key, *others = aliases_of(info) or [key]
             self._aliases |= dict.fromkeys(others, key)
             if default is MISSING and not info.is_required():
                 default, factory = info.default, info.default_factory
         schema, build = _reader(annotation, False)
-        described = any(getattr(note, "description", _text_of(note)) for note in notes)
-        if field.description and not described:
+        if field.description and not any(getattr(it, "description", _text_of(it)) for it in notes):
             schema = schema | {"description": field.description}
-        if default is not MISSING and not factory:
-            self._keep_default(key, default)
-        make = factory or (None if default is MISSING else lambda: default)
-        scalar = annotation if type(annotation) is type and annotation in _SCALARS else None
-        self._steps.append((field.name, key, scalar, Reader(schema, build), make))
-
-    def _keep_default(self, key: str, default: Any) -> None:
-        # A time or a UUID that was made at import differs from process to process.
-        if any(hasattr(default, it) for it in ("__next__", "isoformat", "urn", "get_secret_value")):
-            return
-        if not holds_secret(key, plain := jsonable(default)):
-            self._defaults[key] = plain
-            if isinstance(default, str | int | float | Enum | list | tuple | dict):
-                self._shown |= {} if plain in ([], {}) else {key: plain}
+        self._readers[key] = Field(field.name, annotation), Reader(schema, build)
+        if default is not MISSING:
+            self._makers[key] = factory or (lambda: default)
+            is_constant = not (factory or any(hasattr(default, mark) for mark in _NOT_CONSTANT))
+            if is_constant and not holds_secret(key, plain := jsonable(default)):
+                self._defaults[key] = plain
 
     def _typed(self, sent: dict[str, Any], problems: list[Problem]) -> Given:
         if problems and any(len(it.path) < 2 and it.is_about_keys for it in problems):
             raise Invalid(*problems)
         typed, failures = Given(), []
         typed.sent = sent
-        for name, key, scalar, reader, make in self._steps:
+        for key, (field, reader) in self._readers.items():
             if key not in sent:
-                typed[name] = make and make()
-            elif type(value := sent[key]) is scalar:
-                typed[name] = value
+                typed[field.name] = self._makers[key]()
+            elif (kind := type(value := sent[key])) is field.annotation and kind in _SCALARS:
+                typed[field.name] = value
             else:
                 own = problems and [it.at(it.path[1:]) for it in problems if it.path[0] == key]
                 try:
-                    typed[name] = reader.build(value, own)
+                    typed[field.name] = reader.build(value, own)
                 except Invalid as invalid:
                     failures += [it.at((key, *it.path)) for it in invalid.problems]
         if failures:
@@ -161,7 +150,25 @@ class Parameters(Shape):
         return typed
 
 
+@contextmanager
+def naming(owner: str, parameter: str) -> Iterator[None]:
+    """Say in a `ConfigError` which parameter it is about."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{owner}, parameter {parameter!r}: {error}") from None
+
+
 def _reader(annotation: Any, for_result: bool) -> Reader:
+    """Tools share most of their types. Equal types may differ in order, which their text shows."""
+    try:
+        return _known_reader(annotation, repr(annotation), for_result)
+    except TypeError:  # Its metadata cannot be hashed.
+        return _known_reader.__wrapped__(annotation, "", for_result)
+
+
+@lru_cache(512)
+def _known_reader(annotation: Any, _: str, for_result: bool) -> Reader:
     """From pydantic if the type names anything of pydantic's, or if msgspec does not take it."""
     annotation = replaced(NoneType if annotation is None else annotation, _as_libraries_know_it)
     parts = named_in(annotation)
@@ -189,9 +196,8 @@ def _union(members: tuple[Any, ...], for_result: bool) -> Reader:
     """The first member that takes a value builds it. Those that look alike get a field to say."""
     readers = [_reader(member, for_result) for member in members]
     pairs = combinations(enumerate(rooted(reader.schema) for reader in readers), 2)
-    for index in {
-        n for (i, a), (j, b) in pairs if look_alike(a, b) and not for_result for n in (i, j)
-    }:
+    alike = {n for (i, a), (j, b) in pairs if not for_result and look_alike(a, b) for n in (i, j)}
+    for index in alike:
         readers[index] = _tagged(readers[index], members[index].__name__)
     checkers = [Checker(rewritten(reader.schema, _for_checking)) for reader in readers]
 
@@ -278,13 +284,12 @@ def _describe_record(cls: Any, schema: Schema) -> None:
 
 
 def _refuse_twins(part: Schema) -> Schema:
-    layouts = [member.get("properties") for member in part.get("anyOf", ())]
-    for one, other in combinations(filter(None, layouts), 2):
-        if one.keys() == other.keys() and look_alike(
-            *({"properties": it, "required": it} for it in (one, other))
-        ):
+    layouts = filter(None, (member.get("properties") for member in part.get("anyOf", ())))
+    for one, other in combinations([{"properties": it, "required": it} for it in layouts], 2):
+        if look_alike(one, other):
+            names = ", ".join(one["required"])
             raise ConfigError(
-                f"two members of a union have the same fields ({', '.join(one)}), so the second "
+                f"two members of a union have the same fields ({names}), so the second "
                 'could never be chosen. Give each a field such as `kind: Literal["refund"]`.'
             )
     return part
@@ -292,12 +297,7 @@ def _refuse_twins(part: Schema) -> Schema:
 
 def _for_model(part: Schema) -> Schema:
     """Empty defaults only cost tokens, and no provider knows the format of a decimal."""
-    noise: Any = (("default", None), ("default", []), ("default", {}), ("format", "decimal"))
-    return dict(
-        pair
-        for pair in part.items()
-        if pair not in (*noise, ("required", []), ("uniqueItems", True))
-    )
+    return dict(pair for pair in part.items() if pair not in _NOISE)
 
 
 def _for_checking(part: Schema) -> Schema:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import MISSING
 from functools import cached_property, partial
-from inspect import CO_VARARGS, CO_VARKEYWORDS, Parameter
+from inspect import Parameter
 from types import FunctionType, MethodType, NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
@@ -16,7 +16,7 @@ from treadle.tools.annotations import named_in, resolve
 from treadle.tools.context import Context
 from treadle.tools.descriptions import describe
 from treadle.tools.results import ToolReturn
-from treadle.tools.shapes import Field, Parameters, Shape
+from treadle.tools.shapes import Field, Parameters, Shape, naming
 from treadle.types.messages import File, Image, Text
 from treadle.types.schemas import rewritten
 
@@ -71,22 +71,18 @@ class Signature:
             return is_context(parameter.annotation)
 
     def _field(self, parameter: Parameter) -> Field:
-        name, annotation, default = parameter.name, parameter.annotation, parameter.default
-        if parameter.kind in VARIADIC:
-            raise _variadic(self._owner, str(parameter).partition(":")[0])
-        if annotation is Parameter.empty:
-            if name == "self":
+        name = parameter.name
+        with naming(self._owner, name):
+            if parameter.kind in VARIADIC:
                 raise ConfigError(
-                    f"{self._owner}, parameter 'self': give the method of an instance, not of "
-                    "its class."
+                    "a model needs named parameters. Name each one, take a list or a dict, or "
+                    "give a JSON Schema with ProxyTool."
                 )
-            annotation = type(default) if type(default) in (str, int, float, bool) else Any
-        try:
-            annotation = resolve(annotation, self._module)
-        except ConfigError as error:
-            raise ConfigError(f"{self._owner}, parameter {name!r}: {error}") from None
-        default = MISSING if default is Parameter.empty else default
-        return Field(name, annotation, default, description=self._described.get(name, ""))
+            if name == "self" and parameter.annotation is Parameter.empty:
+                raise ConfigError("give the method of an instance, not of its class.")
+            annotation = type_of(parameter, self._module)
+        default = MISSING if parameter.default is Parameter.empty else parameter.default
+        return Field(name, annotation, default, self._described.get(name, ""))
 
 
 def signature_of(function: Callable[..., Any]) -> Signature:
@@ -99,6 +95,13 @@ def signature_of(function: Callable[..., Any]) -> Signature:
     if known != key:
         vars(plain)["_treadle_signature"] = (key, signature := Signature(function))
     return signature  # type: ignore[no-any-return]
+
+
+def type_of(parameter: Parameter, module: dict[str, Any]) -> Any:
+    """Its annotation, or else the type of its default if that is a scalar, or else `Any`."""
+    if parameter.annotation is not Parameter.empty:
+        return resolve(parameter.annotation, module)
+    return kind if (kind := type(parameter.default)) in (str, int, float, bool) else Any
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, Parameter]:
@@ -142,27 +145,9 @@ def qualified_name(function: Any) -> str:
     return f"{getattr(source, '__module__', '')}.{getattr(source, '__qualname__', source)}"
 
 
-def refuse_variadic(function: Any) -> None:
-    """The check that costs nothing, made as soon as a function becomes a tool."""
-    source = innermost(function)
-    if type(source) is FunctionType and not hasattr(function, "__signature__"):
-        code = source.__code__
-        if code.co_flags & (CO_VARARGS | CO_VARKEYWORDS):
-            stars = "*" if code.co_flags & CO_VARARGS else "**"
-            name = code.co_varnames[code.co_argcount + code.co_kwonlyargcount]
-            raise _variadic(qualified_name(function), stars + name)
-
-
 def _opened(part: dict[str, Any]) -> dict[str, Any]:
     """A result may have fields that its constructor does not take."""
     return dict(pair for pair in part.items() if pair != ("additionalProperties", False))
-
-
-def _variadic(owner: str, parameter: str) -> ConfigError:
-    return ConfigError(
-        f"{owner}, parameter {parameter!r}: a model needs named parameters. Name each one, take "
-        "a list or a dict, or give a JSON Schema with ProxyTool."
-    )
 
 
 def _inspect(function: Callable[..., Any]) -> inspect.Signature:

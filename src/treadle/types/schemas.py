@@ -27,7 +27,7 @@ def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
     for key, value in schema.items():
         if key in _MAPS and isinstance(value, dict):
             copy[key] = {name: rewritten(item, change) for name, item in value.items()}
-        elif key not in _DATA:
+        elif type(value) is not str and key not in _DATA:
             copy[key] = rewritten(value, change)
     return change(copy)
 
