@@ -138,7 +138,7 @@ def test_nothing_is_loaded_from_the_current_folder_unless_it_is_named(write):
         ("\n\ndef f(:", ["line 3", "def f(:", "SyntaxError"]),
         ("import missing_thing", ["line 1", "missing_thing"]),
         ("raise SystemExit(4)", ["line 1", "SystemExit"]),
-        ("\ndef f(*names): ...", ["line 2", "'*names'"]),
+        ("\ndef f(*names): ...", ["line 2", "'names'"]),
         ("import socket\ndef f(s: socket.socket): ...", ["line 2", "parameter 's'"]),
     ],
 )
