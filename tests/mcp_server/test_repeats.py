@@ -10,6 +10,7 @@ from tests.support.mcp_serving import connected, served
 from tests.support.waiting import until
 from treadle import Agent, ConfigError, Context, Forbidden, Principal, Session, StoreError, tool
 from treadle.mcp_server import calls, mcp_app
+from treadle.plugins import Audit
 from treadle.tools import NOT_DONE
 from treadle.types.events import PluginEvent
 
@@ -25,7 +26,7 @@ class Order(BaseModel):
 
 @pytest.fixture
 def bank(tmp_path):
-    bank = SimpleNamespace(paid=[], started=asyncio.Event(), go=asyncio.Event())
+    bank = SimpleNamespace(paid=[], audited=[], started=asyncio.Event(), go=asyncio.Event())
     bank.users = {name: Principal(name, ["tools:*"]) for name in ("alice", "bob")}
 
     async def pay(cents: int, currency: str = "EUR"):
@@ -58,7 +59,12 @@ def bank(tmp_path):
         tools = [tool(pay, name="tip"), slow, wire, tool(stuck, timeout=0.05)]
         tools += [tool(pay, approval=True), buy, redeem] if stored else []
         store = tmp_path / "db.db" if stored else None
-        bank.agent = Agent(tools=tools, store=store, busy_timeout=busy_timeout)
+        bank.agent = Agent(
+            tools=tools,
+            store=store,
+            busy_timeout=busy_timeout,
+            plugins=[Audit(bank.audited.append)],
+        )
         async with (
             bank.agent,
             served(mcp_app(bank.agent, bank.users.get, **options)) as bank.url,
@@ -255,18 +261,23 @@ async def test_a_call_whose_outcome_is_unknown_is_repeated_only_with_approval(ba
 
 
 @pytest.mark.parametrize("stored", [True, False])
-async def test_a_reworded_retry_is_refused_while_an_outcome_is_unknown(bank, stored):
+async def test_a_reworded_retry_is_held_back_while_an_outcome_is_unknown(bank, stored):
     async with bank.serve(stored=stored) as alice, connected(bank.url, "bob") as bob:
 
         async def wire(client, account, note):
             return outcome(await client.call_tool("wire", {"account": account, "note": note}))
 
         assert await wire(alice, "A", "first") == "unknown"
-        assert (await wire(alice, "A", "again"), bank.paid) == ("denied", [1])
+        held_back = "pending" if stored else "denied"
+        assert (await wire(alice, "A", "again"), bank.paid) == (held_back, [1])
+        assert bank.audited[-1].arguments == {"account": "A", "note": "again"}
+        assert "A similar call" in bank.audited[-1].reason
         assert [await wire(alice, "B", "rent"), await wire(bob, "A", "again")] == ["ok", "ok"]
         if stored:
             [call] = await bank.agent.unsettled()
             await bank.agent.session(call.session).resolve(call.call_id, NOT_DONE)
+            assert await wire(alice, "A", "once more") == "ok"
+            await bank.decide()
             assert await wire(alice, "A", "again") == "ok"
 
 

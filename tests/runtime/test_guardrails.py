@@ -1,5 +1,6 @@
 import asyncio
 from dataclasses import dataclass
+from datetime import timedelta
 
 import pytest
 
@@ -18,6 +19,7 @@ from treadle import (
     Text,
     ToolError,
     Usage,
+    export_session,
     tool,
 )
 from treadle.plugins import AskUser
@@ -48,6 +50,51 @@ async def test_blocked_input_reaches_no_model_now_or_later(make_agent, server, b
         await session.resume()
     assert (await session.run("Sorry")).text == "Done."
     assert "hunter2" not in repr([it.body for it in server.requests])
+    assert b"hunter2" not in await export_session(session.store, "s")
+
+
+@pytest.mark.parametrize("way", ["run", "send", "steer", "schedule", "answer", "member"])
+async def test_what_a_check_masks_is_never_stored(make_agent, server, tmp_path, way):
+    checks = {"check_input": [lambda text: text.replace("5500-0042", "[card]")]}
+    if way == "member":
+        checks = {"handoffs": [make_agent(name="billing", **checks)]}
+    first = {"answer": Call("ask_user", {"question": "?"}), "member": Call("transfer_to_billing")}
+    agent = make_agent(plugins=[AskUser()], store=f"{tmp_path}/logs/", **checks)
+    session, said = agent.session("s"), "Use 5500-0042"
+    if way in first:
+        server.script.append(first[way])
+        waiting = await session.run("Go")
+    if way == "answer":
+        await session.answer(waiting.pending[0].id, said)
+    elif way == "schedule":
+        await session.send(said, at=timedelta())
+        await agent.wake()
+    else:
+        for _ in range(2):  # A resend is still known for what it is.
+            await getattr(session, "run" if way == "member" else way)(said, id="m")
+    await session.wait()
+    assert repr(server.requests[-1].body).count("Use [card]") == 1
+    assert [it.title for it in await agent.sessions()] == ["Go" if way in first else "Use [card]"]
+    stored = b"".join(it.read_bytes() for it in (tmp_path / "logs").rglob("*") if it.is_file())
+    assert b"[card]" in stored and b"5500-0042" not in stored
+
+
+async def test_a_message_whose_check_fails_is_not_accepted(make_agent):
+    session = make_agent(check_input=[lambda text: 1 / 0]).session("s")
+    with pytest.raises(ZeroDivisionError):
+        await session.send("It is hunter2")
+    assert await session.events() == []
+
+
+async def test_a_run_raises_the_very_error_of_its_check(make_agent):
+    class OffTopic(Blocked):
+        pass
+
+    def check(text):
+        raise OffTopic
+
+    with pytest.raises(OffTopic):
+        await make_agent(check_input=[check]).run("Hi")
 
 
 async def test_a_replacement_is_what_history_keeps(make_agent, server):

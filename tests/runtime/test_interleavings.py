@@ -69,7 +69,10 @@ class Process(Store):
     def release(self, claim):
         return self.disk.release(claim)
 
-    sessions = delete = take = None
+    def sessions(self, **wanted):
+        return self.disk.sessions(**wanted)
+
+    delete = take = None
 
 
 class Conversation(RuleBasedStateMachine):

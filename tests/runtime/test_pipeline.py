@@ -296,6 +296,77 @@ async def test_every_call_is_audited_with_secrets_hidden(make_agent, server, tmp
     assert os.name != "posix" or path.stat().st_mode & 0o077 == 0
 
 
+async def test_an_effect_waits_for_its_audit_record_and_keeps_its_approval(
+    make_agent, bank, tmp_path
+):
+    trail = tmp_path / "logs/audit.jsonl"
+    trail.parent.mkdir()
+    tools = [bank.refund(approval=True, once_per=["order"]), tool(find, name="orders_find")]
+    session = make_agent(REFUND, tools=tools, plugins=[Audit(trail)]).session("s")
+    [request] = (await session.run("Go")).pending
+    trail.parent.rename(tmp_path / "unmounted")
+    with pytest.raises(StoreError, match="audit record of refund"):
+        await session.approve(request.id, by="boss")
+    assert bank.refunds == []
+    (tmp_path / "unmounted").rename(trail.parent)
+    assert (outcomes(await session.resume()), bank.refunds) == (["ok"], ["1"])
+    written = [json.loads(line)["outcome"] for line in trail.read_text().splitlines()]
+    assert written == ["waiting", "started", "ok"]
+
+
+async def test_a_broken_audit_trail_stops_neither_a_read_nor_the_next_message(make_agent, bank):
+    def broken(record):
+        raise ConnectionError
+
+    script = (Call("orders_find", {"order": "1"}), REFUND)
+    session = make_agent(
+        *script, tools=[bank.refund(), tool(find, name="orders_find")], plugins=[Audit(broken)]
+    ).session("s")
+    with pytest.raises(StoreError) as failed:
+        await session.run("Go")
+    assert outcomes(failed.value.result) == ["ok"]
+    assert ((await session.run("Never mind")).text, bank.refunds) == ("Done.", [])
+
+
+@pytest.mark.parametrize("way", ["approval", "kept", "sub-agent"])
+async def test_deleting_a_session_ends_the_audit_trail_of_its_request(make_agent, bank, way):
+    records, tools, script = [], [bank.refund(approval=True, on_message="keep")], [REFUND]
+    if way == "sub-agent":
+        tools = [make_agent(name="clerk", tools=tools)]
+        script.insert(0, Call("clerk", {"task": "Refund"}))
+    agent = make_agent(*script, tools=tools, plugins=[Audit(records.append)])
+    [request] = (await agent.run("Go", session="s")).pending
+    if way == "kept":
+        await agent.run("Any news?", session="s")
+    records.clear()
+    await delete_session(agent.open_store, "s")
+    assert [(it.call_id, it.outcome, it.surface) for it in records] == [
+        (request.call_id, "not_run", "delete")
+    ]
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+async def test_a_side_effect_that_one_reply_asks_for_twice_runs_once(make_agent, bank, parallel):
+    twice, look = (
+        Call("refund", {"cents": "100", "order": "1"}),
+        Call("orders_find", {"order": "1"}),
+    )
+    reply = [REFUND, look, Call("refund", {"order": "2"}), twice, look]
+    agent = make_agent(
+        reply, twice, tools=[bank.refund(), tool(find, name="orders_find")], parallel_tools=parallel
+    )
+    result = await agent.run("Go")
+    assert outcomes(result) == ["ok", "ok", "ok", "denied", "ok", "ok"]
+    assert "make it again" in result.calls[3].text
+    assert bank.refunds == ["1", "2", "1"]
+
+
+async def test_a_person_is_asked_once_for_a_call_that_one_reply_has_twice(make_agent, bank):
+    session = make_agent([REFUND, REFUND], tools=[bank.refund(approval=True)]).session("s")
+    [request] = (await session.run("Go")).pending
+    assert (outcomes(await session.approve(request.id)), bank.refunds) == (["ok", "denied"], ["1"])
+
+
 async def test_no_call_runs_if_the_audit_file_cannot_be_written(make_agent, bank, tmp_path):
     agent = make_agent(REFUND, tools=[bank.refund()], plugins=[Audit(tmp_path / "no/audit")])
     with pytest.raises(ConfigError, match="audit file"):

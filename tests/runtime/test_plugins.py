@@ -229,7 +229,7 @@ async def test_a_listener_that_raises_breaks_neither_the_run_nor_the_others(hook
         for listener in (lambda *_: 1 / 0, lambda *news: heard.append(news), lambda *_: 1 / 0):
             getattr(host, hook)(listener)
 
-    model, tools = ScriptedModel(ADD, "3"), [tool(add, approval=True)]
+    model, tools = ScriptedModel(ADD, "3"), [tool(add, approval=True, read_only=True)]
     async with Agent(model, tools=tools, plugins=[listening], approver=lambda _: True) as agent:
         assert (await agent.run("Hi")).text == "3"
     assert heard

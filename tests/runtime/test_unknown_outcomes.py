@@ -40,10 +40,9 @@ async def test_a_call_that_timed_out_is_not_repeated_unasked(make_agent, server,
     assert bank.keys[2] == bank.keys[0] != bank.keys[1]
 
 
-async def test_a_twin_in_the_same_reply_is_held_back_even_if_approved(make_agent, bank):
-    session = make_agent([REFUND] * 2, tools=[bank.refund(timeout=0.05, approval=True)]).session(
-        "s"
-    )
+async def test_a_reworded_call_in_the_same_reply_is_held_back_even_if_approved(make_agent, bank):
+    reply = [REFUND, Call("refund", {"order": "1", "cents": 99})]
+    session = make_agent(reply, tools=[bank.refund(timeout=0.05, approval=True)]).session("s")
     for request in (await session.run("Go")).pending:
         await session.decide(request.id, True)
     assert ((await session.resume()).status, bank.refunds) == ("waiting", ["1"])
@@ -260,3 +259,18 @@ async def test_sub_agents_side_by_side_see_each_others_open_outcomes(make_agent,
     both = [Call(name, {"task": "Refund"}) for name in "ab"]
     await make_agent(both, tools=clerks, parallel_tools=True).run("Go")
     assert bank.refunds == ["1"]
+
+
+async def test_an_outcome_that_opens_in_one_version_of_a_chat_guards_the_others(make_agent, bank):
+    agent = make_agent(tools=[bank.refund(timeout=0.05)])
+    await (original := agent.session("s")).run("Hello")
+    sibling, latest = await original.fork(), await (await original.fork()).fork()
+    [unknown] = (await latest.call("refund", {"order": "1"})).calls
+    bank.open.set()
+    for version in (original, sibling):
+        [request] = (await version.call("refund", {"order": "1", "cents": 5})).pending
+        assert "similar" in request.reason
+    assert (await original.call("refund", {"order": "2"})).calls[0].outcome == "ok"
+    assert (await agent.call("refund", {"order": "1"}, session="unrelated")).status == "completed"
+    await latest.resolve(unknown.call_id, NOT_DONE)
+    assert (await original.call("refund", {"order": "1"})).calls[0].outcome == "ok"

@@ -17,6 +17,7 @@ from treadle.models import Model
 from treadle.plugins.compaction import Compaction
 from treadle.plugins.recall import Recall
 from treadle.prompts.messages import UserInput
+from treadle.runtime import MCP_PREFIX as MCP_PREFIX
 from treadle.runtime import Approver, Call, Hooks, Host, Plugin, RunStream, Session
 from treadle.runtime.calls.audit import shown_arguments
 from treadle.runtime.config import Config, Deps, Output, RunArguments
@@ -36,8 +37,6 @@ from treadle.tools.base import Facts
 from treadle.types import Pending, Principal, Result, SessionId, Unsettled
 from treadle.types.data import new_id
 
-MCP_PREFIX = "mcp-"
-"""Begins the id of a session that holds an outside caller's calls, and no conversation."""
 being_loaded: ContextVar["list[Agent[Any]] | None"] = ContextVar("being_loaded", default=None)
 """While a loader runs a user's files, it collects the agents that they build."""
 _DEFAULT_PLUGINS = (Compaction, Recall)

@@ -13,13 +13,10 @@ import anyio
 import msgspec
 
 from treadle.agent import Agent
-from treadle.agent.agent import MCP_PREFIX
 from treadle.errors import SessionBusy, StoreError
 from treadle.mcp_server.memory import Memory
-from treadle.runtime import Options, Session, rewords
+from treadle.runtime import MCP_PREFIX, Options, Session, identity
 from treadle.sessions import SessionState
-from treadle.sessions.manage import unsettled_calls
-from treadle.sessions.state import Guard
 from treadle.tools import Tool
 from treadle.types import Content, OutputDelta, Pending, Principal, Result, Text
 from treadle.types import events as log
@@ -32,10 +29,6 @@ _HEARD, _MISSED = "mcp.heard", "mcp.missed"
 _TOGETHER_SECONDS = 1.0
 """No client times out this soon, so a twin that comes sooner is no retry."""
 _BUSY = "An identical call is still running. Do not repeat it: check, or tell the user."
-_SIMILAR = (
-    "This call was not run. A similar call was interrupted earlier, and may already have had its "
-    "effect. Tell the user: a person must find out what came of it."
-)
 _RETRIED = "This is the result of an identical call just before. To do it twice, call again."
 
 
@@ -100,12 +93,8 @@ class Calls:
         """The call's session, if there will be anything to remember about it."""
         agent, tool = self._agent, call.tool
         harmless = tool.read_only and not tool.approval
-        if harmless or not call.allowed:
+        if harmless or not call.allowed or (plain := identity(tool, call.arguments)) is None:
             return ""
-        try:
-            plain = tool.plain(tool.validate(call.arguments))
-        except Exception:
-            return ""  # The pipeline reports invalid arguments.
         parts = (agent.name, ascii(self._folder), call.principal.id, tool.name, plain)
         return MCP_PREFIX + sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:40]
 
@@ -117,37 +106,18 @@ class Calls:
             )
         if ahead:
             await asyncio.wait([ahead.work])
-        if key and await self._rewords_an_open_outcome(call, key):
-            return Answer("denied", (Text(_SIMILAR),))
         if not key or agent.open_store is not None:
             return await self._in(agent.session(key or None, principal=principal), call, ahead)
-        session = agent.session(key, principal=principal, store=(store := self._memory.hold(key)))
+        session = agent.session(key, principal=principal, store=await self._memory.hold(key))
         in_doubt = False
         try:
             answer = await self._in(session, call, ahead)
             in_doubt = isinstance(answer, Answer) and answer.outcome == "unknown"
-            if in_doubt:
-                self._memory.in_doubt[key] = store
             return answer
         finally:
             # A repeat of an unknown outcome is barred for as long as it would wait for approval.
             kept = agent.approval_ttl if in_doubt else self._replay_seconds if call.left else 0
             self._memory.release(key, kept)
-
-    async def _rewords_an_open_outcome(self, call: Call, key: str) -> bool:
-        """A retry in other words has a session of its own, which lacks the first call's guard."""
-        agent, tool = self._agent, call.tool
-        if tool.read_only or tool.once_per or tool.approval is True:
-            return False
-        own = agent.open_store
-        for store in list(self._memory.in_doubt.values()) if own is None else [own]:
-            found = await unsettled_calls(store, owner=call.principal.id, agent=agent.name)
-            for info, started in found:
-                if info.id != key and info.id.startswith(MCP_PREFIX) and started.name == tool.name:
-                    plain = tool.plain(tool.validate(call.arguments))
-                    if rewords(tool, plain, Guard(started, "reworded")):
-                        return True
-        return False
 
     async def _in(self, session: Session[Any], call: Call, ahead: Call | None) -> Answer | Pending:
         state = await session.state()

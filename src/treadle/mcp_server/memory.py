@@ -1,28 +1,32 @@
 """Where an agent has no store: the logs of those calls that a retry could still repeat."""
 
-import asyncio
-from collections import Counter, defaultdict
+import time
+from collections import Counter
+from contextlib import suppress
+from heapq import heappop, heappush
 
+from treadle.errors import SessionBusy
+from treadle.sessions import delete_session
 from treadle.sessions.stores.memory import MemoryStore
 
 
 class Memory:
     def __init__(self) -> None:
-        self._stores: defaultdict[str, MemoryStore] = defaultdict(MemoryStore)
+        self._store = MemoryStore()
         self._holders: Counter[str] = Counter()
-        self.in_doubt: dict[str, MemoryStore] = {}
-        """The logs that have had an unknown outcome."""
+        self._releases: list[tuple[float, str]] = []
 
-    def hold(self, key: str) -> MemoryStore:
+    async def hold(self, key: str) -> MemoryStore:
+        """Keep a log, and first forget those that all their holders have released."""
+        while self._releases and self._releases[0][0] <= time.monotonic():
+            _, released = heappop(self._releases)
+            self._holders[released] -= 1
+            if not self._holders[released]:
+                del self._holders[released]
+                with suppress(SessionBusy):
+                    await delete_session(self._store, released)
         self._holders[key] += 1
-        return self._stores[key]
+        return self._store
 
-    def release(self, key: str, after: float = 0) -> None:
-        """A log is forgotten once all who held it have released it."""
-        if after:
-            asyncio.get_running_loop().call_later(after, self.release, key)
-            return
-        self._holders[key] -= 1
-        if not self._holders[key]:
-            del self._holders[key], self._stores[key]
-            self.in_doubt.pop(key, None)
+    def release(self, key: str, after: float) -> None:
+        heappush(self._releases, (time.monotonic() + after, key))

@@ -51,7 +51,8 @@ class ProtocolRun:
         given = as_prompt(prompt)
         state, self._translator.input = await self.chat.session.state(), id
         turn = state.turn_of.get(id)
-        if turn and turn.input.id == id and turn.input.message != user_message(prompt):
+        is_comparable = turn and turn.input.id == id and not turn.input.changed  # By a check.
+        if turn and is_comparable and turn.input.message != user_message(prompt):
             raise HTTPException(409, "A message that was sent cannot be edited. Send a new one.")
         if turn and turn is state.turns[-1] and turn.ended and turn.ended.status == "failed":
             self._after = state.seq

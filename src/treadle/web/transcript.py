@@ -143,8 +143,10 @@ class Transcript:
                     if past.role in ("user", "assistant") and past.text.strip():
                         kind = UserMessage if past.role == "user" else AssistantMessage
                         self._put(kind(past.text, id=f"{event.id}-{number}", turn=-1, at=event.at))
-            case log.InputChecked(id, message) if message:
+            case log.InputChecked(id, message) if message or self.state.inputs[id].changed:
                 queued = self.state.inputs[id]
+                message = message or queued.message
+                assert message
                 sizes = {len(getattr(part, "data", "")) for part in message.parts}
                 files = tuple(file for file in attachments_of(queued) if file.size in sizes)
                 place = self._place(id, queued.at)

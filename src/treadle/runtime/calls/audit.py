@@ -4,9 +4,11 @@ import time
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from treadle.concurrency.callbacks import notify
+from treadle.concurrency.callbacks import notify, resolved
+from treadle.errors import StoreError
 from treadle.runtime.calls.checks import Job
 from treadle.runtime.runtime import Runtime
+from treadle.sessions.log import Log
 from treadle.tools.redaction import redacted, scrubbed
 from treadle.tools.results import clip
 from treadle.types import AuditRecord, CallStarted
@@ -44,7 +46,47 @@ async def audit(
         requested=shown_as(call.requested.arguments or {}, job.redact) if call.requested else None,
         settled_by=call.resolved.by if call.resolved else settled_by or stopped_by or None,
     )
-    await notify(job.auditors, record)
+    if outcome != "started" or not job.tool or job.tool.read_only:
+        return await notify(job.auditors, record)
+    try:
+        for auditor in job.auditors:
+            await resolved(auditor(record))
+    except Exception as error:  # As when the log cannot be written, the turn stays where it is.
+        raise StoreError(
+            f"The audit record of {record.tool} could not be written ({type(error).__name__}), so "
+            "that call was not run. Mend the audit trail, and resume the session."
+        ) from error
+
+
+async def audit_deletion(runtime: Runtime, log: Log) -> None:
+    """End the trail of each call that waits in a session which is being deleted."""
+    try:
+        state = await log.refresh()
+    except StoreError:
+        return  # A damaged log can be deleted too.
+    approvals = {id: kept.approval for id, kept in state.kept.items()}
+    for call in state.turn.open.values() if state.turn else ():
+        approvals |= {id: state.turns[-1].approvals[id] for id in call.awaiting}
+    for id, approval in approvals.items():
+        request = approval.asked.request
+        own = state.input_behind(id).agent == runtime.config.name
+        # A sub-agent's request is audited with the session that takes its decision.
+        if own and request.kind == "approval" and request.session == log.id:
+            record = AuditRecord(
+                time=time.time(),
+                surface="delete",
+                agent=request.agent,
+                principal=request.principal,
+                session=log.id,
+                call_id=request.call_id,
+                tool=request.tool,
+                arguments=request.arguments,
+                outcome="not_run",
+                reason="Its session was deleted.",
+                approver=approval.decision.by if approval.decision else None,
+                duration=0.0,
+            )
+            await notify(runtime.named(request.agent).hooks.on_audit, record)
 
 
 def shown_arguments(runtime: Runtime, call: CallStarted) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from treadle.runtime.calls.checks import NO_TERMS, Job, Refusal, StepTerms
 from treadle.runtime.calls.finish import finish
 from treadle.runtime.calls.hosted import HostedMCPCall
 from treadle.runtime.calls.recovery import CRASH, cut_short, hand_in_late, recover
-from treadle.runtime.calls.repeats import Repeats, find_repeats, is_mistake
+from treadle.runtime.calls.repeats import Repeats, duplicates, find_repeats, is_mistake, may_repeat
 from treadle.runtime.config import DEFAULT_TOOL_TIMEOUT
 from treadle.runtime.hooks import Call
 from treadle.runtime.turn.turn import Turn
@@ -38,6 +38,10 @@ WITHDRAW = "withdraw_request"
 _KEPT = (
     "This call has not run yet. It waits for a person's approval, as request {}, and you will be "
     f"told its outcome. Do not ask again. If it is no longer wanted, call {WITHDRAW}."
+)
+_DUPLICATE = (
+    "This call was not run, because it is identical to an earlier one in the same reply. If you "
+    "mean it to happen twice, make it again."
 )
 _NO_REPEATS = Repeats()
 
@@ -81,6 +85,9 @@ class Pipeline:
         if (ready := self._ready) and ready.tool:
             self._ready = None
             await self._run(ready, ready.tool)
+        if len(progress.calls) > 1:
+            for job in duplicates(map(self._job, progress.calls.values())):
+                await finish(job, "denied", _DUPLICATE)
         while progress.calls and not progress.stop:
             waiting = [self._job(call) for call in progress.calls.values() if not call.finished]
             group = waiting if len(waiting) == 1 else self._side_by_side(waiting)
@@ -275,8 +282,8 @@ async def _admit(job: Job, tool: Tool, *, only_if_gated: bool = False) -> Approv
         await checks.name_effect(job, tool)
         record = EffectRecord(job.turn.shared_store, job.effect)
     repeats = _NO_REPEATS
-    if record or _may_repeat(job.turn):
-        repeats = find_repeats(job, tool, await record.calls() if record else [])
+    if record or may_repeat(job.turn):
+        repeats = await find_repeats(job, tool, await record.calls() if record else [])
     if reason or repeats.calls or not only_if_gated:
         await checks.rate_limit(job, tool)
     while True:
@@ -290,17 +297,13 @@ async def _admit(job: Job, tool: Tool, *, only_if_gated: bool = False) -> Approv
             job.context.idempotency_key = repeats.key
         if only_if_gated or not record or await record.add(job.call.id):
             return None
-        repeats = find_repeats(job, tool, await record.calls())  # Another call got there first.
-
-
-def _may_repeat(turn: Turn) -> bool:
-    return bool(turn.state.guards or turn.state.settled or turn.caller.parent or turn.sub_agents)
+        repeats = await find_repeats(job, tool, await record.calls())  # Another got there first.
 
 
 async def _passes_at_once(job: Job, tool: Tool) -> bool:
     """Admit a call whose reply is not logged yet, unless a check may wait or leave a trace."""
     runtime, lead = job.turn.runtime, job.turn.runtime.lead
-    if tool.approval or tool.once_per or job.auditors or _may_repeat(job.turn):
+    if tool.approval or tool.once_per or job.auditors or may_repeat(job.turn):
         return False
     if runtime.hooks.policy or runtime.config.rate_limits or (lead and lead.config.rate_limits):
         return False

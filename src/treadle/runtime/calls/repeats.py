@@ -1,17 +1,22 @@
 """Which earlier calls a call may repeat."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
+
+import msgspec
 
 from treadle.errors import OutcomeUnknown
 from treadle.runtime.calls.checks import Job
 from treadle.runtime.turn.turn import Turn
+from treadle.sessions.manage import FORKED, unsettled_calls
 from treadle.sessions.state import Guard
 from treadle.tools import Tool
 from treadle.tools.base import Arguments
-from treadle.types import CallId
+from treadle.types import CallId, SessionId, SessionStarted
 from treadle.types.events import GuardKind
 
+MCP_PREFIX = "mcp-"
+"""Begins the id of a session that holds an outside caller's calls, and no conversation."""
 _OPEN = "call was interrupted earlier, and may already have had its effect."
 _FINISHED = "An identical call has already had its effect, in work that failed or is left out here."
 _RECORDED = "An earlier call has had the same effect, or may have had it."
@@ -50,16 +55,54 @@ def is_mistake(error: BaseException) -> bool:
     return True
 
 
-def find_repeats(job: Job, tool: Tool, recorded: list[CallId]) -> Repeats:
+def duplicates(reply: Iterable[Job]) -> list[Job]:
+    """The side effects of one reply that are identical to an earlier one in it."""
+    seen: set[bytes] = set()
+    found = []
+    for job in reply:
+        call, tool = job.call, job.tool
+        sent = (call.requested or call.call).arguments
+        if not tool or tool.read_only or sent is None or (plain := identity(tool, sent)) is None:
+            continue
+        # As sent too, since a validator may make values up.
+        forms = {msgspec.json.encode((tool.name, it), order="sorted") for it in (sent, plain)}
+        if forms & seen and not (call.approvals or call.started or call.finished):
+            found.append(job)
+        seen |= forms
+    return found
+
+
+def identity(tool: Tool, arguments: Arguments) -> Arguments | None:
+    """The arguments as calls are compared by them, or `None` if they are not valid."""
+    try:
+        return tool.plain(tool.validate(arguments))
+    except Exception:
+        return None  # The pipeline reports that.
+
+
+def may_repeat(turn: Turn) -> bool:
+    """Whether any guard could bear on the turn's calls."""
+    state = turn.state
+    return bool(
+        state.guards
+        or state.settled
+        or turn.caller.parent
+        or turn.sub_agents
+        or _has_relatives(turn)
+    )
+
+
+async def find_repeats(job: Job, tool: Tool, recorded: list[CallId]) -> Repeats:
     """`recorded` are the calls of any session that have had the effect which `once_per` names."""
     reasons, key = {id: _RECORDED for id in recorded if id != job.call.id}, ""
-    for guard in () if tool.read_only else _guards(job.turn, tool):
+    elsewhere = [] if tool.read_only else await _guards_of_relatives(job.turn, tool)
+    for guard in () if tool.read_only else (*_guards(job.turn, tool), *elsewhere):
         started = guard.started
         identical = job.plain == started.arguments or job.call.call.arguments == guard.sent
         if job.effect and started.effect:
             if job.effect != started.effect:
                 continue
-        elif not (identical or (guard.kind == "reworded" and rewords(tool, job.plain, guard))):
+        elif not (identical or (guard.kind == "reworded" and _rewords(tool, job.plain, guard))):
             continue
         if guard.kind == "finished":
             reasons[started.call_id] = _FINISHED
@@ -87,7 +130,49 @@ def _guards(turn: Turn, tool: Tool) -> Iterator[Guard]:
                 yield Guard(started, "reworded")
 
 
-def rewords(tool: Tool, plain: Arguments, earlier: Guard) -> bool:
+def _has_relatives(turn: Turn) -> bool:
+    state = turn.state
+    is_fork = state.started and state.started.forked_from
+    return bool(is_fork or FORKED in state.plugin_data or turn.session.startswith(MCP_PREFIX))
+
+
+async def _guards_of_relatives(turn: Turn, tool: Tool) -> list[Guard]:
+    """The open outcomes of a session's forks and originals, or of an MCP client's other calls."""
+    root = turn.lineage[-1]
+    if not (_has_relatives(root) and (started := root.state.started)):
+        return []
+    family = await _family(root, root.session)
+
+    async def is_relative(id: SessionId) -> bool:
+        return id != root.session and await _family(root, id) == family
+
+    found = await unsettled_calls(
+        root.store, owner=started.owner, agent=started.agent, among=is_relative
+    )
+    return [
+        Guard(call, "reworded")
+        for info, call in found
+        if call.name == tool.name
+        and call.at >= info.created_at  # A fork's copy of a call is settled in that fork.
+        and call.call_id not in root.state.inherited
+    ]
+
+
+async def _family(root: Turn, id: SessionId) -> str:
+    """The session from which a line of forks comes. All the sessions of MCP calls are one line."""
+    if root.session.startswith(MCP_PREFIX):
+        return MCP_PREFIX if id.startswith(MCP_PREFIX) else id
+    originals: dict[SessionId, SessionId | None] = root.memo.setdefault(FORKED, {})
+    for each in (line := [id]):
+        if each not in originals:
+            first = await root.store.event(each, 1)
+            originals[each] = first.forked_from if type(first) is SessionStarted else None
+        if (original := originals[each]) and original not in line:
+            line.append(original)
+    return line[-1]
+
+
+def _rewords(tool: Tool, plain: Arguments, earlier: Guard) -> bool:
     root = tool.spec.parameters
     before = {
         value

@@ -10,14 +10,18 @@ from typing import Literal
 from weakref import WeakValueDictionary
 
 from treadle.concurrency.tasks import Bell, uninterrupted
-from treadle.errors import ConfigError, SessionBusy, TreadleError
+from treadle.errors import Blocked, ConfigError, SessionBusy, TreadleError
+from treadle.runtime.calls.audit import audit_deletion
+from treadle.runtime.calls.repeats import identity
 from treadle.runtime.runtime import Runtime
 from treadle.runtime.session.writer import Background, OpenSession, Writer
+from treadle.runtime.turn.guardrails import screened
 from treadle.runtime.turn.loop import Driver
 from treadle.runtime.turn.turn import Caller
 from treadle.sessions import SessionState, Store
 from treadle.sessions.follow import follow
 from treadle.sessions.log import Log
+from treadle.sessions.manage import witnesses
 from treadle.types import AgentId, SessionId, ToolCall
 from treadle.types import events as log
 from treadle.types.data import encodable
@@ -34,6 +38,7 @@ class Sessions:
         self.runtime = runtime
         self.driver = driver
         runtime.lists_its_tools &= driver.converses
+        witnesses.add(self)
         self.background = Background()
         self.why_to_leave: Callable[[SessionId], str | None] = lambda id: None
         """An interface's own reason not to wake a session."""
@@ -71,6 +76,10 @@ class Sessions:
     async def checkpoint(self) -> None:
         for session in list(self._recent):
             await session.log.checkpoint(closing=True)
+
+    async def before_deletion(self, store: Store, id: SessionId) -> None:
+        if store is self.runtime.store and self.runtime.hooks.on_audit:
+            await audit_deletion(self.runtime, Log(store, id, skim=True))
 
     def forget(self) -> None:
         self._recent.clear()
@@ -111,6 +120,20 @@ class Runner:
         if self.sessions.driver.converses and not inherits:
             self.runtime.check_model(caller.model, options)
 
+    async def screen(
+        self, queued: log.InputQueued, caller: Caller
+    ) -> tuple[log.InputQueued, Blocked | None]:
+        """Put a new message through the checks of the agent that has the conversation."""
+        runtime, session = self.runtime, self.open()
+        if not (queued.message and (runtime.config.check_input or runtime.handoffs)):
+            return queued, None
+        await session.log.refresh()
+        state = session.check_access(caller)
+        runtime = await runtime.member(state.agent_for(queued))
+        if state.knows(queued.id) or not runtime.config.check_input:
+            return queued, None
+        return await screened(runtime, session.log, caller, queued)
+
     async def append_if(self, decide: Callable[[SessionState], Sequence[log.Event]]) -> None:
         session = self.open()
         await session.log.refresh()
@@ -121,7 +144,8 @@ class Runner:
     ) -> list[log.Event]:
         """The events that put an input into the log, or that say it has come again."""
         if known := state.inputs.get(queued.id):
-            if known.message != queued.message or not self._same_call(known.call, queued.call):
+            same_message = known.changed or known.message == queued.message
+            if not (same_message and self._same_call(known.call, queued.call)):
                 if not self.sessions.driver.converses:
                     raise ConfigError(f"Session {self.id!r} holds a run with another input.")
                 raise ConfigError(f"The id {queued.id!r} names another input. Give a new one.")
@@ -226,11 +250,9 @@ class Runner:
     def _same_call(self, known: ToolCall | None, call: ToolCall | None) -> bool:
         if known == call or not (known and call) or known.name != call.name:
             return known == call
-        with suppress(Exception):  # Invalid arguments are the same only to the letter.
-            if tool := self.runtime.tools.get(call.name):
-                first, second = (tool.validate(it.arguments or {}) for it in (known, call))
-                return tool.plain(first) == tool.plain(second)
-        return False
+        tool = self.runtime.tools.get(call.name)
+        first, second = (tool and identity(tool, it.arguments or {}) for it in (known, call))
+        return first is not None and first == second  # Invalid ones must match to the letter.
 
 
 class _ChildRunner(Runner):

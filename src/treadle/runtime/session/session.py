@@ -26,7 +26,7 @@ from treadle.sessions.state import TurnState
 from treadle.tools.lossless import lossless
 from treadle.tools.plain import jsonable
 from treadle.tools.results import to_content
-from treadle.types import CallId, LiveEvent, Message, Result, Step, ToolCall
+from treadle.types import CallId, Content, LiveEvent, Message, Result, Step, ToolCall
 from treadle.types import events as log
 from treadle.types.data import encodable, new_id
 from treadle.types.live import Listener
@@ -187,7 +187,7 @@ class Session(Generic[Output, Deps]):
         decided = log.ApprovalDecided(
             id, approved, name_of(self._caller, by), reason, content, keep, edits
         )
-        runner = self._runner
+        runner, as_input = self._runner, content and await self._checked_answer(id, content)
 
         def if_open(state: SessionState) -> list[log.Event]:
             events = approvals.decision(decided, state, bool(self._caller.parent))
@@ -200,10 +200,7 @@ class Session(Generic[Output, Deps]):
                 raise Forbidden("This caller cannot approve their own call.")
             if go_on:
                 runner.lend(asked.id)  # Now, since a running writer may take it at once.
-            if content and state.turn and self._checks_answer(state.turn, id):
-                answer = Message("user", content)
-                return [log.InputQueued(answer, steer=True, agent=asked.agent, answers=id)]
-            return events
+            return [as_input] if as_input else events
 
         await runner.append_if(if_open)
         if go_on:
@@ -365,6 +362,7 @@ class Session(Generic[Output, Deps]):
         runner = self._runner
         await runner.ready(self._caller)
         runner.check_message(queued.options, self._caller)
+        queued, _ = await runner.screen(queued, self._caller)
 
         def queueing(state: SessionState) -> list[log.Event]:
             if events := runner.queueing(queued, state, at):
@@ -384,12 +382,13 @@ class Session(Generic[Output, Deps]):
             runner.check_message(queued.options, caller)
         if self.principal and caller.can_wait:
             await self.state()  # A stranger is refused at once, and never joins the line.
+        queued, blocked = await runner.screen(queued, caller)
         try:
             failure = await runner.run(queued, caller)
         except StoreError as error:
             error.result = self._so_far(queued.id, "failed")
             raise
-        return await self._result(queued.id, failure)
+        return await self._result(queued.id, blocked or failure)
 
     async def _input_to_carry_on(self, request_id: str = "") -> str | None:
         """Whose turn is to go on. If this handle could not run it, it is to decide nothing."""
@@ -407,11 +406,21 @@ class Session(Generic[Output, Deps]):
         error = await self._runner.go_on(input_id) if input_id else None
         return await self._result(input_id, error)
 
-    def _checks_answer(self, turn: TurnState, request_id: str) -> bool:
+    async def _checked_answer(
+        self, request_id: str, content: tuple[Content, ...]
+    ) -> log.InputQueued | None:
         """The user's answer to a question is input too, however it is handed in."""
+        runner, turn = self._runner, (await self._writable()).turn
+        if not turn or self._caller.parent:
+            return None
         asked = any(it.id == request_id and it.on_message == "answer" for it in turn.pending)
-        checks = asked and self._runner.runtime.named(turn.agent).config.check_input
-        return bool(checks) and not self._caller.parent
+        if not (asked and (await runner.runtime.member(turn.agent)).config.check_input):
+            return None
+        answer = Message("user", content)
+        queued = log.InputQueued(answer, steer=True, agent=turn.input.agent, answers=request_id)
+        return (await runner.screen(queued, replace(self._caller, principal=turn.input.principal)))[
+            0
+        ]
 
     async def _check_edits(self, request_id: str, edits: dict[str, Any]) -> None:
         """Refuse changed arguments that are not valid, so that the request stays open."""

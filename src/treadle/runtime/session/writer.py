@@ -16,11 +16,12 @@ from treadle.concurrency.tasks import runs_within, uninterrupted
 from treadle.errors import ConfigError, Forbidden, SessionBusy, StoreError, logger
 from treadle.runtime.calls.pipeline import Pipeline
 from treadle.runtime.runtime import Runtime
+from treadle.runtime.turn.guardrails import taking
 from treadle.runtime.turn.loop import DirectCall, Driver, Shutdown, abandon, run_turn
 from treadle.runtime.turn.turn import Caller, Turn, prepare
 from treadle.sessions import Claim, SessionState
 from treadle.sessions.log import Log
-from treadle.types import InputQueued, InputTaken, TurnResumed, TurnStarted
+from treadle.types import InputQueued, TurnResumed, TurnStarted
 
 _RETRY_PAUSES = (0, 0.1, 0.5, 2, 10, 30)
 _DIRECT = DirectCall()
@@ -273,11 +274,11 @@ class Writer:
             self.error = error
 
     async def _open(self, turn: Turn, queued: InputQueued) -> None:
-        state, unchecked = turn.state, bool(queued.message and turn.config.check_input)
+        state = turn.state
         if state.resent or (state.turn and state.turn.paused):
             await turn.record(TurnResumed())
         elif not state.turn:
-            await turn.record(TurnStarted(queued.id), InputTaken(queued.id, unchecked))
+            await turn.record(TurnStarted(queued.id), *taking(turn, queued))
             turn.progress = state.turns[-1]
 
     async def _acquire(self, since: float | None) -> None:

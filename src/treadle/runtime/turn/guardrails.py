@@ -5,33 +5,91 @@ from inspect import Parameter
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from treadle.errors import Blocked, ConfigError
 from treadle.prompts.messages import user_message
-from treadle.runtime.turn.turn import Turn
+from treadle.runtime.runtime import Runtime
+from treadle.runtime.turn.turn import Caller, Turn, find_deps, prepare, running_turn
+from treadle.sessions.log import Log
+from treadle.sessions.state import TurnState
 from treadle.tools.calling import call_maybe_async
 from treadle.tools.lossless import lossless
 from treadle.tools.signature import parameters_of
-from treadle.types import InputChecked, Message, Text
+from treadle.types import Event, InputChecked, InputQueued, InputTaken, Message, Spent, Text
+from treadle.types.data import encodable
+
+_BLOCKED = Message("user", "[A check blocked this message.]")
+
+
+class _Screening(Turn):
+    """The turn that checks see before their message is logged. It writes nothing."""
+
+    async def record(self, *events: Event, durable: bool = False) -> None:
+        self.held += events
+
+
+async def screened(
+    runtime: Runtime, log: Log, caller: Caller, queued: InputQueued
+) -> tuple[InputQueued, Blocked | None]:
+    """An input as its checks leave it, and their error if they block it.
+
+    A log is never rewritten, so what a check masks or blocks must not get into it.
+    """
+    turn, blocked = _Screening(runtime, log, None, {}, caller), None
+    turn.progress = TurnState(queued, log.state.seq, runtime.config.name)
+    token = running_turn.set(turn)
+    try:
+        lends_model = any(_is_agent(check) for check in turn.config.check_input)
+        await (prepare(turn) if lends_model else find_deps(turn))  # Instructions may name it.
+        message = await _checked_message(turn, queued)
+    except Blocked as error:
+        message, blocked = _BLOCKED, error
+    finally:
+        running_turn.reset(token)
+        turn.active = False
+    return replace(
+        queued,
+        message=message,
+        checked_for=runtime.config.name,
+        changed=message != queued.message,
+        blocked=encodable(str(blocked)) if blocked else None,
+        spent=tuple(event for event in turn.held if type(event) is Spent),
+    ), blocked
 
 
 async def check_inputs(turn: Turn) -> None:
-    """Let the messages that the turn has taken into history, as its checks leave them."""
+    """Let the messages that the turn has taken into history, unless a check blocks them."""
     for queued in list(turn.progress.unchecked.values()):
-        assert queued.message
+        if queued.blocked is not None:
+            raise Blocked(queued.blocked)
         message = queued.message
-        for check in turn.config.check_input:
-            first = next(iter(_parameters(check)), None)
-            whole = first is not None and first.annotation in (Message, "Message")
-            verdict = await _ask(turn, check, message if whole else message.text)
-            if isinstance(verdict, str):
-                others = [part for part in message.parts if type(part) is not Text]
-                message = user_message([verdict, *others])
-            elif isinstance(verdict, Message):
-                message = user_message(verdict)
-            elif verdict is not None:
-                raise _bad_verdict(check, verdict, "text or a Message")
-        await turn.record(InputChecked(queued.id, None if message is queued.message else message))
+        if queued.checked_for != turn.config.name:  # A handoff has come between, say.
+            message = await _checked_message(turn, queued)
+        await turn.record(InputChecked(queued.id, None if message == queued.message else message))
+
+
+def taking(turn: Turn, queued: InputQueued) -> list[Event]:
+    """The events with which a turn takes an input."""
+    unchecked = bool(queued.message and (turn.config.check_input or queued.checked_for))
+    return [InputTaken(queued.id, unchecked), *queued.spent]
+
+
+async def _checked_message(turn: Turn, queued: InputQueued) -> Message:
+    assert queued.message
+    message = queued.message
+    for check in turn.config.check_input:
+        first = next(iter(_parameters(check)), None)
+        whole = first is not None and first.annotation in (Message, "Message")
+        verdict = await _ask(turn, check, message if whole else message.text)
+        if isinstance(verdict, str):
+            others = [part for part in message.parts if type(part) is not Text]
+            message = user_message([verdict, *others])
+        elif isinstance(verdict, Message):
+            message = user_message(verdict)
+        elif verdict is not None:
+            raise _bad_verdict(check, verdict, "text or a Message")
+    return message
 
 
 async def checked_output(turn: Turn, output: Any) -> Any:
@@ -46,7 +104,7 @@ async def checked_output(turn: Turn, output: Any) -> Any:
 
 
 async def _ask(turn: Turn, check: Any, value: Any) -> Any:
-    if hasattr(check, "as_tool"):  # An agent, whose output says whether the value may pass.
+    if _is_agent(check):  # Its output says whether the value may pass.
         if check.output is not bool:
             raise ConfigError(f"The agent {check.name!r} is a check, so give it output=bool.")
         plain = lossless(value, in_order=True)
@@ -62,8 +120,12 @@ async def _ask(turn: Turn, check: Any, value: Any) -> Any:
     return await call_maybe_async(check, value, *[turn.context()] * takes_context)
 
 
+def _is_agent(check: Any) -> bool:
+    return hasattr(check, "as_tool")
+
+
 def _parameters(check: Any) -> Sequence[Parameter]:
-    found = () if hasattr(check, "as_tool") else parameters_of(check).values()
+    found = () if _is_agent(check) else parameters_of(check).values()
     return [it for it in found if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)]
 
 

@@ -92,7 +92,8 @@ class Driver:
 def _answers(turn: Turn) -> list[log.Event]:
     """Take the queued messages that answer the turn's questions."""
     ids = {it.answered_by for it in turn.progress.approvals.values()}
-    return [log.InputTaken(id, unchecked=True) for id in turn.state.queue if id in ids]
+    answers = [queued for queued in turn.state.queue.values() if queued.id in ids]
+    return [event for it in answers for event in (log.InputTaken(it.id, unchecked=True), *it.spent)]
 
 
 def _returned_by(runtime: Runtime, name: str) -> Any:

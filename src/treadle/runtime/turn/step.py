@@ -13,7 +13,7 @@ from treadle.concurrency.callbacks import resolved
 from treadle.errors import ContextOverflow, LimitReached, MediaRefused, ModelError, ToolError
 from treadle.models import Request
 from treadle.models.failures import TOO_MANY_IMAGES
-from treadle.runtime.turn.guardrails import check_inputs, checked_output
+from treadle.runtime.turn.guardrails import check_inputs, checked_output, taking
 from treadle.runtime.turn.turn import Turn, sender
 from treadle.sessions.fold import SETTLED
 from treadle.types import CallId, File, HostedCall, Image, Message, Part, Reply, Text, ToolResult
@@ -136,13 +136,14 @@ async def objection(turn: Turn) -> log.Reminded | None:
 
 def steers(turn: Turn) -> list[log.Event]:
     """Take the queued steers. One sent with other rights waits for a turn of its own."""
-    running, unchecked = turn.progress.input, bool(turn.config.check_input)
+    running = turn.progress.input
     return [
-        log.InputTaken(queued.id, unchecked)
+        event
         for queued in turn.state.queue.values()
         if queued.steer
         and (running.message or running.request)
         and queued.principal in (None, running.principal)
+        for event in taking(turn, queued)
     ]
 
 

@@ -248,10 +248,14 @@ running_turn: ContextVar[Turn | None] = ContextVar("running_turn", default=None)
 """The turn that this code runs in, so that an agent which it runs is counted there."""
 
 
-async def prepare(turn: Turn) -> None:
-    """Find the turn's `deps`, and ask its instructions and plugins for its system prompt."""
+async def find_deps(turn: Turn) -> None:
     if (deps_for := turn.config.deps_for) and turn.caller.deps is None:
         turn.deps = await resolved(deps_for(turn.principal))
+
+
+async def prepare(turn: Turn) -> None:
+    """Find the turn's `deps`, and ask its instructions and plugins for its system prompt."""
+    await find_deps(turn)
     if turn.runtime.instructions is None:
         tree = await resolved(turn.config.instructions(turn.context()))
         turn.prefix.take_instructions(render_instructions(tree))
