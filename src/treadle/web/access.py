@@ -1,9 +1,9 @@
 """An app's settings, and who may do what under them."""
 
-import asyncio
 import math
 import signal
 import threading
+import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
@@ -64,6 +64,7 @@ class Visit:
     request: Request
     user: Principal
     can_inspect: bool
+    checked_at: float = field(default_factory=time.monotonic)
 
     @classmethod
     async def of(cls, site: Site, request: Request) -> "Visit":
@@ -79,18 +80,16 @@ class Visit:
         test = site.can_inspect
         return cls(site, request, user, test is not None and await resolved(test(user)) is True)
 
-    async def ended(self, *, with_server: bool = False) -> None:
-        """Wait until the app is closing, or the user is no longer who they were.
+    async def has_ended(self, *, with_server: bool = False) -> bool:
+        """Whether the app is closing, or the user is no longer who they were.
 
         A stream that has no end of its own must also end `with_server`, which waits for it.
         """
-        while True:
-            for _ in range(_RECHECK_SECONDS):
-                if self.site.closing.is_set() or (with_server and _uvicorn_is_stopping()):
-                    return
-                await asyncio.sleep(1)
+        if time.monotonic() > self.checked_at + _RECHECK_SECONDS:
+            self.checked_at = time.monotonic()
             if await resolved(self.site.authenticate(self.request)) != self.user:
-                return
+                return True
+        return self.site.closing.is_set() or (with_server and _uvicorn_is_stopping())
 
     async def count(self) -> None:
         """Refuse a user who sends too much, since each message may cost money."""

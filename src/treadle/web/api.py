@@ -1,14 +1,15 @@
-"""The HTTP API. A client sends only new text, or an id and a decision, and never history."""
+"""The HTTP API. A client sends only new text, or an id and a decision, and never history.
+
+A handler's positional parameters come from its path, and its keyword ones from the JSON body.
+"""
 
 import asyncio
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
 from typing import Annotated, Any
 from urllib.parse import quote
 
-from msgspec import Meta, Struct, field
-from msgspec.structs import asdict
+from msgspec import Meta
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
@@ -25,51 +26,14 @@ from treadle.web.controller import ChatController
 from treadle.web.deciding import withdraw_and_delete
 from treadle.web.patches import Patcher, with_html
 from treadle.web.search import search
-from treadle.web.sse import KEEP_ALIVE, EventStream, frame, snapshots
+from treadle.web.sse import KEEP_ALIVE, EventStream, Frames, frame, snapshots
 from treadle.web.timeline import timeline
 
 Id = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f]{1,200}\Z")]
 Reason = Annotated[str, Meta(max_length=10_000)]
-
-
-class _Body(Struct, forbid_unknown_fields=True):
-    pass
-
-
-class _MessageBody(_Body):
-    text: str = ""
-    attachments: list[Upload] = field(default_factory=list)
-    id: Id = field(default_factory=new_id)
-    steer: bool = False
-
-
-class _AnswerBody(_Body):
-    result: Any = None
-    error: Reason | None = None
-
-
-class _ClaimBody(_Body):
-    client: Id
-    seconds: Annotated[float, Meta(ge=0, le=1e9)] | None = None
-
-
-class _ForkBody(_Body):
-    turns: Annotated[int, Meta(ge=0)] | None = None
-
-
-class _LabelBody(_Body):
-    title: Annotated[str, Meta(max_length=200)]
-    pinned: bool = False
-
-
-class _VersionBody(_Body):
-    message: Id
-    text: Annotated[str, Meta(max_length=1_000_000)] | None = None
-    id: Id = field(default_factory=new_id)
-
-
-class _ActionBody(_Body):
-    input: Any = None
+_Title = Annotated[str, Meta(max_length=200)]
+_Edit = Annotated[str, Meta(max_length=1_000_000)]
+_Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 
 
 async def about(visit: Visit) -> Any:
@@ -96,21 +60,21 @@ async def list_sessions(visit: Visit) -> Any:
     return [{name: getattr(row, name) for name in names} | {"passage": found[row]} for row in rows]
 
 
-async def start_session(visit: Visit) -> Any:
-    message = await visit.body(_MessageBody)
+async def send_message(
+    visit: Visit,
+    *,
+    text: str = "",
+    attachments: tuple[Upload, ...] = (),
+    id: Id | None = None,
+    steer: bool = False,
+) -> Any:
+    id, is_first = id or new_id(), "session" not in visit.request.path_params
     # A session is named after its first message, so a resend makes no second one.
-    return await _send(visit.chat_named("message", message.id), message)
-
-
-async def send_message(visit: Visit) -> Any:
-    return await _send(await visit.chat(), await visit.body(_MessageBody))
-
-
-async def _send(chat: ChatController, message: _MessageBody) -> Any:
-    prompt: list[Any] = [upload.content() for upload in message.attachments]
-    if message.text.strip():
-        prompt.append(message.text)
-    id = await (chat.steer if message.steer else chat.run)(as_prompt(prompt), id=message.id)
+    chat = visit.chat_named("message", id) if is_first else await visit.chat()
+    prompt: list[Any] = [upload.content() for upload in attachments]
+    if text.strip():
+        prompt.append(text)
+    id = await (chat.steer if steer else chat.run)(as_prompt(prompt), id=id)
     return {"session": chat.session.id, "id": id}
 
 
@@ -127,12 +91,13 @@ async def stream_events(visit: Visit) -> Response:
     after = visit.number("after", visit.request.headers.get("last-event-id"))
     has = await chat.store.load(chat.session, after or 0)
     patcher = Patcher(has, visit.number("last"), visit.can_approve)
-    return EventStream(_patches(chat, patcher), partial(visit.ended, with_server=True))
+    return EventStream(_patches(visit, chat, patcher))
 
 
-async def _patches(chat: ChatController, patcher: Patcher) -> AsyncGenerator[bytes, None]:
+async def _patches(visit: Visit, chat: ChatController, patcher: Patcher) -> Frames:
     chat.store.follow(chat.session)
-    latest = snapshots(chat.store, lambda: patcher.draft.is_behind)
+    ended = partial(visit.has_ended, with_server=True)
+    latest = snapshots(chat.store, ended, lambda: patcher.draft.is_behind)
     async with aclosing(chat.store) as store, aclosing(latest):
         async for snapshot in latest:
             if store.failure:
@@ -145,38 +110,40 @@ async def stop(visit: Visit) -> None:
     await (await visit.chat()).session.cancel(visit.request.query_params.get("message"))
 
 
-async def stop_thread(visit: Visit) -> None:
+async def stop_thread(visit: Visit, thread: str) -> None:
     """Stop a turn for an AG-UI or Vercel client, which knows its own id and not the session's."""
-    await visit.chat_named("thread", visit.request.path_params["thread"]).abort()
+    await visit.chat_named("thread", thread).abort()
 
 
 async def resume(visit: Visit) -> None:
     await (await visit.chat()).resume()
 
 
-async def fork(visit: Visit) -> Any:
-    session, turns = (await visit.chat()).session, (await visit.body(_ForkBody)).turns
+async def fork(visit: Visit, *, turns: Annotated[int, Meta(ge=0)] | None = None) -> Any:
+    session = (await visit.chat()).session
     if turns and turns > (has := len((await session.state()).turns)):
         raise HTTPException(422, f"The session has {has} turns, not {turns}.")
     return {"session": (await session.fork(turns)).id}
 
 
-async def add_version(visit: Visit) -> Any:
-    chat, body, marks = await visit.chat(), await visit.body(_VersionBody), await _marks(visit)
+async def add_version(
+    visit: Visit, *, message: Id, text: _Edit | None = None, id: Id | None = None
+) -> Any:
+    chat, marks = await visit.chat(), await _marks(visit)
     of, known = chat.session.id, marks.state.plugin_data
-    new = visit.chat_named("version", body.id).session
+    new = visit.chat_named("version", id or new_id()).session
     if not (await new.state()).started:  # Or else this request is a resend.
         first = known.get(of, {}).get("chat", of)
         others = [first, *(id for id, mark in known.items() if mark.get("chat") == first)]
-        turn = await chat.revise(body.message, body.text, new.id, others)
+        turn = await chat.revise(message, text, new.id, others)
         await marks.append([log.PluginEvent(new.id, {"chat": first, "of": of, "turn": turn})])
     return {"session": new.id}
 
 
-async def label(visit: Visit) -> None:
+async def label(visit: Visit, *, title: _Title, pinned: bool = False) -> None:
     """A title is logged in its session, so that it goes with it. The user's marks point there."""
     session, marks = (await visit.chat()).session, await _marks(visit)
-    named = log.PluginEvent("label", asdict(await visit.body(_LabelBody)))
+    named = log.PluginEvent("label", {"title": title, "pinned": pinned})
     before = (await session.state()).seq
     await session.note(lambda _: [named])
     [seq] = [event.seq for event in await session.events(before) if event.id == named.id]
@@ -206,39 +173,36 @@ async def delete(visit: Visit) -> None:
     await withdraw_and_delete(session)
 
 
-async def act(visit: Visit) -> Any:
-    chat, body = await visit.chat(), await visit.body(_ActionBody)
-    return {"result": jsonable(await chat.act(visit.request.path_params["name"], body.input))}
+async def act(visit: Visit, name: str, *, input: Any = None) -> Any:
+    return {"result": jsonable(await (await visit.chat()).act(name, input))}
 
 
-async def download(visit: Visit) -> Response:
+async def download(visit: Visit, id: str) -> Response:
     chat = await visit.chat(reading=True)
-    if not (media := await find_attachment(chat.session, visit.request.path_params["id"])):
+    if not (media := await find_attachment(chat.session, id)):
         raise HTTPException(404, "The session has no such attachment.")
     kind = media.media_type if media.media_type in IMAGE_TYPES else "application/octet-stream"
     disposition = f"attachment; filename*=UTF-8''{quote(media.name or 'file', safe='')}"
     return Response(media.data, media_type=kind, headers={"content-disposition": disposition})
 
 
-async def claim(visit: Visit) -> Any:
-    chat, body = await visit.chat(), await visit.body(_ClaimBody)
-    return {"granted": await chat.claim(visit.request.path_params["id"], body.client, body.seconds)}
+async def claim(visit: Visit, id: str, *, client: Id, seconds: _Seconds | None = None) -> Any:
+    return {"granted": await (await visit.chat()).claim(id, client, seconds)}
 
 
-async def answer(visit: Visit) -> None:
-    chat, body = await visit.chat(), await visit.body(_AnswerBody)
-    id = visit.request.path_params["id"]
-    await (chat.answer(id, body.result) if body.error is None else chat.reject(id, body.error))
+async def answer(visit: Visit, id: str, *, result: Any = None, error: Reason | None = None) -> None:
+    chat = await visit.chat()
+    await (chat.answer(id, result) if error is None else chat.reject(id, error))
 
 
 async def list_steps(visit: Visit) -> Any:
     return await asyncio.to_thread(timeline, await _inspected_events(visit))
 
 
-async def show_request(visit: Visit) -> Any:
+async def show_request(visit: Visit, number: str) -> Any:
     """The exact request of a step, system prompt included."""
     events = await _inspected_events(visit)
-    step = visit.number("step", visit.request.path_params["step"])
+    step = visit.number("step", number)
     if not step or step > sum(type(event) is log.Replied for event in events):
         raise HTTPException(404, f"The session has no step {step}.")
     model, request = past_request(events, step)

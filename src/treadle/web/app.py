@@ -2,10 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from functools import partial
+from functools import cache, partial
+from inspect import signature
+from mimetypes import MimeTypes
 from pathlib import Path
 from typing import Any
 
+from msgspec import NODEFAULT, defstruct, structs
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -24,14 +27,14 @@ from treadle.web.controller import Action
 from treadle.web.guard import LOOPBACK, Guard, json_response, on_error, problem
 from treadle.web.snapshot import Show
 
-Handler = Callable[[Visit], Awaitable[Any]]
+Handler = Callable[..., Awaitable[Any]]
 _API: list[tuple[str, str, Handler]] = [
     ("GET", "/about", api.about),
     ("GET", "/approvals", deciding.list_approvals),
     ("GET", "/desk", deciding.list_entries),
     ("GET", "/marks", api.list_marks),
     ("GET", "/sessions", api.list_sessions),
-    ("POST", "/sessions", api.start_session),
+    ("POST", "/sessions", api.send_message),
     ("POST", "/sessions/{session}", api.label),
     ("DELETE", "/sessions/{session}", api.delete),
     ("POST", "/sessions/{session}/versions", api.add_version),
@@ -55,14 +58,8 @@ _API: list[tuple[str, str, Handler]] = [
     ("POST", "/threads/{thread:path}/stop", api.stop_thread),
 ]
 _STATIC = Path(__file__).parent / "static"
-# The system's own table is not used, since on Windows it may call scripts plain text.
-_TYPES = {
-    ".css": "text/css",
-    ".html": "text/html",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-    ".ts": "text/plain",
-}
+_TYPES = MimeTypes()
+"""Python's own table, since the system's may call scripts plain text, as on Windows."""
 _READY_SECONDS = 3
 
 
@@ -166,14 +163,27 @@ async def _handle(site: Site, handler: Handler, request: Request) -> Response:
     visit = await Visit.of(site, request)
     if request.method == "POST" and handler not in (api.stop, api.stop_thread):
         await visit.count()
-    result = await handler(visit)
+    path = [value for name, value in request.path_params.items() if name != "session"]
+    body = structs.asdict(await visit.body(shape)) if (shape := _body_of(handler)) else {}
+    result = await handler(visit, *path, **body)
     if result is None:
         return Response(status_code=204)
     return result if isinstance(result, Response) else json_response(result)
 
 
+@cache
+def _body_of(handler: Handler) -> type[Any] | None:
+    """A struct of the handler's keyword parameters, if it has any."""
+    fields = [
+        (it.name, it.annotation, NODEFAULT if it.default is it.empty else it.default)
+        for it in signature(handler).parameters.values()
+        if it.kind is it.KEYWORD_ONLY
+    ]
+    return defstruct("Body", fields, forbid_unknown_fields=True) if fields else None
+
+
 async def _file(path: Path, request: Request) -> Response:
-    return FileResponse(path, media_type=_TYPES.get(path.suffix))
+    return FileResponse(path, media_type=_TYPES.types_map[True].get(path.suffix, "text/plain"))
 
 
 async def _health(request: Request) -> Response:

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 from starlette.exceptions import HTTPException
 
 from treadle.errors import ApprovalClosed, SessionBusy
@@ -14,18 +14,8 @@ from treadle.tools import NOT_DONE
 from treadle.web.access import Visit
 from treadle.web.patches import with_rights
 
-
-class _DecisionBody(Struct, forbid_unknown_fields=True):
-    approved: bool
-    reason: Annotated[str, Meta(max_length=10_000)] = ""
-    keep: bool = False
-    arguments: dict[str, Any] | None = None
-    answer: Any = None
-
-
-class _OutcomeBody(Struct, forbid_unknown_fields=True):
-    result: Annotated[str, Meta(pattern=r"\S", max_length=10_000)] | None
-    """`None` if it had no effect."""
+_Reason = Annotated[str, Meta(max_length=10_000)]
+_Outcome = Annotated[str, Meta(pattern=r"\S", max_length=10_000)]
 
 
 async def list_approvals(visit: Visit) -> Any:
@@ -44,21 +34,28 @@ async def list_entries(visit: Visit) -> Any:
     return found
 
 
-async def decide(visit: Visit) -> None:
-    body, id = await visit.body(_DecisionBody), visit.request.path_params["id"]
-    if body.approved and body.keep:
+async def decide(
+    visit: Visit,
+    id: str,
+    *,
+    approved: bool,
+    reason: _Reason = "",
+    keep: bool = False,
+    arguments: dict[str, Any] | None = None,
+    answer: Any = None,
+) -> None:
+    if approved and keep:
         raise HTTPException(422, "A step is either approved, or its logged result is kept.")
     state = await visit.site.agent.session(visit.session_id).state()
     request = next((request for request in state.pending if request.id == id), None)
     started = state.started
     if not (request and started and started.agent == visit.site.agent.name and not started.parent):
         raise ApprovalClosed("This request was decided, was withdrawn or has expired.")
-    await visit.decide(request, body.approved, body.reason, body.keep, body.arguments, body.answer)
+    await visit.decide(request, approved, reason, keep, arguments, answer)
 
 
-async def resolve(visit: Visit) -> None:
+async def resolve(visit: Visit, id: str, *, result: _Outcome | None) -> None:
     """Settling a call lets it be made again unasked, so it takes the right to approve."""
-    body, id = await visit.body(_OutcomeBody), visit.request.path_params["id"]
     unsettled = (it.request for it in await visit.site.desk.entries() if it.state == "unsettled")
     call = next(
         (it for it in unsettled if (it.session, it.call_id) == (visit.session_id, id)), None
@@ -69,7 +66,7 @@ async def resolve(visit: Visit) -> None:
         await visit.chat()  # Someone else's session is a 404.
         raise HTTPException(403, "You may not settle this. The app's `can_approve` decides.")
     session = visit.site.agent.session(call.session)
-    await session.resolve(id, body.result or NOT_DONE, by=visit.user.id)
+    await session.resolve(id, result or NOT_DONE, by=visit.user.id)
 
 
 async def withdraw_and_delete(session: Session[Any]) -> None:

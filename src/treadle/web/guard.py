@@ -81,16 +81,12 @@ class Guard:
 
 
 async def read_json(request: Request, shape: type[T], limit: int) -> T:
-    too_large = HTTPException(413, f"The body is over the limit of {limit:,} bytes. Send less.")
-    length = request.headers.get("content-length", "")
-    if length.isdecimal() and (len(length) > 18 or int(length) > limit):
-        raise too_large
     body = bytearray()
     try:
         async for chunk in request.stream():
             body += chunk
             if len(body) > limit:
-                raise too_large
+                raise HTTPException(413, f"The body is over {limit:,} bytes. Send less.")
         return msgspec.json.decode(body.decode("utf-8-sig") or "{}", type=shape)
     except msgspec.ValidationError as error:
         raise HTTPException(422, f"The body does not fit: {error!s:.300}.") from None

@@ -3,7 +3,7 @@
 Such clients post a whole history. Only its last message, or their decisions, are ever read.
 """
 
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import aclosing
 from typing import Any, Literal, NamedTuple
 
@@ -17,7 +17,7 @@ from treadle.types.data import new_id
 from treadle.web.access import Visit
 from treadle.web.attachments import as_prompt
 from treadle.web.snapshot import Snapshot
-from treadle.web.sse import KEEP_ALIVE, EventStream, frame, snapshots
+from treadle.web.sse import KEEP_ALIVE, EventStream, Frames, frame, snapshots
 from treadle.web.translator import Dialect, Translator
 
 _CUT_OFF = "The server is closing, or you were signed out. Send the message again for the rest."
@@ -105,11 +105,11 @@ class ProtocolRun:
 
     def stream(self, headers: dict[str, str], end: bytes = b"") -> EventStream:
         headers = {"x-treadle-session": self.chat.session.id, **headers}
-        return EventStream(self._frames(end), self._cut_off, headers)
+        return EventStream(self._frames(end), headers)
 
-    async def _frames(self, end: bytes) -> AsyncGenerator[bytes, None]:
+    async def _frames(self, end: bytes) -> Frames:
         yield b"".join(map(frame, self._dialect.start(self._translator.input)))
-        async with self.chat, aclosing(snapshots(self.chat.store)) as latest:
+        async with self.chat, aclosing(snapshots(self.chat.store, self._visit.has_ended)) as latest:
             async for snapshot in latest:
                 ending = self._ending(snapshot)
                 chunks = list(self._translator.news(snapshot))
@@ -117,6 +117,8 @@ class ProtocolRun:
                 yield b"".join(map(frame, chunks)) or KEEP_ALIVE
                 if ending:
                     break
+            else:  # A stream that just ended would pass for the whole answer.
+                yield b"".join(map(frame, self._dialect.finish("failed", _CUT_OFF)))
         yield end
 
     def _ending(self, snapshot: Snapshot) -> str | None:
@@ -154,11 +156,6 @@ class ProtocolRun:
             await self.chat.answer(request.id, response.result)
         else:
             await self._visit.decide(request, response.accepted, response.reason)
-
-    async def _cut_off(self) -> bytes:
-        """A stream that just ended would pass for the whole answer."""
-        await self._visit.ended()
-        return b"".join(map(frame, self._dialect.finish("failed", _CUT_OFF)))
 
 
 def _pause_on(ids: Iterable[str], events: list[Event]) -> TurnPaused | None:

@@ -6,12 +6,14 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 import msgspec
-from starlette.responses import Response
+from starlette.requests import ClientDisconnect
+from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from treadle.web.snapshot import Snapshot
 from treadle.web.store import ChatStore
 
+Frames = AsyncGenerator[bytes, None]
 KEEP_ALIVE = b":\n\n"
 _FRAME_SECONDS = 0.06
 _KEEP_ALIVE_SECONDS = 15
@@ -23,66 +25,41 @@ def frame(data: Any, id: int | None = None) -> bytes:
 
 
 async def snapshots(
-    store: ChatStore, is_due: Callable[[], bool] = lambda: False
+    store: ChatStore,
+    has_ended: Callable[[], Awaitable[bool]],
+    is_due: Callable[[], bool] = lambda: False,
 ) -> AsyncGenerator[Snapshot, None]:
     """The latest snapshot: once a frame if it has changed or `is_due`, else now and then.
 
     Changes that come while the consumer is busy are not queued: it gets only their sum.
     """
-    changed = asyncio.Event()
+    changed, quiet_seconds = asyncio.Event(), _KEEP_ALIVE_SECONDS
     unsubscribe = store.subscribe(changed.set)
     try:
-        while True:
-            changed.clear()
-            yield store.snapshot
-            await asyncio.sleep(_FRAME_SECONDS)
-            if not (changed.is_set() or is_due()):
+        while not await has_ended():
+            if changed.is_set() or is_due() or quiet_seconds >= _KEEP_ALIVE_SECONDS:
+                changed.clear()
+                yield store.snapshot
+                await asyncio.sleep(_FRAME_SECONDS)
+                quiet_seconds = 0
+            else:
+                quiet_seconds += 1
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+                    async with asyncio.timeout(1):
                         await changed.wait()
     finally:
         unsubscribe()
 
 
-class EventStream(Response):
-    """A response that ends with its frames, when its client leaves, or with `ended`'s bytes."""
+class EventStream(StreamingResponse):
+    """A response that closes its frames as soon as it ends, also if its client has left."""
 
-    def __init__(
-        self,
-        frames: AsyncGenerator[bytes, None],
-        ended: Callable[[], Awaitable[bytes | None]],
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
-        self.media_type = "text/event-stream"
-        self.init_headers({"x-accel-buffering": "no", **(headers or {})})  # For nginx.
+    def __init__(self, frames: Frames, headers: Mapping[str, str] | None = None) -> None:
+        headers = {"x-accel-buffering": "no", **(headers or {})}  # For nginx.
+        super().__init__(frames, headers=headers, media_type="text/event-stream")
         self._frames = frames
-        self._ended = ended
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def write_body(body: bytes, *, more: bool) -> None:
-            # From ASGI 2.4 on, a server raises this as well as saying that the client has left.
-            with suppress(OSError):
-                await send({"type": "http.response.body", "body": body, "more_body": more})
-
-        async def write() -> None:
-            async with aclosing(self._frames) as frames:
-                async for body in frames:
-                    await write_body(body, more=True)
-
-        async def disconnected() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        writing, ending = asyncio.create_task(write()), asyncio.ensure_future(self._ended())
-        tasks: list[asyncio.Future[Any]] = [writing, ending, asyncio.create_task(disconnected())]
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-        if not writing.cancelled():
-            writing.result()
-        last = ending.result() if writing.cancelled() and not ending.cancelled() else None
-        await write_body(last or b"", more=False)
+        async with aclosing(self._frames):
+            with suppress(ClientDisconnect):
+                await super().__call__(scope, receive, send)

@@ -13,14 +13,11 @@ from treadle.concurrency.callbacks import tell, without
 from treadle.concurrency.tasks import uninterrupted
 from treadle.errors import StoreError, TreadleError, logger
 from treadle.runtime import Session
-from treadle.types import Replied, Usage
-from treadle.types.reply import Charge
 from treadle.web.snapshot import Show, Snapshot
 from treadle.web.tool_facts import ToolFacts
 from treadle.web.transcript import Transcript
 
 _QUIET_SECONDS = 2
-_prices_loaded = False
 
 
 class ChatStore:
@@ -63,8 +60,6 @@ class ChatStore:
         await self._agent.start()  # Plugins find some tools only as they start.
         transcript, earlier = self._transcript_of(session.id), None
         for event in await session.events(data=False):
-            if type(event) is Replied:
-                await _load_prices(event)
             transcript.add(event)
             if event.seq == after:
                 earlier = transcript.snapshot()
@@ -98,8 +93,6 @@ class ChatStore:
         try:
             async with aclosing(session.follow(transcript.state.seq)) as events:
                 async for event in events:
-                    if type(event) is Replied:
-                        await _load_prices(event)
                     transcript.add(event)
                     self._changed()
         except Exception as error:
@@ -128,11 +121,3 @@ async def _is_unclaimed(session: Session[Any]) -> bool:
     if claim := await session.store.claim(session.id):
         await session.store.release(claim)
     return claim is not None
-
-
-async def _load_prices(replied: Replied) -> None:
-    """Reading the first list price takes half a second, which the loop cannot spare."""
-    global _prices_loaded
-    if not (_prices_loaded or replied.reply.pricing) and replied.reply.usage.total_tokens:
-        await asyncio.to_thread(lambda: Charge(Usage(1), replied.reply.model_id).cost)
-        _prices_loaded = True

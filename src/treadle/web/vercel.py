@@ -67,8 +67,8 @@ async def run(visit: Visit) -> EventStream:
     return turn.stream(_HEADERS, _DONE)
 
 
-async def reattach(visit: Visit) -> EventStream | None:
-    turn = ProtocolRun(visit, visit.request.path_params["chat"], Vercel(visit.site.agent.name))
+async def reattach(visit: Visit, chat: str) -> EventStream | None:
+    turn = ProtocolRun(visit, chat, Vercel(visit.site.agent.name))
     return turn.stream(_HEADERS, _DONE) if await turn.rejoin() else None
 
 
