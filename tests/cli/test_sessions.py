@@ -74,7 +74,7 @@ def test_a_slip_in_a_path_is_named_and_makes_no_store(treadle, tmp_path):
     code, _, err = treadle("approvals", "list", "--store", "dsek.db")
     assert (code, (tmp_path / "dsek.db").exists()) == (1, False)
     assert "no store at" in err
-    assert "Cannot read a.json" in treadle("sessions", "import", "a.json").err
+    assert "No such file or directory: 'a.json'" in treadle("sessions", "import", "a.json").err
 
 
 def test_a_rejection_tells_the_model_why(treadle, desk, server, effects):
@@ -99,6 +99,18 @@ def test_a_waiting_call_does_not_run_in_another_folder(treadle, desk, server):
     assert "Go on from there" in treadle(*approve, "--agent", "desk").err
     assert "Go on from there" in treadle("chat", "desk", "-c").err
     assert "waiting" in treadle("sessions", "list").out
+
+
+def test_a_request_that_outlasts_its_turn_is_not_taken_to_another_folder(treadle, desk, server):
+    (desk / "tools.py").write_text(
+        "from treadle import tool\n"
+        "@tool(approval=True, on_message='keep')\ndef pay(to: str, cents: int): ..."
+    )
+    server.script += [PAY, "It still waits."]
+    waiting(treadle)
+    treadle("desk", "And?", "-c")
+    os.chdir(desk)
+    assert "Go on from there" in treadle("desk", "Hello", "-c").err
 
 
 def test_an_imported_session_runs_only_the_agent_that_the_user_names(

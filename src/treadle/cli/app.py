@@ -58,7 +58,11 @@ def main() -> NoReturn:
     try:
         words = _with_dashes_as_text(_with_command(sys.argv[1:]))
         command = words[0] if words and words[0] in _COMMANDS else None
-        _import_frozen(command)
+        if command:  # Its libraries are frozen, so that the collector never walks them.
+            gc.disable()
+            import_module(f"treadle.cli.{command}")
+            gc.freeze()
+            gc.enable()
         # cyclopts takes --version anywhere, but after a command it may be a tool's parameter.
         code = build_app(with_version=not command)(words)
         sys.stdout.flush()
@@ -75,17 +79,6 @@ def main() -> NoReturn:
         report(error)
         code = FAILED
     sys.exit(code)
-
-
-def _import_frozen(command: str | None) -> None:
-    """Import a command and freeze its libraries, so that the collector never walks them."""
-    gc.disable()
-    try:
-        if command:
-            import_module(f"treadle.cli.{command}")
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _with_command(words: list[str]) -> list[str]:

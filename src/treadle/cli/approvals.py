@@ -8,16 +8,14 @@ from cyclopts import App, Parameter
 
 from treadle.cli.app import COMPLETED
 from treadle.cli.options import user
-from treadle.cli.saved_sessions import NO_STORE_OPTIONS, ResumeOptions, StoreOptions
+from treadle.cli.saved_sessions import ResumeOptions, StoreOptions, store_of
 from treadle.cli.text import AsJson, call_line, print_json, print_table, visible, when
 from treadle.cli.turns import TurnPrinter
 from treadle.errors import ApprovalClosed, ConfigError
 from treadle.sessions import pending_requests
 from treadle.workflows import Workflow
 
-approvals = App(
-    name="approvals", help="List and decide the requests that wait for a person.", version_flags=()
-)
+approvals = App(name="approvals", version_flags=())
 
 Id = Annotated[str, Parameter(help="The request, as `treadle approvals list` shows it.")]
 
@@ -31,14 +29,11 @@ class DecisionOptions(ResumeOptions):
     ] = False
 
 
-NO_OPTIONS = DecisionOptions()
-
-
 @approvals.command(name="list")
-async def list_requests(*, json: AsJson = False, where: StoreOptions = NO_STORE_OPTIONS) -> None:
+async def list_requests(*, json: AsJson = False, where: StoreOptions = StoreOptions()) -> None:
     """List the open requests, oldest first."""
     async with where.open() as stored:
-        requests = await (stored.agent.pending() if where.agent else pending_requests(stored.store))
+        requests = await (stored.pending() if where.agent else pending_requests(store_of(stored)))
     if json:
         for request in requests:
             print_json(request)
@@ -58,13 +53,13 @@ async def list_requests(*, json: AsJson = False, where: StoreOptions = NO_STORE_
 
 
 @approvals.command
-async def approve(id: Id, /, *, where: DecisionOptions = NO_OPTIONS) -> int:
+async def approve(id: Id, /, *, where: DecisionOptions = DecisionOptions()) -> int:
     """Approve a request, and carry its turn on."""
     return await _decide(id, True, where)
 
 
 @approvals.command
-async def reject(id: Id, /, *reason: str, where: DecisionOptions = NO_OPTIONS) -> int:
+async def reject(id: Id, /, *reason: str, where: DecisionOptions = DecisionOptions()) -> int:
     """Reject a request, and carry its turn on.
 
     Args:
@@ -74,13 +69,13 @@ async def reject(id: Id, /, *reason: str, where: DecisionOptions = NO_OPTIONS) -
 
 
 @approvals.command
-async def answer(id: Id, text: str, /, *, where: DecisionOptions = NO_OPTIONS) -> int:
+async def answer(id: Id, text: str, /, *, where: DecisionOptions = DecisionOptions()) -> int:
     """Answer a question, in JSON unless it asks for text, and carry its turn on."""
     return await _decide(id, True, where, answer=text)
 
 
 @approvals.command
-async def keep(id: Id, /, *, all: bool = False, where: DecisionOptions = NO_OPTIONS) -> int:
+async def keep(id: Id, /, *, all: bool = False, where: DecisionOptions = DecisionOptions()) -> int:
     """Give a workflow's changed step the logged result in place of running it, and go on.
 
     Args:
@@ -94,20 +89,20 @@ async def _decide(
 ) -> int:
     more["by"] = where.by or user()
     async with where.open() as stored:
-        request = next((it for it in await pending_requests(stored.store) if it.id == id), None)
+        request = next((it for it in await pending_requests(store_of(stored)) if it.id == id), None)
         if not request:
             raise ApprovalClosed(
                 f"There is no open request {id!r}: it may have been decided or withdrawn, or "
                 "have expired. If it is in another store, give --store or --agent."
             )
         if everywhere:
-            if not isinstance(stored.agent, Workflow):
+            if not isinstance(stored, Workflow):
                 raise ConfigError("With --all, name the workflow: --agent MODULE:NAME.")
-            await stored.agent.keep_all(request, by=more["by"])
+            await stored.keep_all(request, by=more["by"])
         elif where.record_only:
-            await stored.agent.session(request.session).decide(id, approved, **more)
+            await stored.session(request.session).decide(id, approved, **more)
         else:
             async with where.session(stored, request.session) as session:
                 await session.decide(id, approved, **more)
-                return await TurnPrinter(stored.agent.store).finish(session, session.stream())
+                return await TurnPrinter(stored.store).finish(session)
     return COMPLETED

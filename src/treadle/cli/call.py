@@ -9,11 +9,10 @@ from cyclopts import Parameter
 
 from treadle.cli.app import COMPLETED
 from treadle.cli.conversation import PrincipalId, Scopes, SessionOptions
-from treadle.cli.launches import Launch
 from treadle.cli.options import AgentName, AgentOptions, StoreName
 from treadle.cli.stderr import prints_to_stderr
 from treadle.cli.text import inert, tool_list
-from treadle.cli.turns import TurnPrinter, print_outcome
+from treadle.cli.turns import print_outcome
 from treadle.errors import ConfigError, unknown_name
 from treadle.types.schemas import Schema
 
@@ -55,18 +54,14 @@ async def call(
         # A call that may have to wait for approval needs somewhere to wait.
         no_save = session is None and not tools[tool].approval
         flags = SessionOptions(session=session, no_save=no_save, principal=principal, scope=scope)
-        conversation = await flags.open(loaded, Launch.of(agent, options))
+        conversation = await flags.open(loaded, agent, options)
         conversation.check_principal([tools[tool]])
         conversation.remember()
-        output = TurnPrinter(loaded.store if conversation.saved else None)
         with prints_to_stderr():
             result = await conversation.session.call(tool, given, surface="cli")
-        while await output.decide(conversation.session, result):
-            with prints_to_stderr():
-                result = await conversation.session.resume()
         if result.status == "completed":
             return print_outcome(result.calls[-1])
-        return await output.conclude(conversation.session, result)
+        return await conversation.printer().finish(conversation.session)
 
 
 def read_arguments(words: Sequence[str], schema: Schema) -> dict[str, Any]:

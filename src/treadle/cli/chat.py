@@ -4,12 +4,10 @@ import sys
 from contextlib import suppress
 
 from treadle.cli.app import COMPLETED
-from treadle.cli.conversation import NO_SESSION_OPTIONS, Conversation, SessionOptions
+from treadle.cli.conversation import Conversation, SessionOptions
 from treadle.cli.inputs import piped_lines
-from treadle.cli.launches import Launch
-from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions
+from treadle.cli.options import AgentName, AgentOptions
 from treadle.cli.slash_commands import Commands, LeaveChat
-from treadle.cli.turns import TurnPrinter
 from treadle.concurrency.callbacks import resolved
 
 
@@ -17,13 +15,13 @@ async def chat(
     agent: AgentName = "assistant",
     /,
     *,
-    flags: SessionOptions = NO_SESSION_OPTIONS,
-    options: AgentOptions = NO_OPTIONS,
+    flags: SessionOptions = SessionOptions(),
+    options: AgentOptions = AgentOptions(),
 ) -> int:
     """Talk with an agent."""
     loaded = options.load(agent)
     try:
-        conversation = await flags.open(loaded, Launch.of(agent, options))
+        conversation = await flags.open(loaded, agent, options)
         conversation.check_principal(loaded.all_tools(below=True))
         if own_chat := loaded.services.get("chat"):
             conversation.remember()
@@ -42,11 +40,11 @@ async def chat(
 
 async def _piped(chat: Conversation) -> int:
     """Each line is a message or a command. It stops at the first turn that does not complete."""
-    output, code = TurnPrinter(chat.agent.store if chat.saved else None), COMPLETED
+    output, code = chat.printer(), COMPLETED
 
     async def resume() -> None:
         nonlocal code
-        code = await output.finish(chat.session, chat.session.stream())
+        code = await output.finish(chat.session)
 
     commands = Commands(chat, resume)
     async for line in piped_lines():

@@ -9,9 +9,10 @@ from cyclopts import Parameter
 from msgspec.structs import replace
 
 from treadle.agent import Agent
-from treadle.cli.launches import Launch, Launches
-from treadle.cli.options import NotBlank, check_model_choice
+from treadle.cli.launches import Launch, Launches, check_model_choice
+from treadle.cli.options import AgentOptions, NotBlank
 from treadle.cli.stderr import note
+from treadle.cli.turns import TurnPrinter
 from treadle.errors import ConfigError, StoreError
 from treadle.runtime import Options, Session
 from treadle.tools import Tool
@@ -60,30 +61,23 @@ class SessionOptions:
         settings = Settings(thinking=self.thinking) if self.thinking else None
         return Options(surface="cli", strategy=self.strategy, settings=settings)
 
-    async def open(self, agent: Agent[Any], launch: Launch) -> "Conversation":
-        id = await self._session_id(agent, launch)
+    async def open(self, agent: Agent[Any], named: str, options: AgentOptions) -> "Conversation":
+        """The conversation with an agent that was loaded by this name, and with these options."""
+        if self.resume + self.no_save + (self.session is not None) > 1:
+            raise ConfigError("Give only one of --continue, --session and --no-save.")
+        launch, id = Launch.of(named, options), self.session
+        if self.resume:
+            id = await _last_session(agent, launch, self.principal)
+        elif id is None and not self.no_save:
+            id = new_id()
         earlier = Launches(agent.store).get(id) if id else None
         launch = replace(launch, principal=self._acting_for(earlier))
         session = await session_of(agent, id, launch.principal)
-        conversation = Conversation(agent, session, launch, self)
-        if earlier and (await session.state()).turn:
+        if earlier and ((state := await session.state()).turn or state.kept):
             earlier.check_folder()
-        elif earlier and earlier.folder != launch.folder:
+        elif earlier and earlier.is_elsewhere:
             note(f"This session was last used in {earlier.folder}.")
-        chosen = launch.model or launch.base_url or agent.dispatcher
-        if earlier and earlier.agent == launch.agent and not chosen:
-            conversation.use_model(earlier.model, earlier.base_url)
-        return conversation
-
-    async def _session_id(self, agent: Agent[Any], launch: Launch) -> str | None:
-        if self.resume + self.no_save + (self.session is not None) > 1:
-            raise ConfigError("Give only one of --continue, --session and --no-save.")
-        if self.no_save:
-            return None
-        check_model_choice(agent, launch.model, launch.base_url)
-        if self.resume:
-            return await _last_session(agent, launch, self.principal)
-        return new_id() if self.session is None else self.session
+        return Conversation(agent, session, launch.after(earlier, agent) if id else launch, self)
 
     def _acting_for(self, earlier: Launch | None) -> Principal | None:
         """A session that is continued keeps its principal and scopes, unless others are given."""
@@ -95,9 +89,6 @@ class SessionOptions:
         if self.scope:
             raise ConfigError("Say who acts: --principal ID.")
         return None
-
-
-NO_SESSION_OPTIONS = SessionOptions()
 
 
 @dataclass
@@ -120,10 +111,10 @@ class Conversation:
     def use_model(self, name: str | None, base_url: str | None) -> None:
         if self.saved:
             check_model_choice(self.agent, name, base_url)
-        if name or base_url:
-            launch = replace(self.launch, model=name, base_url=base_url)
-            launch.give_model(self.agent)
-            self.launch = launch
+        self.launch = self.launch.with_model(self.agent, name, base_url)
+
+    def printer(self, *, json: bool = False) -> TurnPrinter:
+        return TurnPrinter(self.agent.store if self.saved else None, json=json)
 
     async def typed_before(self) -> list[str]:
         """The messages of the last few sessions. They come from the logs, and go with them."""

@@ -13,7 +13,17 @@ from rich.text import Text
 
 from treadle import types as t
 from treadle.cli.blocks import Blocks
-from treadle.cli.text import as_json, call_line, content_text, counted, inert, one_line, visible
+from treadle.cli.text import (
+    as_json,
+    call_line,
+    content_text,
+    counted,
+    inert,
+    one_line,
+    visible,
+    waiting_line,
+)
+from treadle.sessions import SessionState
 
 RESULT_LINES = 5
 PREVIEW_LINES = 12
@@ -163,9 +173,14 @@ class Display:
         self._print(Text.assemble(("› ", "bold green"), (text, "bold")), "said")
 
     def request(self, request: t.Pending, footer: str = "") -> None:
-        if not request.asks_someone:
-            return self.line(footer, "yellow")
         self._print(_request_view(request, footer, self.console), "request")
+
+    def waits(self, state: SessionState, store_flag: str) -> None:
+        """All that a session waits for, each with the command that gives it that."""
+        for request in state.pending:
+            self.request(request, waiting_line(request, store_flag))
+        for wait in state.waits:
+            self.line(waiting_line(wait, store_flag), "yellow")
 
     def catch_up(self) -> None:
         """Print the blocks that have waited for a frame."""
@@ -215,9 +230,7 @@ class Display:
             return Text(inert(text), "dim italic")
         if not self.console.is_terminal:
             return Text(inert(text))
-        from treadle.cli.markdown import (
-            MarkdownBlock,
-        )  # Slow to import, and a pipe has no use for it.
+        from treadle.cli.markdown import MarkdownBlock  # Slow to import, so a pipe does not.
 
         return MarkdownBlock(text)
 

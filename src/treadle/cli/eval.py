@@ -6,7 +6,7 @@ from pathlib import Path
 
 from treadle.agent import Agent
 from treadle.agent.code import import_or_make
-from treadle.cli.options import NO_OPTIONS, AgentOptions
+from treadle.cli.options import AgentOptions
 from treadle.errors import ConfigError
 from treadle.testing import Case, Suite
 
@@ -23,7 +23,7 @@ async def eval(
     out: Path | None = None,
     resume: bool = False,
     baseline: Path | None = None,
-    options: AgentOptions = NO_OPTIONS,
+    options: AgentOptions = AgentOptions(),
 ) -> int:
     """Run a suite, as in `evals.py:suite`, or go on from an agent's saved session.
 
@@ -39,7 +39,7 @@ async def eval(
         judges = [Agent(agent.current_model, name="judge", instructions=it) for it in judge]
         source = saved if Path(saved).is_file() else agent.session(saved)
         suite = Suite(agent, [Case(saved, checks=judges, saved=source, step=step)])
-    elif saved is not None or judge or step is not None or options != NO_OPTIONS:
+    elif saved is not None or judge or step is not None or options != AgentOptions():
         raise ConfigError("Give an agent with --saved and --judge, or a suite, which has its own.")
     elif not isinstance(suite := import_or_make(target, "a suite"), Suite):
         raise ConfigError(f"{target} is no Suite. Name one, as in evals.py:suite.")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from treadle.agent import Agent
 from treadle.agent.loading import served_at
@@ -39,30 +40,30 @@ class Launch(msgspec.Struct, frozen=True):
         names = (name for name, folder in named_agents().items() if str(folder) == self.agent)
         return next(names, self.agent)
 
-    def check_folder(self) -> None:
+    @property
+    def is_elsewhere(self) -> bool:
         """A call that waits, such as `rm -r build`, must not run in another folder."""
-        if os.path.isdir(self.folder) and not os.path.samefile(self.folder, "."):
+        return os.path.isdir(self.folder) and not os.path.samefile(self.folder, ".")
+
+    def check_folder(self) -> None:
+        if self.is_elsewhere:
             raise ConfigError(
                 f"The session has an open turn that was started in {self.folder}. Go on from there."
             )
 
-    def give_model(self, agent: Agent[Any]) -> None:
-        if self.model or self.base_url:
-            agent._override(model=as_model(served_at(self.base_url, self.model or agent.model)))
+    def after(self, earlier: "Launch | None", agent: Agent[Any]) -> "Launch":
+        """A session that is continued keeps its model, unless another is chosen."""
+        check_model_choice(agent, self.model, self.base_url)
+        chosen = self.model or self.base_url or agent.dispatcher
+        if chosen or not earlier or earlier.agent != self.agent:
+            return self
+        return self.with_model(agent, earlier.model, earlier.base_url)
 
-    def load(self, store: str, temporal: str | None) -> Agent[Any]:
-        """Load the agent from the launch's folder, since its code may use relative paths."""
-        try:
-            os.chdir(self.folder)
-        except OSError as error:
-            raise ConfigError(
-                f"The session was started in {self.folder}: {error.strerror}. To go on in the "
-                "current folder, name its agent with --agent."
-            ) from error
-        options = AgentOptions(
-            model=self.model, base_url=self.base_url, store=store, temporal=temporal
-        )
-        return options.load(self.agent)
+    def with_model(self, agent: Agent[Any], model: str | None, base_url: str | None) -> "Launch":
+        """Give the agent this model, and return the launch that says so."""
+        if model or base_url:
+            agent._override(model=as_model(served_at(base_url, model or agent.model)))
+        return replace(self, model=model, base_url=base_url)
 
 
 class Launches:
@@ -91,13 +92,21 @@ class Launches:
         return data_folder() / "launches" / sha256(key).hexdigest()[:32]
 
 
+def check_model_choice(agent: Agent[Any], model: str | None, base_url: str | None) -> None:
+    """Refuse a model for a saved session whose turns run on workers."""
+    if agent.dispatcher and (model or base_url):
+        raise ConfigError(
+            "Workers use their own model. Give --model and --base-url to `treadle worker`."
+        )
+
+
 def leave_other_launches(agent: Agent[Any], options: AgentOptions) -> None:
     """Wake no session that a command began in another folder, or with another model."""
 
     def why(session: str) -> str | None:
         if agent.dispatcher or not (launch := Launches(agent.store).get(session)):
             return None
-        if os.path.isdir(launch.folder) and not os.path.samefile(launch.folder, "."):
+        if launch.is_elsewhere:
             return f"It was started in {launch.folder}. Go on from there."
         if (launch.model, launch.base_url) not in ((None, None), (options.model, options.base_url)):
             return "It was started with another --model or --base-url. Go on with those."

@@ -5,7 +5,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from treadle.cli.launches import Launch, Launches
-from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions, NotBlank, user
+from treadle.cli.options import AgentName, AgentOptions, NotBlank, user
 from treadle.runtime import Host
 from treadle.types import Principal
 
@@ -16,7 +16,7 @@ async def mcp(
     *,
     principal: NotBlank = None,
     scope: Annotated[tuple[str, ...], Parameter(show_default=False)] = ("tools:*",),
-    options: AgentOptions = NO_OPTIONS,
+    options: AgentOptions = AgentOptions(),
 ) -> None:
     """Serve an agent's tools over MCP, on standard input and output.
 

@@ -9,7 +9,7 @@ from treadle.errors import ContextOverflow, MediaRefused, ModelError
 from treadle.models import KnownModel, Model, known_models
 from treadle.types.reply import Reply, total_cost
 
-models = App(name="models", help="List providers and presets, or check a model.", version_flags=())
+models = App(name="models", version_flags=())
 
 
 @models.default

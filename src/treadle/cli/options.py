@@ -13,7 +13,6 @@ from cyclopts import Parameter
 from treadle.agent import Agent, load_agent
 from treadle.agent.locate import data_folder, is_agent, named_agents
 from treadle.cli.stderr import Warnings, note, prints_to_stderr
-from treadle.errors import ConfigError
 
 
 def _not_blank(_: object, value: str | None) -> None:
@@ -87,14 +86,3 @@ class AgentOptions:
 
             agent._override(dispatcher=Temporal(address))
         return agent
-
-
-NO_OPTIONS = AgentOptions()
-
-
-def check_model_choice(agent: Agent[Any], model: str | None, base_url: str | None) -> None:
-    """Refuse a model for a saved session whose turns run on workers."""
-    if agent.dispatcher and (model or base_url):
-        raise ConfigError(
-            "Workers use their own model. Give --model and --base-url to `treadle worker`."
-        )

@@ -6,11 +6,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from treadle.cli.conversation import NO_SESSION_OPTIONS, SessionOptions
+from treadle.cli.conversation import SessionOptions
 from treadle.cli.inputs import attachment, piped_text
-from treadle.cli.launches import Launch
-from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions
-from treadle.cli.turns import TurnPrinter
+from treadle.cli.options import AgentName, AgentOptions
 from treadle.errors import ConfigError
 from treadle.types import Text
 
@@ -22,8 +20,8 @@ async def run(
     attach: Annotated[tuple[Path, ...], Parameter(alias="-a", show_default=False)] = (),
     tool: str | None = None,
     json: bool = False,
-    flags: SessionOptions = NO_SESSION_OPTIONS,
-    options: AgentOptions = NO_OPTIONS,
+    flags: SessionOptions = SessionOptions(),
+    options: AgentOptions = AgentOptions(),
 ) -> int:
     """Send an agent one message.
 
@@ -34,7 +32,7 @@ async def run(
         json: Print each event as a line of JSON, and then the result.
     """
     async with options.load(agent) as loaded:
-        conversation = await flags.open(loaded, Launch.of(agent, options))
+        conversation = await flags.open(loaded, agent, options)
         conversation.check_principal(loaded.all_tools(below=True))
         content = [*map(attachment, attach)]
         if text := "\n\n".join(filter(str.strip, (piped_text(), " ".join(message).lstrip(" ")))):
@@ -42,9 +40,7 @@ async def run(
         if not content and getattr(loaded._driver, "input_type", str) is not NoneType:
             raise ConfigError(f"There is no message. Give one, or use `treadle chat {agent}`.")
         conversation.remember()
-        output = TurnPrinter(loaded.store if conversation.saved else None, json=json)
-        session, run_options = conversation.session, flags.options
-        run_options["force_tool"] = tool
-        return await output.finish(
-            session, session.stream(content if attach else text, **run_options)
-        )
+        session, asked = conversation.session, flags.options
+        asked["force_tool"] = tool
+        run = session.stream(content if attach else text, **asked)
+        return await conversation.printer(json=json).finish(session, run)

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from cyclopts import Parameter, validators
 
 from treadle.cli.launches import leave_other_launches
-from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions
+from treadle.cli.options import AgentName, AgentOptions
 from treadle.errors import ConfigError, needs_extra
 
 
@@ -19,7 +19,7 @@ async def serve(
     port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))] = 8000,
     host: str = "127.0.0.1",
     token: Annotated[str | None, Parameter(env_var="TREADLE_TOKEN")] = None,
-    options: AgentOptions = NO_OPTIONS,
+    options: AgentOptions = AgentOptions(),
 ) -> None:
     """Serve an agent over HTTP, with a web page.
 

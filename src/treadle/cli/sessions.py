@@ -11,14 +11,9 @@ import msgspec
 from cyclopts import App, Parameter, validators
 
 from treadle import sessions as saved
-from treadle.cli.launches import leave_other_launches, store_flag
-from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions, user
-from treadle.cli.saved_sessions import (
-    NO_RESUME_OPTIONS,
-    NO_STORE_OPTIONS,
-    ResumeOptions,
-    StoreOptions,
-)
+from treadle.cli.launches import Launches, leave_other_launches, store_flag
+from treadle.cli.options import AgentName, AgentOptions, user
+from treadle.cli.saved_sessions import ResumeOptions, StoreOptions, events_of, store_of
 from treadle.cli.stderr import note
 from treadle.cli.text import (
     AsJson,
@@ -27,19 +22,16 @@ from treadle.cli.text import (
     inert,
     print_json,
     print_table,
-    waiting_line,
     when,
     write_json,
 )
-from treadle.cli.turns import TurnPrinter, charges_of, spending
+from treadle.cli.turns import OVER, TurnPrinter, charges_of, spending, status_of
 from treadle.errors import ConfigError, StoreError
 from treadle.runtime import past_request
 from treadle.tools import NOT_DONE
-from treadle.types import CallStarted, Replied, SessionId
+from treadle.types import CallStarted, Replied
 
-sessions = App(
-    name="sessions", help="List, show, copy, mend and delete saved conversations.", version_flags=()
-)
+sessions = App(name="sessions", version_flags=())
 
 Id = Annotated[str, Parameter(help="The session, as `treadle sessions list` shows it.")]
 NewId = Annotated[str | None, Parameter(help="The id to give it.")]
@@ -51,7 +43,7 @@ async def list_sessions(
     *,
     limit: Annotated[int, Parameter(alias="-n", validator=validators.Number(gte=1))] = 20,
     json: AsJson = False,
-    where: StoreOptions = NO_STORE_OPTIONS,
+    where: StoreOptions = StoreOptions(),
 ) -> None:
     """List sessions, last updated first.
 
@@ -59,9 +51,9 @@ async def list_sessions(
         limit: How many to list.
     """
     async with where.open() as stored:
-        listing = partial(stored.agent.sessions, mcp=True) if where.agent else stored.store.sessions
+        listing = partial(stored.sessions, mcp=True) if where.agent else store_of(stored).sessions
         found = await listing(limit=limit + 1)
-        statuses = [_status(saved.fold(await stored.store.read(it.id))) for it in found[:limit]]
+        statuses = [_status(saved.fold(await store_of(stored).read(it.id))) for it in found[:limit]]
     listed = list(zip(found, statuses, strict=False))
     if json:
         for info, status in listed:
@@ -82,7 +74,7 @@ async def show(
     *,
     step: int | None = None,
     json: AsJson = False,
-    where: StoreOptions = NO_STORE_OPTIONS,
+    where: StoreOptions = StoreOptions(),
 ) -> None:
     """Print a conversation, or the request of one of its steps.
 
@@ -91,7 +83,7 @@ async def show(
         json: Print a line of JSON for each event of the log.
     """
     async with where.open() as stored:
-        events = await stored.events(session)
+        events = await events_of(stored, session)
         if step is not None:
             model, request = past_request(events, step)
             encoded = msgspec.json.encode(model.prepare(request))
@@ -108,9 +100,7 @@ async def show(
         if isinstance(event, Replied):
             display.line(f"step {(steps := steps + 1)} · {event.reply.model_id}", "dim")
         display.show(event)
-    flag = store_flag(stored.agent.store)
-    for wait in (*state.pending, *state.waits):
-        display.request(wait, waiting_line(wait, flag))
+    display.waits(state, store_flag(stored.store))
     for later in state.scheduled.values():
         text = later.input.message.text if later.input.message else ""
         display.line(f"Scheduled for {when(later.due)}: {text}", "yellow")
@@ -122,10 +112,10 @@ async def show(
 
 
 @sessions.command
-async def export(session: Id, /, *, where: StoreOptions = NO_STORE_OPTIONS) -> None:
+async def export(session: Id, /, *, where: StoreOptions = StoreOptions()) -> None:
     """Print a session's whole log as one JSON document."""
     async with where.open() as stored:
-        write_json(await saved.export_session(stored.store, SessionId(session)))
+        write_json(await saved.export_session(store_of(stored), session))
 
 
 @sessions.command(name="import")
@@ -134,17 +124,17 @@ async def import_session(
     /,
     *,
     id: NewId = None,
-    where: StoreOptions = NO_STORE_OPTIONS,
+    where: StoreOptions = StoreOptions(),
 ) -> None:
     """Add an exported session, and print its id. It never overwrites one.
 
     Args:
         file: What `treadle sessions export` printed, or - for piped input.
     """
-    data = sys.stdin.buffer.read() if str(file) == "-" else _read(file)
+    data = sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()
     async with where.open(create=True) as stored:
-        imported = await saved.import_session(stored.store, data, id=id)
-        stored.launches.put(imported, None)  # An earlier session may have had this id.
+        imported = await saved.import_session(store_of(stored), data, id=id)
+        Launches(stored.store).put(imported, None)  # An earlier session may have had this id.
     print(inert(imported))
 
 
@@ -155,7 +145,7 @@ async def fork(
     *,
     turns: int | None = None,
     id: NewId = None,
-    where: StoreOptions = NO_STORE_OPTIONS,
+    where: StoreOptions = StoreOptions(),
 ) -> None:
     """Copy a session, and print the copy's id.
 
@@ -163,13 +153,13 @@ async def fork(
         turns: Copy only this many turns. A negative number counts from the end.
     """
     async with where.open() as stored:
-        copy = await saved.fork_session(stored.store, SessionId(session), turns=turns, id=id)
-        stored.launches.put(copy, stored.launches.get(session))
+        copy = await saved.fork_session(store_of(stored), session, turns=turns, id=id)
+        Launches(stored.store).put(copy, Launches(stored.store).get(session))
     print(inert(copy))
 
 
 @sessions.command
-async def delete(session: Id, /, *more: str, where: StoreOptions = NO_STORE_OPTIONS) -> None:
+async def delete(session: Id, /, *more: str, where: StoreOptions = StoreOptions()) -> None:
     """Delete sessions for good, with those of their sub-agents.
 
     Args:
@@ -177,14 +167,14 @@ async def delete(session: Id, /, *more: str, where: StoreOptions = NO_STORE_OPTI
     """
     async with where.open() as stored:
         for id in (session, *more):  # A slip in one name deletes none.
-            await stored.events(id)
+            await events_of(stored, id)
         for id in (session, *more):
-            await saved.delete_session(stored.store, SessionId(id))
-            stored.launches.put(id, None)
+            await saved.delete_session(store_of(stored), id)
+            Launches(stored.store).put(id, None)
 
 
 @sessions.command
-async def prune(*, older_than: str, where: StoreOptions = NO_STORE_OPTIONS) -> None:
+async def prune(*, older_than: str, where: StoreOptions = StoreOptions()) -> None:
     """Delete the sessions that have long been idle, except those that run or await a decision.
 
     Args:
@@ -196,20 +186,21 @@ async def prune(*, older_than: str, where: StoreOptions = NO_STORE_OPTIONS) -> N
     if where.agent:
         raise ConfigError("prune goes through a whole store. Name that with --store, not --agent.")
     async with where.open() as stored:
-        deleted = await saved.delete_idle_sessions(stored.store, float(age[1]) * _SECONDS[age[2]])
+        deleted = await saved.delete_idle_sessions(
+            store_of(stored), float(age[1]) * _SECONDS[age[2]]
+        )
         for id in deleted:
-            stored.launches.put(id, None)
+            Launches(stored.store).put(id, None)
     print(f"Deleted {counted(len(deleted), 'session')}.")
 
 
 @sessions.command
-async def resume(session: Id, /, *, where: ResumeOptions = NO_RESUME_OPTIONS) -> int:
+async def resume(session: Id, /, *, where: ResumeOptions = ResumeOptions()) -> int:
     """Carry on a turn that crashed, failed or has been decided."""
     async with where.open() as stored, where.session(stored, session) as opened:
-        state = await opened.state()
-        if state.idle and _last_turn(state) not in ("failed", "waiting"):
+        if status_of(await opened.state()) in OVER:
             raise StoreError(f"Session {session!r} has no turn to resume. Send it a message.")
-        return await TurnPrinter(stored.agent.store).finish(opened, opened.stream())
+        return await TurnPrinter(stored.store).finish(opened)
 
 
 @sessions.command
@@ -220,7 +211,7 @@ async def signal(
     /,
     *,
     id: str | None = None,
-    where: ResumeOptions = NO_RESUME_OPTIONS,
+    where: ResumeOptions = ResumeOptions(),
 ) -> int:
     """Tell a workflow that something has happened, and carry its run on.
 
@@ -234,11 +225,11 @@ async def signal(
         value = msgspec.json.decode(payload)
     async with where.open() as stored, where.session(stored, session) as opened:
         await opened.signal(name, value, id=id)
-        return await TurnPrinter(stored.agent.store).finish(opened, opened.stream())
+        return await TurnPrinter(stored.store).finish(opened)
 
 
 @sessions.command
-async def wake(agent: AgentName, /, *, options: AgentOptions = NO_OPTIONS) -> None:
+async def wake(agent: AgentName, /, *, options: AgentOptions = AgentOptions()) -> None:
     """Carry on, once, each turn of an agent that is due or has crashed, and list them."""
     async with options.load(agent) as loaded:
         leave_other_launches(loaded, options)
@@ -257,7 +248,7 @@ async def resolve(
     *,
     not_done: bool = False,
     by: str | None = None,
-    where: StoreOptions = NO_STORE_OPTIONS,
+    where: StoreOptions = StoreOptions(),
 ) -> None:
     """Say what came of a call whose outcome is unknown.
 
@@ -270,15 +261,8 @@ async def resolve(
     if bool(result) == not_done:
         raise ConfigError("Give either the call's result, or --not-done if it had no effect.")
     async with where.open() as stored:
-        await stored.events(session)
-        await stored.agent.session(session).resolve(call, result or NOT_DONE, by=by or user())
-
-
-def _read(file: Path) -> bytes:
-    try:
-        return file.read_bytes()
-    except OSError as error:
-        raise ConfigError(f"Cannot read {file}: {error.strerror}.") from error
+        await events_of(stored, session)
+        await stored.session(session).resolve(call, result or NOT_DONE, by=by or user())
 
 
 def _unknown_calls(state: saved.SessionState) -> list[CallStarted]:
@@ -288,15 +272,6 @@ def _unknown_calls(state: saved.SessionState) -> list[CallStarted]:
     return [*state.unknown.values(), *filter(None, unfinished)]
 
 
-def _last_turn(state: saved.SessionState) -> str:
-    if state.pending or (state.turn and state.idle):
-        return "waiting"
-    if not state.idle:
-        return "unfinished"
-    ended = state.turns[-1].ended if state.turns else None
-    return ended.status if ended else "empty"
-
-
 def _status(state: saved.SessionState) -> str:
     unknown = f", {counted(len(state.unknown), 'unknown outcome')}" if state.unknown else ""
-    return _last_turn(state) + unknown
+    return status_of(state) + unknown

@@ -7,7 +7,7 @@ from pathlib import Path
 from treadle.cli.conversation import Conversation
 from treadle.cli.inputs import attachment
 from treadle.cli.text import tool_list
-from treadle.cli.turns import charges_of, spending
+from treadle.cli.turns import OVER, charges_of, spending, status_of
 from treadle.concurrency.callbacks import resolved
 from treadle.errors import ConfigError, unknown_name
 from treadle.models.providers import provider_named
@@ -24,7 +24,9 @@ class LeaveChat(Exception):
 class Commands:
     """Each built-in command takes the rest of its line, and returns what to print."""
 
-    def __init__(self, conversation: Conversation, resume: Callable[[], Awaitable[None]]) -> None:
+    def __init__(
+        self, conversation: Conversation, resume: Callable[[], Awaitable[None] | None]
+    ) -> None:
         self.chat = conversation
         self._carry_on = resume
         self._attached: list[Content] = []
@@ -106,11 +108,9 @@ class Commands:
         return f"Session {session.id}: {spent}."
 
     async def _resume(self, _: str) -> str:
-        state = await self.chat.session.state()
-        ended = state.turns[-1].ended if state.turns else None
-        if state.idle and not (ended and ended.status == "failed"):
+        if status_of(await self.chat.session.state()) in OVER:
             return "There is no turn to resume."
-        await self._carry_on()
+        await resolved(self._carry_on())
         return ""
 
     async def _help(self, _: str) -> str:

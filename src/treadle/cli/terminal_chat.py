@@ -41,7 +41,6 @@ class TerminalChat:
         self._asking: list[t.Pending] = []
         self._spent = ""
         self._in_order = asyncio.Lock()
-        self._counting = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._follower: asyncio.Task[None] | None = None
         self._command: asyncio.Task[Any] | None = None
@@ -164,19 +163,18 @@ class TerminalChat:
             if self.chat.session is not session:
                 await self._open(recap=False)
 
-    async def _resume(self) -> None:
-        async def resume(session: Session[Any]) -> None:
+    def _resume(self) -> None:
+        async def resume() -> None:
             try:
-                await session.resume()
+                await self.chat.session.resume()
             except TreadleError as error:
                 if not error.result:  # Otherwise it is in the log, and has been shown.
                     raise
+            finally:
+                self._busy_since = None
 
         self._busy_since = time.monotonic()
-        self._spawn(resume(self.chat.session)).add_done_callback(self._resumed)
-
-    def _resumed(self, _: object) -> None:
-        self._busy_since = None
+        self._spawn(resume())
 
     # What the session does.
 
@@ -200,7 +198,7 @@ class TerminalChat:
         if not state.idle:
             self._say("The last turn has not finished. /resume carries it on.", "yellow")
         await self._paused(session)
-        self._spawn(self._count(session))
+        self._spent = spending(charges_of(state))
         self._follower = self._spawn(self._follow(session, after))
 
     async def _follow(self, session: Session[Any], after: int) -> None:
@@ -218,7 +216,7 @@ class TerminalChat:
                 elif isinstance(event, t.ApprovalDecided):  # Perhaps from another process.
                     self._withdraw(event.request_id)
                 if isinstance(event, t.Replied | t.Spent):
-                    self._spawn(self._count(session))
+                    self._spent = spending(charges_of(await session.state()))
                 self.screen.app.invalidate()
 
     async def _paused(self, session: Session[Any]) -> None:
@@ -236,10 +234,6 @@ class TerminalChat:
         self._asking = [request for request in self._asking if request.id != id]
         if was_shown:
             self._ask()
-
-    async def _count(self, session: Session[Any]) -> None:
-        async with self._counting:
-            self._spent = await asyncio.to_thread(spending, charges_of(await session.state()))
 
     async def _animate(self) -> None:
         while True:

@@ -38,11 +38,6 @@ def visible(line: str) -> str:
     return "".join(c if c.isprintable() and not _BLANK.match(c) else ascii(c)[1:-1] for c in line)
 
 
-def inert_json(document: str) -> str:
-    """`inert` for JSON, whose encoder escapes only the first 32 control characters."""
-    return _UNSAFE.sub(lambda match: json.dumps(match[0]).strip('"'), document)
-
-
 def one_line(text: str, width: int) -> str:
     line = inert(" ".join(text[: width * 4].split()))
     return line if len(line) <= width and len(text) <= width * 4 else f"{line[: width - 1]}…"
@@ -110,8 +105,9 @@ def print_json(value: object, file: BinaryIO | None = None) -> None:
 
 
 def write_json(document: bytes, file: BinaryIO | None = None) -> None:
+    """It is made inert, since an encoder escapes only the first 32 control characters."""
     file = file or sys.stdout.buffer
-    file.write(inert_json(document.decode()).encode())
+    file.write(_UNSAFE.sub(lambda it: json.dumps(it[0]).strip('"'), document.decode()).encode())
     file.flush()
 
 

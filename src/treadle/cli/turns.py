@@ -11,7 +11,7 @@ from treadle.cli.app import COMPLETED, FAILED, INTERRUPTED, WAITING
 from treadle.cli.launches import store_flag
 from treadle.cli.options import user
 from treadle.cli.stderr import note, prints_to_stderr
-from treadle.cli.text import content_text, inert, print_json, waiting_line
+from treadle.cli.text import content_text, inert, print_json
 from treadle.errors import ApprovalClosed, ConfigError, TreadleError
 from treadle.runtime import RunStream, Session
 from treadle.sessions import SessionState
@@ -32,6 +32,8 @@ _QUESTIONS = {
     "answer": "Your answer, or n to decline: ",
     "question": "Your answer: ",
 }
+OVER = ("completed", "cancelled", "empty")
+"""The statuses of a session that has no turn to resume."""
 _NOBODY = "Nobody is there to approve or answer it."
 _CANCELLED = "The turn was cancelled."
 
@@ -57,8 +59,7 @@ class TurnPrinter:
     def __init__(self, store: object, *, json: bool = False) -> None:
         """`store` is where the session is saved, or `None` if it is not."""
         self._json = json
-        self._store = store
-        self._saved = store not in (None, "memory")
+        self._store = None if store == "memory" else store
         self._piped = not sys.stdout.isatty()
 
     @cached_property
@@ -67,10 +68,10 @@ class TurnPrinter:
 
         return Display(terminal(stderr=self._piped or self._json), answers=not self._piped)
 
-    async def finish(self, session: Session[Any], run: RunStream[Any]) -> int:
-        """Show a run, and those that decisions lead to. Returns the exit code."""
-        result = await self._watch(run)
-        while await self.decide(session, result):
+    async def finish(self, session: Session[Any], run: RunStream[Any] | None = None) -> int:
+        """Show a run, or resume the session, and go on after decisions. Returns the exit code."""
+        result = await self._watch(run or session.stream())
+        while await self._decide(session, result):
             result = await self._watch(session.stream())
         if result.left_out:
             self.display.left_out(result.left_out)
@@ -83,14 +84,18 @@ class TurnPrinter:
             print(text.removesuffix("\n"), flush=True)
         if self.display.console.is_terminal and (spent := spending(result.charges)):
             self.display.line(spent, "dim")
-        return await self.conclude(session, result)
+        if result.status == "cancelled":
+            self.display.line(_CANCELLED, "yellow")
+        if self._store is not None and (result.pending or result.waiting_for):
+            self.display.waits(await session.state(), store_flag(self._store))
+        return _EXIT_CODES[result.status]
 
-    async def decide(self, session: Session[Any], result: Result[Any]) -> bool:
+    async def _decide(self, session: Session[Any], result: Result[Any]) -> bool:
         """Ask about each open request, if someone is there. Returns whether the turn can go on."""
         if result.status != "waiting" or not result.pending:
             return False
         present = sys.stdin.isatty() and self.display.console.is_terminal and not self._json
-        if self._saved and not present:
+        if self._store is not None and not present:
             return False
         for request in result.pending:
             with suppress(ApprovalClosed):  # The request was decided elsewhere meanwhile.
@@ -107,16 +112,6 @@ class TurnPrinter:
                 else:
                     return False
         return True
-
-    async def conclude(self, session: Session[Any], result: Result[Any]) -> int:
-        """Say how to go on with a turn that did not complete, and return the exit code."""
-        if result.status == "cancelled":
-            self.display.line(_CANCELLED, "yellow")
-        if self._saved and (result.pending or result.waiting_for):
-            state = await session.state()
-            for request in (*state.pending, *state.waits):
-                self.display.request(request, waiting_line(request, store_flag(self._store)))
-        return _EXIT_CODES[result.status]
 
     async def _watch(self, run: RunStream[Any]) -> Result[Any]:
         try:
@@ -182,13 +177,23 @@ async def _ask(question: str) -> str | None:
     return None
 
 
+def status_of(state: SessionState) -> str:
+    """How a session's last turn stands."""
+    if state.pending or (state.turn and state.idle):
+        return "waiting"
+    if not state.idle:
+        return "unfinished"
+    ended = state.turns[-1].ended if state.turns else None
+    return ended.status if ended else "empty"
+
+
 def charges_of(state: SessionState) -> list[Charge]:
     replies = [it.reply.charge(it.at) for turn in state.turns for it in turn.replies]
     return replies + [it.charge for turn in state.turns for it in turn.spent]
 
 
 def spending(charges: Sequence[Charge]) -> str:
-    """Tokens and cost, or nothing if the model reported none. The first price is slow to find."""
+    """Tokens and cost, or nothing if the model reported none."""
     usage = sum((charge.usage for charge in charges), Usage())
     if not usage.total_tokens:
         return ""

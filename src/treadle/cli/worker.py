@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 
 from treadle.cli.app import FAILED
 from treadle.cli.launches import leave_other_launches
-from treadle.cli.options import NO_OPTIONS, AgentName, AgentOptions
+from treadle.cli.options import AgentName, AgentOptions
 from treadle.cli.stderr import note
 from treadle.errors import ConfigError
 
@@ -22,7 +22,7 @@ async def worker(
     grace: float = 25,
     port: int | None = None,
     host: str = "127.0.0.1",
-    options: AgentOptions = NO_OPTIONS,
+    options: AgentOptions = AgentOptions(),
 ) -> None:
     """Run an agent's turns that are due or have crashed or, with Temporal, all of them.
 
