@@ -164,7 +164,7 @@ async def test_a_stream_ends_when_its_client_leaves_just_as_the_chat_changes(tic
     store = SimpleNamespace(snapshot=None, subscribe=lambda it: listeners.append(it) or list)
 
     async def follow():
-        async for _ in snapshots(store):
+        async for _ in snapshots(store, lambda: asyncio.sleep(0, False)):
             pass
 
     following = asyncio.create_task(follow())
