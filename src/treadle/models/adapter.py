@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from inspect import isawaitable
 from typing import Any
 
@@ -58,18 +59,12 @@ def interceptor() -> ModelAdapter | None:
     return _INTERCEPTORS.current.get("*")
 
 
+@dataclass(eq=False)
 class AdapterBackend(Backend):
-    def __init__(
-        self,
-        adapter: ModelAdapter,
-        name: str,
-        pricing: Pricing | None,
-        explains_output: bool = True,
-    ) -> None:
-        self.adapter = adapter
-        self.explains_output = explains_output
-        self.name = name
-        self.pricing = pricing
+    adapter: ModelAdapter
+    name: str
+    pricing: Pricing | None
+    explains_output: bool = True
 
     def prepare(self, request: Request, native: Request) -> PreparedRequest:
         shown = replace(self._shown(request, native), memo=None)
@@ -162,7 +157,7 @@ class _Collector:
             reply.usage = whole.usage
         reply.raw_finish_reason = whole.raw_finish_reason
         reply.refusal, reply.metadata = whole.refusal or "", whole.provider_metadata
-        reply.billed = whole.billed
+        reply.billed, reply.hosted_usage = whole.billed, list(whole.hosted_usage)
 
 
 def _arguments_text(call: ToolCall) -> str:

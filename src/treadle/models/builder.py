@@ -4,7 +4,7 @@ from base64 import b64decode
 from collections.abc import Callable, Container, Mapping
 from typing import Any, Literal
 
-from msgspec import convert
+from msgspec import Struct, convert, field
 from msgspec.structs import asdict, astuple, replace
 
 from treadle.errors import ModelError
@@ -38,35 +38,21 @@ _MAX_DEPTH = 200
 """Arguments near the recursion limit could be logged, and then never sent or read again."""
 
 
-class Block:
+class Block(Struct, eq=False):
     """A part in the making."""
 
-    __slots__ = (
-        "closings",
-        "cut_off",
-        "id",
-        "index",
-        "kind",
-        "name",
-        "open",
-        "opening",
-        "pieces",
-        "state",
-    )
-
-    def __init__(self, kind: Kind, index: int, name: str = "", id: str = "") -> None:
-        self.kind = kind
-        self.index = index
-        self.name = name
-        self.id = id
-        self.pieces: list[str] = []
-        self.state: dict[str, Any] | None = None
-        self.open = True
-        self.cut_off = False
-        self.opening = ""
-        """A call's arguments as the event that began it gave them."""
-        self.closings: tuple[str, ...] = ()
-        """A call's arguments as each later event gave them, all at once."""
+    kind: Kind
+    index: int
+    name: str = ""
+    id: str = ""
+    pieces: list[str] = field(default_factory=list)
+    state: dict[str, Any] | None = None
+    open: bool = True
+    cut_off: bool = False
+    opening: str = ""
+    """A call's arguments as the event that began it gave them."""
+    closings: tuple[str, ...] = ()
+    """A call's arguments as each later event gave them, all at once."""
 
     def written(self) -> str:
         """All that has arrived. For a call, that is what the versions of its arguments agree on."""
@@ -105,6 +91,7 @@ class ReplyBuilder:
         """The tools that take no arguments, so that none can have been lost."""
         self.blocks: list[Block | Part] = []
         self.usage = _NO_USAGE
+        self.hosted_usage: list[tuple[str, Usage]] = []
         self.billed: float | None = None
         self.finish_reason: FinishReason | None = None
         self.raw_finish_reason: str | None = None
@@ -251,9 +238,7 @@ class ReplyBuilder:
         self, model: str, provider: str = "", origin: str = "", pricing: Pricing | None = None
     ) -> Reply:
         """A field of the wrong type raises here. Saved, it would make its log unreadable."""
-        reason, usage = self.finish_reason or "stop", self.usage
-        if not _INT.issuperset(map(type, astuple(usage))):
-            usage = convert(asdict(usage), Usage, strict=False)
+        reason, usage = self.finish_reason or "stop", _counted(self.usage)
         parts: list[Part] = []
         calls: dict[int, bool] = {}
         for block in self.blocks:
@@ -288,6 +273,7 @@ class ReplyBuilder:
             self.metadata,
             pricing,
             self.billed,
+            hosted_usage=tuple([(encodable(name), _counted(it)) for name, it in self.hosted_usage]),
         )
 
     def _finished_call(self, block: Block, text: str) -> ToolCall:
@@ -306,6 +292,11 @@ class ReplyBuilder:
         if self.property_names:
             arguments = renamed(arguments, self.property_names)
         return ToolCall(id, name, arguments, text if arguments is None else "", state=block.state)
+
+
+def _counted(usage: Usage) -> Usage:
+    is_sound = _INT.issuperset(map(type, astuple(usage)))
+    return usage if is_sound else convert(asdict(usage), Usage, strict=False)
 
 
 def _without_misplaced(parts: list[Any], is_open: dict[int, bool]) -> list[Part]:

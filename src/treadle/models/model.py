@@ -20,15 +20,10 @@ from treadle.models.http.auth import Auth
 from treadle.models.options import EndpointOptions
 from treadle.models.presets import presets
 from treadle.models.providers import PROVIDERS, provider_named
-from treadle.models.providers.target import (
-    Target,
-    find_target,
-    same_server,
-    serves,
-    without_secrets,
-)
+from treadle.models.providers.target import Target, find_target, same_server, serves
 from treadle.models.providers.thinking import thinking_level
 from treadle.models.request import Backend, PreparedRequest, Request
+from treadle.models.secrets import hidden, without_secrets
 from treadle.models.strategies import Strategy, get_strategy
 from treadle.models.throttle import Throttle, shared_throttle
 from treadle.types.hosted import HostedTool
@@ -230,7 +225,7 @@ class Model:
 
     def prepare(self, request: Request) -> PreparedRequest:
         """The exact request that `complete` would send, less its secrets. Nothing is sent."""
-        request = self._with_settings(request)
+        request = replace(request, settings=hidden(self.settings | request.settings))
         return self.backend.prepare(self._strategy(request).encode(request), request)
 
     def _with_settings(self, request: Request) -> Request:

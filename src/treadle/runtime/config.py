@@ -11,6 +11,7 @@ from typing_extensions import TypeForm, TypeVar
 from treadle.concurrency.callbacks import Maybe
 from treadle.errors import ConfigError, unknown_name
 from treadle.models import Model, ModelAdapter
+from treadle.models.secrets import hidden
 from treadle.models.strategies import get_strategy
 from treadle.runtime.access import RateLimit
 from treadle.runtime.budgets import Budget
@@ -166,8 +167,14 @@ def logged_options(given: Options) -> RunOptions:
     values: dict[str, Any] = dict(given)
     limits = Limits(**{name: values.get(name) for name in Limits.__struct_fields__})
     kept = {name: values[name] for name in RunOptions.__struct_fields__ if name in values}
-    options = RunOptions(limits=limits, **kept)
-    return checked("the run's options", options, RunOptions)  # type: ignore[no-any-return]
+    asked = RunOptions(limits=limits, **kept)
+    options: RunOptions = checked("the run's options", asked, RunOptions)
+    if options.settings and (shown := hidden(options.settings)) != options.settings:
+        raise ConfigError(
+            f"A run's settings are logged, and these hold a secret: {shown!r:.300}. Put it on the "
+            "model, as in run(..., model=model.replace(options=...)), or in the agent's settings."
+        )
+    return options
 
 
 def checked(name: str, value: Any, kind: Any) -> Any:

@@ -10,7 +10,7 @@ from treadle.types.data import Data
 
 class _Hosted(Data, frozen=True, kw_only=True, forbid_unknown_fields=True):
     options: dict[str, Any] | None = None
-    """Raw fields, merged into the provider's description of the tool. They are logged."""
+    """Raw fields, merged into the provider's description of the tool."""
 
     def __post_init__(self) -> None:
         # A log holds these, and must read back what is equal.

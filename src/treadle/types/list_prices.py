@@ -42,6 +42,7 @@ def list_cost(
     """USD at the prices of the time `at`, or `None` if something was used that is not listed."""
     if (found := _find(model_id, provider)) is None:
         return None
+    audio = min(usage.input_audio_tokens, usage.input_tokens - usage.cache_read_tokens)
     counts = genai_prices.Usage(
         input_tokens=usage.input_tokens,
         output_tokens=usage.output_tokens,
@@ -49,6 +50,11 @@ def list_cost(
         cache_write_tokens=usage.cache_write_tokens or None,
         cache_write_1h_tokens=usage.cache_write_1h_tokens or None,
         web_searches=usage.web_search_requests or None,
+        storage_searches=usage.file_search_requests or None,
+        input_audio_tokens=audio if audio > 0 else None,
+        cache_audio_read_tokens=0 if audio > 0 else None,
+        input_image_tokens=usage.input_image_tokens or None,
+        output_image_tokens=usage.output_image_tokens or None,
     )
     terms = {"service_tier": tier, "speed": tier} if tier else None
     try:

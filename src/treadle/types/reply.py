@@ -22,6 +22,11 @@ class Usage(Data, frozen=True):
     web_search_requests: int = 0
     cache_write_1h_tokens: int = 0
     """Those of the written tokens that are kept for an hour, at a higher rate."""
+    file_search_requests: int = 0
+    input_audio_tokens: int = 0
+    """Those of the uncached input tokens that are audio. Media may have rates of their own."""
+    input_image_tokens: int = 0
+    output_image_tokens: int = 0
 
     @property
     def total_tokens(self) -> int:
@@ -77,6 +82,7 @@ class Charge(Data, frozen=True):
     """USD, where the provider said what it charged."""
     tier: str = ""
     """The service tier or speed that it was served at, such as `flex` or `fast`."""
+    hosted_usage: tuple[tuple[str, Usage], ...] = ()
 
     @property
     def cost(self) -> float | None:
@@ -84,12 +90,17 @@ class Charge(Data, frozen=True):
             return self.billed
         if not self.usage.total_tokens:  # No usage was reported, so the cost is unknown.
             return None
-        if self.pricing:
-            return cost(self.usage, self.pricing)
+        total = self._priced("", self.usage)
+        fees = (self._priced(*it) or 0 for it in self.hosted_usage)
+        return None if total is None else sum(fees, total)
+
+    def _priced(self, model: str, usage: Usage) -> float | None:
+        if self.pricing and not model:
+            return cost(usage, self.pricing)
         from treadle.types.list_prices import list_cost  # Slow to import.
 
         at = datetime.fromtimestamp(self.at, UTC) if self.at else None
-        return list_cost(self.usage, self.model_id, self.provider, at, self.tier)
+        return list_cost(usage, model or self.model_id, self.provider, at, self.tier)
 
 
 def total_cost(charges: Iterable[Charge]) -> float | None:
@@ -133,6 +144,9 @@ class Reply(Data, frozen=True):
     """USD, where the provider said what it charged."""
     reasoning_reset: bool = False
     """The provider refused the reasoning in history, so it was left out, and stays out."""
+    hosted_usage: tuple[tuple[str, Usage], ...] = ()
+    """What the provider bills beside `usage`, such as a file search or a picture. Each has the
+    model whose list price applies, or `""` for the reply's own rates."""
 
     @property
     def text(self) -> str:
@@ -168,4 +182,5 @@ class Reply(Data, frozen=True):
         """All that it takes to price this reply, if it was made `at` that time."""
         facts = self.provider_metadata
         tier = str(facts.get("speed") or facts.get("service_tier") or "")
-        return Charge(self.usage, self.model_id, self.provider, self.pricing, at, self.billed, tier)
+        terms = self.model_id, self.provider, self.pricing, at, self.billed, tier
+        return Charge(self.usage, *terms, self.hosted_usage)

@@ -15,8 +15,9 @@ from treadle.models.http.auth import KeyAuth, overlaid
 from treadle.models.http.body import Body, BodyWriter
 from treadle.models.options import EndpointOptions
 from treadle.models.protocols import get_protocol
-from treadle.models.providers.target import SECRET_NAME, Target, secrets_in, without_secrets
+from treadle.models.providers.target import Target
 from treadle.models.request import Attempt, Backend, PreparedRequest, Request
+from treadle.models.secrets import SECRET_NAME, secrets_in, without_secrets
 from treadle.models.toolset import ToolSet
 from treadle.types.live import Emit
 from treadle.types.messages import media_in
@@ -170,13 +171,10 @@ class Endpoint(Backend):
     def _attributed(self, error: ModelError, request: Request, sent: dict[str, str]) -> ModelError:
         """The error with its source named, and with no key, since some servers quote it."""
         message, kind, retryable = error.message, type(error), error.retryable
-        secrets = [
-            value.split(" ")[-1]
-            for name, value in sent.items()
-            if SECRET_NAME.search(name) or name not in self._headers
-        ]
+        secrets = [v for k, v in sent.items() if SECRET_NAME.search(k) or k not in self._headers]
         secrets += (self.options.get("mcp_tokens") or {}).values()
-        for secret in (*secrets, *secrets_in(self.target.base_url)):
+        secrets += secrets_in(self.target.base_url, request.settings)
+        for secret in (it.split(" ")[-1] for it in secrets):  # Without a scheme such as "Bearer"
             message = message.replace(secret, "[key]") if len(secret) >= 6 else message
         if kind is MediaRefused and not any(map(media_in, request.messages)):
             kind, retryable = ModelError, error.status in (200, 500)

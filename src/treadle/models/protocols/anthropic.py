@@ -40,6 +40,7 @@ from treadle.types.settings import Settings, ToolSpec
 
 _WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 _MCP_BETA = "mcp-client-2025-11-20"
+_BESIDE_TOTALS = ("compaction", "advisor_message")
 _MIN_BUDGET = 1024
 _MAX_UNIONS = 16  # In an output schema, before Claude 5.6.
 _FINISH: dict[str, FinishReason] = {
@@ -115,7 +116,7 @@ class AnthropicParser(Parser):
                 # A gateway has retried, and joined the new reply to what there was of the old.
                 raise ModelError("The reply began again half-way.", status=200, retryable=True)
         elif kind == "message_delta":
-            self._usage(event.usage)
+            self._count(event.usage)
             if delta:
                 self._outcome({name: getattr(delta, name) for name in Delta.__struct_fields__})
         elif kind == "message_stop":
@@ -140,7 +141,7 @@ class AnthropicParser(Parser):
     def _message(self, message: Json) -> None:
         self.reply.model_id = message.get("model") or ""
         self.reply.metadata |= present(id=message.get("id"))
-        self._usage(message.get("usage"))
+        self._count(message.get("usage"))
         for index, block in enumerate(message.get("content") or ()):
             self._start(index, block)
             self._stop(index)
@@ -210,19 +211,13 @@ class AnthropicParser(Parser):
                 failed = bool(content.get("is_error")) or kind.endswith("_error")
                 self.reply.hosted_result(id, _legible(result), failed)
 
-    def _usage(self, usage: Json | None) -> None:
+    def _count(self, usage: Json | None) -> None:
         counts = self._counts  # Later counts are totals, and may leave some out.
         counts |= present(**usage or {})
-        read = counts.get("cache_read_input_tokens", 0)
-        written = counts.get("cache_creation_input_tokens", 0)
-        self.reply.usage = Usage(
-            counts.get("input_tokens", 0) + read + written,
-            counts.get("output_tokens", 0),
-            read,
-            written,
-            counts.get("server_tool_use", {}).get("web_search_requests") or 0,
-            counts.get("cache_creation", {}).get("ephemeral_1h_input_tokens") or 0,
-        )
+        self.reply.usage = _usage(counts)
+        # The totals leave out the server's own compaction, and any model that it consults.
+        steps = [it for it in counts.get("iterations", ()) if it.get("type") in _BESIDE_TOTALS]
+        self.reply.hosted_usage = [(it.get("model") or "", _usage(present(**it))) for it in steps]
         if counts.get("speed", "standard") != "standard":
             self.reply.metadata["speed"] = counts["speed"]
 
@@ -242,6 +237,19 @@ class AnthropicParser(Parser):
                 reply.metadata[name] = fields[name]
         if container := (fields.get("container") or {}).get("id"):
             reply.opaque({"container": container})
+
+
+def _usage(counts: Json) -> Usage:
+    read = counts.get("cache_read_input_tokens", 0)
+    written = counts.get("cache_creation_input_tokens", 0)
+    return Usage(
+        counts.get("input_tokens", 0) + read + written,
+        counts.get("output_tokens", 0),
+        read,
+        written,
+        counts.get("server_tool_use", {}).get("web_search_requests") or 0,
+        counts.get("cache_creation", {}).get("ephemeral_1h_input_tokens") or 0,
+    )
 
 
 def _legible(result: Any) -> Any:

@@ -40,6 +40,7 @@ from treadle.types.settings import ToolSpec
 
 _PATH_STEP = re.compile(r"""\[(\d+)\]|\[["'](.*?)["']\]|\.([^.\[]+)""")
 _FILES = "https://generativelanguage.googleapis.com/v1beta/"
+_NO_DETAILS = Raw(b"null")
 _TOKEN = "continuationToken"
 _FINISH: dict[str, FinishReason] = {"STOP": "stop", "MAX_TOKENS": "length", "CONTINUATION": "pause"}
 _SLIPS = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL", "OTHER")
@@ -65,6 +66,9 @@ class Counts(Struct, gc=False, rename="camel"):
     candidates_token_count: int | None = None
     thoughts_token_count: int | None = None
     cached_content_token_count: int | None = None
+    prompt_tokens_details: Raw = _NO_DETAILS  # Each chunk has these, so only the last are read.
+    cache_tokens_details: Raw = _NO_DETAILS
+    candidates_tokens_details: Raw = _NO_DETAILS
     service_tier: str | None = None
 
 
@@ -139,6 +143,9 @@ class GeminiParser(Parser):
             (counts.candidates_token_count or 0) + (counts.thoughts_token_count or 0),
             counts.cached_content_token_count or 0,
             web_search_requests=searches,
+            input_audio_tokens=_tokens("AUDIO", counts.prompt_tokens_details)
+            - _tokens("AUDIO", counts.cache_tokens_details),
+            output_image_tokens=_tokens("IMAGE", counts.candidates_tokens_details),
         )
         if reply.finish_reason == "pause":
             if self._token:
@@ -211,6 +218,11 @@ class GeminiParser(Parser):
             self.reply.finish_reason = _FINISH.get(reason, "refusal")
             self.reply.raw_finish_reason = reason
             self.reply.metadata |= present(finish_message=message)
+
+
+def _tokens(modality: str, details: Raw) -> int:
+    listed = json.decode(details) or ()
+    return sum(it.get("tokenCount") or 0 for it in listed if it.get("modality") == modality)
 
 
 def _is_set(reason: str | None) -> bool:

@@ -246,6 +246,7 @@ class ChatParser(Parser):
             or usage.get("cache_creation_input_tokens")
             or 0,
             tools.get("web_search_requests") or 0,
+            input_audio_tokens=details.get("audio_tokens") or 0,
         )
         self.reply.billed = billed(usage)
 

@@ -1,6 +1,7 @@
 """OpenAI Responses. Nothing is stored on the server: each request carries the whole history."""
 
 import re
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from msgspec import Raw, Struct, json
@@ -63,6 +64,9 @@ class Response(Struct, gc=False):
     service_tier: str | None = None
     output: list[Json] | None = None
     usage: Json | None = None
+    tool_usage: Json | None = None
+    tools: Raw = Raw(b"null")
+    """Read only to learn which model drew an image."""
     incomplete_details: Json | None = None
     error: Any = None
 
@@ -91,7 +95,7 @@ class ResponsesParser(Parser):
         self._blocks: dict[Any, Block] = {}
         self._done: set[Any] = set()
         self._latest_done: Event | None = None
-        self._searches = 0
+        self._searches = self._file_searches = 0
         self._text = ThinkTags(reply.text, reply.reasoning)
 
     def event(self, event: Event) -> None:
@@ -155,6 +159,18 @@ class ResponsesParser(Parser):
             self._searches,
         )
         reply.billed = billed(usage)
+        reply.hosted_usage = list(self._fees(body))
+
+    def _fees(self, body: Response) -> Iterator[tuple[str, Usage]]:
+        if self._file_searches:
+            yield body.model or "", Usage(file_search_requests=self._file_searches)
+        drawn = (body.tool_usage or {}).get("image_gen") or {}
+        if made := drawn.get("output_tokens"):
+            tools = {tool.get("type"): tool for tool in json.decode(body.tools) or ()}
+            seen = (drawn.get("input_tokens_details") or {}).get("image_tokens") or 0
+            images = {"input_image_tokens": seen, "output_image_tokens": made}
+            model = tools.get("image_generation", {}).get("model") or "image_generation"
+            yield model, Usage(drawn.get("input_tokens") or 0, made, **images)
 
     def finish(self) -> None:
         self._text.close()
@@ -222,6 +238,7 @@ class ResponsesParser(Parser):
             return reply.end(call)
         if item.get("type") not in _KINDS:
             self._hosted(item)
+            self._file_searches += item.get("type") == "file_search_call"
             action = item.get("action") or {}
             if item.get("type") == "web_search_call":
                 self._searches += action.get("type", "search") == "search"

@@ -2,16 +2,16 @@
 
 import os
 import re
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from treadle.errors import ConfigError, unknown_name
 from treadle.models.protocols import check_protocol, get_protocol
 from treadle.models.providers import PROVIDERS, UNLISTED, Provider, Quirks, provider_named
+from treadle.models.secrets import without_secrets
 from treadle.types.data import Data
 
-SECRET_NAME = re.compile("auth|key|token|secret|cookie|passw|sig|credential|^code=", re.IGNORECASE)
 # Many programs use these ports, so they say nothing about the provider.
 _COMMON_HOSTS = ("localhost:8000", "localhost:8080")
 _MAKERS = {"anthropic": "anthropic", "gemini": "gemini", "openai-responses": "openai"}
@@ -107,19 +107,6 @@ def serves(provider: Provider, url: str) -> bool:
         return True
     secure = url.startswith("https:") or urlsplit(url).hostname in ("localhost", "127.0.0.1")
     return bool(secure and provider.hosts and re.fullmatch(provider.hosts, host_of(url)))
-
-
-def without_secrets(url: str) -> str:
-    address, _, query = url.partition("?")
-    kept = [pair for pair in query.split("&") if pair and not SECRET_NAME.search(pair)]
-    return f"{address}?{'&'.join(kept)}" if kept else address
-
-
-def secrets_in(url: str) -> list[str]:
-    """The values that `without_secrets` leaves out, as written and as a server reads them."""
-    pairs = filter(SECRET_NAME.search, url.partition("?")[2].split("&"))
-    values = [pair.partition("=")[2] for pair in pairs]
-    return [*values, *map(unquote, values)]
 
 
 def _check_url(url: str, source: str) -> None:

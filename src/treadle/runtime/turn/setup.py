@@ -7,6 +7,7 @@ from msgspec.structs import asdict, replace
 
 from treadle.errors import StoreError
 from treadle.models import Model, Request, ScriptedModel
+from treadle.models.secrets import hidden
 from treadle.prompts.render import Rendered
 from treadle.runtime.runtime import Runtime
 from treadle.sessions import SessionState, fold
@@ -19,6 +20,9 @@ _CACHING = Settings(cache=True)
 
 class Prefix:
     """What comes before history in one turn's requests: its system prompt, tools and settings."""
+
+    logged: Setup
+    """The latest `setup`, as the log may hold it."""
 
     def __init__(self, runtimes: Sequence[Runtime], principal: Principal | None) -> None:
         """`runtimes` are the turn's own, and then those of the agents that it works for."""
@@ -76,7 +80,9 @@ class Prefix:
                 strategy=options.strategy or config.strategy or given.strategy,
                 settings=settings | given.settings | config.settings | options.settings,
             )
-            self._setup = key, state.setup if state.setup and state.setup == setup else setup
+            logged = _without_secrets(setup)
+            self.logged = state.setup if state.setup and state.setup == logged else logged
+            self._setup = key, self.logged if logged is setup else setup
         return self._setup[1]
 
     def _offer(self, state: SessionState, key: object) -> tuple[ToolSpec, ...]:
@@ -89,6 +95,13 @@ class Prefix:
                 return offer
             offers[key] = offer
         return offers[key]
+
+
+def _without_secrets(setup: Setup) -> Setup:
+    own, given = setup.model.settings, setup.settings
+    if not (own.options or own.hosted_tools or given.options or given.hosted_tools):
+        return setup
+    return replace(setup, model=replace(setup.model, settings=hidden(own)), settings=hidden(given))
 
 
 def build_request(

@@ -175,8 +175,8 @@ async def _ask(turn: Turn) -> tuple[Request, Reply]:
     send = sender(turn, turn.model, None if unseen or turn.config.check_output else turn.emit)
     repairs = 0
     while True:
-        if turn.setup is not turn.state.setup:
-            await turn.record(log.SettingsChanged(turn.setup))
+        if turn.setup is not turn.state.setup and turn.prefix.logged is not turn.state.setup:
+            await turn.record(log.SettingsChanged(turn.prefix.logged))
         request = turn.request()
         try:
             return request, await send(request)
