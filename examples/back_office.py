@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from urllib.parse import quote
 
 from treadle import Agent, Budget, Context, Principal, ToolError, erase, tool
 
@@ -13,7 +14,14 @@ class Books:
 
 
 BOOKS = {"acme": Books({"B-1": 12_000}), "globex": Books({"B-1": 700})}
-ADA = Principal("ada", ["tools:*"], {"tenant": "acme"})
+
+
+def member(company: str, user: str) -> Principal:
+    """Sessions and memory belong to the id, so that names the company too."""
+    return Principal(f"{quote(company)}:{user}", ["tools:*"], {"tenant": company})
+
+
+ADA = member("acme", "ada")
 
 
 def tenant(principal: Principal) -> str:

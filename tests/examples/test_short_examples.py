@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from treadle import Forbidden
 from treadle.testing import crash_test, fake_models, tool_call
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -78,6 +79,16 @@ async def test_retrieval(load, capsys):
         await example.main()
     assert (capsys.readouterr().out, "27 days" in fakes.calls[0].result) == (f"{true}\n", True)
     await crash_test(example.agent, script)
+
+
+async def test_namesakes_at_two_companies_share_no_session(load):
+    example = load("back_office")
+    with fake_models(["Hello."]):
+        await example.agent.run("Hi", session="s", principal=example.member("acme", "bo"))
+        namesake = example.agent.bind(example.member("globex", "bo"))
+        assert await namesake.sessions() == []
+        with pytest.raises(Forbidden):
+            await namesake.run("Hi", session="s")
 
 
 async def test_back_office(load, capsys):
