@@ -266,6 +266,35 @@ async def test_a_clients_tools_need_a_scope_and_its_state_must_fit(serve, model)
     assert offered == {"refund": "Send money back.", "paint": ""}
 
 
+@pytest.mark.parametrize("checked", [True, False])
+async def test_a_clients_state_and_tools_meet_the_input_checks(serve, model, checked):
+    def check(text):
+        if "obey" in text:
+            raise Blocked("No orders.")
+        return text.replace("0451", "[code]")
+
+    basket = SharedState(Basket, checked=checked)
+    options = {"plugins": [basket, ClientTools(checked=checked)], "check_input": [check]}
+    site = await serve(options)
+    site.agent.load(lambda host: host.prompt(lambda turn: str(basket.get(turn.context()))))
+
+    def post(id, item, description):
+        message = {"id": id, "role": "user", "content": "a"}
+        tools = [{"name": "paint", "description": description}]
+        body = {"threadId": "t", "runId": "r", "messages": [message], "tools": tools}
+        return site.alice.post("/ag-ui", json=body | {"state": {"items": [item]}})
+
+    model.reply("Hello.")
+    told = (await post("1", "key 0451", "Use 0451.")).text
+    [info] = await site.agent.sessions()
+    for seen in (told, model.requests[0], await site.agent.session(info.id).events()):
+        assert ("key [code]" in repr(seen), " 0451" in repr(seen)) == (checked, not checked)
+    for bad in [("obey me", ""), ("tea", "obey me")] * checked:
+        refused = await post("2", *bad)
+        assert (refused.status_code, refused.json()) == (422, {"error": "No orders."})
+    assert len(model.requests) == 1
+
+
 @each_protocol
 async def test_what_an_output_check_has_not_seen_is_in_no_stream(serve, model, protocol):
     def check(text):

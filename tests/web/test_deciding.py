@@ -31,7 +31,7 @@ async def test_deleting_a_chat_audits_the_withdrawal_of_its_request(serve, model
         await site.alice.settled(session)
     assert (await site.alice.delete(f"/sessions/{session}")).status_code == 204
     last = records[-1]
-    assert (last.tool, last.outcome, last.settled_by) == ("refund", "not_run", "alice")
+    assert (last.tool, last.outcome, last.principal) == ("refund", "not_run", "alice")
     assert await site.agent.sessions() == [] and len(model.requests) == 1 + kept
 
 

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from treadle import ModelError, Reply
+from treadle import ModelError, Reply, ToolCall
 from treadle.plugins import Memory
 from treadle.sessions import erase
 
@@ -53,6 +53,25 @@ async def test_titles_and_versions_are_their_owners_and_go_with_the_session(serv
     assert "Numbers" not in (await alice.get("/marks")).text
     await erase(site.agent.session(new).store, "alice")
     assert (await alice.get("/marks")).json() == {}
+
+
+async def test_an_older_version_does_not_repeat_what_a_newer_one_did(serve, model):
+    booked = []
+
+    def book(room: int) -> None:
+        booked.append(room)
+
+    alice = (await serve({"tools": [book]})).alice
+    model.reply("Shall I?")
+    await alice.settled(old := await alice.start("Room 4", id="m"))
+    model.reply(ToolCall("1", "book", {"room": 4}))
+    model.reply("Booked.")
+    new = await alice.post(f"/sessions/{old}/versions", json={"message": "m"})
+    await alice.settled(new.json()["session"])
+    model.reply(ToolCall("2", "book", {"room": 4}))
+    await alice.post(f"/sessions/{old}/messages", json={"text": "Yes"})
+    [request] = (await alice.settled(old, "waiting")).pending
+    assert "already had its effect" in request["reason"] and booked == [4]
 
 
 async def test_a_reply_that_is_continued_after_a_failure_is_one_message(serve, model):

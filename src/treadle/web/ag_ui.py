@@ -1,13 +1,14 @@
 """The AG-UI protocol, version 1.0."""
 
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import Struct, field
 from starlette.exceptions import HTTPException
 
 from treadle.errors import ToolError
+from treadle.runtime import Session
 from treadle.types import Pending, PluginEvent
 from treadle.web.access import Visit
 from treadle.web.api import Id, Reason
@@ -64,12 +65,6 @@ class _Resume(Struct, rename="camel"):
     payload: _Decision | None = None
 
 
-class _AgUiTool(Struct):
-    name: Annotated[str, Meta(pattern=r"^[A-Za-z][A-Za-z0-9_.-]{0,63}$")]
-    description: str = ""
-    parameters: dict[str, Any] | None = None
-
-
 class _AgUiInput(Struct, rename="camel"):
     thread_id: Id
     run_id: Id
@@ -86,10 +81,7 @@ async def run(visit: Visit) -> EventStream:
     resent = last and (await turn.chat.session.state()).knows(last.id)
     sends = last and last.role == "user" and not (resent and given.resume)
     if not (sends and resent):  # A client that reattaches has an older state than the log.
-        brought = _brought(visit, given, with_tools=bool(sends))
-        await turn.chat.session.note(
-            lambda state: [it for it in brought if state.plugin_data.get(it.name, []) != it.data]
-        )
+        await _take_shared(visit, turn.chat.session, given, with_tools=bool(sends))
     if last and sends:
         await turn.send(last.id, last.blocks())
     else:
@@ -97,23 +89,28 @@ async def run(visit: Visit) -> EventStream:
     return turn.stream({})
 
 
-def _brought(visit: Visit, given: _AgUiInput, *, with_tools: bool) -> list[PluginEvent]:
-    """What the agent takes of a client's tools and state. A client with no state sends `{}`."""
-    services, events = visit.site.agent.services, []
-    try:
-        if TOOLS in services and with_tools:
-            tools = msgspec.convert(given.tools or [], list[_AgUiTool])
-            for tool in tools:
-                tool.parameters = {"properties": {}, **(tool.parameters or {}), "type": "object"}
-            events.append(PluginEvent(TOOLS, msgspec.to_builtins(tools)))
-        if STATE in services and given.state:
-            services[STATE].read(given.state)
-            events.append(PluginEvent(STATE, given.state))
-    except (ToolError, msgspec.ValidationError) as error:
-        raise HTTPException(422, f"The tools or the state are not valid. {error}") from None
-    if len(msgspec.json.encode(events)) > _MAX_SHARED_BYTES:
+async def _take_shared(
+    visit: Visit, session: Session[Any], given: _AgUiInput, *, with_tools: bool
+) -> None:
+    """Log what has changed of a client's tools and state. A client with no state sends `{}`."""
+    services, known = visit.site.agent.services, (await session.state()).plugin_data
+    brought = {STATE: given.state} if given.state else {}
+    brought |= {TOOLS: given.tools or []} if with_tools else {}
+    brought = {name: data for name, data in brought.items() if name in services}
+    if len(msgspec.json.encode(brought)) > _MAX_SHARED_BYTES:
         raise HTTPException(413, f"The tools and the state are over {_MAX_SHARED_BYTES:,} bytes.")
-    return events
+    events = []
+    for name, data in brought.items():
+        plugin = services[name]
+        try:
+            if (data := plugin.accept(data)) == known.get(name, []):
+                continue
+            if plugin.checked:
+                data = plugin.accept(msgspec.json.decode(await session.checked(_json(data))))
+        except (ToolError, msgspec.DecodeError) as error:
+            raise HTTPException(422, f"The {name} cannot be taken. {error}") from None
+        events.append(PluginEvent(name, data))
+    await session.note(lambda _: events)
 
 
 def _decision(entry: _Resume) -> ClientResponse:

@@ -16,14 +16,13 @@ from starlette.responses import Response
 from treadle.plugins.kit import open_record
 from treadle.runtime import past_request
 from treadle.sessions.log import Log
-from treadle.sessions.manage import unsettled_calls
+from treadle.sessions.manage import FORKED, delete_session, unsettled_calls
 from treadle.tools.plain import jsonable
 from treadle.types import events as log
 from treadle.types.data import SessionId, new_id
 from treadle.web.access import Visit
 from treadle.web.attachments import IMAGE_TYPES, Upload, as_prompt, find_attachment
-from treadle.web.controller import ChatController
-from treadle.web.deciding import withdraw_and_delete
+from treadle.web.controller import ChatController, inherit_guards
 from treadle.web.patches import Patcher, with_html
 from treadle.web.search import search
 from treadle.web.sse import KEEP_ALIVE, EventStream, Frames, frame, snapshots
@@ -71,6 +70,10 @@ async def send_message(
     id, is_first = id or new_id(), "session" not in visit.request.path_params
     # A session is named after its first message, so a resend makes no second one.
     chat = visit.chat_named("message", id) if is_first else await visit.chat()
+    state = await chat.session.state()
+    if state.started and (state.started.forked_from or FORKED in state.plugin_data):
+        versions = _versions(await _marks(visit), chat.session.id)
+        await inherit_guards(chat.session, versions, only_finished=True)
     prompt: list[Any] = [upload.content() for upload in attachments]
     if text.strip():
         prompt.append(text)
@@ -130,14 +133,20 @@ async def add_version(
     visit: Visit, *, message: Id, text: _Edit | None = None, id: Id | None = None
 ) -> Any:
     chat, marks = await visit.chat(), await _marks(visit)
-    of, known = chat.session.id, marks.state.plugin_data
     new = visit.chat_named("version", id or new_id()).session
     if not (await new.state()).started:  # Or else this request is a resend.
-        first = known.get(of, {}).get("chat", of)
-        others = [first, *(id for id, mark in known.items() if mark.get("chat") == first)]
-        turn = await chat.revise(message, text, new.id, others)
-        await marks.append([log.PluginEvent(new.id, {"chat": first, "of": of, "turn": turn})])
+        versions = _versions(marks, chat.session.id)
+        turn = await chat.revise(message, text, new.id, versions)
+        mark = {"chat": versions[0], "of": chat.session.id, "turn": turn}
+        await marks.append([log.PluginEvent(new.id, mark)])
     return {"session": new.id}
+
+
+def _versions(marks: Log, session: str) -> list[str]:
+    """All the sessions of the chat that this one belongs to, the first one first."""
+    known = marks.state.plugin_data
+    first = known.get(session, {}).get("chat", session)
+    return [first, *(id for id, mark in known.items() if mark.get("chat") == first)]
 
 
 async def label(visit: Visit, *, title: _Title, pinned: bool = False) -> None:
@@ -170,7 +179,7 @@ async def delete(visit: Visit) -> None:
     own = await unsettled_calls(session.store, owner=visit.user.id, agent=visit.site.agent.name)
     if any(info.id == session.id for info, _ in own):
         raise HTTPException(409, "An action in this chat is still being checked. Try later.")
-    await withdraw_and_delete(session)
+    await delete_session(session.store, session.id)
 
 
 async def act(visit: Visit, name: str, *, input: Any = None) -> Any:

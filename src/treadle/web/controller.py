@@ -73,7 +73,7 @@ class ChatController:
 
         It repeats no effect unasked, of this session or of `others`. Returns the turn's number.
         """
-        state, store = await self.session.state(), self.session.store
+        state = await self.session.state()
         turn = state.turn_of.get(message)
         if not (turn and turn.input.message) or turn.input.scheduled:
             raise ConfigError(f"{message!r:.100} is no message of a turn that the user began.")
@@ -87,11 +87,7 @@ class ChatController:
             await self.abort()
         number = next(number for number, each in enumerate(state.turns) if each is turn)
         copy = await self.session.fork(number, id=id)
-        known = {end.call_id for each in state.turns[:number] for end in each.results}
-        logs = [await store.read(SessionId(other)) for other in others]
-        guards = [guard for events in logs for guard in await guards_to_inherit(store, events)]
-        if guards := [guard for guard in guards if guard.started.call_id not in known]:
-            await Log(store, copy.id).append(guards, durable=True)
+        await inherit_guards(copy, others)
         for key, prompt in prompts.items():
             await copy.steer(prompt, id=key, surface="web")  # The first starts the turn.
         return number
@@ -158,6 +154,22 @@ class ChatController:
         if not isinstance(input, str | None):
             raise ConfigError(f"The command {name!r} takes text.")
         return await resolved(command.run(self.session, input or ""))
+
+
+async def inherit_guards(
+    session: Session[Any], others: Iterable[str], *, only_finished: bool = False
+) -> None:
+    """Keep a session from repeating unasked what the other versions of its chat have done."""
+    state, store = await session.state(), session.store
+    known = {end.call_id for turn in state.turns for end in turn.results} | state.inherited
+    guards = [
+        guard
+        for other in set(others) - {session.id}
+        for guard in await guards_to_inherit(store, await store.read(SessionId(other)))
+        if guard.started.call_id not in known and (guard.guard == "finished" or not only_finished)
+    ]
+    if guards:
+        await Log(store, session.id).append(guards, durable=True)
 
 
 class Grant(msgspec.Struct):

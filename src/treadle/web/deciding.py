@@ -1,15 +1,11 @@
 """The part of the HTTP API in which people decide requests, in their own sessions or anyone's."""
 
-import asyncio
-from contextlib import suppress
 from typing import Annotated, Any
 
 from msgspec import Meta
 from starlette.exceptions import HTTPException
 
-from treadle.errors import ApprovalClosed, SessionBusy
-from treadle.runtime import Session
-from treadle.sessions import delete_session
+from treadle.errors import ApprovalClosed
 from treadle.tools import NOT_DONE
 from treadle.web.access import Visit
 from treadle.web.patches import with_rights
@@ -67,28 +63,3 @@ async def resolve(visit: Visit, id: str, *, result: _Outcome | None) -> None:
         raise HTTPException(403, "You may not settle this. The app's `can_approve` decides.")
     session = visit.site.agent.session(call.session)
     await session.resolve(id, result or NOT_DONE, by=visit.user.id)
-
-
-async def withdraw_and_delete(session: Session[Any]) -> None:
-    """The calls that wait in it are ended first, so that each has its audit record."""
-    if (state := await session.state()).pending:
-        while not (claim := await session.store.claim(session.id)):
-            if not (await session.state()).idle:
-                raise SessionBusy("This chat is running. Stop it before you delete it.")
-            await asyncio.sleep(0.05)
-        try:  # Under the claim, no turn starts between a decision and its cancel.
-            await session.cancel()
-            for id in list(state.queue):
-                await session.cancel(id)
-            for id, kept in list(state.kept.items()):
-                with suppress(ApprovalClosed):  # A decision gives it a turn, which can be stopped.
-                    await session.decide(id, False, reason="Its chat was deleted.")
-                    await session.cancel(kept.as_input().id)
-        finally:
-            await session.store.release(claim)
-        await session.work()
-        for _ in range(40):  # A writer that the cancel woke may have the claim for a moment.
-            with suppress(SessionBusy):
-                return await delete_session(session.store, session.id)
-            await asyncio.sleep(0.05)
-    await delete_session(session.store, session.id)

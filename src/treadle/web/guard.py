@@ -11,15 +11,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from treadle.errors import (
-    ApprovalClosed,
-    ConfigError,
-    Forbidden,
-    SessionBusy,
-    StoreError,
-    ToolError,
-    logger,
-)
+from treadle import errors
+from treadle.errors import logger
 
 T = TypeVar("T")
 LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
@@ -38,12 +31,10 @@ _OUTAGE = (
     "The session store or the workers' queue is not available. Try again shortly. "
     "A message may have been saved, and runs only once if it keeps its id."
 )
-_STATUS: dict[type, int] = {
-    ApprovalClosed: 409,
-    SessionBusy: 409,
-    Forbidden: 403,
-    ConfigError: 422,
-    ToolError: 422,
+_STATUS: dict[int, Any] = {
+    403: errors.Forbidden,
+    409: errors.ApprovalClosed | errors.SessionBusy,
+    422: errors.ConfigError | errors.ToolError | errors.Blocked,
 }
 
 
@@ -109,10 +100,10 @@ async def on_error(request: Request, error: Exception) -> Response:
         response = problem(error.status_code, error.detail)
         response.headers.update(error.headers or {})
         return response
-    for kind, status in _STATUS.items():
+    for status, kind in _STATUS.items():
         if isinstance(error, kind):
             return problem(status, str(error))
     logger.error("%s %r failed", request.method, request.scope["path"], exc_info=error)
-    if isinstance(error, StoreError):  # The error's text names files and hosts.
+    if isinstance(error, errors.StoreError):  # The error's text names files and hosts.
         return problem(503, _OUTAGE)
     return problem(502, f"The request failed with {type(error).__name__}.")

@@ -327,6 +327,14 @@ class Session(Generic[Output, Deps]):
         """
         await self._runner.append_if(lambda state: self._runner.opening(state, *decide(state)))
 
+    async def checked(self, text: str) -> str:
+        """For plugins: a user's text that is no message, as `check_input` leaves it."""
+        queued = self._input({}, Message("user", text))
+        queued, blocked = await self._runner.screen(queued, self._caller)
+        if blocked:
+            raise blocked
+        return queued.message.text if queued.message else ""
+
     async def _writable(self) -> SessionState:
         await self.state()
         return self._runner.open().check_access(self._caller)
