@@ -285,7 +285,7 @@ BOMB = "deps:\n  a0: &a0 [x, x]\n" + "".join(
     [
         ("max_step: 3", ["'max_step'", "Did you mean 'max_steps'?"]),
         ("max_steps: many", ["`max_steps` should be an integer"]),
-        ("settings: {temprature: 1}", ["settings: ", "Did you mean 'temperature'?"]),
+        ("settings: {temprature: 1}", ["`settings.temprature` is not a known", "temperature"]),
         ("model: {name: gpt-5, base_ulr: x}", ["model: ", "Did you mean 'base_url'?"]),
         ("model: {base_url: 'http://127.0.0.1/v1'}", ["model: ", "`name`"]),
         ("approver: true", ["`approver` takes a Python object"]),
@@ -294,7 +294,7 @@ BOMB = "deps:\n  a0: &a0 [x, x]\n" + "".join(
         ("plugins: [files]", ["plugins: files: ", "`workspace`"]),
         ("plugins: [greeter.py: {wrod: x}]", ["greeter.py: ", "Did you mean 'word'?"]),
         ("plugins: [greeter.py: {count: x}]", ["`count` should be an integer"]),
-        ("plugins: [greeter.py: {retry: {time: 1}}]", ["retry: ", "Did you mean 'times'?"]),
+        ("plugins: [greeter.py: {retry: {time: 1}}]", ["`retry.time` is not a known", "times"]),
         ("plugins:\n- greeter.py:\n  word: x", ["indented beneath it"]),
         ("plugins: [two.py]", ["two.py:a or two.py:b"]),
         ("plugins: [two.py:a, two.py:b]", ["a needs 'b'; b needs 'a'", "cycle"]),

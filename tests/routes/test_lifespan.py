@@ -87,6 +87,21 @@ async def test_a_commit_that_fails_after_the_response_is_no_success(method, outc
         assert (await agent.call("save", principal=ALICE)).calls[0].outcome == outcome
 
 
+@pytest.mark.parametrize("timeout", [None, 0.1])
+async def test_a_write_is_no_success_until_its_slow_commit_is(monkeypatch, timeout):
+    monkeypatch.setattr(dispatch, "AFTERWORK_SECONDS", 0)
+
+    async def transaction():
+        yield
+        await asyncio.sleep(0.3)
+        raise OSError("The commit failed.")
+
+    app = FastAPI(dependencies=[Depends(transaction)])
+    app.post("/")(expose("save", timeout=timeout)(lambda: "Saved."))
+    async with agent_for(app) as agent:
+        assert (await agent.call("save", principal=ALICE)).calls[0].outcome == "unknown"
+
+
 @pytest.mark.parametrize(("patience", "timeout"), [(0.01, None), (600, 0.5)])
 async def test_a_long_background_task_outlives_its_call_and_ends_before_shutdown(
     monkeypatch, patience, timeout

@@ -69,7 +69,7 @@ def test_every_problem_is_named_at_once():
     with pytest.raises(ToolError) as raised:
         proxy(SEARCH).validate({"query": "", "limt": 1, "where": {"not": {"open": 3}}})
     assert set(str(raised.value).splitlines()) == {
-        "`query` should have a length of at least 1.",
+        "`query` is not valid: it is shorter than 1 character.",
         "`where.not.open` should be a boolean, not an integer.",
         "`limt` is not a known field. The fields are: query, limit, cursor, where.",
     }
@@ -88,7 +88,7 @@ def test_a_default_that_its_own_schema_refuses_is_left_out():
 
 def test_an_older_draft_need_not_say_so():
     old = proxy({"properties": {"n": {"type": "number", "minimum": 0, "exclusiveMinimum": True}}})
-    with pytest.raises(ToolError, match="more than 0"):
+    with pytest.raises(ToolError, match="less than or equal to the minimum of 0"):
         old.validate({"n": 0})
 
 

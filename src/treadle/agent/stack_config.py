@@ -11,9 +11,8 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from treadle.agent.code import import_object
 from treadle.agent.failures import users_code
 from treadle.errors import ConfigError, ToolError, unknown_name
-from treadle.tools.annotations import resolve
 from treadle.tools.shapes import Field, Parameters, Shape
-from treadle.tools.signature import innermost, parameters_of
+from treadle.tools.signature import innermost, parameters_of, type_of
 
 
 def arguments_for(
@@ -31,10 +30,8 @@ def arguments_for(
         if not named:
             raise ConfigError("it takes no settings.")
         config = {next(iter(named)): config}
-    if (extra := {key: it for key, it in config.items() if key not in named}) and (
-        len(named) == len(parameters)
-    ):
-        raise ConfigError(unknown_name("key", next(iter(extra)), named))
+    if len(named) == len(parameters):
+        refuse_unknown(config, named)
     module = vars(sys.modules[function.__module__])
     module = module if isinstance(function, type) else innermost(function).__globals__
     fields = [
@@ -43,7 +40,7 @@ def arguments_for(
         if name in config
         or (parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL)
     ]
-    values = checked(fields, {key: config[key] for key in config if key in named}, folder) | extra
+    values = config | checked(fields, config, folder)
     positional = []
     spread = any(it.kind is it.VAR_POSITIONAL and it.name in values for it in named.values())
     for name, parameter in named.items():
@@ -64,16 +61,18 @@ def checked(fields: list[Field], config: dict[str, Any], folder: Path) -> dict[s
             code[field.name] = _named_code(field.name, config.get(field.name), folder)
         else:
             data.append(Field(field.name, annotation))
-    if not data:
-        return code
-    shape = Parameters(data, owner="It")
-    given = {key: value for key, value in config.items() if key not in code}
-    _refuse_unknown_keys(given, shape.schema, "")
+    given = {field.name: config[field.name] for field in data if field.name in config}
     try:
-        values = shape.convert(given)
+        values = Parameters(data, owner="It").convert(given)
     except ToolError as error:
         raise ConfigError(str(error)) from None
     return code | {name: _anchored(value, folder) for name, value in values.items()}
+
+
+def refuse_unknown(config: dict[str, Any], known: Collection[str]) -> None:
+    for key in config:
+        if key not in known:
+            raise ConfigError(unknown_name("key", key, known))
 
 
 def _named_code(key: str, value: Any, folder: Path) -> Any:
@@ -86,15 +85,9 @@ def _named_code(key: str, value: Any, folder: Path) -> Any:
 
 
 def _annotation(parameter: Parameter, module: dict[str, Any]) -> Any:
-    if parameter.annotation is parameter.empty:
-        kind = type(parameter.default)
-        annotation: Any = kind if kind in (str, int, float, bool) else Any
-    else:
-        try:
-            annotation = resolve(parameter.annotation, module)
-        except ConfigError as error:
-            raise ConfigError(f"`{parameter.name}`: {error}") from None
-    return list[annotation] if parameter.kind is parameter.VAR_POSITIONAL else annotation
+    with users_code(f"`{parameter.name}`"):
+        annotation = type_of(parameter, module)
+    return list[annotation] if parameter.kind is parameter.VAR_POSITIONAL else annotation  # type: ignore[valid-type]
 
 
 def _as_data(annotation: Any) -> Any:
@@ -116,24 +109,6 @@ def _as_data(annotation: Any) -> Any:
     except ConfigError:
         return None
     return annotation
-
-
-def _refuse_unknown_keys(value: Any, schema: Any, place: str) -> None:
-    """As the schema would, but with the nearest valid key."""
-    kind = "object" if isinstance(value, dict) else "array" if isinstance(value, list) else None
-    fitting = [member for member in schema.get("anyOf", [schema]) if member.get("type") == kind]
-    if not kind or len(fitting) != 1:
-        return
-    if isinstance(value, list):
-        for item in value:
-            _refuse_unknown_keys(item, fitting[0].get("items") or {}, place)
-        return
-    known, others = fitting[0].get("properties", {}), fitting[0].get("additionalProperties")
-    for key, item in value.items():
-        if key not in known and others is False:
-            raise ConfigError(place + unknown_name("key", key, known))
-        inner = known.get(key, others)
-        _refuse_unknown_keys(item, inner if isinstance(inner, dict) else {}, f"{place}{key}: ")
 
 
 def _anchored(value: Any, folder: Path) -> Any:

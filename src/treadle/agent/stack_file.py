@@ -12,7 +12,7 @@ from treadle import plugins as built_in
 from treadle.agent.agent import Agent
 from treadle.agent.code import defined_in, import_object, tools_in
 from treadle.agent.failures import users_code
-from treadle.agent.stack_config import arguments_for, checked
+from treadle.agent.stack_config import arguments_for, checked, refuse_unknown
 from treadle.agent.stack_yaml import read_yaml
 from treadle.errors import ConfigError, unknown_name
 from treadle.models.model import ModelOptions
@@ -35,7 +35,7 @@ def read_stack(text: str, folder: Path) -> dict[str, Any]:
         raise ConfigError("it must hold keys and their values, such as `model:` and `plugins:`.")
     data, types = data or {}, get_type_hints(Config) | _OWN_TYPES
     del types["_"]
-    _refuse_unknown(data, types)
+    refuse_unknown(data, types)
     _refuse_ambiguous(data)
     data = {key: value for key, value in data.items() if value != ""}  # As if left out.
     tools, plugins = _entries("tools", data), _entries("plugins", data)
@@ -54,12 +54,6 @@ def read_stack(text: str, folder: Path) -> dict[str, Any]:
         with users_code(f"plugins: {name}"):
             arguments["plugins"].append(_configured(_find_plugin(name, folder), config, folder))
     return arguments
-
-
-def _refuse_unknown(data: dict[str, Any], types: dict[str, Any]) -> None:
-    for key in data:
-        if key not in types:
-            raise ConfigError(unknown_name("key", key, types))
 
 
 def _refuse_ambiguous(data: dict[str, Any]) -> None:
@@ -93,7 +87,7 @@ def _entries(key: str, data: dict[str, Any]) -> list[tuple[str, Any]]:
 
 def _model(given: dict[str, Any], folder: Path) -> dict[str, Any]:
     types = {"name": str} | get_type_hints(ModelOptions) | {"stop": str | list[str] | None}
-    _refuse_unknown(given, types)
+    refuse_unknown(given, types)
     return checked([Field(key, types[key]) for key in {"name": ""} | given], given, folder)
 
 

@@ -32,7 +32,7 @@ Headers = (
 )
 MAX_RESPONSE_BYTES = 20_000_000
 AFTERWORK_SECONDS = 5.0
-"""How long a call waits past the response, since a dependency may commit only then."""
+"""How long a call waits past the response for background tasks, unless a commit follows them."""
 _PRINCIPAL = "treadle.principal"
 Outcome = Literal["error", "invalid", "denied", "rate_limited"]
 _OUTCOMES: dict[int, Outcome] = {401: "denied", 403: "denied", 422: "invalid", 429: "rate_limited"}
@@ -86,21 +86,25 @@ class Dispatcher:
             return None
         return {"host", "accept", "user-agent", "idempotency-key", *map(str.lower, self._headers)}
 
-    async def send(self, request: Request, context: Context) -> Response:
-        scope, exchange = await self._scope(request, context), _Exchange(request.body)
+    async def send(self, request: Request, context: Context, commits_late: bool) -> Response:
+        """With `commits_late`, the outcome is open until the app returns, whatever it answered."""
+        scope, exchange = await self._scope(request, context), _Exchange(request.body, commits_late)
         # A turn may go on inside someone else's request, such as the approver's. The route must
         # not see that request's context variables, which often hold its user.
         task = asyncio.create_task(exchange.run(self.app, scope), context=contextvars.Context())
+        self._lifespan.background.add(task)
+        task.add_done_callback(self._lifespan.background.discard)
         try:
             await exchange.ended.wait()
         except asyncio.CancelledError:
-            if not exchange.answered.is_set():  # Otherwise the outcome is known, and is kept.
+            if not exchange.answered.is_set():
                 task.cancel()
                 await asyncio.wait([task])
                 raise
-        if not task.done():
-            self._lifespan.background.add(task)
-            task.add_done_callback(self._lifespan.background.discard)
+            if commits_late:  # Otherwise the outcome is known, and is kept.
+                raise
+        if commits_late and exchange.response.failed and exchange.response.status < 300:
+            raise OutcomeUnknown("the app failed after it had answered, and may have rolled back")
         return exchange.response if exchange.answered.is_set() else Response()
 
     async def _scope(self, request: Request, context: Context) -> Scope:
@@ -149,8 +153,9 @@ class Dispatcher:
 
 
 class _Exchange:
-    def __init__(self, body: bytes) -> None:
+    def __init__(self, body: bytes, commits_late: bool) -> None:
         self.response = Response()
+        self._commits_late = commits_late
         self.answered = asyncio.Event()
         self.ended = asyncio.Event()
         self._body: bytes | None = body
@@ -192,8 +197,9 @@ class _Exchange:
                 response.unread = f"is over {MAX_RESPONSE_BYTES:,} bytes"
         if whole or response.unread:
             self.answered.set()
-            loop = asyncio.get_running_loop()
-            self._patience = self._patience or loop.call_later(AFTERWORK_SECONDS, self.ended.set)
+            if not (self._patience or self._commits_late):
+                loop = asyncio.get_running_loop()
+                self._patience = loop.call_later(AFTERWORK_SECONDS, self.ended.set)
         if response.unread:
             raise ConnectionResetError  # How ASGI says that the client has gone.
 
@@ -245,13 +251,10 @@ def _detail(response: Response, hidden: Sequence[str]) -> str:
     detail: Any = _content(response)
     if not isinstance(detail, str):
         return ""
-    try:
+    with suppress(msgspec.DecodeError):
         detail = msgspec.json.decode(detail)
-    except msgspec.DecodeError:
-        pass
-    else:
-        if isinstance(detail, dict) and detail.keys() == {"detail"}:
-            detail = detail["detail"]
+    if isinstance(detail, dict) and detail.keys() == {"detail"}:
+        detail = detail["detail"]
     if isinstance(detail, list) and all(map(_is_validation_error, detail)):
         # Each also echoes its input, which may be a secret.
         detail = "; ".join(

@@ -20,7 +20,7 @@ class Watched:
         self.running = app.middleware_stack is not None  # Then a server got here first.
         self.own_run: _Run | None = None
         self.background: set[asyncio.Task[None]] = set()
-        """Requests that have been answered, and still have work to do."""
+        """Requests in hand. One that has been answered may still have work to do."""
         self._inner = app.router.lifespan_context
 
     @asynccontextmanager

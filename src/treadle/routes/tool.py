@@ -10,7 +10,7 @@ import msgspec
 from fastapi import FastAPI
 from starlette.routing import compile_path
 
-from treadle.errors import ConfigError, OutcomeUnknown, ToolError, unknown_name
+from treadle.errors import ConfigError, ToolError, unknown_name
 from treadle.routes.contract import FORM, Unfit, has_exit_code, read_contract
 from treadle.routes.dispatch import Dispatcher, Headers, Request, RouteError, result_of
 from treadle.routes.exposure import Entry, Exposure, rivals, routing_table
@@ -90,6 +90,7 @@ class RouteTool(Tool):
         self.description = exposure.description or route.description or route.summary or str(entry)
         self.parameters = contract.input
         self._declare({"read_only": contract.method in ("GET", "HEAD"), **exposure.facts})
+        self._commits_late = not self.read_only and has_exit_code(route.dependant)
         self.output_schema = contract.output
         self._hidden = [*self.redact, *([redacted] if isinstance(redacted, str) else redacted)]
         _ = self.spec  # A mistake in a fact shows now, with the others.
@@ -115,9 +116,7 @@ class RouteTool(Tool):
                 f"{self.name} acts for a user, and this run has no principal.", "denied"
             )
         filled = arguments if type(arguments) is _Filled else self.validate(arguments)
-        response = await self._dispatcher.send(self._request(filled), context)
-        if response.failed and response.status < 300 and self._commits_late:
-            raise OutcomeUnknown("the app failed after it had answered, and may have rolled back")
+        response = await self._dispatcher.send(self._request(filled), context, self._commits_late)
         return result_of(response, self.read_only, self._hidden)
 
     def _request(self, arguments: _Filled) -> Request:
@@ -160,10 +159,6 @@ class RouteTool(Tool):
                 "Give one plain value, such as an id."
             )
         return path
-
-    @property
-    def _commits_late(self) -> bool:
-        return not self.read_only and has_exit_code(self._entry.route.dependant)
 
     @cached_property
     def _rivals(self) -> list[re.Pattern[str]]:

@@ -27,18 +27,6 @@ JSON_TYPES: dict[str, tuple[type, ...]] = {
     "array": (list,),
     "object": (dict,),
 }
-RULES = {
-    "minimum": "be at least {}",
-    "maximum": "be at most {}",
-    "exclusiveMinimum": "be more than {}",
-    "exclusiveMaximum": "be less than {}",
-    "multipleOf": "be a multiple of {}",
-    "minLength": "have a length of at least {}",
-    "maxLength": "have a length of at most {}",
-    "minItems": "have {} or more items",
-    "maxItems": "have {} or fewer items",
-    "pattern": "match the pattern {}",
-}
 
 
 class Problem(msgspec.Struct):
@@ -143,8 +131,6 @@ def _read(error: Any, root: dict[str, Any]) -> Iterator[Problem]:
                 yield Problem((*path, name), f"is not a known field. {advice}", is_unknown=True)
         case "not", {"schema": {"not": {"propertyNames": rule}}}:  # As `Checker` rewrites it
             yield Problem(path, f"has a key that does not fit {json.dumps(rule):.300}")
-        case kind, facts if kind in RULES:
-            yield Problem(path, "should " + RULES[kind].format(*facts.values()))
         case _ if is_object and error.schema_path[-1:] == ["additionalProperties"]:
             yield Problem(path, "should have no fields", is_unknown=True)
         case _:
@@ -189,9 +175,8 @@ def _fields_at(root: dict[str, Any], error: Any) -> dict[str, Any]:
 def _summary(schema: Any) -> str:
     types: list[str] = []
     options: list[Any] = []
-    for member in schema.get("anyOf", [schema]) if isinstance(schema, dict) else ():
-        if not isinstance(member, dict):
-            continue
+    members = schema.get("anyOf", [schema]) if isinstance(schema, dict) else ()
+    for member in filter(dict.__instancecheck__, members):
         if "enum" in member or "const" in member:
             options += member.get("enum") or [member.get("const")]
         elif named := member.get("type"):
