@@ -2,10 +2,11 @@
 
 History changes only on the writer's events, so what a request held can be rebuilt exactly,
 whatever others appended while it was under way.
+
+Each `_on_` function folds the kind of event that it is annotated with.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -35,11 +36,11 @@ def fold(events: Iterable[log.Event], state: SessionState | None = None) -> Sess
     return state
 
 
-def _session_started(state: SessionState, event: log.SessionStarted) -> None:
+def _on_session_started(state: SessionState, event: log.SessionStarted) -> None:
     state.started = event
 
 
-def _input_queued(state: SessionState, event: log.InputQueued) -> None:
+def _on_input_queued(state: SessionState, event: log.InputQueued) -> None:
     state.queue[event.id] = state.inputs[event.id] = event
     state.scheduled.pop(event.id, None)
     if not ((turn := state.turn) and turn.undecided and not turn.stop):
@@ -59,7 +60,7 @@ def _input_queued(state: SessionState, event: log.InputQueued) -> None:
         _dismiss(state, turn.input.id, event.principal.id if event.principal else "program")
 
 
-def _seeded(state: SessionState, event: log.Seeded) -> None:
+def _on_seeded(state: SessionState, event: log.Seeded) -> None:
     """Each message stands in the transcript as the events that would have made it."""
     for number, message in enumerate(event.messages):
         id, at, seq = f"{event.id}-{number}", event.at, event.seq
@@ -73,16 +74,20 @@ def _seeded(state: SessionState, event: log.Seeded) -> None:
         _add(state, message, ends or (said if message.role == "user" else replied))
 
 
-def _input_scheduled(state: SessionState, event: log.InputScheduled) -> None:
+def _on_input_scheduled(state: SessionState, event: log.InputScheduled) -> None:
     state.scheduled[event.input.id], state.inputs[event.input.id] = event, event.input
 
 
-def _signalled(state: SessionState, event: log.Signalled) -> None:
+def _on_due_noted(state: SessionState, event: log.DueNoted) -> None:
+    """It is for the store's index alone."""
+
+
+def _on_signalled(state: SessionState, event: log.Signalled) -> None:
     state.signals[event.id] = state.unread_signals[event.id] = event
     _end_waits(state, "signal", lambda request: request.arguments["name"] == event.name)
 
 
-def _signal_taken(state: SessionState, event: log.SignalTaken) -> None:
+def _on_signal_taken(state: SessionState, event: log.SignalTaken) -> None:
     state.received[event.step] = state.unread_signals.pop(event.signal_id)
 
 
@@ -93,19 +98,19 @@ def _end_waits(state: SessionState, kind: str, test: Callable[[log.Pending], boo
             each.decision = log.ApprovalDecided(request.id, True, kind)
 
 
-def _restarted(state: SessionState, turn: TurnState, event: log.Restarted) -> None:
+def _on_restarted(state: SessionState, turn: TurnState, event: log.Restarted) -> None:
     turn.restarted, turn.keyed = event, {}
     turn.steps, turn.tokens, turn.counted_from = 0, 0, event.seq
 
 
-def _input_resent(state: SessionState, event: log.InputResent) -> None:
+def _on_input_resent(state: SessionState, event: log.InputResent) -> None:
     if state.resend_goes_on(event.input_id):
         state.cancelled.discard(event.input_id)
         if turn := state.turn_of.get(event.input_id):
             turn.resent = True
 
 
-def _cancel_asked(state: SessionState, event: log.CancelAsked) -> None:
+def _on_cancel_asked(state: SessionState, event: log.CancelAsked) -> None:
     turn = state.turn
     done_for = turn and turn.paused and turn.stop == "withdrawn"
     if event.input_id and (
@@ -128,7 +133,7 @@ def _dismiss(state: SessionState, input_id: str, by: str) -> None:
         turn.resent = False
 
 
-def _approval_decided(state: SessionState, event: log.ApprovalDecided) -> None:
+def _on_approval_decided(state: SessionState, event: log.ApprovalDecided) -> None:
     turn, kept = state.turn, state.kept.get(event.request_id)
     request = kept.approval if kept else turn.approvals.get(event.request_id) if turn else None
     if not request or request.decision:
@@ -142,7 +147,7 @@ def _approval_decided(state: SessionState, event: log.ApprovalDecided) -> None:
         call.call = replace(call.call, arguments=(call.call.arguments or {}) | event.arguments)
 
 
-def _call_resolved(state: SessionState, event: log.CallResolved) -> None:
+def _on_call_resolved(state: SessionState, event: log.CallResolved) -> None:
     _end_waits(state, "outcome", lambda request: request.call_id == event.call_id)
     if guard := state.guards.pop(event.call_id, None):
         if event.by:  # With no name, a sub-agent's repeat has finished, and the model knows.
@@ -175,11 +180,11 @@ def _drop_attempts(state: SessionState, settled: log.CallStarted) -> None:
             del state.guards[id]
 
 
-def _plugin_event(state: SessionState, event: log.PluginEvent) -> None:
+def _on_plugin_event(state: SessionState, event: log.PluginEvent) -> None:
     state.plugin_data[event.name] = event.data
 
 
-def _turn_started(state: SessionState, event: log.TurnStarted) -> None:
+def _on_turn_started(state: SessionState, event: log.TurnStarted) -> None:
     if state.turns:
         state.turns[-1].resent = False
     queued = state.queue[event.input_id]
@@ -189,7 +194,7 @@ def _turn_started(state: SessionState, event: log.TurnStarted) -> None:
         state.turn.stop = "cancelled"
 
 
-def _turn_resumed(state: SessionState, event: log.TurnResumed) -> None:
+def _on_turn_resumed(state: SessionState, event: log.TurnResumed) -> None:
     turn = state.turn = state.turns[-1]
     if turn.ended:
         turn.ended, turn.reminders, turn.handoffs = None, {}, 0
@@ -203,7 +208,7 @@ def _turn_resumed(state: SessionState, event: log.TurnResumed) -> None:
     turn.paused, turn.resent = (), False
 
 
-def _settings_changed(state: SessionState, event: log.SettingsChanged) -> None:
+def _on_settings_changed(state: SessionState, event: log.SettingsChanged) -> None:
     if state.setup is None or _prefix(state.setup) != _prefix(event.setup):
         state.stale_before = len(state.history)
     state.setup = event.setup
@@ -217,11 +222,11 @@ def _prefix(setup: Setup) -> tuple[object, ...]:
     return setup.system, setup.preamble, setup.tools, setup.output_schema, strategy, added
 
 
-def _tools_revealed(state: SessionState, event: log.ToolsRevealed) -> None:
+def _on_tools_revealed(state: SessionState, event: log.ToolsRevealed) -> None:
     state.revealed = state.revealed.union(event.names)
 
 
-def _compacted(state: SessionState, event: log.Compacted) -> None:
+def _on_compacted(state: SessionState, event: log.Compacted) -> None:
     unread = max((at for at, it in enumerate(state.history) if it.role == "assistant"), default=0)
     for place, message in event.replace.items():
         old = state.history[place]
@@ -238,14 +243,14 @@ def _compacted(state: SessionState, event: log.Compacted) -> None:
         state.compacted = event
 
 
-def _spent(state: SessionState, event: log.Spent) -> None:
+def _on_spent(state: SessionState, event: log.Spent) -> None:
     turn = state.turns[-1]  # A manual compaction is charged to the turn before it.
     turn.spent.append(event)
     turn.steps += event.step
     turn.tokens += event.charge.usage.total_tokens
 
 
-def _unknown_inherited(state: SessionState, event: log.UnknownInherited) -> None:
+def _on_unknown_inherited(state: SessionState, event: log.UnknownInherited) -> None:
     state.inherited.add(event.started.call_id)
     guard = Guard(event.started, _kind(event.guard, event.repeatable), event.repeatable)
     state.guards.setdefault(event.started.call_id, guard)
@@ -256,7 +261,7 @@ def _kind(logged: log.GuardKind | None, repeatable: bool) -> log.GuardKind:
     return logged or ("unlisted" if repeatable else "reworded")
 
 
-def _input_taken(state: SessionState, turn: TurnState, event: log.InputTaken) -> None:
+def _on_input_taken(state: SessionState, turn: TurnState, event: log.InputTaken) -> None:
     queued = state.queue.pop(event.input_id)
     state.turn_of[queued.id] = turn
     turn.answered, turn.final = False, None
@@ -274,7 +279,7 @@ def _input_taken(state: SessionState, turn: TurnState, event: log.InputTaken) ->
         _take_call(turn, queued.call, event)
 
 
-def _input_checked(state: SessionState, turn: TurnState, event: log.InputChecked) -> None:
+def _on_input_checked(state: SessionState, turn: TurnState, event: log.InputChecked) -> None:
     queued = turn.unchecked.pop(event.input_id)
     queued = replace(queued, message=event.message or queued.message)
     assert queued.message
@@ -294,7 +299,7 @@ def _add_input(state: SessionState, queued: log.InputQueued) -> None:
     _add(state, message, queued)
 
 
-def _handed_off(state: SessionState, turn: TurnState, event: log.HandedOff) -> None:
+def _on_handed_off(state: SessionState, turn: TurnState, event: log.HandedOff) -> None:
     turn.next_agent = event.agent
 
 
@@ -304,7 +309,7 @@ def _take_call(turn: TurnState, call: ToolCall, event: log.Event) -> None:
     turn.open |= turn.calls
 
 
-def _replied(state: SessionState, turn: TurnState, event: log.Replied) -> None:
+def _on_replied(state: SessionState, turn: TurnState, event: log.Replied) -> None:
     reply = event.reply
     said = reply.text
     text = said or reply.refusal or ""
@@ -324,12 +329,12 @@ def _replied(state: SessionState, turn: TurnState, event: log.Replied) -> None:
         _add(state, Message("assistant", reply.refusal), event)
 
 
-def _interrupted(state: SessionState, turn: TurnState, event: log.Interrupted) -> None:
+def _on_interrupted(state: SessionState, turn: TurnState, event: log.Interrupted) -> None:
     _add(state, Message("assistant", event.text), event)
     turn.text, turn.unfinished = turn.text + event.text if turn.unfinished else event.text, True
 
 
-def _reminded(state: SessionState, turn: TurnState, event: log.Reminded) -> None:
+def _on_reminded(state: SessionState, turn: TurnState, event: log.Reminded) -> None:
     _add(state, Message("user", event.text), event)
     turn.reminders[event.source] = turn.reminders.get(event.source, 0) + 1
     turn.answered, turn.final = False, None
@@ -337,7 +342,7 @@ def _reminded(state: SessionState, turn: TurnState, event: log.Reminded) -> None
         del state.settled[0]
 
 
-def _approval_asked(state: SessionState, turn: TurnState, event: log.ApprovalAsked) -> None:
+def _on_approval_asked(state: SessionState, turn: TurnState, event: log.ApprovalAsked) -> None:
     request = turn.approvals[event.request.id] = ApprovalState(event)
     if event.request.kind == "signal":  # It may have come while this was being written.
         names = {signal.name for signal in state.unread_signals.values()}
@@ -354,24 +359,24 @@ def _approval_asked(state: SessionState, turn: TurnState, event: log.ApprovalAsk
     call.awaiting = (event.request.id,)
 
 
-def _call_asked(state: SessionState, turn: TurnState, event: log.CallAsked) -> None:
+def _on_call_asked(state: SessionState, turn: TurnState, event: log.CallAsked) -> None:
     call = CallState(event.call_id, event.call, asked=event)
     turn.keyed[event.key] = turn.open[call.id] = call
 
 
-def _call_started(state: SessionState, turn: TurnState, event: log.CallStarted) -> None:
+def _on_call_started(state: SessionState, turn: TurnState, event: log.CallStarted) -> None:
     call = turn.open[event.call_id]
     call.started, call.parked, call.awaiting = event, False, ()
     if call.resolved and not call.resolved.done:  # That was said of the attempt before this one.
         call.resolved = None
 
 
-def _call_parked(state: SessionState, turn: TurnState, event: log.CallParked) -> None:
+def _on_call_parked(state: SessionState, turn: TurnState, event: log.CallParked) -> None:
     call = turn.open[event.call_id]
     call.parked, call.awaiting = True, event.awaiting
 
 
-def _call_finished(state: SessionState, turn: TurnState, event: log.CallFinished) -> None:
+def _on_call_finished(state: SessionState, turn: TurnState, event: log.CallFinished) -> None:
     call = turn.open.pop(event.call_id)
     call.finished = event
     turn.results.append(event)
@@ -396,7 +401,7 @@ def _call_finished(state: SessionState, turn: TurnState, event: log.CallFinished
             kind = _kind(event.guard, repeatable)
             state.guards[call.id] = Guard(started, kind, repeatable, call.call.arguments, turn)
             if call.resolved:  # It was resolved while its writer was finding out.
-                _call_resolved(state, call.resolved)
+                _on_call_resolved(state, call.resolved)
         elif event.outcome == "ok" and started.key:
             _drop_attempts(state, started)
 
@@ -435,11 +440,11 @@ def _add(
     state.has_media |= bool(media_in(message))
 
 
-def _turn_paused(state: SessionState, turn: TurnState, event: log.TurnPaused) -> None:
+def _on_turn_paused(state: SessionState, turn: TurnState, event: log.TurnPaused) -> None:
     turn.paused, turn.resent, state.stopped_at = event.awaiting, False, event.seq
 
 
-def _turn_ended(state: SessionState, turn: TurnState, event: log.TurnEnded) -> None:
+def _on_turn_ended(state: SessionState, turn: TurnState, event: log.TurnEnded) -> None:
     turn.ended, turn.paused = event, ()
     if event.value:
         name, plain = event.value
@@ -448,40 +453,6 @@ def _turn_ended(state: SessionState, turn: TurnState, event: log.TurnEnded) -> N
     state.turn, state.stopped_at = None, event.seq
 
 
-_SESSION_CHANGES: dict[type[log.Event], Callable[[SessionState, Any], None]] = {
-    log.SessionStarted: _session_started,
-    log.InputQueued: _input_queued,
-    log.InputResent: _input_resent,
-    log.InputScheduled: _input_scheduled,
-    log.Seeded: _seeded,
-    log.Signalled: _signalled,
-    log.SignalTaken: _signal_taken,
-    log.DueNoted: lambda state, event: None,
-    log.CancelAsked: _cancel_asked,
-    log.ApprovalDecided: _approval_decided,
-    log.CallResolved: _call_resolved,
-    log.PluginEvent: _plugin_event,
-    log.TurnStarted: _turn_started,
-    log.TurnResumed: _turn_resumed,
-    log.SettingsChanged: _settings_changed,
-    log.ToolsRevealed: _tools_revealed,
-    log.Compacted: _compacted,
-    log.Spent: _spent,
-    log.UnknownInherited: _unknown_inherited,
-}
-_TURN_CHANGES: dict[type[log.Event], Callable[[SessionState, TurnState, Any], None]] = {
-    log.InputTaken: _input_taken,
-    log.InputChecked: _input_checked,
-    log.HandedOff: _handed_off,
-    log.Replied: _replied,
-    log.Interrupted: _interrupted,
-    log.Reminded: _reminded,
-    log.ApprovalAsked: _approval_asked,
-    log.Restarted: _restarted,
-    log.CallAsked: _call_asked,
-    log.CallStarted: _call_started,
-    log.CallParked: _call_parked,
-    log.CallFinished: _call_finished,
-    log.TurnPaused: _turn_paused,
-    log.TurnEnded: _turn_ended,
-}
+_CHANGES = [(it.__annotations__, it) for name, it in globals().items() if name.startswith("_on_")]
+_TURN_CHANGES = {takes["event"]: change for takes, change in _CHANGES if "turn" in takes}
+_SESSION_CHANGES = {takes["event"]: change for takes, change in _CHANGES if "turn" not in takes}

@@ -1,80 +1,13 @@
 """Plain immutable data. Nothing here does I/O."""
 
+# ruff: noqa: F405
+
 from treadle.types.audit import AuditRecord
 from treadle.types.data import AgentId, CallId, SessionId
-from treadle.types.events import (
-    ApprovalAsked,
-    ApprovalDecided,
-    CallAsked,
-    CallFinished,
-    CallParked,
-    CallResolved,
-    CallStarted,
-    CancelAsked,
-    Compacted,
-    DueNoted,
-    Event,
-    HandedOff,
-    InputChecked,
-    InputQueued,
-    InputResent,
-    InputScheduled,
-    InputTaken,
-    Interrupted,
-    Pending,
-    PluginEvent,
-    Reminded,
-    Replied,
-    Restarted,
-    Seeded,
-    SessionStarted,
-    SettingsChanged,
-    Signalled,
-    SignalTaken,
-    Spent,
-    ToolsRevealed,
-    TurnEnded,
-    TurnPaused,
-    TurnResumed,
-    TurnStarted,
-    UnknownInherited,
-    Unsettled,
-)
-from treadle.types.hosted import (
-    CodeExecution,
-    FileSearch,
-    HostedMCP,
-    ImageGeneration,
-    ToolSearch,
-    WebFetch,
-)
-from treadle.types.live import (
-    ArgumentsDelta,
-    BlockEnd,
-    BlockStart,
-    ChildEvent,
-    HostedProgress,
-    LiveEvent,
-    OutputDelta,
-    PartialOutput,
-    ReasoningDelta,
-    Retrying,
-    TextDelta,
-    UsageReported,
-)
-from treadle.types.messages import (
-    Content,
-    File,
-    HostedCall,
-    Image,
-    Message,
-    Opaque,
-    Part,
-    Reasoning,
-    Text,
-    ToolCall,
-    ToolResult,
-)
+from treadle.types.events import *  # noqa: F403
+from treadle.types.hosted import *  # noqa: F403
+from treadle.types.live import *  # noqa: F403
+from treadle.types.messages import *  # noqa: F403
 from treadle.types.principal import Principal
 from treadle.types.reply import Pricing, Reply, Source, Usage, cost
 from treadle.types.result import Result, Step

@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass
 from dataclasses import field as attribute
+from functools import reduce
+from operator import or_
 from typing import Any, Literal
 
 from msgspec import field
@@ -457,39 +459,5 @@ class TurnEnded(Event, frozen=True):
         return self.error_type == "Shutdown"
 
 
-LogEvent = (
-    SessionStarted
-    | InputQueued
-    | InputResent
-    | InputScheduled
-    | Seeded
-    | InputChecked
-    | HandedOff
-    | Signalled
-    | DueNoted
-    | SignalTaken
-    | Restarted
-    | CancelAsked
-    | ApprovalDecided
-    | CallResolved
-    | PluginEvent
-    | TurnStarted
-    | InputTaken
-    | SettingsChanged
-    | ToolsRevealed
-    | Replied
-    | Interrupted
-    | Reminded
-    | CallAsked
-    | CallStarted
-    | CallParked
-    | CallFinished
-    | UnknownInherited
-    | ApprovalAsked
-    | Spent
-    | Compacted
-    | TurnPaused
-    | TurnResumed
-    | TurnEnded
-)
+LogEvent: Any = reduce(or_, Event.__subclasses__())
 """Every kind of `Event`, for decoders."""
