@@ -14,7 +14,7 @@ from contextlib import closing, suppress
 from contextvars import ContextVar, copy_context
 from queue import Empty, SimpleQueue
 from threading import Lock, Thread, current_thread
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
 from treadle.errors import logger
@@ -24,6 +24,7 @@ MAX_SPARE = 32
 """Threads take jobs in turn, so after a burst even light work would keep them all from idling."""
 
 T = TypeVar("T")
+W = TypeVar("W", bound="Worker")
 
 
 class Job:
@@ -67,14 +68,12 @@ class Worker:
             except BaseException as error:
                 job.error = error
 
-    def tick(self) -> None:
-        """Do a `Ticker`'s chore once."""
-
     def close(self) -> None:
         """Called as its thread leaves."""
 
 
-_Inbox = SimpleQueue[Job | Literal["wake", "stop"]]
+_Inbox = SimpleQueue[Job | None]
+"""`None` tells a thread to leave."""
 
 
 class Pool:
@@ -84,6 +83,8 @@ class Pool:
         self._worker = worker
         self._size = size
         self._batch = batch
+        self._is_wanted: Callable[[], bool] = lambda: False
+        """Whether a thread is needed with no job to do."""
         self.forked()
         with _pausing:
             fork_aware.add(self)
@@ -111,7 +112,10 @@ class Pool:
         return job.result
 
     def wake(self) -> None:
-        """Only a `Ticker` has work of its own to take up."""
+        """Call this whenever a `Ticker` may have become wanted."""
+        with self.lock:
+            if not self._threads and self._is_wanted():
+                self._start()
 
     def stop(self) -> list[Thread]:
         """Have the threads finish their work and leave. Later work starts new ones.
@@ -120,7 +124,7 @@ class Pool:
         """
         inbox, self._inbox = self._inbox, SimpleQueue()
         leaving, self._threads = self._threads, set()
-        inbox.put("stop")
+        inbox.put(None)
         return list(leaving)
 
     def _start(self) -> None:
@@ -133,18 +137,18 @@ class Pool:
         thread.start()
         self._threads.add(thread)
 
-    def _next(self, inbox: _Inbox) -> Job | Literal["wake", "stop"]:
+    def _next(self, inbox: _Inbox) -> Job | None:
         while True:
             try:
                 return inbox.get(timeout=IDLE_SECONDS)
             except Empty:
                 if self._may_leave(inbox):
-                    return "stop"
+                    return None
 
     def _may_leave(self, inbox: _Inbox) -> bool:
         if not self.lock.acquire(blocking=False):  # Whoever holds it has work for us, or a stop.
             return False
-        if idle := inbox.empty():
+        if idle := inbox.empty() and not self._is_wanted():
             self._threads.discard(current_thread())
         self.lock.release()
         return idle
@@ -156,12 +160,12 @@ class Pool:
             if is_spare and time.monotonic() > stays_until and self._may_leave(inbox):
                 break
         if inbox is not self._inbox:
-            inbox.put("stop")  # For the next thread.
+            inbox.put(None)  # For the next thread.
 
     def _serve_batch(self, inbox: _Inbox, worker: Worker) -> bool:
         jobs: list[Job] = []
         taken = self._next(inbox)
-        while isinstance(taken, Job):
+        while taken:
             jobs.append(taken)
             if len(jobs) == self._batch or inbox.empty():
                 break
@@ -178,44 +182,36 @@ class Pool:
         for loop, finished in by_loop.items():
             with suppress(RuntimeError):  # The loop has closed, so nobody waits.
                 loop.call_soon_threadsafe(finish, finished)
-        return taken != "stop"
+        return taken is not None
 
 
 class Ticker(Pool):
-    """One thread that calls its worker's `tick`, for as long as that is `wanted`."""
+    """One thread that does a chore every so many `seconds`, until that is long not `wanted`."""
 
     def __init__(
-        self, worker: Callable[[], Worker], seconds: float, wanted: Callable[[], bool]
+        self,
+        worker: Callable[[], W],
+        chore: Callable[[W], None],
+        seconds: float,
+        wanted: Callable[[], bool],
     ) -> None:
-        self._seconds = seconds
-        self._wanted = wanted
-        self._ticking: _Inbox | None = None
-        """The inbox of the thread that is at it."""
         super().__init__(worker, 1)
-
-    def wake(self) -> None:
-        """Call this whenever the chore may have become wanted."""
-        if self._ticking is not self._inbox and self._wanted():
-            with self.lock:
-                if not self._threads:
-                    self._start()
-                self._ticking = self._inbox
-                self._inbox.put("wake")
+        self._chore: Callable[[Any], None] = chore
+        self._seconds, self._is_wanted = seconds, wanted
 
     def _serve(self, inbox: _Inbox, worker: Worker) -> None:
-        while self._next(inbox) != "stop":
-            while True:
-                with suppress(Empty):
-                    if inbox.get(timeout=self._seconds) == "stop":
-                        return
-                try:
-                    worker.tick()
-                except Exception:  # The next tick tries again, and callers meet the fault too.
-                    logger.debug("A store's background work failed.", exc_info=True)
-                self._ticking = None  # First, so that a wake from here on is not missed.
-                if not self._wanted():
-                    break
-                self._ticking = inbox
+        done_at = wanted_at = time.monotonic()
+        while done_at < wanted_at + IDLE_SECONDS or not self._may_leave(inbox):
+            with suppress(Empty):
+                inbox.get(timeout=max(done_at + self._seconds - time.monotonic(), 0))
+                return
+            done_at = time.monotonic()
+            if self._is_wanted():
+                wanted_at = done_at
+            try:
+                self._chore(worker)
+            except Exception:  # The next time tries again, and callers meet the fault too.
+                logger.debug("A store's background work failed.", exc_info=True)
 
 
 def join(threads: Iterable[Thread], seconds: float) -> None:
@@ -244,17 +240,16 @@ def _pause() -> None:
     join([thread for pool in _paused for thread in pool.stop()], 5)
 
 
-def _resume() -> list[Pool]:
-    paused = _paused.copy()
-    _paused.clear()
-    for pool in paused:
-        pool.lock.release()
+def _resume() -> None:
+    while _paused:
+        _paused.pop().lock.release()
     _pausing.release()
-    return paused
 
 
 def _resume_parent() -> None:
-    for pool in _resume():
+    paused = _paused.copy()
+    _resume()
+    for pool in paused:
         pool.wake()
 
 

@@ -21,7 +21,7 @@ async def follow(
     misses the end of a reply's deltas or all of them, and then gets the whole of it in `Replied`.
     """
     channel, bell = store.channel(session), Bell()
-    anchor = channel.segments[-1].anchor + (channel.current is None) if channel.segments else 0
+    anchor = channel.upcoming
     shown = 0  # Events of the segment at `anchor`.
     closed = 0  # Live events before this number are outdated by the log.
 

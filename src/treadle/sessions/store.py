@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from heapq import nlargest
-from math import inf, isfinite, nextafter
+from math import isfinite
 from operator import attrgetter
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -70,6 +69,12 @@ class Channel:
         self.watchers: tuple[Callable[[], None], ...] = ()
         self.followers: tuple[Callable[[], None], ...] = ()
         """Those watchers that want live events too."""
+
+    @property
+    def upcoming(self) -> int:
+        """No segment that is still open, or yet to come, has a lower anchor than this."""
+        segments = tuple(self.segments)
+        return segments[-1].anchor + (self.current is None) if segments else 0
 
     def grew(self, head: int) -> None:
         """The log now reaches this number."""
@@ -192,7 +197,7 @@ class Selection(Data, frozen=True):
     not_prefixed: str | None = None
     """Leaves out the ids that begin so."""
     unsettled: bool = False
-    """Lets a store leave out the sessions that it knows to have no unsettled call."""
+    """Lets a store leave out the sessions that it knows to have no `due` and no unsettled call."""
 
     def of(self, index: Iterable[SessionInfo]) -> list[SessionInfo]:
         """The rows that are asked for, last updated first."""
@@ -284,17 +289,8 @@ class Store(ABC):
 
     async def select(self, wanted: Selection) -> list[SessionInfo]:
         """A listing with more tests than `sessions` has. An index can do better."""
-        before = nextafter(wanted.after[0], inf) if wanted.after else wanted.before
-        most = wanted.limit and max(wanted.limit + 1, 0)
-        listing = partial(self.sessions, owner=wanted.owner, parent=wanted.parent, before=before)
-        while True:
-            found = await listing(waiting=wanted.waiting, limit=most)
-            rows = wanted.of(found)
-            # A page is full once no row that is still unread can tie with its last.
-            full = rows and len(rows) == wanted.limit and found[-1].updated_at < rows[-1].updated_at
-            if full or not most or len(found) < most:
-                return rows
-            most *= 4
+        rows = await self.sessions(owner=wanted.owner, parent=wanted.parent, waiting=wanted.waiting)
+        return wanted.of(rows)
 
     async def event(self, session: SessionId, seq: int) -> Event | None:
         """The event with this number. A store that can fetch it alone can do better."""

@@ -11,6 +11,7 @@ from tests.support.waiting import until
 from treadle import Agent, ScriptedModel
 from treadle.errors import SessionBusy
 from treadle.sessions.stores.postgres import PostgresStore
+from treadle.types import TextDelta
 
 pytestmark = pytest.mark.needs("initdb", "pgbouncer")
 
@@ -85,7 +86,11 @@ async def test_each_write_has_the_store_s_settings_whatever_the_server_s_are(url
 
 async def test_it_listens_through_a_pooler_that_is_said_to_be_in_session_mode(postgres):
     with postgres.pooler("session", size=10) as url:
-        store = PostgresStore(url, pooled=False)
-        with store.channel("s").watch(lambda: None):
-            await until(lambda: store._relay.listening)
+        store, other = PostgresStore(url, pooled=False), PostgresStore(url, pooled=False)
+        claim, ours, theirs = await store.claim("s"), store.channel("s"), other.channel("s")
+        ours.begin(0).append(TextDelta("Hi"))
+        with theirs.watch(lambda: None, live=True):
+            await until(lambda: theirs.current == [TextDelta("Hi")])
+        await store.release(claim)
         await store.aclose()
+        await other.aclose()

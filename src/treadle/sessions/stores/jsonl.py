@@ -9,21 +9,14 @@ from pathlib import Path
 
 from filelock import unlock_descriptor
 
-from treadle.concurrency.threads import Job, Pool, Ticker
+from treadle.concurrency.threads import Job
 from treadle.errors import StoreError
 from treadle.sessions.store import Claim, Selection, SessionInfo, Store, check_id, missing
 from treadle.sessions.stores import files
 from treadle.sessions.stores.codec import encode
 from treadle.sessions.stores.listing import Listing
 from treadle.sessions.stores.logfile import LogFile, Mark, file_name, reading
-from treadle.sessions.stores.threaded import (
-    POLL_SECONDS,
-    Append,
-    Backend,
-    Poller,
-    ThreadedStore,
-    Watched,
-)
+from treadle.sessions.stores.threaded import Append, Backend, ThreadedStore
 from treadle.types.data import SessionId
 from treadle.types.events import Event, SessionStarted
 
@@ -39,12 +32,7 @@ class JsonlStore(ThreadedStore["_Folder"]):
         self.path = os.path.abspath(folder)
         self.files = (os.path.realpath(folder),)
         shared = _Folder(self.path, files.FileClaims(os.path.join(self.path, ".locks"), self))
-        watched = Watched()
-        super().__init__(
-            Pool(lambda: shared, THREADS),
-            watched,
-            Ticker(lambda: Poller(shared, watched), POLL_SECONDS, watched.any),
-        )
+        super().__init__(lambda: shared, THREADS)
 
     def __repr__(self) -> str:
         return f"JsonlStore({self.path!r})"

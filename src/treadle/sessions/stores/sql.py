@@ -67,8 +67,16 @@ _SAVE_INFO = (
 ONLY_GROWS = "id = ? AND seq = ? AND (NOT waiting OR ?) AND (title <> '' OR ?)"
 """Finds a session whose row the next events will change in only its number and times."""
 _UNUSUAL = frozenset(
-    {log.SessionStarted, log.ApprovalAsked, log.CallResolved, log.UnknownInherited}
+    {
+        log.SessionStarted,
+        log.InputScheduled,
+        log.ApprovalAsked,
+        log.CallResolved,
+        log.UnknownInherited,
+    }
 )
+_AS_IT_IS = -1
+"""Usual events leave the due time alone, or set it to one value whatever it was."""
 _OPEN_OUTCOMES = ("unknown", "interrupted")
 _UNSETTLED = """id IN (SELECT session FROM treadle_unknown
     UNION ALL SELECT id FROM treadle_sessions WHERE due IS NOT NULL)"""
@@ -228,13 +236,11 @@ class SqlBackend(Backend):
         new = asked.numbered(asked.after, ())
         values = event_values(asked.session, new, attachments)
         if usual and asked.after and not attachments:
-            # The due time is either left as it is, or set to one value whatever it was.
-            due, if_due = due_after(None, new), due_after(-1, new)
+            due = due_after(_AS_IT_IS, new)
             stays_waiting = log.TurnEnded not in kinds and log.TurnPaused not in kinds
             where = (asked.session, asked.after, stays_waiting, log.InputQueued not in kinds)
-            simple = due == if_due or (due is None and if_due == -1)
             row = [new[-1].seq, new[-1].at, minute(new[-1].at), *where]
-            if simple and self._grow(asked, values, [due] if due == if_due else [], row):
+            if self._grow(asked, values, [] if due == _AS_IT_IS else [due], row):
                 return new
         self._begin()
         self._check_claim(asked)

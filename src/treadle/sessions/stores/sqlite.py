@@ -9,14 +9,14 @@ from functools import partial
 from threading import Lock
 from typing import Any
 
-from treadle.concurrency.threads import Job, Pool, Ticker
+from treadle.concurrency.threads import Job
 from treadle.errors import StoreError
 from treadle.sessions.store import Claim, SessionInfo
 from treadle.sessions.stores import files
 from treadle.sessions.stores.codec import FORMAT
 from treadle.sessions.stores.sql import INFO, ONLY_GROWS, Row, SqlBackend, SqlStore, as_info
 from treadle.sessions.stores.sqlite_commits import NO_ROOM, Commits, read_only
-from treadle.sessions.stores.threaded import POLL_SECONDS, Append, Poller, Watched
+from treadle.sessions.stores.threaded import Append
 from treadle.types.data import SessionId
 
 _SETTINGS = """
@@ -44,12 +44,7 @@ class SqliteStore(SqlStore):
         real = os.path.realpath(file)
         self.files = tuple(real + end for end in ("", "-wal", "-shm", "-journal", "-locks"))
         claims = files.FileClaims(real + "-locks", self)
-        watched = Watched()
-        super().__init__(
-            Pool(lambda: _Database(file, claims), size=1, batch=256),
-            watched,
-            Ticker(lambda: Poller(_Database(file, claims), watched), POLL_SECONDS, watched.any),
-        )
+        super().__init__(partial(_Database, file, claims), 1, batch=256)
 
     def __repr__(self) -> str:
         return f"SqliteStore({self.path!r})"

@@ -6,13 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from hashlib import sha256
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from treadle.concurrency.tasks import uninterrupted
 from treadle.concurrency.threads import Job, Pool, Ticker, Worker, fork_aware, join
 from treadle.errors import StoreError
 from treadle.sessions import checkpoint
 from treadle.sessions.attachments import media_within, put_data
+from treadle.sessions.effects import checkpoint_id
 from treadle.sessions.store import (
     Channel,
     Checkpoint,
@@ -88,6 +89,10 @@ class Backend(Worker, ABC):
     def release(self, claim: Claim) -> None: ...
 
     @abstractmethod
+    def heads(self, sessions: Collection[SessionId]) -> dict[SessionId, int]:
+        """The last number of each log. One that cannot be told now is left out."""
+
+    @abstractmethod
     def sessions(self, wanted: Selection) -> list[SessionInfo]: ...
 
     @abstractmethod
@@ -97,37 +102,17 @@ class Backend(Worker, ABC):
 B = TypeVar("B", bound=Backend)
 
 
-class Watched:
-    """The channels that have watchers now. A background thread looks after these alone."""
-
-    def __init__(self) -> None:
-        self.watches: dict[object, tuple[SessionId, Channel]] = {}
-
-    def any(self) -> bool:
-        return bool(self.watches)
+class Watched(dict[object, tuple[SessionId, Channel]]):
+    """An entry for each watch on a channel. A background thread looks after these alone."""
 
     def channels(self) -> dict[SessionId, Channel]:
-        return dict(self.watches.copy().values())
+        return dict(self.copy().values())
 
-
-class Heads(Protocol):
-    def heads(self, sessions: Collection[SessionId]) -> dict[SessionId, int]:
-        """The last number of each log. One that cannot be told now is left out."""
-
-    def close(self) -> None: ...
-
-
-class Poller(Worker):
-    """Tells watchers of what other processes append."""
-
-    def __init__(self, source: Heads, watched: Watched) -> None:
-        self._source = source
-        self._watched = watched
-
-    def tick(self) -> None:
-        channels = self._watched.channels()
+    def poll(self, heads: Callable[[Collection[SessionId]], dict[SessionId, int]]) -> None:
+        """Tell watchers of what other processes have appended."""
+        channels = self.channels()
         known = {session: channel.head for session, channel in channels.items()}
-        for session, head in self._source.heads(known).items() if known else ():
+        for session, head in heads(known).items() if known else ():
             channel = channels[session]
             if head < known[session]:  # It was deleted.
                 channel.segments.clear()
@@ -135,9 +120,6 @@ class Poller(Worker):
                 channel.grew(head)
             elif head > channel.head:
                 channel.grew(head)
-
-    def close(self) -> None:
-        self._source.close()
 
 
 class _SharedChannel(Channel):
@@ -150,27 +132,30 @@ class _SharedChannel(Channel):
 
     @contextmanager
     def watch(self, wake: Callable[[], None], *, live: bool = False) -> Iterator[None]:
-        watches, key = self._store.watched.watches, object()
-        watches[key] = (self._session, self)
+        self._store.watched[key := object()] = (self._session, self)
         try:
             with super().watch(wake, live=live):
                 self._store.wake()
                 yield
         finally:
-            watches.pop(key, None)
+            self._store.watched.pop(key, None)
 
 
 class ThreadedStore(Store, Generic[B]):
-    def __init__(self, pool: Pool, watched: Watched, *tickers: Ticker) -> None:
-        """None of these may refer to the store, so that a dropped one is cleaned up."""
+    def __init__(self, backend: Callable[[], B], threads: int, *, batch: int = 1) -> None:
+        """No thread may refer to the store, so that a dropped one is cleaned up."""
         super().__init__()
-        self.watched = watched
-        self._pool = pool
-        self._tickers = tickers
-        self._threads = [pool, *tickers]
-        for threads in self._threads:
-            weakref.finalize(self, threads.stop).atexit = False
+        self.watched = Watched()
+        self._pool = Pool(backend, threads, batch=batch)
+        self._tickers = self._background(backend, self.watched)
+        for pool in (self._pool, *self._tickers):
+            weakref.finalize(self, pool.stop).atexit = False
         fork_aware.add(self)
+
+    def _background(self, backend: Callable[[], B], watched: Watched) -> list[Ticker]:
+        return [
+            Ticker(backend, lambda it: watched.poll(it.heads), POLL_SECONDS, lambda: bool(watched))
+        ]
 
     def wake(self) -> None:
         for ticker in self._tickers:
@@ -253,15 +238,21 @@ class ThreadedStore(Store, Generic[B]):
         return await self._run(lambda backend: backend.sessions(wanted))
 
     async def delete(self, session: SessionId, head: int | None = None) -> bool:
+        def work(backend: B) -> bool:
+            _drop_checkpoint(backend, session)  # First, so that a crash leaves none behind.
+            gone = backend.delete(session, head)
+            _drop_checkpoint(backend, session)  # One may have been saved meanwhile.
+            return gone
+
         check_id(session)
-        return await self._run(lambda b: b.delete(session, head), writes=True, durable=True)
+        return await self._run(work, writes=True, durable=True)
 
     async def aclose(self) -> None:
         """Claims and watchers are kept, since others may share the store."""
         leaving = []
-        for threads in self._threads:
-            with threads.lock:
-                leaving += threads.stop()
+        for pool in (self._pool, *self._tickers):
+            with pool.lock:
+                leaving += pool.stop()
         self.wake()
         if leaving:
             await uninterrupted(asyncio.to_thread(join, leaving, 60))
@@ -273,5 +264,13 @@ class ThreadedStore(Store, Generic[B]):
 
     def forked(self) -> None:
         """In a forked child, let go of what belongs to the parent."""
-        self.watched.watches.clear()
+        self.watched.clear()
         self.channels.clear()
+
+
+def _drop_checkpoint(backend: Backend, session: SessionId) -> None:
+    record = checkpoint_id(session)
+    with suppress(StoreError):  # A damaged one is deleted too.
+        if not backend.event(record, 1):
+            return
+    backend.delete(record, None)

@@ -1,12 +1,14 @@
 """Logs in PostgreSQL, which many machines can share."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from treadle.concurrency.threads import Pool, Ticker
+from treadle.concurrency.threads import Ticker
 from treadle.errors import ConfigError, needs_extra
 from treadle.sessions.store import Claim
 from treadle.sessions.stores.sql import SqlStore
-from treadle.sessions.stores.threaded import Watched
+from treadle.sessions.stores.threaded import POLL_SECONDS, Watched
 
 with needs_extra("postgres"):
     from treadle.sessions.stores.postgres.database import LEASE_SECONDS, Database
@@ -36,17 +38,20 @@ class PostgresStore(SqlStore):
     ) -> None:
         if connections < 1 or lease <= 0:
             raise ConfigError("A PostgresStore needs `connections` and `lease` above zero.")
-        self._server = server = Server(url, patience, pooled)
-        watched = Watched()
-        self._relay = relay = Relay(watched)
-        database = partial(Database, server, relay, lease)
-        super().__init__(
-            Pool(database, connections),
-            watched,
-            Ticker(database, lease / 5, lambda: bool(relay.held)),
-            Ticker(lambda: Listener(database(), relay), 0, relay.busy),
+        self._server, self._relay, self._lease = Server(url, patience, pooled), Relay(), lease
+        super().__init__(partial(Database, self._server, self._relay, lease), connections)
+        self._relay.channels = self.channels
+
+    def _background(self, backend: Callable[[], Any], watched: Watched) -> list[Ticker]:
+        relay = self._relay
+        renewer = Ticker(backend, Database.renew, self._lease / 5, lambda: bool(relay.held))
+        listener = Ticker(
+            lambda: Listener(backend(), relay, watched),
+            Listener.tick,
+            POLL_SECONDS,
+            lambda: bool(relay.held or watched),
         )
-        relay.channels = self.channels
+        return [renewer, listener]
 
     def __repr__(self) -> str:
         return f"<PostgresStore: {self._server.name}>"
@@ -57,4 +62,4 @@ class PostgresStore(SqlStore):
 
     def forked(self) -> None:
         super().forked()
-        self._relay.forget()
+        self._relay.forked()

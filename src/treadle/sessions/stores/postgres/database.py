@@ -4,13 +4,14 @@ import time
 from collections.abc import Sequence
 from typing import Any, cast
 
+import msgspec
 import psycopg
 
 from treadle.concurrency.threads import Job
 from treadle.errors import StoreError
 from treadle.sessions.store import Claim, SessionInfo, superseded
 from treadle.sessions.stores.codec import FORMAT
-from treadle.sessions.stores.postgres.messages import Appended, payloads
+from treadle.sessions.stores.postgres.messages import Piece
 from treadle.sessions.stores.postgres.relay import Relay
 from treadle.sessions.stores.postgres.server import BEGIN_POOLED, Connection, Server
 from treadle.sessions.stores.sql import INFO, MIGRATIONS, ONLY_GROWS, Row, SqlBackend, as_info
@@ -171,9 +172,9 @@ class Database(SqlBackend):
             self.query("ROLLBACK")
             return news
         # Inside the transaction, NOTIFY would make all commits take turns at the disk.
-        (payload,) = payloads(Appended(news[-1].seq, asked.claim is not None))
+        payload = msgspec.json.encode(Piece(asked.claim.epoch if asked.claim else 0, news[-1].seq))
         commit = "COMMIT; " if self._in_transaction() else ""
-        self.query(f"{commit}NOTIFY {self._relay.topic(asked.session)}, '{payload}'")
+        self.query(f"{commit}NOTIFY {self._relay.topic(asked.session)}, '{payload.decode()}'")
         return news
 
     def delete(self, session: SessionId, head: int | None) -> bool:
@@ -211,9 +212,10 @@ class Database(SqlBackend):
         sql = "DELETE FROM treadle_claims WHERE session = ? AND epoch = ?"
         self._write(sql, (claim.session, claim.epoch))
 
-    def tick(self) -> None:
+    def renew(self) -> None:
         """Renew the leases. A locked one is being renewed by an append, or being taken over."""
-        held = self._relay.held.copy()
+        if not (held := self._relay.epochs()):
+            return
         try:
             self._write(
                 f"UPDATE treadle_claims SET expires = {_EXPIRY} WHERE session IN (SELECT session "
