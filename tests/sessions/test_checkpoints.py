@@ -24,7 +24,8 @@ from treadle.types import Compacted
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     monkeypatch.setattr(log, "CHECKPOINT_EVENTS", 10)
-    monkeypatch.setattr(checkpoint, "_KEPT_TURNS", 1)
+    monkeypatch.setattr(log, "KEPT_TURNS", 1)
+    monkeypatch.setattr(log, "_EVENTS_A_MESSAGE", 0)
 
 
 @pytest.fixture
@@ -126,6 +127,7 @@ async def test_a_bad_one_is_ignored_and_replaced(store, monkeypatch, fault):
         await store.delete("s")
         events = events[:-5] if fault == "shorter" else [replace(events[0], id="new"), *events[1:]]
         await store.append("s", events, after=0)
+        await store.append(record, [first, saved], after=0)
     else:
         pickled = b"cos\nputenv\n(VA\nVB\ntR."
         forged = replace(saved, name=checkpoint._seal(pickled), data=b64encode(pickled).decode())
@@ -144,3 +146,18 @@ async def test_it_goes_with_its_session(store, remove):
     assert len(await store.sessions(parent=RECORDS)) == 1
     await remove[0](store, remove[1])
     assert await store.sessions(parent=RECORDS) == []
+
+
+@pytest.mark.parametrize("compacted", [False, True])
+async def test_one_is_saved_only_if_it_holds_less_than_it_spares(tmp_path, monkeypatch, compacted):
+    monkeypatch.undo()
+    store = open_store(tmp_path / "log.db")
+    async with Agent(ScriptedModel(*"a" * 150), store=store) as agent:
+        for _ in range(150):
+            await agent.run("Hi", session="s")
+        if compacted:
+            head = len(await store.read("s"))
+            await store.append("s", [Compacted(drop=290, summary="Notes")], after=head)
+            await agent.session("s").state()
+    assert bool((await store.read_from_checkpoint("s"))[0]) == compacted
+    await store.aclose()

@@ -22,9 +22,9 @@ from typing import Any
 import msgspec
 
 from treadle.errors import StoreError
+from treadle.sessions import log
 from treadle.sessions.effects import RECORDS, checkpoint_id
 from treadle.sessions.fold import fold
-from treadle.sessions.log import Log
 from treadle.sessions.past import Partial, PartialDict, PartialList, key_digest
 from treadle.sessions.state import SessionState, TurnState
 from treadle.sessions.store import Checkpoint, Store
@@ -32,7 +32,6 @@ from treadle.types.data import AgentId, SessionId
 from treadle.types.events import Event, PluginEvent, SessionStarted
 
 _GROWING = ("turns", "inputs", "turn_of", "transcript")
-_KEPT_TURNS = 16
 _REBUILD: Any = Event().__reduce__()[0]
 """The function with which msgspec unpickles a struct that has keyword fields."""
 _SOURCES = sorted(Path(__file__).parents[1].glob("types/*.py"))
@@ -50,7 +49,7 @@ def _seal(pickled: bytes) -> str:
 
 async def save(store: Store, session: SessionId) -> None:
     """The state is folded afresh, since a live one also holds what was never stored."""
-    own, record = Log(store, session, skim=True), checkpoint_id(session)
+    own, record = log.Log(store, session, skim=True), checkpoint_id(session)
     state = await own.refresh()
     if not (_CODE and state.started):
         return
@@ -69,7 +68,7 @@ def _cut(state: SessionState, name: str) -> tuple[int, bytes]:
     end, skipped, digests = getattr(state, name), 0, b""
     if isinstance(end, Partial):
         end, skipped, digests = end.end, end.skipped, end.digests
-    keep = len(state.history) + 1 if name == "transcript" else _KEPT_TURNS
+    keep = len(state.history) + 1 if name == "transcript" else log.KEPT_TURNS
     cut = 0 if state.kept else max(len(end) - keep, 0)  # A kept request changes its old turn.
     if isinstance(end, dict):
         digests += b"".join(map(key_digest, islice(end, cut)))

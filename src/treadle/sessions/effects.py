@@ -14,7 +14,7 @@ from treadle.sessions.log import Log
 from treadle.sessions.state import SessionState
 from treadle.sessions.store import Store
 from treadle.types import events as log
-from treadle.types.data import AgentId, CallId, SessionId, new_id
+from treadle.types.data import AgentId, CallId, SessionId
 
 RECORDS = SessionId("once-" + "0" * 64)
 """The parent of the small logs that are no conversation. It keeps them out of listings."""
@@ -34,16 +34,6 @@ def check_session_id(id: object) -> None:
 def refuse_record_id(id: str) -> None:
     if id.startswith("once-") and re.fullmatch("once-[0-9a-f]{64}", id):
         raise ConfigError(f"The id {id!r} has the form that Treadle's own records have.")
-
-
-async def store_identity(store: Store) -> str:
-    """A random name that the store keeps in a record, so it is the same however that is reached."""
-    record = Log(store, SessionId("once-" + "0" * 63 + "1"))
-    await record.refresh()
-    first = log.SessionStarted(AgentId(""), parent=RECORDS, id=new_id())
-    await record.append_if(lambda state: [] if state.started else [first])
-    assert record.state.started
-    return record.state.started.id
 
 
 def child_session(call_id: CallId) -> SessionId:
@@ -115,6 +105,11 @@ async def open_record(
     started = log.SessionStarted(AgentId(""), owner, RECORDS)
     await record.append_if(lambda state: [] if state.started else [started])
     return record
+
+
+async def store_identity(store: Store) -> str:
+    """A random name that the store keeps in a record, so it is the same however that is reached."""
+    return (await open_record(store, "the store's identity")).state.last_id
 
 
 async def note_kept(

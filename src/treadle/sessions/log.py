@@ -16,7 +16,11 @@ from treadle.types.data import SessionId
 from treadle.types.events import Event
 
 CHECKPOINT_EVENTS = 500
-"""A checkpoint is renewed once this many events follow it."""
+"""A checkpoint is renewed once this many events follow it, at the least."""
+KEPT_TURNS = 16
+"""A checkpoint holds these last turns, and all of history."""
+_EVENTS_A_MESSAGE = 5
+"""A message in a checkpoint costs about as much as reading this many events."""
 
 
 class Listeners(Protocol):
@@ -78,7 +82,12 @@ class Log:
     async def checkpoint(self, *, closing: bool = False) -> None:
         """Save what was slow to open or, if `closing`, what would be. No step pays for that."""
         seq = self.state.seq if closing else self._opened_at
-        if seq - self._checkpointed >= CHECKPOINT_EVENTS:
+        unsaved, state = seq - self._checkpointed, self.state
+        if unsaved < CHECKPOINT_EVENTS or len(state.turns) <= KEPT_TURNS:
+            return
+        # One that holds more than it spares, as in a session that is never compacted, is a loss.
+        kept = state.seq - state.turns[-KEPT_TURNS].seq + _EVENTS_A_MESSAGE * len(state.history)
+        if unsaved > kept:
             self._checkpointed = self.state.seq
             try:
                 await self.store.save_checkpoint(self.id)

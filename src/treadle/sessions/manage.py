@@ -18,12 +18,14 @@ from treadle.errors import ConfigError, SessionBusy, StoreError, logger
 from treadle.sessions import effects
 from treadle.sessions.fold import fold
 from treadle.sessions.log import Log
+from treadle.sessions.state import SessionState
 from treadle.sessions.store import Selection, SessionInfo, Store
 from treadle.types import events as log
 from treadle.types.data import CallId, SessionId, new_id
 from treadle.types.messages import Text
 
 Claims = dict[str, Any] | None
+Among = Callable[[SessionId], Awaitable[bool]] | None
 _NOT_FORKED = (log.InputResent, log.InputScheduled, log.DueNoted)
 FORKED = "forked"
 """Names the `PluginEvent` that says that a session has a fork, whose outcomes may guard it."""
@@ -38,22 +40,23 @@ witnesses: WeakSet[Witness] = WeakSet()
 
 
 class _Open(NamedTuple):
-    """What a session had open as of a row of the index, so that only changed logs are read."""
+    """What a session has open."""
 
-    info: SessionInfo
     pending: list[log.Pending]
     unknown: list[log.CallStarted]
     unfinished: bool
     claims: dict[str, Any]
     """Those of the principal of its last turn."""
-    ongoing: bool
-    """A workflow is under way in it, or a message is scheduled."""
 
-    def has(self, claims: Claims) -> bool:
-        return not claims or claims.items() <= self.claims.items()
+    @classmethod
+    def of(cls, state: SessionState) -> "_Open":
+        principal = state.turns[-1].input.principal if state.turns else None
+        unknown, unfinished = list(state.unknown.values()), bool(effects.unfinished(state))
+        return cls(state.pending, unknown, unfinished, principal.claims if principal else {})
 
 
-_open: WeakKeyDictionary[Store, dict[SessionId, _Open]] = WeakKeyDictionary()
+_listed: WeakKeyDictionary[Store, dict[Selection, dict[SessionInfo, _Open]]] = WeakKeyDictionary()
+"""What each listing found last, so that only the logs which have changed since are read."""
 _erasers: WeakKeyDictionary[Store, set[Callable[[str], Awaitable[object]]]] = WeakKeyDictionary()
 
 
@@ -226,11 +229,13 @@ async def delete_idle_sessions(store: Store, seconds: float) -> list[SessionId]:
     if not seconds >= 0:
         raise ConfigError(f"`seconds` is an age of zero or more, not {seconds}.")
     deleted, cutoff = [], time.time() - seconds
-    for info in await store.sessions(before=cutoff):
+    old = await store.sessions(before=cutoff)
+    to_read = {info.id for info in await store.select(Selection(before=cutoff, unsettled=True))}
+    for info in old:
         if info.created_at >= cutoff:  # A new fork, whose copied events keep their times.
             continue
         async with _costing_only(store, info.id):
-            if (await _open_in(store, info)).ongoing or await _unsettled_in(store, info):
+            if info.id in to_read and await _is_needed(store, info):
                 continue
             async with _claimed(store, info.id):
                 last = await store.read(info.id, info.seq - 1)
@@ -238,6 +243,12 @@ async def delete_idle_sessions(store: Store, seconds: float) -> list[SessionId]:
                 if as_listed and await _delete(store, info.id, info.seq):
                     deleted.append(info.id)
     return deleted
+
+
+async def _is_needed(store: Store, info: SessionInfo) -> bool:
+    state = await Log(store, info.id, skim=True).refresh()
+    waits = state.timed or (state.turn and (state.turn.keyed or state.turn.waits))
+    return bool(waits or await _unsettled_in(store, info, _Open.of(state)))
 
 
 @asynccontextmanager
@@ -253,32 +264,18 @@ async def _claimed(store: Store, session: SessionId) -> AsyncIterator[None]:
 async def _delete(store: Store, session: SessionId, head: int | None = None) -> bool:
     for child in await store.children(session):
         await delete_session(store, child)
-    _open.get(store, {}).pop(session, None)
-    await _delete_checkpoint(store, session)
     if (deleted := await store.delete(session, head)) or head is None:
         await _delete_record(store, effects.record_id(effects.KEPT_AT, session), pruning=bool(head))
-        await _delete_checkpoint(store, session)  # One may have been saved meanwhile.
     return deleted
-
-
-async def _delete_checkpoint(store: Store, session: SessionId) -> None:
-    with suppress(StoreError):  # A damaged one is deleted too.
-        if not await store.event(effects.checkpoint_id(session), 1):
-            return
-    await store.delete(effects.checkpoint_id(session), None)
 
 
 async def pending_requests(
     store: Store, *, owner: str | None = None, agent: str | None = None, claims: Claims = None
 ) -> list[log.Pending]:
     """The open requests of all sessions, or of principals who have these `claims`, oldest first."""
-    found: list[log.Pending] = []
-    for info in await store.select(Selection(owner, agent=agent, waiting=True)):
-        async with _costing_only(store, info.id):
-            if (known := await _open_in(store, info)).has(claims):
-                found += known.pending
-    now = time.time()
-    return sorted((it for it in found if it.expires_at > now), key=lambda it: it.asked_at)
+    listed = await _open_in(store, Selection(owner, agent=agent, waiting=True), claims)
+    found = (it for _, known in listed for it in known.pending if it.expires_at > time.time())
+    return sorted(found, key=lambda it: it.asked_at)
 
 
 async def unsettled_calls(
@@ -287,20 +284,18 @@ async def unsettled_calls(
     owner: str | None = None,
     agent: str | None = None,
     claims: Claims = None,
-    among: Callable[[SessionId], Awaitable[bool]] | None = None,
+    among: Among = None,
 ) -> list[tuple[SessionInfo, log.CallStarted]]:
     """The calls that may have had their effect, in all sessions or `among` some, oldest first."""
-    found = []
-    for info in await store.select(Selection(owner, agent=agent, unsettled=True)):
+    found, wanted = [], Selection(owner, agent=agent, unsettled=True)
+    for info, known in await _open_in(store, wanted, claims, among):
         async with _costing_only(store, info.id):
-            if (not among or await among(info.id)) and (await _open_in(store, info)).has(claims):
-                found += [(info, started) for started in await _unsettled_in(store, info)]
+            found += [(info, started) for started in await _unsettled_in(store, info, known)]
     return sorted(found, key=lambda it: it[1].at)
 
 
-async def _unsettled_in(store: Store, info: SessionInfo) -> list[log.CallStarted]:
+async def _unsettled_in(store: Store, info: SessionInfo, known: _Open) -> list[log.CallStarted]:
     """Its unknown outcomes and, if nobody is running it, the calls that a crash has cut short."""
-    known = await _open_in(store, info)
     if not (known.unfinished and (claim := await store.claim(info.id))):
         return known.unknown
     await store.release(claim)
@@ -318,16 +313,22 @@ async def _unsettled_in(store: Store, info: SessionInfo) -> list[log.CallStarted
     return [started for id, started in found.items() if effects.child_session(id) not in logs]
 
 
-async def _open_in(store: Store, info: SessionInfo) -> _Open:
-    cache = _open.setdefault(store, {})
-    if not (known := cache.get(info.id)) or known.info != info:
-        state = await Log(store, info.id, skim=True).refresh()
-        unknown, unfinished = list(state.unknown.values()), bool(effects.unfinished(state))
-        principal = state.turns[-1].input.principal if state.turns else None
-        claims = principal.claims if principal else {}
-        ongoing = bool(state.timed or (state.turn and (state.turn.keyed or state.turn.waits)))
-        known = cache[info.id] = _Open(info, state.pending, unknown, unfinished, claims, ongoing)
-    return known
+async def _open_in(
+    store: Store, wanted: Selection, claims: Claims, among: Among = None
+) -> list[tuple[SessionInfo, _Open]]:
+    listings = _listed.setdefault(store, {})
+    known, found = listings.get(wanted, {}), {}
+    for info in await store.select(wanted):
+        async with _costing_only(store, info.id):
+            if among and not await among(info.id):
+                continue
+            found[info] = known.get(info) or _Open.of(
+                await Log(store, info.id, skim=True).refresh()
+            )
+    listings[wanted] = found
+    if not found:
+        del listings[wanted]
+    return [(info, it) for info, it in found.items() if (claims or {}).items() <= it.claims.items()]
 
 
 @asynccontextmanager
