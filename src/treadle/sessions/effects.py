@@ -41,6 +41,11 @@ def child_session(call_id: CallId) -> SessionId:
     return SessionId(f"sub-{call_id}")
 
 
+def children_in(events: Sequence[log.Event]) -> list[SessionId]:
+    """The sessions that a log's calls may have begun. Those that a fork names are not its own."""
+    return sorted({child_session(it.call_id) for it in events if type(it) is log.CallStarted})
+
+
 def unfinished(state: SessionState) -> list[log.CallStarted]:
     """The calls that are running, or that were when their process stopped."""
     calls = state.turn.open.values() if state.turn else ()

@@ -6,7 +6,7 @@ from math import inf
 
 from treadle.concurrency.tasks import Bell
 from treadle.errors import StoreError
-from treadle.sessions.store import Segment, Store
+from treadle.sessions.store import Store
 from treadle.types.data import SessionId
 from treadle.types.events import Event, Interrupted, Replied, TurnEnded
 from treadle.types.live import LiveEvent
@@ -47,12 +47,14 @@ async def follow(
             yield event
 
     with channel.watch(bell.ring, live=True):
-        checked: tuple[Segment, ...] | None = None
+        checked: object = "never"  # The newest segment as of the last read.
         while True:
             segments = tuple(channel.segments)
-            if checked is None or channel.head > after or not _same_last(segments, checked):
+            if (
+                newest := segments[-1] if segments else None
+            ) is not checked or channel.head > after:
                 await read()
-                checked, segments = segments, tuple(channel.segments)
+                checked, segments = newest, tuple(channel.segments)
             for segment in segments:
                 if segment.anchor < anchor:
                     continue
@@ -68,7 +70,3 @@ async def follow(
             for event in logged(inf):
                 yield event
             await bell.wait()
-
-
-def _same_last(segments: tuple[Segment, ...], others: tuple[Segment, ...]) -> bool:
-    return not segments or (bool(others) and segments[-1] is others[-1])

@@ -63,9 +63,5 @@ def list_cost(
         )
     except ValueError:  # The counts contradict each other.
         return None
-    if (
-        usage.web_search_requests
-        and getattr(price.model_price, "web_searches_kcount", None) is None
-    ):
-        return None
-    return float(price.total_price)
+    prices_searches = getattr(price.model_price, "web_searches_kcount", None) is not None
+    return float(price.total_price) if prices_searches or not usage.web_search_requests else None

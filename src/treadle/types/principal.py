@@ -12,6 +12,7 @@ class Principal(Data, frozen=True):
     """Who a run acts for. It owns the sessions that it begins, and has only its `scopes`."""
 
     id: str
+    """Equal ids share sessions, memory and workspaces, so it must name any tenant too."""
     scopes: Sequence[str] = ()
     """`tool:NAME`, `tools:PREFIX.*`, `tools:read` or `tools:*`. Nothing else is allowed."""
     claims: dict[str, Any] = {}  # noqa: RUF012

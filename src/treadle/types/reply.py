@@ -53,13 +53,12 @@ def cost(usage: Usage, pricing: Pricing) -> float | None:
     """The cost in USD, or `None` if something was used that has no rate."""
     read, written = usage.cache_read_tokens, usage.cache_write_tokens
     for_an_hour = usage.cache_write_1h_tokens
+    read_rate = pricing.input if pricing.cache_read is None else pricing.cache_read
+    write_rate = pricing.input if pricing.cache_write is None else pricing.cache_write
     items = (
         (usage.input_tokens - read - written, pricing.input),
-        (read, pricing.input if pricing.cache_read is None else pricing.cache_read),
-        (
-            written - for_an_hour,
-            pricing.input if pricing.cache_write is None else pricing.cache_write,
-        ),
+        (read, read_rate),
+        (written - for_an_hour, write_rate),
         (for_an_hour, pricing.cache_write_1h),
         (usage.output_tokens, pricing.output),
         (usage.web_search_requests * 1000, pricing.web_search),
@@ -105,12 +104,8 @@ class Charge(Data, frozen=True):
 
 def total_cost(charges: Iterable[Charge]) -> float | None:
     """The sum, or `None` if any part of it is unknown."""
-    total = 0.0
-    for charge in charges:
-        if (part := charge.cost) is None:
-            return None
-        total += part
-    return total
+    costs = [charge.cost for charge in charges]
+    return None if None in costs else sum(filter(None, costs), 0.0)
 
 
 FinishReason = Literal["stop", "tool_calls", "length", "refusal", "pause"]

@@ -1,22 +1,18 @@
 """The index of a JSON Lines folder, which is read from the files themselves."""
 
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from treadle.errors import StoreError
-from treadle.sessions.effects import child_session
+from treadle.errors import StoreError, logger
+from treadle.sessions.effects import children_in
 from treadle.sessions.store import SessionInfo
 from treadle.sessions.stores.files import Stamp, stamp
 from treadle.sessions.stores.logfile import file_name, reading
 from treadle.types.data import SessionId
-from treadle.types.events import CallStarted
 
 MAX_REMEMBERED = 5000
 """Rows that are kept from one listing to the next. Any further files are read each time."""
-
-logger = logging.getLogger("treadle")
 
 
 class Listing:
@@ -51,9 +47,8 @@ class Listing:
             return []
         except StoreError:  # A damaged session can still be deleted whole.
             return [info.id for info in self.rows() if info.parent == parent]
-        calls = dict.fromkeys(event.call_id for event in events if type(event) is CallStarted)
-        found = (self._info(file_name(child_session(call))) for call in calls)
-        return [info.id for info in found if info and info.parent == parent]  # A fork has none.
+        found = (self._info(file_name(child)) for child in children_in(events))
+        return [info.id for info in found if info and info.parent == parent]
 
     def _info(self, name: str) -> SessionInfo | None:
         try:

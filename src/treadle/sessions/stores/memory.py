@@ -5,6 +5,7 @@ from collections import OrderedDict, deque
 from collections.abc import Sequence
 from threading import Lock
 
+from treadle.sessions.effects import children_in
 from treadle.sessions.store import (
     Claim,
     Selection,
@@ -16,7 +17,7 @@ from treadle.sessions.store import (
     superseded,
 )
 from treadle.types.data import SessionId
-from treadle.types.events import Event, SessionStarted
+from treadle.types.events import Event
 
 
 class MemoryStore(Store):
@@ -27,7 +28,6 @@ class MemoryStore(Store):
         self._lock = Lock()
         self._logs: dict[SessionId, list[Event]] = {}
         self._index: dict[SessionId, SessionInfo] = {}
-        self._children: dict[SessionId, set[SessionId]] = {}
         self._claims: dict[SessionId, Claim] = {}
         self._epoch = 0
         self._uses: OrderedDict[str, deque[float]] = OrderedDict()
@@ -49,19 +49,14 @@ class MemoryStore(Store):
         with self._lock:
             if claim and self._claims.get(session) != claim:
                 raise superseded(session)
-            log = self._logs.get(session) or self._begin(session, events, after)
+            log = self._logs.get(session, [])
+            if events and not (log or after):
+                check_id(session)
+                self._logs[session] = log
             if len(log) < after:
                 raise deleted(session)
             log += numbered(events, log[after:], after, exclusive)
             return log[after:]
-
-    def _begin(self, session: SessionId, events: Sequence[Event], after: int) -> list[Event]:
-        if after or not events:
-            return []
-        check_id(session)
-        if parent := _parent(events):
-            self._children.setdefault(parent, set()).add(session)
-        return self._logs.setdefault(session, [])
 
     async def claim(self, session: SessionId) -> Claim | None:
         with self._lock:
@@ -92,18 +87,16 @@ class MemoryStore(Store):
             return Selection(owner, parent, waiting, before, limit).of(self._index.values())
 
     async def children(self, parent: SessionId) -> list[SessionId]:
-        with self._lock:
-            return sorted(self._children.get(parent, ()))
+        named = children_in(await self.read(parent))
+        rows = (SessionInfo(id=id).after(self._logs.get(id, [])[:1]) for id in named)
+        return [row.id for row in rows if row.parent == parent]
 
     async def delete(self, session: SessionId, head: int | None = None) -> bool:
         with self._lock:
             if head is not None and len(self._logs.get(session, ())) > head:
                 return False
             self._index.pop(session, None)
-            if parent := _parent(self._logs.pop(session, ())):
-                self._children[parent].remove(session)
-                if not self._children[parent]:
-                    del self._children[parent]
+            self._logs.pop(session, None)
             return True
 
     async def take(self, key: str, limit: int, seconds: float) -> float:
@@ -121,7 +114,3 @@ class MemoryStore(Store):
                 return uses[-limit] - now
             uses.append(now + seconds)
             return 0.0
-
-
-def _parent(log: Sequence[Event]) -> SessionId | None:
-    return log[0].parent if log and type(log[0]) is SessionStarted else None
