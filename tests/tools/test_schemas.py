@@ -124,6 +124,16 @@ def test_comments_describe_a_function_and_its_parameters():
     )
 
 
+def test_a_long_string_in_a_signature_holds_no_comment():
+    def greet(
+        text: str = """Hello,
+        #1 fan""",
+        loud: bool = False,  # In capitals.
+    ): ...
+
+    assert described(greet)[1] == {"text": None, "loud": "In capitals."}
+
+
 def test_annotations_and_fields_describe_and_bound_parameters():
     def book(
         city: Annotated[str, "Where to."],

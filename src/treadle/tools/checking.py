@@ -18,6 +18,7 @@ MAX_NESTING, MAX_ITEMS = 64, 1_000_000
 MAY_HAVE_ALIASES = "x-aliases"
 """Marks an object whose library may take other keys for its fields."""
 _MENDING_ROUNDS = 8
+_SCALARS = ("string", "integer", "number", "boolean", "null")
 _NOTES = {"description", "default", "title", "examples", "format", "$schema", MAY_HAVE_ALIASES}
 
 
@@ -91,8 +92,10 @@ class Checker:
         return self.fits_flat(value) or bool(self._compiled[0].is_valid(value))
 
     def with_defaults(self, value: Any) -> Any:
+        """A copy of checked JSON with the schema's defaults, or itself if the schema has none."""
         if self._has_defaults:
-            _fill([value := jsonable(value)], self.schema, self.schema)
+            value = msgspec.json.decode(msgspec.json.encode(value))
+            _fill([value], self.schema, self.schema)
         return value
 
     def fits_flat(self, value: Any) -> bool:
@@ -136,20 +139,23 @@ class Checker:
 
 def _fill(values: list[Any], schema: Any, root: Schema) -> None:
     """Add the defaults to all the values that stand at one place of a schema."""
-    for part in parts_of(schema, root):
-        if "items" in part and (items := [x for it in values if type(it) is list for x in it]):
-            _fill(items, part["items"], root)
+    for part in parts_of(schema, root) if values else ():
+        if "items" in part:
+            _fill([item for it in values if type(it) is list for item in it], part["items"], root)
         fields = part["properties"] if type(part.get("properties")) is dict else {}
         records = sure = [it for it in values if type(it) is dict]
         if MAY_HAVE_ALIASES in part:  # An unknown key may stand for a field that has a default.
             sure = [it for it in records if it.keys() <= fields.keys()]
         for name, field in fields.items():
-            if inner := [it[name] for it in records if type(it.get(name)) in (dict, list)]:
-                _fill(inner, field, root)
-            has_default = type(field) is dict and "default" in field
-            if has_default and (field["default"] is not None or type(field.get("type")) is not str):
-                for record in (it for it in sure if name not in it):
-                    record[name] = jsonable(field["default"])  # A tool may change its copy.
+            if type(field) is not dict:
+                continue
+            if field.get("type") not in _SCALARS:
+                _fill([it[name] for it in records if name in it], field, root)
+            default = field.get("default")
+            if default is not None or ("default" in field and type(field.get("type")) is not str):
+                is_shared = type(default) in (dict, list)
+                for record in sure:  # A tool may change what it is given.
+                    record.setdefault(name, jsonable(default) if is_shared else default)
 
 
 def _for_validator(part: Schema) -> Schema:
@@ -197,6 +203,6 @@ def _scalar_types(schema: Any) -> set[type]:
     if rules == {"anyOf"} and type(schema["anyOf"]) is list:
         members = [_scalar_types(member) for member in schema["anyOf"]]
         return set().union(*members) if all(members) else set()
-    if rules == {"type"} and schema["type"] in ("string", "integer", "number", "boolean", "null"):
+    if rules == {"type"} and schema["type"] in _SCALARS:
         return set(JSON_TYPES[schema["type"]])
     return set()

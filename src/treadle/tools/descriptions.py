@@ -17,7 +17,7 @@ _PARAMETERS = (
     r"|(?P<REST>(?:^:(?:param|parameter|arg|argument|key|keyword|type) .*\n(?:[ \t].*\n)*)+)"
     r"|(?P<EPYDOC>(?:^@(?:param|type) .*\n(?:[ \t].*\n)*)+)"
 )
-_STRING_OR_COMMENT = r"""(#.*)|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
+_STRING_OR_COMMENT = r"""(#.*)|("{3}|'{3}|"|')(?:\\.|[^\\])*?\2"""
 _DECLARED = r"(?:^|[(,])\s*(\w+)\s*(?=[:=,)]|$)"
 _DIRECTIVE = r"#\s*(?:!|-\*-|noqa\b|(?:type|pragma|pylint|pyright|ruff|fmt|mypy):|[-=#*%]{2})"
 
@@ -77,8 +77,13 @@ def _comments(
     above = list(takewhile(_is_comment, reversed(lines[:first])))[::-1]
     found: dict[str, list[str]] = {}
     waiting, latest, in_def = above, list[str](), False
+    held = ""
     for line in islice(lines, first, None):
-        source, mark, comment = re.sub(_STRING_OR_COMMENT, r"\1", line).partition("#")
+        held += line
+        if held.count('"""') % 2 or held.count("'''") % 2:
+            continue  # A string goes on in the next line.
+        source, mark, comment = re.sub(_STRING_OR_COMMENT, r"\1", held).partition("#")
+        held = ""
         if not in_def and re.match(r"\s*(async\s+)?def\s", source):
             waiting, in_def = [], True
         for name in re.findall(_DECLARED, source) if in_def else ():
