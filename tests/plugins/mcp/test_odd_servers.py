@@ -8,7 +8,6 @@ from aiohttp import web
 from mcp.server.mcpserver import MCPServer
 
 from tests.plugins.mcp.peers import call, names, serving
-from tests.support.waiting import until
 from treadle.plugins import MCP
 
 
@@ -127,7 +126,7 @@ async def test_an_absent_server_joins_later_unless_its_facts_have_a_slip(
     assert [it.name for it in await agent.available_tools() if it.approval] == ["s.pay"] * comes
 
 
-async def test_resources_and_prompts(connect, model):
+async def test_resources_and_prompts(connect):
     async with serving(library().streamable_http_app()) as base:
         plain = connect({"s": f"{base}/mcp"})
         assert await names(plain) == ["s.lend"]
@@ -137,10 +136,8 @@ async def test_resources_and_prompts(connect, model):
         assert "shelf://books/{id}" in templates.text
         assert (await call(agent, "s.read_resource", uri="shelf://books/4")).text.endswith("Book 4")
         assert (await call(agent, "s.read_resource", uri="shelf://none")).outcome == "error"
-        command, session = agent.commands["prompt"], agent.session("a")
-        assert '"review"' in await command.run(session, "s")
-        await command.run(session, "s.review title='Jane Eyre'")
-        await until(lambda: model.requests)
-        assert "Review Jane Eyre." in str(model.requests[0])
+        assert '"review"' in (await call(agent, "s.list_prompts")).text
+        asked = {"name": "review", "arguments": {"title": "Jane Eyre"}}
+        assert (await agent.call("s.get_prompt", asked)).calls[0].text == "Review Jane Eyre."
         await plain.aclose()
         await agent.aclose()

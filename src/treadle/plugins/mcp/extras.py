@@ -10,6 +10,7 @@ from mcp.shared.exceptions import MCPError
 from treadle.plugins.mcp.remote import SIGN_IN, Request
 
 _TEXT = {"type": "string"}
+_TEXTS = {"type": "object", "additionalProperties": _TEXT}
 
 
 def _tool(name: str, description: str, /, *required: str, **fields: Any) -> types.Tool:
@@ -17,7 +18,6 @@ def _tool(name: str, description: str, /, *required: str, **fields: Any) -> type
     return types.Tool(name=name, description=description, input_schema=schema)
 
 
-_TEXTS = {"type": "object", "additionalProperties": _TEXT}
 EXTRAS = {
     "resources": [
         _tool("list_resources", "List the server's resources and URI templates.", cursor=_TEXT),
@@ -25,13 +25,7 @@ EXTRAS = {
     ],
     "prompts": [
         _tool("list_prompts", "List the server's prompts and their arguments.", cursor=_TEXT),
-        _tool(
-            "get_prompt",
-            "Fill in one of the server's prompts.",
-            "name",
-            name=_TEXT,
-            arguments=_TEXTS,
-        ),
+        _tool("get_prompt", "Fill in one of its prompts.", "name", name=_TEXT, arguments=_TEXTS),
     ],
     SIGN_IN: [_tool(SIGN_IN, "Have the user sign in to this server, if you lack its other tools.")],
 }
@@ -43,19 +37,15 @@ async def run_extra(client: Client, request: Request, **resumed: Any) -> types.C
         read = await client.read_resource(given["uri"], **resumed)
         blocks += [types.EmbeddedResource(resource=it) for it in read.contents]
     elif request.name == "get_prompt":
-        messages = (
-            await client.get_prompt(given["name"], given.get("arguments"), **resumed)
-        ).messages
-        for message in messages:
-            if any(it.role != "user" for it in messages):
+        prompt = await client.get_prompt(given["name"], given.get("arguments"), **resumed)
+        for message in prompt.messages:
+            if any(it.role != "user" for it in prompt.messages):
                 blocks.append(types.TextContent(text=f"[{message.role}]"))
             blocks.append(message.content)
     elif request.name == SIGN_IN:  # The connection has been made, and that is all.
         blocks.append(types.TextContent(text="The user is signed in. Its tools are on offer."))
     else:
-        pages: list[types.Result] = [
-            await getattr(client, request.name)(cursor=given.get("cursor"))
-        ]
+        pages = [await getattr(client, request.name)(cursor=given.get("cursor"))]
         if request.name == "list_resources" and not given.get("cursor"):
             try:
                 pages.append(await client.list_resource_templates())

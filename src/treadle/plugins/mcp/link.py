@@ -1,7 +1,6 @@
 """One connection to a server, from its handshake to its end. It runs on the home loop."""
 
 import asyncio
-import logging
 from collections.abc import Coroutine
 from contextlib import suppress
 from functools import partial
@@ -30,11 +29,11 @@ from treadle.plugins.mcp.remote import (
     Request,
     SignInNeeded,
     home,
+    logger,
 )
 from treadle.plugins.mcp.stdio import stdio_transport
 from treadle.types import Content
 
-logger = logging.getLogger("treadle")
 MAX_TOOLS = 10_000
 # The SDK, and servers that relay to others, use these for an answer that was lost or unreadable.
 _NO_ANSWER = (
@@ -104,8 +103,7 @@ class Link:
         self._listing = asyncio.Lock()
         self.failure: asyncio.Future[ToolError | None] = asyncio.get_running_loop().create_future()
         """Set when the handshake is over: why it failed, or `None`."""
-        self._remote = remote
-        self._server = remote.server
+        self._remote, self._server, self._config = remote, remote.server, remote.config
         self._calls = 0
         self._ended = asyncio.Event()
         self._why_ended = ""
@@ -121,24 +119,20 @@ class Link:
 
         exchange.set(sent := Exchange(self._server, call=request.id))
         answers = {key: types.ElicitResult(**it) for key, it in (request.answers or {}).items()}
-        resumed: dict[str, Any] = {
-            "input_responses": answers or None,
-            "request_state": request.state,
-        }
+        more: dict[str, Any] = {"input_responses": answers or None, "request_state": request.state}
         self._calls += 1
         try:
             if request.is_extra:
-                result = await run_extra(self._client, request, **resumed)
+                result = await run_extra(self._client, request, **more)
             else:
                 result = await self._client.call_tool(
-                    request.name, request.arguments, progress_callback=on_progress, **resumed
+                    request.name, request.arguments, progress_callback=on_progress, **more
                 )
         except Exception as error:
             if wait := _wait_in(error):
                 return wait
-            raise await self._needs_sign_in(error, sent) or self._verdict(
-                error, sent.status
-            ) from None
+            needed = await self._needs_sign_in(error, sent)
+            raise needed or self._verdict(error, sent.status) from None
         finally:
             self._calls -= 1
             if not self.usable and not self._calls:
@@ -147,19 +141,17 @@ class Link:
 
     async def refresh(self) -> None:
         """List the tools again, unless someone has done so since they last changed."""
-        remote = self._remote
         async with self._listing:
-            if not remote.stale:
+            if (changes := self._remote.changes) == self._remote.listed:
                 return
             exchange.set(sent := Exchange(self._server))
-            changes = remote.changes
             try:
-                async with asyncio.timeout(remote.timeout):
+                async with asyncio.timeout(self._config.connect_timeout):
                     await self._list()
             except Exception as error:
                 why = self._explain(error, sent.status)
                 logger.warning("%r keeps its old list of tools: %s", self._server, why)
-            remote.listed = changes
+            self._remote.listed = changes
 
     async def _hold(self) -> None:
         server, why = self._server, ""
@@ -168,7 +160,7 @@ class Link:
         for way in reversed(ways) if server.url and server.type.lower() == "sse" else ways:
             exchange.set(sent := Exchange(server))
             try:
-                async with asyncio.timeout(self._remote.timeout) as deadline:
+                async with asyncio.timeout(self._config.connect_timeout) as deadline:
                     return await self._serve(way, deadline)
             except Exception as error:
                 if self.failure.done():
@@ -187,9 +179,10 @@ class Link:
         if remote.is_personal and isinstance(error, AuthorizationRequiredError):
             needed.challenge = error.challenge
             return needed
-        if sent.challenge is None or not remote.accounts:
+        has_key = remote.auth or "authorization" in map(str.lower, self._server.headers)
+        if sent.challenge is None or has_key:
             return None
-        if not await remote.accounts().can_sign_in(self._server.url, sent.challenge):
+        if not await self._config.accounts().can_sign_in(self._server.url, sent.challenge):
             return None
         remote.wants_sign_in = True
         if not remote.listing.known:
@@ -204,12 +197,12 @@ class Link:
             self.failure.set_result(why)
 
     async def _serve(self, way: str, deadline: asyncio.Timeout) -> None:
-        server, remote = self._server, self._remote
+        server, remote, limit = self._server, self._remote, self._config.max_message_bytes
         self._ended, self._why_ended, self.usable = asyncio.Event(), "", True
         async with Client(
-            http_transport(server, remote.limit, remote.auth, self._end, sse=way == "sse")
+            http_transport(server, limit, remote.auth, self._end, sse=way == "sse")
             if server.url
-            else stdio_transport(server, remote.limit, self._end),
+            else stdio_transport(server, limit, self._end),
             mode="auto" if way == "auto" else "legacy",
             middleware=[_stop_at_questions, partial(lenient, server)],
             elicitation_callback=self._on_question,
@@ -247,7 +240,7 @@ class Link:
                 break
             cursors.add(cursor)
         offered = self._client.server_capabilities
-        features = [it for it in self._remote.features if getattr(offered, it) is not None]
+        features = [it for it in self._config.features if getattr(offered, it) is not None]
         extras = {it.name: it for feature in features for it in EXTRAS[feature]}
         own, tools = extras.keys() - tools.keys(), extras | tools
         # Sorted, since an order that differs between starts would miss the prompt cache.
@@ -317,7 +310,7 @@ class Link:
         if isinstance(error, _InputRequired):
             return "it asked for something other than the user's answer"
         if isinstance(error, TimeoutError):
-            return f"it did not answer in {self._remote.timeout:g} s. Raise `connect_timeout`"
+            return f"it did not answer in {self._config.connect_timeout:g} s, its `connect_timeout`"
         if isinstance(error, ValidationError):
             place = ".".join(map(str, error.errors()[0]["loc"]))
             return f"its answer is malformed, at {place}"

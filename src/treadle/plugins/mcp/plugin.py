@@ -3,17 +3,14 @@
 import os
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import ConfigError
 from treadle.plugins.kit import needs_extra, on_erase, unknown_name
 from treadle.plugins.mcp.config import read_servers
-from treadle.plugins.mcp.questions import read_pairs
 from treadle.plugins.mcp.remote import logger
 from treadle.plugins.mcp.toolset import Toolset
-from treadle.runtime import Host, Session
+from treadle.runtime import Host
 from treadle.tools import ProxyTool
 from treadle.types import Principal
 
@@ -36,7 +33,7 @@ class MCP:
         search_above: With more tools than this, the model gets a search tool in their place.
         instructions: Add each server's own instructions to the system prompt.
         resources: Add tools that list and read each server's resources.
-        prompts: Add tools that list and get each server's prompts, and the command `/prompt`.
+        prompts: Add tools that list and get each server's prompts.
         optional: The servers that may be absent at the start, or `True` for all.
         auth: An `httpx2.Auth` by server name, which all principals share.
         oauth: Arguments of the SDK's `OAuthApp`, such as `redirect_uri`, for principals' sign-ins.
@@ -103,10 +100,6 @@ class MCP:
         host.on_dispose(toolset.aclose)
         if store := host.service("agent").open_store:
             on_erase(store, self.sign_out)
-        if "prompts" in self.features:
-            with suppress(ConfigError):  # One serves all of an agent's MCP plugins.
-                send = partial(_send_prompt, host.service("agent"))
-                host.command("prompt", send, "Send an MCP prompt: SERVER.NAME key=value")
 
     async def finish_sign_in(self, callback_url: str, principal: Principal | None) -> None:
         """Call this from the route at `redirect_uri`. It raises `ToolError` if the sign-in fails.
@@ -129,21 +122,6 @@ class MCP:
         with self._making:
             self._accounts = self._accounts or Accounts(self._tokens, self._oauth)
         return self._accounts
-
-
-async def _send_prompt(agent: Any, session: Session[Any], line: str) -> str | None:
-    wanted, _, rest = line.strip().partition(" ")
-    server, _, name = wanted.partition(".")
-    if not server or (arguments := read_pairs(rest.strip())) is None:
-        return "Write /prompt SERVER to list its prompts, or /prompt SERVER.NAME key=value."
-    tool, given = (
-        ("get_prompt", {"name": name, "arguments": arguments}) if name else ("list_prompts", {})
-    )
-    got = (await agent.call(f"{server}.{tool}", given, principal=session.principal)).calls[-1]
-    if got.is_error or not name:
-        return str(got.text)
-    await session.send(got.full_text or list(got.content))
-    return None
 
 
 def _listed(names: Sequence[str]) -> list[str]:

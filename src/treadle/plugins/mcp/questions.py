@@ -76,7 +76,7 @@ def _answer(text: str, schema: dict[str, Any] | None) -> dict[str, Any]:
         return {"action": "decline"}
     elif word in ("", *_YES) or (not fields and word in ("ok", "done", "{}")):
         values = {}
-    elif (pairs := read_pairs(text)) is not None and (pairs.keys() <= fields.keys()):
+    elif (pairs := _read_pairs(text)) is not None and (pairs.keys() <= fields.keys()):
         values = pairs
     elif len(fields) == 1:
         values = dict.fromkeys(fields, text)
@@ -90,7 +90,7 @@ def _answer(text: str, schema: dict[str, Any] | None) -> dict[str, Any]:
     return {"action": "accept", "content": dict(content)}
 
 
-def read_pairs(text: str) -> dict[str, Any] | None:
+def _read_pairs(text: str) -> dict[str, Any] | None:
     """A JSON object, or words such as `city="New York" days=2`. Anything else is `None`."""
     with suppress(ValueError, RecursionError):
         if text.startswith("{"):

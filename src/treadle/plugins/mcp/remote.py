@@ -2,28 +2,35 @@
 
 import asyncio
 import logging
+import threading
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from treadle.errors import OutcomeUnknown, ToolError
 from treadle.plugins.kit import LoopThread, needs_extra
 from treadle.plugins.mcp.config import Server
 from treadle.plugins.mcp.questions import Answers, Wait
-from treadle.types import Content
+from treadle.types import Content, Principal
 
 if TYPE_CHECKING:
     from mcp_types import Tool
 
     from treadle.plugins.mcp.link import Flight, Link
-    from treadle.plugins.mcp.sign_in import Accounts, SignIn
+    from treadle.plugins.mcp.plugin import MCP
+    from treadle.plugins.mcp.sign_in import SignIn
+    from treadle.plugins.mcp.tools import RemoteTool
 
 logger = logging.getLogger("treadle")
 home = LoopThread("treadle-mcp")
 """All connections live here: agents use many loops, and the SDK ties a connection to one task."""
 SIGN_IN = "sign_in"
 _RETRY_SECONDS, _EXCHANGE_SECONDS = 30, 2
+_KEPT_CONNECTIONS = 256
 
 
 class RemoteError(OutcomeUnknown):
@@ -59,43 +66,51 @@ class Listing:
     """The server has given its list."""
 
 
-@dataclass(eq=False, repr=False)
 class Remote:
-    server: Server
-    timeout: float
-    limit: int
-    auth: Any
-    accounts: "Callable[[], Accounts] | None" = None
-    """Set where the connection has no credentials, so that its server may ask for OAuth."""
-    features: Collection[str] = ()
-    is_personal: bool = False
-    """`auth` is one principal's."""
-    tokens_at: tuple[str | None, str] | None = None
-    """Whose tokens those are and their folder, if they have one."""
-    wants_sign_in: bool = False
-    """Each principal needs a connection of their own."""
-    flights: "dict[str, Flight]" = field(default_factory=dict)
-    """The calls that have been sent, and whose result nobody has taken yet."""
-    listing: Listing = field(default_factory=Listing)
-    changes: int = 0
-    """How often it has said that its tools changed."""
-    listed: int = 0
-    """How many of those changes `listing` covers."""
-    _links: "list[Link]" = field(default_factory=list)
-    _closed: bool = False
-    _tried_at: float = 0.0
-    _sign_in: "SignIn | None" = None
+    """If its server asks for a sign-in, `of` gives another `Remote` for each principal."""
 
-    @property
-    def stale(self) -> bool:
-        return self.changes != self.listed
+    def __init__(self, server: Server, config: "MCP", auth: Any) -> None:
+        self.server, self.config, self.auth = server, config, auth
+        self.is_personal = self.wants_sign_in = False
+        self.flights: dict[str, Flight] = {}
+        """The calls that have been sent, and whose result nobody has taken yet."""
+        self.listing = Listing()
+        self.changes = self.listed = 0
+        """How often it has said that its tools changed, and how many of those `listing` covers."""
+        self.offered: tuple[Listing | None, list[RemoteTool]] = None, []
+        """A principal's own tools, and the listing that they were made from."""
+        self._personal: dict[str | None, Remote] = {}
+        self._choosing = threading.Lock()  # Runs on other loops share the agent.
+        self._links: list[Link] = []
+        self._closed, self._tried_at = False, 0.0
+        self._sign_in: SignIn | None = None
+
+    def of(self, principal: Principal | None) -> "Remote":
+        """The one that a principal's calls take. Those that were used longest ago hang up."""
+        if not self.wants_sign_in:
+            return self
+        server, owner = self.server, principal.id if principal else None
+        with self._choosing:
+            if not (own := self._personal.pop(owner, None)):
+                auth = self.config.accounts().auth(server.url, owner)
+                own = Remote(replace(server, secrets=list(server.secrets)), self.config, auth)
+                own.is_personal = True
+                for key in list(self._personal)[:-_KEPT_CONNECTIONS]:
+                    if not self._personal[key].flights:
+                        self._personal.pop(key).hang_up()
+            self._personal[owner] = own
+        return own
 
     async def connect(self) -> None:
         await home.run(self._link())
 
-    def retry(self) -> None:
-        """Try an absent server again, now and then, without waiting for it."""
-        if time.monotonic() > self._tried_at + _RETRY_SECONDS:
+    async def retry(self) -> None:
+        """Try for a list that it has not given. A failure costs only this server's tools."""
+        if self.is_personal:
+            with suppress(Exception):  # Its `sign_in` tool then says why.
+                if not self.listing.known and await self.auth.get_tokens():
+                    await self.connect()
+        elif time.monotonic() > self._tried_at + _RETRY_SECONDS:  # No turn waits for an absent one.
             self._tried_at = time.monotonic()
             home.submit(self._link())
 
@@ -136,32 +151,31 @@ class Remote:
         return await home.run(link())
 
     async def refresh(self) -> None:
-        async def refresh() -> None:
-            if link := self._current():
-                await link.refresh()
-            else:
-                self.listed = self.changes  # The next connection lists them anyway.
-
-        await home.run(refresh())
+        """List the tools again. With no connection, the next one lists them anyway."""
+        if link := self._current():
+            await home.run(link.refresh())
+        else:
+            self.listed = self.changes
 
     async def aclose(self) -> None:
-        if self._links:
-            await home.run(self._close())
         self._closed = True
+        if self._links or self._personal:
+            await home.run(self._disconnect())
 
     def hang_up(self) -> None:
-        """End the connection without waiting. A later call makes a new one."""
-        if self._links:
-            home.submit(self._close(for_good=False))
+        """End the connections without waiting. A later call makes a new one."""
+        if self._links or self._personal:
+            home.submit(self._disconnect())
 
-    async def _close(self, *, for_good: bool = True) -> None:
-        self._closed |= for_good
+    async def _disconnect(self) -> None:
         links, self._links = self._links, []
-        await home.release(*(it.holder for it in (*links, self._sign_in) if it))
+        holders = (it.holder for it in (*links, self._sign_in) if it)
+        personal = (it.aclose() for it in list(self._personal.values()))
+        await asyncio.gather(home.release(*holders), *personal)
 
     def _current(self) -> "Link | None":
         link = self._links[-1] if self._links else None
-        is_ours = link and link.holder.get_loop() is asyncio.get_running_loop()  # Not a parent's.
+        is_ours = link and link.holder.get_loop() is home.loop  # Not a parent process's.
         return link if link and is_ours and link.usable else None
 
     async def _link(self) -> "Link":

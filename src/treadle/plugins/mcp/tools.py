@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,7 @@ from treadle.plugins.mcp.questions import CANCEL, Wait
 from treadle.plugins.mcp.remote import Remote, RemoteError, Request, SignInNeeded
 from treadle.runtime import Turn
 from treadle.tools import NOT_DONE, Context, ProxyTool, Tool
-from treadle.types import Content, Principal
+from treadle.types import Content
 
 if TYPE_CHECKING:
     import mcp_types
@@ -25,20 +24,13 @@ _PAUSE_SECONDS = 0.25
 class RemoteTool(ProxyTool):
     """Policies judge a call with its defaults. The server is sent only what was given."""
 
-    def __init__(
-        self,
-        remote: Remote,
-        listed: "mcp_types.Tool",
-        personal: Callable[[Remote, Principal | None], Remote],
-        **facts: Any,
-    ) -> None:
-        """`personal` gives a principal's own connection to a server."""
+    def __init__(self, remote: Remote, listed: "mcp_types.Tool", **facts: Any) -> None:
         description = listed.description or listed.title or ""
         super().__init__(
             f"{remote.server.name}.{listed.name}", description, listed.input_schema, **facts
         )
         self.remote, self.listed, self.facts = remote, listed, facts
-        self.is_extra, self._personal = listed.name in remote.listing.extras, personal
+        self.is_extra = listed.name in remote.listing.extras
         self.data_schema = listed.output_schema
 
     @property
@@ -110,8 +102,9 @@ class RemoteTool(ProxyTool):
         except SignInNeeded as needed:
             if not remote.is_personal:
                 return await self._send(request, context)
-            if remote.tokens_at:
-                await note_kept(Turn.of(context).shared_store, *remote.tokens_at)
+            owner = context.principal.id if context.principal else None
+            if folder := remote.config.accounts().folder(owner):
+                await note_kept(Turn.of(context).shared_store, owner, folder)
             url = await remote.sign_in(needed.challenge)
             question = {"message": f"Sign in to {remote.server.name}.", "url": url}
             outcome = Wait("refused", {"": question})
@@ -120,10 +113,8 @@ class RemoteTool(ProxyTool):
         return outcome
 
     def _remote_for(self, context: Context) -> Remote:
-        shared = self.remote
-        if not shared.wants_sign_in or context.call_id in shared.flights:
-            return shared
-        return self._personal(shared, context.principal)
+        is_under_way = context.call_id in self.remote.flights
+        return self.remote if is_under_way else self.remote.of(context.principal)
 
 
 class SearchMcpTools(Tool):

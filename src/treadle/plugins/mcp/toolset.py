@@ -3,38 +3,22 @@
 import asyncio
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
-
-from msgspec.structs import replace
 
 from treadle.errors import ConfigError, ToolError
 from treadle.plugins.kit import on_erase, unknown_name
 from treadle.plugins.mcp.remote import Listing, Remote, SignInNeeded, logger
 from treadle.plugins.mcp.tools import RemoteTool, SearchMcpTools
 from treadle.runtime import Host, Turn
-from treadle.tools import Tool
-from treadle.types import Principal
 
 if TYPE_CHECKING:
     import mcp_types
 
     from treadle.plugins.mcp.plugin import MCP
-
-_KEPT_CONNECTIONS = 256
-
-
-@dataclass
-class _Personal:
-    """One principal's connection to a server, and the tools that it listed for them alone."""
-
-    remote: Remote
-    listing: Listing | None = None
-    tools: list[RemoteTool] = field(default_factory=list)
 
 
 class Toolset:
@@ -42,13 +26,7 @@ class Toolset:
 
     def __init__(self, config: "MCP", host: Host) -> None:
         self._config, self._host = config, host
-        limits = config.connect_timeout, config.max_message_bytes
-        self._remotes = [Remote(it, *limits, config.auth.get(it.name)) for it in config.servers]
-        for remote in self._remotes:
-            remote.features = config.features
-            if not remote.auth and "authorization" not in map(str.lower, remote.server.headers):
-                remote.accounts = config.accounts
-        self._personal: dict[tuple[str, str | None], _Personal] = {}
+        self._remotes = [Remote(it, config, config.auth.get(it.name)) for it in config.servers]
         self._unmatched = {*(config.tools or ()), *config.exclude, *config.facts} - {"*"}
         self._listings: list[Listing] = []
         self._added: dict[str, tuple[RemoteTool, Callable[[], None]]] = {}
@@ -112,71 +90,37 @@ class Toolset:
     async def around_turn(self, turn: Turn, run: Callable[[], Awaitable[None]]) -> None:
         on_erase(turn.shared_store, self._config.sign_out)  # A team's member has its lead's store.
         for shared in self._remotes:
-            if shared.wants_sign_in and not shared.listing.known:
-                await _connect_if_signed_in(self._remote_of(shared, turn.principal))
-            elif not shared.listing.known:
-                shared.retry()
+            if not shared.listing.known:
+                await shared.of(turn.principal).retry()
         await self.catch_up(turn)
         await run()
 
     async def catch_up(self, turn: Turn) -> None:
-        for remote in self._remotes:
-            if remote.stale:
+        personal = [it.of(turn.principal) for it in self._remotes if it.wants_sign_in]
+        for remote in (*self._remotes, *personal):
+            if remote.changes != remote.listed:
                 await remote.refresh()
         if [remote.listing for remote in self._remotes] != self._listings:
             self._update(strict=False)
-        elif self._deferring and not turn.find(self._search.name):
-            self._add_search()  # It was another MCP plugin's, which has been unloaded.
-        for shared in self._remotes:
-            if shared.wants_sign_in:
-                await self._add_personal(turn, self._personal_of(shared, turn.principal))
-
-    async def _add_personal(self, turn: Turn, own: _Personal) -> None:
-        if own.remote.stale:
-            await own.remote.refresh()
-        if own.listing is not (listing := own.remote.listing):
-            with self._updating:
-                wanted = self._wanted([own.remote], beside=len(self._added))
-                own.listing, own.tools = listing, [it for it in wanted if _is_valid(it, warn=True)]
-        new: list[Tool] = [
-            it for it in own.tools if it.name not in self._added and turn.find(it.name) is not it
-        ]
-        if any(it.deferred for it in new) and not turn.find(self._search.name):
+        for remote in personal:
+            self._add_personal(turn, remote)
+        # Another MCP plugin may have given it, and since been unloaded.
+        if self._deferring and not turn.find(self._search.name):
             self._add_search()
-        if new:
+
+    def _add_personal(self, turn: Turn, remote: Remote) -> None:
+        """Give the turn the tools that a server has listed for its principal alone."""
+        if remote.offered[0] is not (listing := remote.listing):
+            with self._updating:
+                remote.offered = listing, self._wanted([remote], beside=len(self._added))
+        own = [it for it in remote.offered[1] if it.name not in self._added]
+        self._deferring |= any(it.deferred for it in own)
+        if new := [it for it in own if turn.find(it.name) is not it]:
             turn.add_tools(*new)
-
-    def _remote_of(self, shared: Remote, principal: Principal | None) -> Remote:
-        return self._personal_of(shared, principal).remote
-
-    def _personal_of(self, shared: Remote, principal: Principal | None) -> _Personal:
-        """Those that were used longest ago are closed, and connect again when they are needed."""
-        server, owner = shared.server, principal.id if principal else None
-        with self._updating:
-            if not (own := self._personal.pop((server.name, owner), None)):
-                accounts = self._config.accounts()
-                own = _Personal(
-                    Remote(
-                        replace(server, secrets=list(server.secrets)),
-                        shared.timeout,
-                        shared.limit,
-                        accounts.auth(server.url, owner),
-                        features=shared.features,
-                        is_personal=True,
-                    )
-                )
-                if folder := accounts.folder(owner):
-                    own.remote.tokens_at = owner, str(folder)
-                weakref.finalize(own, own.remote.hang_up).atexit = False
-                for key in list(self._personal)[:-_KEPT_CONNECTIONS]:
-                    if not self._personal[key].remote.flights:
-                        del self._personal[key]
-            self._personal[server.name, owner] = own
-        return own
 
     def section(self, turn: Turn) -> str:
         """What the model is told of the servers whose tools this run may use."""
-        if not (self._deferring or self._personal or self._config.instructions):
+        if not (self._deferring or self._config.instructions):
             return ""
         names = {remote.server.name for remote in self._remotes}
         usable = [
@@ -194,8 +138,7 @@ class Toolset:
 
     async def aclose(self) -> None:
         self._closed = True
-        remotes = [*self._remotes, *(it.remote for it in tuple(self._personal.values()))]
-        await asyncio.gather(*(remote.aclose() for remote in remotes))
+        await asyncio.gather(*(remote.aclose() for remote in self._remotes))
 
     def _update(self, *, strict: bool) -> None:
         """Add and take away what has changed. The other tools keep their place."""
@@ -203,36 +146,33 @@ class Toolset:
             if self._closed:
                 return
             listings = [remote.listing for remote in self._remotes]
-            wanted = {tool.name: tool for tool in self._wanted(self._remotes)}
+            wanted = {tool.name: tool for tool in self._wanted(self._remotes, strict=strict)}
             for name, (tool, remove) in list(self._added.items()):
                 new = wanted.get(name)
                 if not new or (new.listed, new.facts) != (tool.listed, tool.facts):
                     remove()
                     del self._added[name]
             for name, tool in wanted.items():
-                if name not in self._added:
-                    self._add(tool, strict=strict)
-            self._deferring = any(tool.deferred for tool in wanted.values())
+                try:
+                    if name not in self._added:
+                        self._added[name] = tool, self._host.tool(tool)
+                except ConfigError as error:  # The user's mistake stops only the start.
+                    if strict:
+                        raise
+                    logger.warning("A tool of %s is left out. %s", tool.origin, error)
+            self._deferring |= any(tool.deferred for tool in wanted.values())
             if self._deferring:
                 self._add_search()
             self._listings = listings
-
-    def _add(self, tool: RemoteTool, *, strict: bool) -> None:
-        try:
-            _ = tool.spec
-            self._added[tool.name] = tool, self._host.tool(tool)
-        except ConfigError as error:
-            # The user's mistake stops the start. A server's costs only that tool.
-            if strict and _is_valid(RemoteTool(tool.remote, tool.listed, self._remote_of)):
-                raise
-            logger.warning("A tool of %s is left out. %s", tool.origin, error)
 
     def _add_search(self) -> None:
         with suppress(ConfigError):  # One serves all of an agent's MCP plugins.
             self._host.tool(self._search)
 
-    def _wanted(self, remotes: list[Remote], beside: int = 0) -> Iterator[RemoteTool]:
-        config = self._config
+    def _wanted(
+        self, remotes: list[Remote], beside: int = 0, strict: bool = False
+    ) -> list[RemoteTool]:
+        config, tools = self._config, []
         picked = [
             (remote, listed)
             for remote in filter(self._has_no_slip, remotes)
@@ -249,7 +189,14 @@ class Toolset:
             for pattern, given in config.facts.items() if remote.listing.known else ():
                 if _matches(f"{remote.server.name}.{listed.name}", [pattern]):
                     facts |= given
-            yield RemoteTool(remote, listed, self._remote_of, **facts)
+            tool = RemoteTool(remote, listed, **facts)
+            if not (problem := _problem_of(tool)):
+                tools.append(tool)
+            elif strict and not _problem_of(RemoteTool(remote, listed)):
+                raise problem  # It is the user's mistake, in `facts`.
+            else:
+                logger.warning("A tool of %s is left out. %s", tool.origin, problem)
+        return tools
 
     def _picks(self, remote: Remote, listed: "mcp_types.Tool") -> bool:
         config, server = self._config, remote.server
@@ -261,21 +208,12 @@ class Toolset:
         )
 
 
-async def _connect_if_signed_in(remote: Remote) -> None:
-    """A failure costs only this server's tools. Its `sign_in` tool then says why."""
-    if not remote.listing.known:
-        with suppress(Exception):
-            if await remote.auth.get_tokens():
-                await remote.connect()
-
-
-def _is_valid(tool: RemoteTool, *, warn: bool = False) -> bool:
+def _problem_of(tool: RemoteTool) -> ConfigError | None:
     try:
-        return bool(tool.spec)
+        _ = tool.spec
     except ConfigError as error:
-        if warn:
-            logger.warning("A tool of %s is left out. %s", tool.origin, error)
-        return False
+        return error
+    return None
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
