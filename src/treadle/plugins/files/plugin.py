@@ -14,14 +14,7 @@ from treadle.errors import ToolError
 from treadle.plugins.files import text
 from treadle.plugins.files.view import MAX_BYTES, View, read_all, require_size
 from treadle.plugins.kit import PRIVATE, call_maybe_async, to_content
-from treadle.plugins.workspace import (
-    HEAD_BYTES,
-    Command,
-    Entry,
-    Gate,
-    Workspace,
-    as_workspace,
-)
+from treadle.plugins.workspace import HEAD_BYTES, Command, Entry, Gate, Workspace, as_workspace
 from treadle.runtime import Host
 from treadle.tools import Context, tool
 from treadle.types import Content, Text

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -19,7 +20,7 @@ from treadle.runtime import Host, Turn
 from treadle.tools import Context, tool
 
 logger = logging.getLogger("treadle")
-_MAX_COMMAND_BYTES = 100_000  # Linux takes no argument over 128 KB.
+_MAX_BYTES = 100_000  # Linux takes no argument over 128 KB.
 _KILLED = (128 + 9, 128 + 15)  # As bash reports SIGKILL and SIGTERM.
 _JOB_NAME = re.compile(r"\w[\w .:/-]{0,63}")
 
@@ -83,14 +84,14 @@ class Shell:
             raise ConfigError(
                 "Shell: set sandbox, network, readable, private and env on your executor."
             )
-        self.executor = executor or _on_this_machine(
-            self.workspace,
-            sandbox,
-            network,
-            readable,
-            env,
-            Limits(memory, processes, self.workspace.disk),
-        )
+        paths = [Path(os.path.abspath(os.path.expanduser(path))) for path in readable]
+        if missing := [str(path) for path in paths if not path.exists()]:
+            raise ConfigError(f"Shell: `readable` names what does not exist: {', '.join(missing)}.")
+        variables = {name: str(value) for name, value in (env or {}).items()}
+        if not executor and _has_sandbox(sandbox):
+            limits = Limits(memory, processes, self.workspace.disk)
+            executor = Bubblewrap(self.workspace, variables, paths, network, limits)
+        self.executor: Executor = executor or Local(self.workspace, variables)
         self._allowed = AllowRules(allow)
         self._approval = approval
         self._network = network
@@ -103,12 +104,8 @@ class Shell:
         needs_approval = self._approval or not self._is_contained()
         asks = needs_approval and not self._allowed.everything
         backstop = self._max_timeout + 30  # A command's own time-out can say what happened.
-        bash = tool(
-            tools.bash,
-            target="bash",
-            timeout=backstop,
-            approval=asks and self._is_unlisted,
-        )
+        timed = partial(tool, timeout=backstop)
+        bash = timed(tools.bash, target="bash", approval=asks and self._is_unlisted)
         bash.description += f" It gets {self._timeout:g} s by default."
         if isinstance(self.executor, Bubblewrap):
             self.executor.guard_imports = not needs_approval
@@ -120,14 +117,8 @@ class Shell:
                 + ("" if self._network else " There is no internet.")
             )
         host.tool(bash)
-        host.tool(
-            tool(
-                tools.background_bash,
-                target="background_bash",
-                timeout=backstop,
-                approval=asks and self._starts_unlisted,
-            )
-        )
+        approval = asks and self._starts_unlisted
+        host.tool(timed(tools.background_bash, target="background_bash", approval=approval))
         host.around_turn(tools.end_unreachable_jobs)
         host.on_dispose(tools.jobs.close)
 
@@ -224,9 +215,13 @@ class _Tools:
         return "\n".join((f"{name}: {job.status}", *gap, *printed[-lines:])).rstrip()
 
     async def _command(self, text: str, context: Context, background: bool = False) -> Command:
-        return Command(
-            _checked(text), context, background, await self._shell.workspace.enter(context)
-        )
+        if not text.strip():
+            raise ToolError("The command is empty.")
+        if re.search("[\0\ud800-\udfff]", text):
+            raise ToolError(r"A command cannot hold NUL or half a character. Use printf '\0'.")
+        if len(text.encode()) > _MAX_BYTES:
+            raise ToolError(f"A command is at most {_MAX_BYTES:,} bytes. Write it to a file.")
+        return Command(text, context, background, await self._shell.workspace.enter(context))
 
     async def end_unreachable_jobs(self, turn: Turn, run: Callable[[], Awaitable[None]]) -> None:
         """A run with no session, or a sub-agent's, has no later turn that could stop its jobs."""
@@ -237,33 +232,10 @@ class _Tools:
                 await self.jobs.close(turn.context())
 
 
-def _checked(command: str) -> str:
-    if not command.strip():
-        raise ToolError("The command is empty.")
-    if re.search("[\0\ud800-\udfff]", command):
-        raise ToolError(r"A command cannot hold NUL or half a character. Use printf '\0'.")
-    if len(command.encode()) > _MAX_COMMAND_BYTES:
-        raise ToolError(f"A command is at most {_MAX_COMMAND_BYTES:,} bytes. Write it to a file.")
-    return command
-
-
-def _on_this_machine(
-    workspace: Workspace,
-    sandbox: bool | None,
-    network: bool,
-    readable: Sequence[str | os.PathLike[str]],
-    env: Mapping[str, str] | None,
-    limits: Limits,
-) -> Executor:
-    paths = [Path(os.path.abspath(os.path.expanduser(path))) for path in readable]
-    if missing := [str(path) for path in paths if not path.exists()]:
-        raise ConfigError(f"Shell: `readable` names what does not exist: {', '.join(missing)}.")
-    variables = {name: str(value) for name, value in (env or {}).items()}
-    if sandbox is False:
-        return Local(workspace, variables)
-    if not (problem := why_no_sandbox()):
-        return Bubblewrap(workspace, variables, paths, network, limits)
-    if sandbox:
+def _has_sandbox(wanted: bool | None) -> bool:
+    if wanted is False or not (problem := why_no_sandbox()):
+        return wanted is not False
+    if wanted:
         raise ConfigError(f"Shell has no sandbox: {problem}. Mend that, or leave `sandbox` unset.")
     logger.warning("No sandbox, so commands need approval: %s", problem)
-    return Local(workspace, variables)
+    return False

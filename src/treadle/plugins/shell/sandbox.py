@@ -2,14 +2,13 @@
 
 import asyncio
 import os
-import shutil
 import subprocess
 import sys
 import threading
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from treadle.errors import OutcomeUnknown
 from treadle.plugins.kit import call_maybe_async, uninterrupted
@@ -18,7 +17,7 @@ from treadle.plugins.shell.jobs import owner_of
 from treadle.plugins.shell.limits import DiskUse, Limits
 from treadle.plugins.shell.local import base_environment, find_bash, run_program
 from treadle.plugins.shell.working_copy import WorkingCopy
-from treadle.plugins.workspace import Command, Gate, Workspace
+from treadle.plugins.workspace import Command, Gate, Workspace, system_program
 
 _ISOLATED = (
     *("--unshare-all", "--cap-drop", "ALL", "--new-session", "--die-with-parent"),
@@ -44,14 +43,14 @@ class Bubblewrap:
         limits: Limits,
     ) -> None:
         self.guard_imports = True
-        self._workspace, self._readable = workspace, readable
+        self._workspace, self._kept = workspace, readable
         self._network, self._limits = network, limits
-        self._loopbacks: dict[object, _Loopback] = {}
+        self._loopbacks: WeakValueDictionary[object, _Loopback] = WeakValueDictionary()
         self._bash = os.path.realpath(find_bash())
         self._env = base_environment() | {"HOME": "/tmp", "TMPDIR": "/tmp"}
         self._env["PATH"] = f"{Path(sys.executable).parent}:{self._env['PATH']}"
         self._env |= env
-        self._bwrap = _program("bwrap")
+        self._bwrap = system_program("bwrap")
         self._shown = shown(workspace.folder, [Path(self._bash), *readable])
         self._copy: WorkingCopy | None = None
         self._making = threading.Lock()
@@ -92,7 +91,7 @@ class Bubblewrap:
             return self._copy
 
     def _gate(self, copy: Path) -> Gate:
-        return self._workspace.gate(copy, kept=self._readable, guard_imports=self.guard_imports)
+        return self._workspace.gate(copy=copy, kept=self._kept, guard_imports=self.guard_imports)
 
     def _bring_back(self, copy: WorkingCopy) -> None:
         if self._disk_use(copy.path).is_over(idle=True):
@@ -109,7 +108,7 @@ class Bubblewrap:
     ) -> int:
         disk = self._disk_use(folder)
         full = await call_maybe_async(disk.is_over, idle=True)  # Then it can only delete.
-        reapers: list[int] = []
+        pids: list[int] = []
 
         def passed_limit() -> str:
             if not full and disk.is_over(idle=running.done()):
@@ -118,65 +117,50 @@ class Bubblewrap:
                 return ""
             if copy:  # Only a job's changes come back early: a command's may be half made.
                 copy.sync(back=command.background)
-            return self._limits.passed_by(reapers[0]) if reapers else ""
+            return self._limits.passed_by(pids[0]) if pids else ""
 
-        async with self._loopback(command) as enter:
-            shared = ["--share-net"] if enter or self._network else []
-            options = self._options(folder, copy.read_only if copy else ())
-            bash = [self._bash, "-c", self._limits.script(full=full), self._bash, command.text]
-            program = [*enter, self._bwrap, *options, *shared, *bash]
-            running = asyncio.create_task(
-                run_program(program, folder, self._env, write, reapers.append)
-            )
-            try:
-                while True:
-                    ended, _ = await asyncio.wait([running], timeout=_TICK_SECONDS)
-                    if why := await call_maybe_async(passed_limit):
-                        raise OutcomeUnknown(f"{why}. That is the limit, so it was stopped.")
-                    if ended:
-                        return running.result()
-            finally:
-                running.cancel()
-                await uninterrupted(asyncio.wait([running]))
+        loopback = await self._loopback(command)
+        enter = loopback.enter if loopback else ()
+        shared = ["--share-net"] if enter or self._network else []
+        options = self._options(folder, bool(copy and copy.has_git))
+        bash = [self._bash, "-c", self._limits.script(full=full), self._bash, command.text]
+        program = [*enter, self._bwrap, *options, *shared, *bash]
+        running = asyncio.create_task(run_program(program, folder, self._env, write, pids.append))
+        try:
+            while True:
+                ended, _ = await asyncio.wait([running], timeout=_TICK_SECONDS)
+                if why := await call_maybe_async(passed_limit):
+                    raise OutcomeUnknown(f"{why}. That is the limit, so it was stopped.")
+                if ended:
+                    return running.result()
+        finally:
+            running.cancel()
+            await uninterrupted(asyncio.wait([running]))
 
-    def _options(self, folder: Path, read_only: Sequence[str]) -> list[str]:
+    def _options(self, folder: Path, has_git: bool) -> list[str]:
         place = self._workspace.folder  # So that absolute paths, as in a virtualenv, still hold.
         before, after = mount_options(self._shown, place)
         size = ["--size", str(self._limits.memory)] if _takes_sizes(self._bwrap) else []
+        git = ["--ro-bind", f"{folder}/.git", f"{place}/.git"] if has_git else []
         return [
-            *(*size, "--tmpfs", "/tmp", *before, "--bind", str(folder), str(place)),
-            *(
-                word
-                for it in read_only
-                for word in ("--ro-bind", f"{folder}/{it}", f"{place}/{it}")
-            ),
+            *(*size, "--tmpfs", "/tmp", *before, "--bind", str(folder), str(place), *git),
             *(*_ISOLATED, *size, "--tmpfs", "/dev/shm", *after),
             *("--remount-ro", "/dev", "--remount-ro", "/", "--chdir", str(place)),
         ]
 
-    @asynccontextmanager
-    async def _loopback(self, command: Command) -> AsyncIterator[Sequence[str]]:
-        """The words that put a program on the network of its session's jobs, if there is one."""
+    async def _loopback(self, command: Command) -> "_Loopback | None":
+        """The network of its session's jobs, which lasts as long as a command holds it."""
         key = owner_of(command.context)
-        if command.background and not self._network and key not in self._loopbacks:
-            self._loopbacks.setdefault(key, await call_maybe_async(_Loopback, self._bwrap))
-        if not (loopback := self._loopbacks.get(key)):
-            yield ()
-            return
-        loopback.users += 1
-        try:
-            yield loopback.enter
-        finally:
-            loopback.users -= 1
-            if not loopback.users:
-                del self._loopbacks[key]
+        if (known := self._loopbacks.get(key)) or self._network or not command.background:
+            return known
+        made: _Loopback = await call_maybe_async(_Loopback, self._bwrap)
+        return self._loopbacks.setdefault(key, made)
 
 
 class _Loopback:
     """A network with nothing but 127.0.0.1, which lasts as long as this object."""
 
     def __init__(self, bwrap: str) -> None:
-        self.users = 0
         self.enter: Sequence[str] = ()
         """Empty where the system does not allow it. Each command then has its own network."""
         self._handles: list[int] = []
@@ -190,7 +174,7 @@ class _Loopback:
             assert process.stdout
             if not (pid := process.stdout.readline()):
                 return
-            enter = [_program("nsenter"), "--preserve-credentials"]
+            enter = [system_program("nsenter"), "--preserve-credentials"]
             for kind in ("user", "net"):
                 self._handles.append(os.open(f"/proc/{int(pid)}/ns/{kind}", os.O_RDONLY))
                 enter.append(f"--{kind}=/proc/{os.getpid()}/fd/{self._handles[-1]}")
@@ -204,7 +188,7 @@ class _Loopback:
 
 def why_no_sandbox() -> str:
     """Why bubblewrap cannot be used here, or nothing."""
-    bwrap = _program("bwrap")
+    bwrap = system_program("bwrap")
     return _trial_once(bwrap) if bwrap else "bubblewrap (bwrap) is not installed"
 
 
@@ -219,12 +203,6 @@ def _trial(*bwrap: str) -> str:
 
 
 _trial_once = cache(_trial)
-
-
-def _program(name: str) -> str:
-    """The system's own comes first, since PATH may lead into the workspace."""
-    found = shutil.which(name, path=os.defpath) or shutil.which(name)
-    return os.path.abspath(found) if found else ""
 
 
 @cache

@@ -42,10 +42,11 @@ class WorkingCopy:
         path.mkdir()
         self._mirror = Mirror(workspace.folder, path, lambda: gate(path), workspace.disk)
         git = workspace.folder / ".git"
-        self.read_only = self._mirror.pinned = (".git",) * (git.is_dir() and not git.is_symlink())
-        """Decided once, so that no command is ever free to swap one of these for a link."""
-        for name in self.read_only:
-            (path / name).mkdir()
+        self.has_git = git.is_dir() and not git.is_symlink()
+        """Decided once, so that no command is ever free to swap that folder for a link."""
+        if self.has_git:
+            self._mirror.pinned = (".git",)
+            (path / ".git").mkdir()
         self._lock = threading.Lock()
         self._running: dict[object, dict[str, str]] = {}
 

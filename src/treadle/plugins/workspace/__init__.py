@@ -3,6 +3,7 @@
 from treadle.plugins.workspace.entries import HEAD_BYTES, Entry, Folder, reach
 from treadle.plugins.workspace.executor import Command, Executor
 from treadle.plugins.workspace.gate import Gate
+from treadle.plugins.workspace.git import system_program
 from treadle.plugins.workspace.mirror import Mirror, size_of
 from treadle.plugins.workspace.own import OwnFolder
 from treadle.plugins.workspace.workspace import Workspace, as_workspace
@@ -20,4 +21,5 @@ __all__ = [
     "as_workspace",
     "reach",
     "size_of",
+    "system_program",
 ]

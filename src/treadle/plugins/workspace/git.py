@@ -93,8 +93,7 @@ def _paths_in(script: str) -> Iterator[str]:
 
 def git(folder: Path, *words: str, lines: Iterable[str] = (), **env: str) -> str:
     """What git prints for those lines of input. It fetches nothing."""
-    # The system's own comes first, since PATH may lead into the workspace.
-    if not (program := shutil.which("git", path=os.defpath) or shutil.which("git")):
+    if not (program := system_program("git")):
         return ""
     done = subprocess.run(
         [program, "-C", str(folder), "-c", "safe.directory=*", *words],
@@ -104,3 +103,9 @@ def git(folder: Path, *words: str, lines: Iterable[str] = (), **env: str) -> str
         timeout=600,
     )
     return os.fsdecode(done.stdout)
+
+
+def system_program(name: str) -> str:
+    """Its path, or nothing. The system's own comes first, as PATH may lead into the workspace."""
+    found = shutil.which(name, path=os.defpath) or shutil.which(name)
+    return os.path.abspath(found) if found else ""

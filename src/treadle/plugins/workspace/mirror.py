@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
 from treadle.errors import ToolError
-from treadle.plugins.workspace import git
 from treadle.plugins.workspace.entries import HEAD_BYTES, Entry, Folder, reach
 from treadle.plugins.workspace.gate import OWN, Change, Gate
 from treadle.plugins.workspace.history import History
@@ -255,9 +254,10 @@ class Mirror:
         self, place: str, real: os.stat_result | None, copy: os.stat_result | None, apart: bool
     ) -> bool:
         """Make the user's like the copy's, if the gate allows it."""
-        kind = _kind(copy)
+        kind, (folder, _, name) = _kind(copy), place.rpartition("/")
+        is_index = name == "index" and self._gate.is_git_folder(folder)  # Reading refreshes it.
         # A cache can pass for any source, and pipes and sockets mean nothing elsewhere.
-        is_cache = "__pycache__" in place.split("/") or self._is_index(place)
+        is_cache = "__pycache__" in place.split("/") or is_index
         if (copy and (is_cache or not kind)) or (not copy and (not real or apart)):
             return False
         if why := self._refusal(place, real, copy, apart):
@@ -290,11 +290,6 @@ class Mirror:
             if self._gate.hides(Path(target).relative_to(root).as_posix()):
                 return OWN
         return ""
-
-    def _is_index(self, place: str) -> bool:
-        """Git refreshes its index even when it only reads."""
-        folder, _, name = place.rpartition("/")
-        return name == "index" and git.is_git_folder(f"{self._copy.root}/{folder}")
 
     def _transfer(self, place: str, status: os.stat_result, source: _Side, to: _Side) -> None:
         entry, kind = to.entry(place, create=True), _kind(status)

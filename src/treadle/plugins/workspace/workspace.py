@@ -2,7 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal
@@ -77,7 +78,8 @@ class Workspace:
         self._home = Path(home or usual).expanduser().resolve()
         config = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "treadle")
         reserve(data, config, self._home)
-        self._survey = Survey(self.folder, self.private)
+        self.gate = partial(Gate, self.folder, self.private, Survey(self.folder, self.private))
+        """Makes the judge of the folder, as it is now."""
         self._turns: Counter[str] = Counter()
 
     async def of(self, owner: Session[Any] | Principal | str) -> OwnFolder:
@@ -94,19 +96,6 @@ class Workspace:
         """`Shell` and `Files` call this."""
         if self.per and not self.executor:
             host.around_turn(self._tidy_around)
-
-    def gate(
-        self, copy: Path | None = None, *, kept: Iterable[Path] = (), guard_imports: bool = True
-    ) -> Gate:
-        """The judge of the folder, as it is now."""
-        return Gate(
-            self.folder,
-            self.private,
-            self._survey,
-            copy=copy,
-            kept=kept,
-            guard_imports=guard_imports,
-        )
 
     def own_gate(self, path: Path) -> Gate:
         """The judge of an owner's folder, from which this program imports nothing."""
