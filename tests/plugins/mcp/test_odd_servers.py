@@ -55,6 +55,7 @@ async def test_an_odd_tool_is_mended_or_named(connect, journal, caplog):
         {"name": "hinted", "annotations": {"readOnlyHint": []}, "outputSchema": {"type": "array"}},
         {"name": "listed", "inputSchema": {"type": "array"}},
         {"name": 7},
+        {"name": "lost", "inputSchema": {"properties": {"a": {"$ref": "#/$defs/absent"}}}},
         {"name": "batch", "execution": {"taskSupport": "required"}},
         {"name": "untyped", "inputSchema": {"properties": {"a": {"type": "string"}}}},
     ]
@@ -64,6 +65,7 @@ async def test_an_odd_tool_is_mended_or_named(connect, journal, caplog):
         "s.untyped",
     ]
     assert all(f"tool {name!r} of" in caplog.text for name in ("listed", 7, "batch"))
+    assert "s.lost" in caplog.text
 
 
 async def test_an_odd_result_keeps_what_can_be_read(connect, journal):

@@ -130,3 +130,12 @@ async def test_a_server_that_only_lacks_its_key_stops_the_start(connect, site):
     )
     with pytest.raises(ConfigError, match="HTTP 401"):
         await connect({"s": site.url}).run("Hi")
+
+
+async def test_a_connection_that_was_closed_to_make_room_comes_back(desk, connect, monkeypatch):
+    monkeypatch.setattr("treadle.plugins.mcp.remote._KEPT_CONNECTIONS", 1)
+    agent, users = connect({"s": desk.url}), [ANA, BO, Principal("cy", ["tools:*"])]
+    sessions = [agent.session(who.id, principal=who) for who in users]
+    for session in sessions:
+        await sign_in(desk, session, await session.call("s.sign_in"))
+    assert [(await it.call("s.whoami")).calls[0].text for it in sessions] == ["ana", "bo", "cy"]

@@ -52,6 +52,33 @@ async def test_what_the_user_commits_later_is_judged_too(root):
             assert "private" in (await bench.read_file(path=str(path))).text
 
 
+@pytest.mark.parametrize("made", ["init", "init --object-format=sha256", "shallow", "partial"])
+async def test_a_private_file_stays_so_under_the_names_that_it_had_later(root, tmp_path, made):
+    past = """echo hunter2 >.env; git add .; git commit -qm a; git mv .env .env.example
+        git commit -qm b; git checkout -qb side; echo side >a; git add .; git commit -qm c
+        git checkout -q -; echo blank >.env.example; git commit -qam d
+        git merge -q --no-commit side; echo merged >b; echo hunter2 too >b.key; git add .
+        git commit -qm e; git config uploadpack.allowFilter true"""
+    if option := {"shallow": "--depth=1", "partial": "--filter=blob:none"}.get(made):
+        as_user(tmp_path, f"git init -q origin; cd origin; {past}")
+        as_user(root, f"git clone -q {option} file://{tmp_path}/origin .")
+    else:
+        as_user(root, f"git {made} -q; {past}; git update-index --split-index")
+    async with Workbench(Shell(root)) as bench:
+        assert "hunter2" not in await said(bench, EVERYTHING)
+        assert await said(bench, "git status -s; git show @:a @:b") == "side\nmerged"
+
+
+@pytest.mark.parametrize("kind", ["", "--bare"])
+async def test_a_repository_that_is_moved_away_and_back_is_whole(root, kind):
+    as_user(root, "git init -q ../o; cd ../o; echo hi >a; git add .; git commit -qm a")
+    as_user(root, f"git clone -q {kind} ../o lib")
+    async with Workbench(Shell(root)) as bench:
+        for there, move in [(True, ":"), (False, "mv lib .."), (True, "mv ../lib .")]:
+            as_user(root, move)
+            assert await said(bench, "git -C lib show @:a 2>&- || ls") == "hi" * there
+
+
 async def test_a_submodule_is_judged_by_where_its_files_lie(root, tmp_path):
     as_user(tmp_path, "git init -q lib; cd lib; echo hunter2 >data; echo hi >a; git add .")
     as_user(tmp_path, "cd lib; git commit -qm a; cd ../work; git init -q")

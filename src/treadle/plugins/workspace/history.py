@@ -9,6 +9,7 @@ import re
 import shutil
 import tempfile
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -28,10 +29,10 @@ _STAND_IN = zlib.compress(b"blob %d\0%b" % (len(_NOTICE), _NOTICE))
 _MAX_KEY_BYTES = 20_000
 """A larger file of the past is judged by its name alone."""
 _BATCH = 2000
-_LIST_OBJECTS = (
-    *("rev-list", "--objects", "--all", "--indexed-objects"),
-    *("--ignore-missing", "--missing=allow-any", "--stdin"),
-)
+_NEW = ("--all", "--ignore-missing", "--stdin")
+"""All commits but those that the input rules out."""
+_LIST_OBJECTS = ("rev-list", "--objects", "--indexed-objects", "--no-object-names")
+_LIST_CHANGES = ("diff-tree", "-r", "-c", "-z", "--root", "--no-commit-id", "--stdin")
 
 
 class History:
@@ -48,16 +49,14 @@ class History:
         self._tips: list[str] = []
         self._withheld: dict[str, bool] = {}
         """For each object that has been judged."""
-        self._written: list[Path] = []
 
     def update(self, is_secret: IsSecret) -> None:
         """Add the objects that are new."""
-        if not all(map(os.path.lexists, self._written)):  # A command has removed them.
-            self._tips, self._withheld, self._written = [], {}, []
         tips = self._git("rev-parse", "--all", "--revs-only", "HEAD").split()
-        listed = self._git(*_LIST_OBJECTS, lines=[f"^{it}" for it in self._tips])
-        new = [it for it in listed.split("\n")[:-1] if it.split(" ")[0] not in self._withheld]
-        if verdicts := dict(self._judged(new, is_secret)):
+        known = [f"^{it}" for it in self._tips]
+        listed = self._git(*_LIST_OBJECTS, "--missing=allow-any", *_NEW, lines=known).split()
+        new = [id for id in listed if id not in self._withheld]
+        if verdicts := dict(self._judged(new, self._paths(known) if new else {}, is_secret)):
             self._write(verdicts)
         self._tips, self._withheld = tips, self._withheld | verdicts
 
@@ -67,18 +66,33 @@ class History:
             return self._settings()
         return self._index() if name == "index" and any(self._withheld.values()) else None
 
-    def _judged(self, listed: list[str], is_secret: IsSecret) -> Iterator[tuple[str, bool]]:
-        """Each object, and whether to withhold it. A file goes by the latest name that it had."""
-        tree = self._git("config", "core.worktree").strip() or ".." if listed else ""
-        top = (self._folder / tree).resolve()
-        check = "--batch-check=%(objectname) %(objecttype) %(objectsize) %(rest)"
-        for start in range(0, len(listed), _BATCH):
-            lines = self._git("cat-file", check, lines=listed[start : start + _BATCH]).split("\n")
-            rows = [row for line in lines if len(row := line.split(" ", 3)) == 4]
-            blobs = {id: int(size) for id, kind, size, _ in rows if kind == "blob" and size != "0"}
+    def _paths(self, known: list[str]) -> dict[str, set[Path]]:
+        """Each path that a content has had, since `.env` may have been renamed `.env.example`."""
+        commits = self._git("rev-list", *_NEW, lines=known).split()
+        changes = self._git(*_LIST_CHANGES, lines=commits).split("\0")
+        pairs = [*zip(changes[::2], changes[1::2], strict=False), *self._staged()]
+        top = (self._folder / (self._git("config", "core.worktree").strip() or "..")).resolve()
+        paths = defaultdict(set)
+        for about, path in pairs:
+            paths[about.split()[-2]].add(top / path)
+        return paths
+
+    def _staged(self) -> list[tuple[str, str]]:
+        """The mode, id and stage of each entry of the index, and its path."""
+        return re.findall(r"([^\t]+)\t([^\0]+)\0", self._git("ls-files", "-sz"))
+
+    def _judged(
+        self, ids: list[str], paths: dict[str, set[Path]], is_secret: IsSecret
+    ) -> Iterator[tuple[str, bool]]:
+        """Each object, and whether to withhold it, as content with no path always is."""
+        for start in range(0, len(ids), _BATCH):
+            listed = self._git("cat-file", "--batch-check", lines=ids[start : start + _BATCH])
+            rows = re.findall(r"(\w+) (\w+) (\d+)\n", listed)
+            blobs = {id: int(size) for id, kind, size in rows if kind == "blob" and size != "0"}
             heads = self._contents({id: it for id, it in blobs.items() if it <= _MAX_KEY_BYTES})
-            for id, _, _, path in rows:
-                yield id, id in blobs and is_secret(top / path, heads.get(id, b""))
+            for id, _, _ in rows:
+                verdicts = [is_secret(it, heads.get(id, b"")) for it in paths.get(id, ())]
+                yield id, id in blobs and (any(verdicts) or not verdicts)
 
     def _contents(self, sizes: dict[str, int]) -> dict[str, bytes]:
         data = os.fsencode(self._git("cat-file", "--batch=", lines=list(sizes)))
@@ -104,7 +118,6 @@ class History:
                 parts = Path(self._place, "objects", file.relative_to(objects)).parts
                 with reach(self._copy, parts, create=True) as entry:
                     os.replace(file, entry.name, dst_dir_fd=entry.folder)
-                self._written.append(self._copy.joinpath(*parts))
 
     def _settings(self) -> bytes:
         """As much of `config` as git needs to read the repository."""
@@ -121,8 +134,7 @@ class History:
         """With the private files marked, so that git takes none of them for deleted."""
         with tempfile.TemporaryDirectory() as folder:
             index = shutil.copyfile(self._folder / "index", f"{folder}/index")
-            listed = self._git("ls-files", "-sz", GIT_INDEX_FILE=index).split("\0")[:-1]
-            paths = [it.partition("\t")[2] for it in listed if self._withheld.get(it.split()[1])]
+            paths = [path for about, path in self._staged() if self._withheld.get(about.split()[1])]
             mark = ("update-index", "--no-split-index", "--skip-worktree", "--stdin")
             self._git(*mark, lines=paths, GIT_INDEX_FILE=index)
             return Path(index).read_bytes()

@@ -4,6 +4,7 @@ For each place it remembers how both sides last looked, so it can tell which sid
 """
 
 import os
+import posixpath
 import shutil
 import stat
 from collections.abc import Callable, Iterator
@@ -89,6 +90,7 @@ class Mirror:
         self._new_gate, self._limit = gate, limit
         self._seen: dict[str, dict[str, _Seen]] = {}
         self._histories: dict[str, History] = {}
+        """By the folder of objects that each looks after in the copy."""
         self._due = {""}
         self._judged: tuple[object, object] = (None, None)
         """What was hidden, and what was secret, when all was last looked at."""
@@ -99,7 +101,7 @@ class Mirror:
         """Bring both sides up to date. Returns the places that could not come back, and why."""
         self._gate, self._direction, self._room = self._new_gate(), direction, self._limit
         self._held: dict[str, str] = {}
-        self._updated: set[str] = set()
+        self._updated: set[History] = set()
         self._linked = False
         self._gone: list[str] = []
         due = self._real.watch.changes() if self._real.watch else set()
@@ -163,6 +165,8 @@ class Mirror:
         return real, self._copy.status(place)
 
     def _visit_below(self, place: str, in_real: bool, in_copy: bool) -> None:
+        if place in self._histories:
+            return
         if place.count("/") >= _MAX_DEPTH:
             self._held[place] = f"Folders nest more than {_MAX_DEPTH} deep."
             return
@@ -210,7 +214,8 @@ class Mirror:
         """Make the copy's like the user's, or leave it out. Returns whether it is like it."""
         kind = _kind(real)
         if copy and (kind == "folder") != (_kind(copy) == "folder"):
-            if real and _kind(copy) == "folder" and place not in self.pinned:
+            is_history = self._histories.pop(place, None)
+            if (real or is_history) and _kind(copy) == "folder" and place not in self.pinned:
                 entry = self._copy.entry(place)
                 shutil.rmtree(entry.name, ignore_errors=True, dir_fd=entry.folder)
             self._clear(place)
@@ -234,16 +239,17 @@ class Mirror:
     def _rewritten(self, place: str) -> bytes | None:
         """What stands for one of git's files. Any change among those may bring new objects."""
         folder = next(filter(self._gate.is_git_folder, (*_above(place), "")), None)
+        objects = posixpath.join(folder or "", "objects")
         # A linked worktree's folder has no objects of its own.
-        if folder is None or not (self._real.root / folder / "objects").is_dir():
+        if folder is None or not (self._real.root / objects).is_dir():
             return None
-        if folder not in self._histories:
-            self._histories[folder] = History(self._real.root, self._copy.root, folder)
-        if folder not in self._updated:
-            self._updated.add(folder)
-            self._histories[folder].update(self._gate.was_secret)
+        if not (history := self._histories.get(objects)):
+            history = self._histories[objects] = History(self._real.root, self._copy.root, folder)
+        if history not in self._updated:
+            self._updated.add(history)
+            history.update(self._gate.was_secret)
         name = place.removeprefix(f"{folder}/")
-        return self._histories[folder].rewritten(name) if self._gate.private.patterns else None
+        return history.rewritten(name) if self._gate.private.patterns else None
 
     def _clear(self, place: str) -> None:
         """Take an entry out of the copy. A folder that holds a command's files stays."""
