@@ -25,29 +25,17 @@ class KnownModel(Data, frozen=True):
 
 def known_models() -> list[KnownModel]:
     """Every provider, and then every preset. No key is in the result."""
-    known = [
-        KnownModel(
-            row.name,
-            "provider",
-            row.default_model,
-            row.protocol,
-            row.base_url,
-            row.key_variables,
-            bool(row.key_from_environment()),
-            row.needs_key,
-        )
-        for row in PROVIDERS.current.values()
-    ]
+    known = []
+    for row in PROVIDERS.current.values():
+        place = row.default_model, row.protocol, row.base_url
+        key = row.key_variables, bool(row.key_from_environment()), row.needs_key
+        known.append(KnownModel(row.name, "provider", *place, *key))
     for name, preset in presets().items():
         ref = Model(name).ref
         row = provider_named(ref.provider) or UNLISTED
         own = preset.get("api_key_env")
         variables = () if "api_key" in preset else (own,) if own else row.key_variables
         key_set = bool(preset.get("api_key")) or any(map(os.environ.get, variables))
-        needs_key = bool(own) or row.needs_key
-        known.append(
-            KnownModel(
-                name, "preset", ref.name, ref.protocol, ref.base_url, variables, key_set, needs_key
-            )
-        )
+        place, needs_key = (ref.name, ref.protocol, ref.base_url), bool(own) or row.needs_key
+        known.append(KnownModel(name, "preset", *place, variables, key_set, needs_key))
     return known

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from operator import attrgetter
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -23,6 +24,7 @@ logger = logging.getLogger("treadle.models")
 
 Body = list[bytes | Raw]
 _Terms = tuple[bool, bool, int, bool]
+_TOOL_QUIRKS = attrgetter("strict_types", "plain_properties", "strict_tools", "eager_input")
 _GAP = Raw(b"\0")  # JSON has this byte nowhere else.
 
 
@@ -33,6 +35,7 @@ class BodyWriter:
         self.target = target
         self.protocol = protocol
         self.stream = stream
+        self._tool_terms: _Terms = _TOOL_QUIRKS(target.quirks)
         self._output: tuple[Json, Json | None] | None = None
 
     def write(
@@ -48,14 +51,8 @@ class BodyWriter:
         thinks = quirks.thinks_by_default if level is None else level != "off"
         allowed = ("always",) if thinks else ("always", "without_thinking")
 
-        terms = (
-            quirks.strict_types,
-            quirks.plain_properties,
-            quirks.strict_tools,
-            quirks.eager_input,
-        )
         toolset = ToolSet.of(request.tools)
-        tools = toolset.derived(_written_tools, protocol, terms)
+        tools = toolset.derived(_written_tools, protocol, self._tool_terms)
         if request.forced_tool:
             name = wire_name(request.forced_tool)
             if quirks.forced_tool in allowed:

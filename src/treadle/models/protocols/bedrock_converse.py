@@ -199,9 +199,8 @@ class Converse(WireProtocol):
         return merged({"additionalModelRequestFields": own}, body) if own else body
 
     def output_fields(self, schema: Json) -> Json | None:
-        if (
-            fields := anthropic.PROTOCOL.output_fields(schema)
-        ) is None:  # Bedrock has the same limits.
+        fields = anthropic.PROTOCOL.output_fields(schema)  # Bedrock has the same limits.
+        if fields is None:
             return None
         text = json.encode(fields["output_config"]["format"]["schema"]).decode()
         structure = {"jsonSchema": {"name": "output", "schema": text}}

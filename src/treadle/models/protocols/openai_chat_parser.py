@@ -285,13 +285,8 @@ class ChatParser(Parser):
     def _add_detail(self, detail: Json) -> None:
         """Pieces of one detail share a type and an index. The signature may come last, alone."""
         last = self._details[-1] if self._details else {}
-        same = all(last.get(key) == detail.get(key) for key in ("type", "index"))
-        if (
-            not last
-            or not same
-            or "data" in detail
-            or (last.get("signature") and detail.get("text"))
-        ):
+        same = last and all(last.get(key) == detail.get(key) for key in ("type", "index"))
+        if not same or "data" in detail or (last.get("signature") and detail.get("text")):
             self._details.append(last := {})
         for key, value in detail.items():
             if key in _DETAIL_TEXTS:

@@ -211,13 +211,11 @@ class ResponsesParser(Parser):
 
     def _repeated_call(self, index: int, item: Json) -> None:
         """The closing response lists each call again, and may alone have its arguments."""
-        call = self._call_at(*_keys(index, item))
+        call, text = self._call_at(*_keys(index, item)), arguments_text(item.get("arguments"))
         if call and call.name == self.reply.real_name(item.get("name") or call.name):
-            self.reply.whole_arguments(call, arguments_text(item.get("arguments")))
+            self.reply.whole_arguments(call, text)
         elif any(each.is_bare() for each in self.reply.calls):  # It could be any of those.
-            self.reply.whole_arguments(
-                self.reply.start("call"), arguments_text(item.get("arguments"))
-            )
+            self.reply.whole_arguments(self.reply.start("call"), text)
 
     def _block_of(self, index: int | None, item: Json) -> Block:
         kind = _KINDS[item["type"]]
