@@ -11,7 +11,7 @@ from typing import Any
 
 
 def key_digest(key: str) -> bytes:
-    return blake2b(repr(key).encode(), digest_size=8).digest()
+    return blake2b(repr(key).encode(), digest_size=5).digest()
 
 
 class Partial:

@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from heapq import nlargest
-from math import isfinite
+from math import inf, isfinite, nextafter
 from operator import attrgetter
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -289,8 +290,17 @@ class Store(ABC):
 
     async def select(self, wanted: Selection) -> list[SessionInfo]:
         """A listing with more tests than `sessions` has. An index can do better."""
-        rows = await self.sessions(owner=wanted.owner, parent=wanted.parent, waiting=wanted.waiting)
-        return wanted.of(rows)
+        before = nextafter(wanted.after[0], inf) if wanted.after else wanted.before
+        most = wanted.limit and max(wanted.limit + 1, 0)
+        listing = partial(self.sessions, owner=wanted.owner, parent=wanted.parent, before=before)
+        while True:
+            found = await listing(waiting=wanted.waiting, limit=most)
+            rows = wanted.of(found)
+            # A page is full once no row that is still unread can tie with its last.
+            full = rows and len(rows) == wanted.limit and found[-1].updated_at < rows[-1].updated_at
+            if full or not most or len(found) < most:
+                return rows
+            most *= 4
 
     async def event(self, session: SessionId, seq: int) -> Event | None:
         """The event with this number. A store that can fetch it alone can do better."""
