@@ -338,6 +338,22 @@ async def test_with_no_store_a_side_effect_still_reports_progress():
     assert heard == ["Linking."]
 
 
+async def test_with_no_store_an_idempotent_retry_has_the_first_key():
+    keys = []
+
+    @tool(idempotent=True)
+    async def charge(order: str, context: Context):
+        keys.append(context.idempotency_key)
+        if len(keys) == 1:
+            raise TimeoutError
+
+    app = mcp_app(Agent(tools=[charge]), lambda token: Principal(token, ["tools:*"]))
+    async with served(app) as url, connected(url, "alice") as client:
+        ends = [outcome(await client.call_tool("charge", {"order": "A"})) for _ in range(3)]
+    assert ends == ["interrupted", "ok", "ok"]
+    assert keys[0] == keys[1] != keys[2]
+
+
 def test_approvals_with_no_store_are_refused_at_the_start():
     agent = Agent(tools=[tool(lambda: 1, name="pay", approval=True)])
     with pytest.raises(ConfigError, match="Give the agent a store"):

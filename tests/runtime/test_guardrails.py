@@ -86,6 +86,14 @@ async def test_a_message_whose_check_fails_is_not_accepted(make_agent):
     assert await session.events() == []
 
 
+async def test_max_seconds_bounds_a_check_that_hangs(make_agent):
+    async def hangs(text):
+        await asyncio.Event().wait()
+
+    with pytest.raises(LimitReached, match="checks"):
+        await make_agent(check_input=[hangs]).run("Hi", max_seconds=0.01)
+
+
 async def test_a_run_raises_the_very_error_of_its_check(make_agent):
     class OffTopic(Blocked):
         pass

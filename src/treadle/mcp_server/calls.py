@@ -44,8 +44,6 @@ class Answer(NamedTuple):
 class Call:
     principal: Principal
     tool: Tool
-    allowed: bool
-    """Whether the principal may use the tool. If not, the pipeline says so."""
     arguments: dict[str, Any]
     progress: Progress | None
     came: float = field(default_factory=time.monotonic)
@@ -60,7 +58,6 @@ class Calls:
         self._agent = agent
         self._replay_seconds = replay_seconds
         self._folder = folder
-        self._over_http = folder is None
         self._newest: dict[str, Call] = {}
         """For each session, of the calls that this process has under way."""
         self._memory = Memory()
@@ -68,9 +65,8 @@ class Calls:
     async def make(self, call: Call) -> Answer | Pending:
         key = self._key(call)
         twin = self._newest.get(key)
-        ahead = (
-            twin if twin and not twin.left and call.came - twin.came < _TOGETHER_SECONDS else None
-        )
+        together = twin and not twin.left and call.came - twin.came < _TOGETHER_SECONDS
+        ahead = twin if together else None
         # In a task of its own: the SDK cancels over and over, which would break into clean-up.
         call.work = asyncio.create_task(self._answer(call, key, ahead))
         if key and (ahead or not twin):
@@ -80,7 +76,7 @@ class Calls:
         except asyncio.CancelledError:
             call.left = True
             # Over HTTP a cancel looks like a dropped connection, which must not stop a payment.
-            if call.tool.read_only or not self._over_http:
+            if call.tool.read_only or self._folder is not None:
                 call.work.cancel()
             with anyio.CancelScope(shield=True):
                 await asyncio.wait([call.work])
@@ -92,8 +88,8 @@ class Calls:
     def _key(self, call: Call) -> str:
         """The call's session, if there will be anything to remember about it."""
         agent, tool = self._agent, call.tool
-        harmless = tool.read_only and not tool.approval
-        if harmless or not call.allowed or (plain := identity(tool, call.arguments)) is None:
+        can_matter = (tool.approval or not tool.read_only) and agent.may_use(tool, call.principal)
+        if not can_matter or (plain := identity(tool, call.arguments)) is None:
             return ""
         parts = (agent.name, ascii(self._folder), call.principal.id, tool.name, plain)
         return MCP_PREFIX + sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:40]
@@ -101,28 +97,21 @@ class Calls:
     async def _answer(self, call: Call, key: str, ahead: Call | None) -> Answer | Pending:
         agent, principal, tool = self._agent, call.principal, call.tool
         if not key and (tool.approval or not call.progress):  # Nothing to keep, or to follow.
-            return _answer_in(
-                await agent.call(tool.name, call.arguments, principal=principal, **_OPTIONS)
-            )
+            result = await agent.call(tool.name, call.arguments, principal=principal, **_OPTIONS)
+            return _answer_in(result)
         if ahead:
             await asyncio.wait([ahead.work])
-        if not key or agent.open_store is not None:
-            return await self._in(agent.session(key or None, principal=principal), call, ahead)
-        session = agent.session(key, principal=principal, store=await self._memory.hold(key))
-        in_doubt = False
+        store = await self._memory.hold(key) if key and agent.open_store is None else None
+        state = SessionState()
         try:
-            answer = await self._in(session, call, ahead)
-            in_doubt = isinstance(answer, Answer) and answer.outcome == "unknown"
-            return answer
+            session = agent.session(key or None, principal=principal, store=store)
+            state = await session.state()
+            stored = await self._stored(session, state, may_be_retry=not ahead)
+            return stored or await _run(call, session, state)
         finally:
-            # A repeat of an unknown outcome is barred for as long as it would wait for approval.
-            kept = agent.approval_ttl if in_doubt else self._replay_seconds if call.left else 0
-            self._memory.release(key, kept)
-
-    async def _in(self, session: Session[Any], call: Call, ahead: Call | None) -> Answer | Pending:
-        state = await session.state()
-        stored = await self._stored(session, state, may_be_retry=not ahead)
-        return stored or await _run(call, session, state)
+            if store:  # An open outcome guards repeats for as long as one would wait for approval.
+                for_retry = self._replay_seconds if call.left else 0
+                self._memory.release(key, agent.approval_ttl if state.guards else for_retry)
 
     async def _stored(
         self, session: Session[Any], state: SessionState, may_be_retry: bool

@@ -1,6 +1,7 @@
 """The two MCP methods, whatever the transport."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from importlib.metadata import version
 from itertools import count
 from typing import Any
@@ -14,7 +15,6 @@ from treadle.agent import Agent
 from treadle.errors import ConfigError, unknown_name
 from treadle.mcp_server.calls import Call, Calls, Progress
 from treadle.mcp_server.wire import Listing
-from treadle.tools import Tool
 from treadle.types import Principal
 
 Request = ServerRequestContext[Any]
@@ -32,7 +32,7 @@ class ToolServer:
         self._agent = agent
         self._caller = caller
         self._calls = Calls(agent, replay_seconds, folder)
-        self._cached: tuple[list[Tool], Listing] | None = None
+        self._listing_of = lru_cache(1)(Listing)
         self.sdk: Server[Any] = Server(
             agent.name,
             version=version("treadle"),
@@ -44,10 +44,7 @@ class ToolServer:
 
     @property
     def _listing(self) -> Listing:
-        tools = self._agent.all_tools()
-        if self._cached is None or self._cached[0] != tools:
-            self._cached = tools, Listing(tools)
-        return self._cached[1]
+        return self._listing_of(tuple(self._agent.all_tools()))
 
     def _input_schema(self, name: str) -> dict[str, Any] | None:
         tool = self._listing.by_name.get(name)
@@ -69,8 +66,7 @@ class ToolServer:
             names = [listed.name for listed in listing.described(await agent.available_tools())]
             raise MCPError(mcp.INVALID_PARAMS, unknown_name("tool", asked.name[:200], names))
         progress = None if tool.redact_result else _progress(request)
-        allowed = agent.may_use(tool)
-        call = Call(principal, tool, allowed, asked.arguments or {}, progress)
+        call = Call(principal, tool, asked.arguments or {}, progress)
         return listing.result(tool, await self._calls.make(call))
 
 

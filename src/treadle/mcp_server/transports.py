@@ -4,12 +4,12 @@ import os
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import redirect_stdout
+from dataclasses import dataclass
 from typing import Any
 
 from mcp.server.stdio import stdio_server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
-from starlette.datastructures import Headers
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse
 from starlette.routing import Router
@@ -24,6 +24,7 @@ from treadle.types import Principal
 Authenticate = Callable[[str], Principal | Awaitable[Principal | None] | None]
 REPLAY_SECONDS = 300
 _CALLER = "treadle.mcp.caller"
+_UNAUTHORISED = {"error": "invalid_token", "error_description": "Send a valid bearer token."}
 _LOCAL_ORIGINS = [
     f"http://{host}{port}" for host in ("localhost", "127.0.0.1", "[::1]") for port in ("", ":*")
 ]
@@ -54,7 +55,8 @@ def mcp_app(
     security = TransportSecuritySettings(
         validate_host=False, allowed_origins=[*_LOCAL_ORIGINS, *origins]
     )
-    return _Endpoint(server, authenticate, security, resource_metadata)
+    metadata = f', resource_metadata="{resource_metadata}"' if resource_metadata else ""
+    return _Endpoint(server, authenticate, security, f'Bearer realm="mcp"{metadata}')
 
 
 async def serve_stdio(
@@ -70,49 +72,37 @@ async def serve_stdio(
             await server.run(incoming, outgoing, server.create_initialization_options())
 
 
+@dataclass(eq=False, repr=False)
 class _Endpoint:
-    def __init__(
-        self,
-        server: ToolServer,
-        authenticate: Authenticate,
-        security: TransportSecuritySettings,
-        resource_metadata: str | None,
-    ) -> None:
-        self._server = server
-        self._authenticate = authenticate
-        self._security = security
-        self._challenge = 'Bearer realm="mcp"'
-        if resource_metadata:
-            self._challenge += f', resource_metadata="{resource_metadata}"'
+    server: ToolServer
+    authenticate: Authenticate
+    security: TransportSecuritySettings
+    challenge: str
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":  # An empty router answers a lifespan, and closes a WebSocket.
             return await Router()(scope, receive, send)
         # A foreign origin gets its 403 whether or not it has a token.
-        if refusal := await TransportSecurityMiddleware(self._security).validate_request(
-            HttpRequest(scope)
-        ):
+        request = HttpRequest(scope)
+        if refusal := await TransportSecurityMiddleware(self.security).validate_request(request):
             return await refusal(scope, receive, send)
-        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
         token = token.strip() if scheme.lower() == "bearer" else ""
         plausible = token and token.isascii()  # `compare_digest` raises on any other.
-        principal = await call_maybe_async(self._authenticate, token) if plausible else None
+        principal = await call_maybe_async(self.authenticate, token) if plausible else None
         if not principal:
-            return await self._unauthorised(token)(scope, receive, send)
+            challenge = self.challenge + (', error="invalid_token"' if token else "")
+            refusal = JSONResponse(_UNAUTHORISED, 401, {"WWW-Authenticate": challenge})
+            return await refusal(scope, receive, send)
         if not isinstance(principal, Principal):
             kind = type(principal).__name__
             raise ConfigError(f"`authenticate` must return a Principal or None, not a {kind}.")
         # A manager for each request holds no state, so the host app needs no lifespan for it.
         manager = StreamableHTTPSessionManager(
-            self._server.sdk, stateless=True, security_settings=self._security
+            self.server.sdk, stateless=True, security_settings=self.security
         )
         async with manager.run():
             await manager.handle_request({**scope, _CALLER: principal}, receive, send)
-
-    def _unauthorised(self, token: str) -> JSONResponse:
-        problem = {"error": "invalid_token", "error_description": "Send a valid bearer token."}
-        challenge = self._challenge + (', error="invalid_token"' if token else "")
-        return JSONResponse(problem, 401, {"WWW-Authenticate": challenge})
 
 
 def _caller(request: Request) -> Principal:

@@ -111,9 +111,7 @@ def _block(block: Content) -> mcp.ContentBlock:
     uri = f"treadle:///{quote(name)}"
     if kind.startswith("text/") or kind.endswith("json"):
         text = block.data.decode("utf-8-sig", errors="replace")
-        return mcp.EmbeddedResource(
-            resource=mcp.TextResourceContents(uri=uri, mime_type=kind, text=text)
-        )
-    return mcp.EmbeddedResource(
-        resource=mcp.BlobResourceContents(uri=uri, mime_type=kind, blob=data)
-    )
+        decoded = mcp.TextResourceContents(uri=uri, mime_type=kind, text=text)
+        return mcp.EmbeddedResource(resource=decoded)
+    blob = mcp.BlobResourceContents(uri=uri, mime_type=kind, blob=data)
+    return mcp.EmbeddedResource(resource=blob)

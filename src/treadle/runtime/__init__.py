@@ -5,7 +5,7 @@ Interfaces import from here only. The names beyond `__all__` are for them, and a
 
 from treadle.runtime.access import RateLimit
 from treadle.runtime.budgets import Budget
-from treadle.runtime.calls.repeats import MCP_PREFIX as MCP_PREFIX
+from treadle.runtime.calls.checks import MCP_PREFIX as MCP_PREFIX
 from treadle.runtime.calls.repeats import identity as identity
 from treadle.runtime.config import UNSHARED as UNSHARED
 from treadle.runtime.config import Approver as Approver

@@ -44,8 +44,10 @@ class TypedOutput:
         value = self._unwrapped(parsed := _parsed(text))
         if self._unwrapped(value) is not value:  # The output has just the wrapper's own key.
             value = parsed
-        is_bare = value is parsed and _is_json(text)
-        return text if is_bare else msgspec.json.encode(value).decode()
+        with suppress(msgspec.DecodeError):
+            if value is parsed and msgspec.json.decode(text, type=msgspec.Raw):
+                return text
+        return msgspec.json.encode(value).decode()
 
     def rewritten(self, text: str, output: Any) -> str:
         """The answer, once checks have left `output` of it. They may have changed it in place."""
@@ -89,11 +91,3 @@ def _parsed(text: str) -> Any:
         if not text.strip() or (value := read_arguments(text)) is None:
             raise ToolError("It is not JSON.") from None
         return value
-
-
-def _is_json(text: str) -> bool:
-    try:
-        msgspec.json.decode(text, type=msgspec.Raw)
-    except msgspec.DecodeError:
-        return False
-    return True

@@ -89,21 +89,13 @@ class Runtime:
         """Where rate limits and `once_per` are counted, also for runs that have no session."""
         return self.store or MemoryStore()
 
-    def reachable_tools(self, seen: set["Runtime"] | None = None) -> Iterator[Tool]:
+    def reachable_tools(self) -> Iterator[Tool]:
         """Its own tools, and those of its sub-agents and of the agents that it hands off to."""
-        seen = seen if seen is not None else set()
-        seen.add(self)
-        yield from self.tools
-        for other in (
-            *(it.runtime for it in self.tools if isinstance(it, Delegate)),
-            *self.handoffs,
-        ):
-            if other not in seen:
-                yield from other.reachable_tools(seen)
+        return (tool for runtime in self._reachable(below=True) for tool in runtime.tools)
 
     async def member(self, name: str) -> "Runtime":
         """As `named`, once each agent that may list others with a function has done so."""
-        for runtime in self._team():
+        for runtime in self._reachable():
             await runtime.start()
         return self.named(name)
 
@@ -111,15 +103,18 @@ class Runtime:
         """The agent of this name that handoffs lead to, under this one's rules, or this one."""
         if name == self.config.name:
             return self
-        found = [it for it in self._team() if it.config.name == name]
+        found = [it for it in self._reachable() if it.config.name == name]
         if len(found) > 1:  # The log has only the name.
             raise ConfigError(f"Two agents of a team are named {name!r}. Set `name`.")
         return self._leading(found[0]) if found else self
 
-    def _team(self) -> Iterator["Runtime"]:
-        for runtime in (team := [self]):
+    def _reachable(self, *, below: bool = False) -> Iterator["Runtime"]:
+        """This agent and its team and, if `below`, their sub-agents."""
+        for runtime in (found := [self]):
             yield runtime
-            team += [other for other in runtime.handoffs if other not in team]
+            tools = runtime.tools if below else ()
+            others = [it.runtime for it in tools if isinstance(it, Delegate)]
+            found += [it for it in dict.fromkeys(others + runtime.handoffs) if it not in found]
 
     def _leading(self, member: "Runtime") -> "Runtime":
         """A view of a member, with this agent's rights, limits and listeners beside its own."""

@@ -11,8 +11,9 @@ from treadle.runtime.runtime import Runtime
 from treadle.sessions.log import Log
 from treadle.tools.redaction import redacted, scrubbed
 from treadle.tools.results import clip
-from treadle.types import AuditRecord, CallStarted
+from treadle.types import AuditRecord, CallResolved, CallStarted, Text
 from treadle.types.events import Outcome
+from treadle.types.messages import text_of
 
 
 async def audit(
@@ -72,21 +73,31 @@ async def audit_deletion(runtime: Runtime, log: Log) -> None:
         own = state.input_behind(id).agent == runtime.config.name
         # A sub-agent's request is audited with the session that takes its decision.
         if own and request.kind == "approval" and request.session == log.id:
-            record = AuditRecord(
-                time=time.time(),
-                surface="delete",
-                agent=request.agent,
-                principal=request.principal,
-                session=log.id,
-                call_id=request.call_id,
-                tool=request.tool,
-                arguments=request.arguments,
-                outcome="not_run",
-                reason="Its session was deleted.",
-                approver=approval.decision.by if approval.decision else None,
-                duration=0.0,
-            )
-            await notify(runtime.named(request.agent).hooks.on_audit, record)
+            shown = CallStarted(request.call_id, request.tool, request.arguments, redact=())
+            ending = CallResolved(request.call_id, (Text("Its session was deleted."),), "", False)
+            await audit_ending(runtime.named(request.agent), log, shown, ending, "delete")
+
+
+async def audit_ending(
+    runtime: Runtime, log: Log, call: CallStarted, ending: CallResolved, surface: str
+) -> None:
+    """Record how someone has ended a call from outside its turn."""
+    record = AuditRecord(
+        time=ending.at,
+        surface=surface,
+        agent=runtime.config.name,
+        principal=log.state.started.owner if log.state.started else None,
+        session=log.id,
+        call_id=call.call_id,
+        tool=call.name,
+        arguments=shown_arguments(runtime, call),
+        outcome=ending.outcome,
+        reason=clip(text_of(ending.content), 2000),
+        approver=None,
+        duration=0.0,
+        settled_by=ending.by or None,
+    )
+    await notify(runtime.hooks.on_audit, record)
 
 
 def shown_arguments(runtime: Runtime, call: CallStarted) -> dict[str, Any]:

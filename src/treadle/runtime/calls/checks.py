@@ -11,12 +11,16 @@ from treadle.concurrency.tasks import runs_here
 from treadle.errors import ConfigError, Forbidden, ToolError, logger, unknown_name
 from treadle.runtime.turn.turn import Turn
 from treadle.sessions.effects import EffectRecord
+from treadle.sessions.manage import FORKED
 from treadle.sessions.state import CallState
 from treadle.tools import Context, Tool
 from treadle.tools.base import Arguments
 from treadle.types import CallFinished, CallId, Event, OutputDelta
 from treadle.types.data import encodable
 from treadle.types.events import Outcome
+
+MCP_PREFIX = "mcp-"
+"""Begins the id of a session that holds an outside caller's calls, and no conversation."""
 
 
 class Refusal(Exception):
@@ -43,18 +47,6 @@ NO_TERMS = StepTerms()
 class Job:
     """One call on its way through the pipeline, in this process."""
 
-    __slots__ = (
-        "arguments",
-        "auditors",
-        "call",
-        "context",
-        "effect",
-        "held",
-        "plain",
-        "terms",
-        "tool",
-        "turn",
-    )
     arguments: Arguments
     """Typed, once `validate` has passed."""
     plain: Arguments
@@ -86,9 +78,8 @@ class Job:
     @property
     def redact(self) -> Sequence[str] | None:
         """The fields of its arguments to hide, or `None` if that is not known."""
-        return (
-            self.tool.redact if self.tool else self.call.asked.redact if self.call.asked else None
-        )
+        source = self.tool or self.call.asked
+        return source.redact if source else None
 
     async def record(self, *events: Event, durable: bool = False) -> None:
         """Log events of this call. A `CallAsked` goes with the first, which saves an append."""
@@ -183,12 +174,23 @@ async def name_effect(job: Job, tool: Tool) -> None:
     job.effect = EffectRecord.digest(tool.name, name)
 
 
+def may_repeat(turn: Turn) -> bool:
+    """Whether any guard could bear on the turn's calls."""
+    has_guards = turn.state.guards or turn.state.settled
+    return bool(has_guards or turn.caller.parent or turn.sub_agents) or has_relatives(turn)
+
+
+def has_relatives(turn: Turn) -> bool:
+    """Whether its session is a fork, has one, or holds one of an MCP client's calls."""
+    is_fork = turn.state.started and turn.state.started.forked_from
+    return bool(is_fork) or FORKED in turn.state.plugin_data or turn.session.startswith(MCP_PREFIX)
+
+
 async def rate_limit(job: Job, tool: Tool) -> None:
     if job.call.approvals or job.call.started:
         return  # It was counted on its first way through.
-    for above in [
-        it for turn in job.turn.lineage for it in (turn.runtime, turn.runtime.lead) if it
-    ]:
+    runtimes = [it for turn in job.turn.lineage for it in (turn.runtime, turn.runtime.lead) if it]
+    for above in runtimes:
         for limit in above.config.rate_limits:
             if not limit.covers(tool):
                 continue

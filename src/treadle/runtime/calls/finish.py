@@ -101,11 +101,8 @@ async def _settle_above(turn: Turn, key: str, content: tuple[Content, ...]) -> N
 
 def _capped(job: Job, content: tuple[Content, ...]) -> tuple[tuple[Content, ...], str | None]:
     turn = job.turn
-    limit, first = (
-        max(turn.config.max_result_chars, job.tool.whole_up_to if job.tool else 0),
-        content[0],
-    )
-    if len(content) == 1 and type(first) is Text and len(first.text) <= limit:
+    limit = max(turn.config.max_result_chars, job.tool.whole_up_to if job.tool else 0)
+    if len(content) == 1 and type(first := content[0]) is Text and len(first.text) <= limit:
         return content, None
     content = tuple(
         block

@@ -17,11 +17,11 @@ from treadle.concurrency.threads import without_caller
 from treadle.errors import OutcomeUnknown, SessionBusy, StoreError, ToolError, logger
 from treadle.runtime.calls import approvals, checks
 from treadle.runtime.calls.audit import audit
-from treadle.runtime.calls.checks import NO_TERMS, Job, Refusal, StepTerms
+from treadle.runtime.calls.checks import NO_TERMS, Job, Refusal, StepTerms, may_repeat
 from treadle.runtime.calls.finish import finish
 from treadle.runtime.calls.hosted import HostedMCPCall
 from treadle.runtime.calls.recovery import CRASH, cut_short, hand_in_late, recover
-from treadle.runtime.calls.repeats import Repeats, duplicates, find_repeats, is_mistake, may_repeat
+from treadle.runtime.calls.repeats import Repeats, duplicates, find_repeats, is_mistake
 from treadle.runtime.config import DEFAULT_TOOL_TIMEOUT
 from treadle.runtime.hooks import Call
 from treadle.runtime.turn.turn import Turn

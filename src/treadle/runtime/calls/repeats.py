@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from treadle.errors import OutcomeUnknown
-from treadle.runtime.calls.checks import Job
+from treadle.runtime.calls.checks import MCP_PREFIX, Job, has_relatives
 from treadle.runtime.turn.turn import Turn
 from treadle.sessions.manage import FORKED, unsettled_calls
 from treadle.sessions.state import Guard
@@ -14,16 +14,13 @@ from treadle.tools import Tool
 from treadle.tools.base import Arguments
 from treadle.types import CallId, SessionId, SessionStarted
 from treadle.types.events import GuardKind
+from treadle.types.schemas import Schema, referent
 
-MCP_PREFIX = "mcp-"
-"""Begins the id of a session that holds an outside caller's calls, and no conversation."""
 _OPEN = "call was interrupted earlier, and may already have had its effect."
 _FINISHED = "An identical call has already had its effect, in work that failed or is left out here."
 _RECORDED = "An earlier call has had the same effect, or may have had it."
 _MASK = "**********"
 """What format 1 logged for a `SecretStr`, which may have had any value."""
-
-Schema = dict[str, Any]
 
 
 class Repeats(NamedTuple):
@@ -80,23 +77,10 @@ def identity(tool: Tool, arguments: Arguments) -> Arguments | None:
         return None  # The pipeline reports that.
 
 
-def may_repeat(turn: Turn) -> bool:
-    """Whether any guard could bear on the turn's calls."""
-    state = turn.state
-    return bool(
-        state.guards
-        or state.settled
-        or turn.caller.parent
-        or turn.sub_agents
-        or _has_relatives(turn)
-    )
-
-
 async def find_repeats(job: Job, tool: Tool, recorded: list[CallId]) -> Repeats:
     """`recorded` are the calls of any session that have had the effect which `once_per` names."""
     reasons, key = {id: _RECORDED for id in recorded if id != job.call.id}, ""
-    elsewhere = [] if tool.read_only else await _guards_of_relatives(job.turn, tool)
-    for guard in () if tool.read_only else (*_guards(job.turn, tool), *elsewhere):
+    for guard in () if tool.read_only else await _guards(job.turn, tool):
         started = guard.started
         identical = job.plain == started.arguments or job.call.call.arguments == guard.sent
         if job.effect and started.effect:
@@ -116,32 +100,23 @@ async def find_repeats(job: Job, tool: Tool, recorded: list[CallId]) -> Repeats:
     return Repeats(tuple(reasons), " ".join(dict.fromkeys(reasons.values())), key)
 
 
-def _guards(turn: Turn, tool: Tool) -> Iterator[Guard]:
-    """Those of the sessions above, and of sub-agents that are running side by side."""
-    for state in (*[above.state for above in turn.lineage], *turn.sub_agents):
-        for guard in state.guards.values():
-            # What a granted tool changes is in its session, and a fork has left that out too.
-            if guard.started.name == tool.name and not (tool.granted and guard.kind == "finished"):
-                yield guard
-    # A model that wrote its reply before a call was resolved does not know that it was done.
-    for above in turn.lineage:
-        for started, resolved in above.state.settled if above.progress.replies else ():
-            if started.name == tool.name and resolved.done:
-                yield Guard(started, "reworded")
-
-
-def _has_relatives(turn: Turn) -> bool:
-    state = turn.state
-    is_fork = state.started and state.started.forked_from
-    return bool(is_fork or FORKED in state.plugin_data or turn.session.startswith(MCP_PREFIX))
-
-
-async def _guards_of_relatives(turn: Turn, tool: Tool) -> list[Guard]:
-    """The open outcomes of a session's forks and originals, or of an MCP client's other calls."""
+async def _guards(turn: Turn, tool: Tool) -> list[Guard]:
+    """Those of relatives, of the sessions above, and of sub-agents that run side by side."""
     root = turn.lineage[-1]
-    if not (_has_relatives(root) and (started := root.state.started)):
-        return []
-    family = await _family(root, root.session)
+    found = await _guards_of_relatives(root) if has_relatives(root) else []
+    for state in (*[above.state for above in turn.lineage], *turn.sub_agents):
+        # What a granted tool changes is in its session, and a fork has left that out too.
+        found += [it for it in state.guards.values() if it.kind != "finished" or not tool.granted]
+    for above in turn.lineage:
+        if above.progress.replies:  # A reply from before a resolution does not know of that.
+            found += [Guard(call, "reworded") for call, told in above.state.settled if told.done]
+    return [guard for guard in found if guard.started.name == tool.name]
+
+
+async def _guards_of_relatives(root: Turn) -> list[Guard]:
+    """The open outcomes of a session's forks and originals, or of an MCP client's other calls."""
+    started, family = root.state.started, await _family(root, root.session)
+    assert started
 
     async def is_relative(id: SessionId) -> bool:
         return id != root.session and await _family(root, id) == family
@@ -149,13 +124,9 @@ async def _guards_of_relatives(turn: Turn, tool: Tool) -> list[Guard]:
     found = await unsettled_calls(
         root.store, owner=started.owner, agent=started.agent, among=is_relative
     )
-    return [
-        Guard(call, "reworded")
-        for info, call in found
-        if call.name == tool.name
-        and call.at >= info.created_at  # A fork's copy of a call is settled in that fork.
-        and call.call_id not in root.state.inherited
-    ]
+    # A call that a fork was made with has a guard on each side, which is settled there.
+    calls = [call for info, call in found if call.at >= info.created_at]
+    return [Guard(it, "reworded") for it in calls if it.call_id not in root.state.inherited]
 
 
 async def _family(root: Turn, id: SessionId) -> str:
@@ -223,10 +194,6 @@ def _options(schemas: list[Any], root: Schema) -> list[Schema]:
     found = [it for it in schemas if isinstance(it, dict)]
     for schema in found:
         more = [it for key in ("anyOf", "oneOf", "allOf") for it in schema.get(key, ())]
-        if isinstance(reference := schema.get("$ref"), str):
-            target: Any = root
-            for name in reference.split("/")[1:]:
-                target = target.get(name) if isinstance(target, dict) else None
-            more.append(target)
+        more.append(referent(schema, root))
         found += [it for it in more if isinstance(it, dict) and not any(it is s for s in found)]
     return found

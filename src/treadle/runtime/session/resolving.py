@@ -2,18 +2,16 @@
 
 from typing import Any
 
-from treadle.concurrency.callbacks import notify
 from treadle.errors import ConfigError, SessionBusy, unknown_name
 from treadle.runtime.calls.approvals import check_reply
-from treadle.runtime.calls.audit import shown_arguments
+from treadle.runtime.calls.audit import audit_ending
 from treadle.runtime.runtime import Runtime
 from treadle.sessions import SessionState
 from treadle.sessions.effects import EffectRecord, unfinished, with_open_children
 from treadle.sessions.log import Log
 from treadle.tools import NOT_DONE
-from treadle.tools.results import clip, to_content
-from treadle.types import AuditRecord, CallId, CallResolved, CallStarted
-from treadle.types.messages import text_of
+from treadle.tools.results import to_content
+from treadle.types import CallId, CallResolved, CallStarted
 
 
 async def resolve(runtime: Runtime, own: Log, call_id: CallId, result: Any, by: str) -> None:
@@ -44,7 +42,7 @@ async def resolve(runtime: Runtime, own: Log, call_id: CallId, result: Any, by: 
             raise ConfigError(f"The call {call_id!r} has just been settled by someone else.")
         return [resolved]
 
-    await notify(runtime.hooks.on_audit, _record(runtime, own, started, resolved))
+    await audit_ending(runtime, own, started, resolved, "resolve")
     for each in logs:
         if call_id in _open_calls(each.state):
             await each.append_if(if_open)
@@ -55,22 +53,3 @@ async def resolve(runtime: Runtime, own: Log, call_id: CallId, result: Any, by: 
 def _open_calls(state: SessionState) -> dict[CallId, CallStarted]:
     guarded = [guard.started for guard in state.guards.values() if guard.kind != "finished"]
     return {started.call_id: started for started in (*guarded, *unfinished(state))}
-
-
-def _record(runtime: Runtime, own: Log, call: CallStarted, resolved: CallResolved) -> AuditRecord:
-    assert own.state.started
-    return AuditRecord(
-        time=resolved.at,
-        surface="resolve",
-        agent=runtime.config.name,
-        principal=own.state.started.owner,
-        session=own.id,
-        call_id=call.call_id,
-        tool=call.name,
-        arguments=shown_arguments(runtime, call),
-        outcome=resolved.outcome,
-        reason=clip(text_of(resolved.content), 2000),
-        approver=None,
-        duration=0.0,
-        settled_by=resolved.by,
-    )

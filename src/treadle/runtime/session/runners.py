@@ -14,7 +14,7 @@ from treadle.errors import Blocked, ConfigError, SessionBusy, TreadleError
 from treadle.runtime.calls.audit import audit_deletion
 from treadle.runtime.calls.repeats import identity
 from treadle.runtime.runtime import Runtime
-from treadle.runtime.session.writer import Background, OpenSession, Writer
+from treadle.runtime.session.writer import Background, OpenSession, Writer, has_ended
 from treadle.runtime.turn.guardrails import screened
 from treadle.runtime.turn.loop import Driver
 from treadle.runtime.turn.turn import Caller
@@ -47,10 +47,9 @@ class Sessions:
         """These stay in memory while nothing uses them, oldest first."""
 
     def runner(self, store: Store, id: SessionId, caller: Caller) -> "Runner":
-        if caller.parent:
-            return _ChildRunner(self, store, id, caller)
-        # Workers see only the agent's own store.
-        handed_over = self.runtime.config.dispatcher and store is self.runtime.store
+        # Workers see only the agent's own store, and a sub-agent runs within its parent's turn.
+        is_shared = store is self.runtime.store and not caller.parent
+        handed_over = self.runtime.config.dispatcher and is_shared
         return (_DispatchingRunner if handed_over else Runner)(self, store, id, caller)
 
     def open(self, store: Store, id: SessionId, *, keep: bool = True) -> OpenSession:
@@ -88,23 +87,43 @@ class Sessions:
 class Runner:
     """Runs turns in this process. Each method that runs one gives the error that ended it."""
 
+    _runs_here = True
+
     def __init__(self, sessions: Sessions, store: Store, id: SessionId, caller: Caller) -> None:
         self.sessions = sessions
         self.runtime = sessions.runtime
         self.store = store
         self.id = id
         self.caller = caller
-        self.opened: OpenSession | None = None
+        self.is_independent = self._runs_here and not caller.parent
+        """Its turns run here and within no other, so they use its `deps` and the background."""
+        self._opened: OpenSession | None = None
         """What `open` gave last, which stays cached for as long as its handle lives."""
 
     def open(self) -> OpenSession:
-        self.opened = self.sessions.open(self.store, self.id)
-        return self.opened
+        self._opened = self.sessions.open(self.store, self.id)
+        return self._opened
+
+    @property
+    def current(self) -> OpenSession:
+        return self._opened or self.open()
+
+    def state(self) -> SessionState:
+        """The state as it was last read."""
+        return self.current.check_access(self.caller, write=False)
+
+    async def read(self, *, write: bool = True) -> SessionState:
+        """The state as it is now, if the caller may see it and, with `write`, add to it."""
+        await (session := self.open()).log.refresh()
+        return session.check_access(self.caller, write=write)
 
     def writer(self, caller: Caller) -> Writer:
-        return Writer(self.open(), caller, wakes=caller.can_wait and not caller.should_yield)
+        wakes = self.is_independent and caller.can_wait and not caller.should_yield
+        return Writer(self.open(), caller, wakes=wakes)
 
     def deps_source(self, deps: object) -> Literal["", "run", "agent"]:
+        if not self.is_independent:
+            return ""
         return "run" if deps is not None else "" if self.runtime.config.deps is None else "agent"
 
     async def ready(self, caller: Caller) -> None:
@@ -124,15 +143,11 @@ class Runner:
         self, queued: log.InputQueued, caller: Caller
     ) -> tuple[log.InputQueued, Blocked | None]:
         """Put a new message through the checks of the agent that has the conversation."""
-        runtime, session = self.runtime, self.open()
-        if not (queued.message and (runtime.config.check_input or runtime.handoffs)):
-            return queued, None
-        await session.log.refresh()
-        state = session.check_access(caller)
-        runtime = await runtime.member(state.agent_for(queued))
-        if state.knows(queued.id) or not runtime.config.check_input:
-            return queued, None
-        return await screened(runtime, session.log, caller, queued)
+        if queued.message and (self.runtime.config.check_input or self.runtime.handoffs):
+            runtime = await self.runtime.member((state := await self.read()).agent_for(queued))
+            if runtime.config.check_input and not state.knows(queued.id):
+                return await screened(runtime, self.current.log, caller, queued)
+        return queued, None
 
     async def append_if(self, decide: Callable[[SessionState], Sequence[log.Event]]) -> None:
         session = self.open()
@@ -165,12 +180,13 @@ class Runner:
 
     def lend(self, input_id: str) -> None:
         """Let a background writer use this handle's `deps` and approver for an input."""
-        self.open().senders[input_id] = self.caller
+        if self.is_independent:
+            self.open().senders[input_id] = self.caller
 
     async def wake(self, caller: Caller) -> None:
         """Have whatever can go on do so, and do not wait for it."""
         session = self.open()
-        if session.log.state.idle:
+        if session.log.state.idle or not self.is_independent:
             return
         ahead = session.log.state.next_input
         lends = caller.deps is not None and ahead.principal == caller.principal
@@ -255,30 +271,10 @@ class Runner:
         return first is not None and first == second  # Invalid ones must match to the letter.
 
 
-class _ChildRunner(Runner):
-    """A sub-agent runs only within its parent's turn, wherever that is, and with its `deps`."""
-
-    def writer(self, caller: Caller) -> Writer:
-        return Writer(self.open(), caller)
-
-    def deps_source(self, deps: object) -> Literal[""]:
-        return ""
-
-    async def wake(self, caller: Caller) -> None:
-        pass
-
-
 class _DispatchingRunner(Runner):
     """Workers run the turns, with the agent's own `deps` and model. This only waits for them."""
 
-    def writer(self, caller: Caller) -> Writer:
-        return Writer(self.open(), caller)
-
-    def deps_source(self, deps: object) -> Literal[""]:
-        return ""
-
-    def lend(self, input_id: str) -> None:
-        pass
+    _runs_here = False
 
     async def ready(self, caller: Caller) -> None:
         if caller.model or caller.deps is not None:
@@ -369,6 +365,5 @@ async def _until_stopped(
 
 
 def _has_stopped(state: SessionState, input_id: str | None, by: int) -> bool:
-    if (turn := state.turn_of.get(input_id or "")) and turn.ended and not turn.resent:
-        return turn.ended.seq <= by
-    return state.idle and state.stopped_at <= by
+    ended = has_ended(state, input_id or "")
+    return ended.seq <= by if ended else state.idle and state.stopped_at <= by

@@ -16,21 +16,20 @@ from treadle.prompts.render import render
 from treadle.runtime.calls import approvals
 from treadle.runtime.config import Deps, Options, Output, RunArguments, checked, logged_options
 from treadle.runtime.session.resolving import resolve
+from treadle.runtime.session.results import result_or_error, result_so_far, whole_result
 from treadle.runtime.session.runners import Runner, name_of
 from treadle.runtime.session.stream import RunStream
 from treadle.runtime.turn.turn import Caller, Turn, prepare, running_turn
 from treadle.sessions import SessionState, fork_session
 from treadle.sessions.effects import with_open_children
 from treadle.sessions.follow import follow
-from treadle.sessions.state import TurnState
 from treadle.tools.lossless import lossless
 from treadle.tools.plain import jsonable
 from treadle.tools.results import to_content
-from treadle.types import CallId, Content, LiveEvent, Message, Result, Step, ToolCall
+from treadle.types import CallId, Content, LiveEvent, Message, Result, ToolCall
 from treadle.types import events as log
 from treadle.types.data import encodable, new_id
 from treadle.types.live import Listener
-from treadle.types.result import Status
 from treadle.types.settings import RunOptions
 
 _NO_OPTIONS = RunOptions()
@@ -58,13 +57,11 @@ class Session(Generic[Output, Deps]):
         self, prompt: UserInput | None = None, **options: Unpack[RunArguments[Deps]]
     ) -> RunStream[Output]:
         """`run` with its events or, with no prompt, `resume` with its events."""
-        typed = self._runner.runtime.output
-        if prompt is None:
-            resume = partial(self._resume, options)
-            return RunStream(resume, partial(self._so_far, None, "cancelled"), typed)
-        queued = self._input(options, self._message(prompt))
-        run = partial(self._run, queued, options)
-        return RunStream(run, partial(self._so_far, queued.id, "cancelled"), typed)
+        runner = self._runner
+        queued = None if prompt is None else self._input(options, self._message(prompt))
+        run = partial(self._run, queued, options) if queued else partial(self._resume, options)
+        cancelled = partial(result_so_far, runner, queued.id if queued else None, "cancelled")
+        return RunStream(run, cancelled, runner.runtime.output)
 
     async def call(
         self,
@@ -155,11 +152,11 @@ class Session(Generic[Output, Deps]):
                     approvals.check_reply(request, signal.payload)
             return runner.opening(state, signal)
 
-        await self._input_to_carry_on()
-        turn = runner.open().log.state.turn
+        was_open = await self._input_to_carry_on()
         await runner.append_if(if_new)
-        turn = turn or runner.open().log.state.turn
-        return await self._result(None, await runner.go_on(turn.input.id) if turn else None)
+        input_id = was_open or ((turn := runner.state().turn) and turn.input.id)
+        error = await runner.go_on(input_id) if input_id else None
+        return await result_or_error(runner, None, error)
 
     async def decide(
         self,
@@ -211,9 +208,9 @@ class Session(Generic[Output, Deps]):
 
         The model hears at its next step.
         """
-        await self._writable()
         runner, by = self._runner, name_of(self._caller, by)
-        await resolve(runner.runtime, runner.open().log, CallId(call_id), result, by)
+        await runner.read()
+        await resolve(runner.runtime, runner.current.log, CallId(call_id), result, by)
 
     async def seed(self, messages: Iterable[Any]) -> None:
         """Add past history, as `Message`s or OpenAI's messages and items, and run nothing.
@@ -253,18 +250,16 @@ class Session(Generic[Output, Deps]):
         await self.state()
         self._runner.open().refuse_own_turn()
         await self._runner.watch(None)
-        return await self._result(None, None)
+        return await result_or_error(self._runner)
 
     async def result(self) -> Result[Output]:
         """The last turn's result as it stands. This runs nothing, and waits for nothing."""
         await self.state()
-        return await self._loaded(None)
+        return await whole_result(self._runner)
 
     async def state(self) -> SessionState:
         """The folded log. It is shared and live, so do not change it."""
-        session = self._runner.open()
-        await session.log.refresh()
-        return session.check_access(self._caller, write=False)
+        return await self._runner.read(write=False)
 
     async def pending(self) -> list[log.Pending]:
         """The requests that wait for someone."""
@@ -290,7 +285,7 @@ class Session(Generic[Output, Deps]):
         self, turns: int | None = None, *, id: str | None = None
     ) -> "Session[Output, Deps]":
         """A copy of the first `turns` turns, or of all. `fork(-1)` leaves out the last one."""
-        await self._writable()
+        await self._runner.read()
         copy = await fork_session(self.store, self.id, turns=turns, id=id)
         return Session(self._runner.sessions.runner(self.store, copy, self._caller))
 
@@ -334,10 +329,6 @@ class Session(Generic[Output, Deps]):
         if blocked:
             raise blocked
         return queued.message.text if queued.message else ""
-
-    async def _writable(self) -> SessionState:
-        await self.state()
-        return self._runner.open().check_access(self._caller)
 
     def _message(self, prompt: Any) -> Message:
         return self._runner.sessions.driver.message(prompt)
@@ -394,16 +385,16 @@ class Session(Generic[Output, Deps]):
         try:
             failure = await runner.run(queued, caller)
         except StoreError as error:
-            error.result = self._so_far(queued.id, "failed")
+            error.result = result_so_far(runner, queued.id, "failed")
             raise
-        return await self._result(queued.id, blocked or failure)
+        return await result_or_error(runner, queued.id, blocked or failure)
 
     async def _input_to_carry_on(self, request_id: str = "") -> str | None:
         """Whose turn is to go on. If this handle could not run it, it is to decide nothing."""
         await self._runner.ready(self._caller)
         session = self._runner.open()
         session.refuse_own_turn()
-        if not ((state := await self._writable()).turn or request_id in state.kept):
+        if not ((state := await self._runner.read()).turn or request_id in state.kept):
             return None
         session.check_can_run(queued := state.input_behind(request_id), self._caller)
         return queued.id
@@ -412,32 +403,30 @@ class Session(Generic[Output, Deps]):
         input_id = await self._input_to_carry_on(id)
         await self.decide(id, **decision)
         error = await self._runner.go_on(input_id) if input_id else None
-        return await self._result(input_id, error)
+        return await result_or_error(self._runner, input_id, error)
 
     async def _checked_answer(
         self, request_id: str, content: tuple[Content, ...]
     ) -> log.InputQueued | None:
         """The user's answer to a question is input too, however it is handed in."""
-        runner, turn = self._runner, (await self._writable()).turn
-        if not turn or self._caller.parent:
-            return None
-        asked = any(it.id == request_id and it.on_message == "answer" for it in turn.pending)
-        if not (asked and (await runner.runtime.member(turn.agent)).config.check_input):
+        turn = None if self._caller.parent else (await self._runner.read()).turn
+        questions = [it.id for it in turn.pending if it.on_message == "answer"] if turn else []
+        if not (turn and request_id in questions):
             return None
         answer = Message("user", content)
         queued = log.InputQueued(answer, steer=True, agent=turn.input.agent, answers=request_id)
-        return (await runner.screen(queued, replace(self._caller, principal=turn.input.principal)))[
-            0
-        ]
+        sender = replace(self._caller, principal=turn.input.principal)
+        queued, _ = await self._runner.screen(queued, sender)
+        return queued if queued.checked_for else None
 
     async def _check_edits(self, request_id: str, edits: dict[str, Any]) -> None:
         """Refuse changed arguments that are not valid, so that the request stays open."""
-        state = await self._writable()
+        state = await self._runner.read()
         if not (request := next((it for it in state.pending if it.id == request_id), None)):
             return
         tool = (await self._runner.runtime.member(request.agent)).reachable_tool(request.tool)
         calls = {it.call.id: it.call for it in state.kept.values()}
-        async for each in with_open_children(self._runner.open().log):
+        async for each in with_open_children(self._runner.current.log):
             calls |= each.state.turn.open if each.state.turn else {}
         if tool and (call := calls.get(request.call_id)):
             try:
@@ -450,81 +439,5 @@ class Session(Generic[Output, Deps]):
     ) -> Result[Output]:
         caller = self._calling(given, listener)
         await self._runner.ready(caller)
-        await self._writable()
-        return await self._result(None, await self._runner.resume(caller))
-
-    def _so_far(self, input_id: str | None, broke_off: Status | None) -> Result[Output]:
-        runner = self._runner
-        state = (runner.opened or runner.open()).check_access(self._caller, write=False)
-        last = state.turns[-1] if state.turns else None
-        turn = state.turn_of.get(input_id) if input_id else last
-        return _result_of(runner, state, turn, broke_off)
-
-    async def _loaded(self, input_id: str | None) -> Result[Output]:
-        own = (self._runner.opened or self._runner.open()).log
-        if own.lacks_data and (state := own.state).turns:
-            await own.load(state.turn_of.get(input_id) if input_id else state.turns[-1])
-        return self._so_far(input_id, None)
-
-    async def _result(self, input_id: str | None, error: Exception | None) -> Result[Output]:
-        result = await self._loaded(input_id)
-        if result.status != "failed":
-            return result
-        state = self._runner.open().log.state
-        error = error or _logged_error(state.turn_of[input_id] if input_id else state.turns[-1])
-        if isinstance(error, TreadleError):
-            error.result = result
-        raise error
-
-
-def _result_of(
-    runner: Runner, state: SessionState, turn: TurnState | None, broke_off: Status | None
-) -> Result[Any]:
-    """`broke_off` is the status of a run that stopped before its turn had ended or paused."""
-    session, driver = runner.id, runner.sessions.driver
-    if turn is None:  # The session is empty, or the input stands behind a turn that waits.
-        pending = () if broke_off else tuple(state.pending)
-        status = broke_off or ("waiting" if pending or not driver.converses else "completed")
-        return Result(status=status, text="", output=None, session=session, pending=pending)
-    if turn.ended:
-        status = turn.ended.status
-    else:
-        status = "waiting" if turn.paused and not turn.stop else broke_off or "waiting"
-    output, text = None, turn.text
-    if status == "completed":
-        output, value = text, turn.ended and turn.ended.value
-        if not turn.input.call or turn.input.request:
-            runtime, last = runner.runtime.named(turn.agent), turn.final.name if turn.final else ""
-            output, text = driver.output(runtime, text, value or None, last)
-    results = {result.call_id: result for result in turn.results}
-    steps = [
-        Step(it.reply, tuple([results[id] for id in it.call_ids if id in results]), it.seq, it.at)
-        for it in turn.replies
-    ]
-    asked = [call for step in steps for call in step.calls]
-    return Result(
-        status=status,
-        text=text,
-        output=output,
-        session=session,
-        agent=turn.agent,
-        pending=tuple(state.pending if turn is state.turns[-1] else ())
-        if turn.approvals or state.kept
-        else (),
-        waiting_for=tuple(turn.waits) if turn.approvals else (),
-        steps=tuple(steps),
-        left_out=turn.left_out,
-        calls=tuple(turn.results if turn.keyed else asked or turn.results),
-        charges=(
-            *[replied.reply.charge(replied.at) for replied in turn.replies],
-            *[spent.charge for spent in turn.spent],
-        ),
-    )
-
-
-def _logged_error(turn: TurnState) -> errors.TreadleError:
-    """The error of a turn that failed in another process or task."""
-    assert turn.ended
-    name = turn.ended.error_type
-    kind = getattr(errors, name) if name in errors.__all__ else errors.TreadleError
-    return kind(turn.ended.error or f"The turn failed with {name}. See its process's logging.")
+        await self._runner.read()
+        return await result_or_error(self._runner, None, await self._runner.resume(caller))

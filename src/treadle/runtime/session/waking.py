@@ -10,7 +10,6 @@ from treadle.errors import SessionBusy, StoreError, logger
 from treadle.runtime.session.retries import Hopeless, Retries
 from treadle.runtime.session.runners import Sessions
 from treadle.runtime.session.writer import OpenSession, Writer
-from treadle.runtime.turn.loop import Shutdown
 from treadle.runtime.turn.turn import Caller
 from treadle.sessions import SessionInfo, SessionState, Store
 from treadle.types import DueNoted, SessionId
@@ -111,7 +110,8 @@ class Waker:
         session = self._sessions.open(self._store, info.id, keep=False)
         if session.lock.locked():
             return None
-        writer = _WakingWriter(session, Caller(approver=config.approver))
+        writer = Writer(session, Caller(approver=config.approver))
+        writer.patience, writer.is_awaited = 0, False  # It takes only a claim that is free.
         async with writer.holding() as state:
             if state.due is None or state.due > time.time():
                 await _correct_index(session, info)
@@ -136,15 +136,6 @@ class Waker:
             await self._sessions.runner(self._store, info.id, writer.caller).wake(writer.caller)
         woken.carried_on.append(info.id)
         return None
-
-
-class _WakingWriter(Writer):
-    """It takes only a claim that is free."""
-
-    if_cancelled = Shutdown
-
-    def _deadline(self, since: float) -> float:
-        return since
 
 
 def _obstacle(session: OpenSession, state: SessionState) -> str | None:

@@ -1,6 +1,7 @@
 """Holding a session's claim, and moving its turns along."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, nullcontext, suppress
@@ -16,12 +17,11 @@ from treadle.concurrency.tasks import runs_within, uninterrupted
 from treadle.errors import ConfigError, Forbidden, SessionBusy, StoreError, logger
 from treadle.runtime.calls.pipeline import Pipeline
 from treadle.runtime.runtime import Runtime
-from treadle.runtime.turn.guardrails import taking
-from treadle.runtime.turn.loop import DirectCall, Driver, Shutdown, abandon, run_turn
-from treadle.runtime.turn.turn import Caller, Turn, prepare
+from treadle.runtime.turn.loop import DirectCall, Driver, abandon, run_turn
+from treadle.runtime.turn.turn import Caller, Turn, prepare, taking
 from treadle.sessions import Claim, SessionState
 from treadle.sessions.log import Log
-from treadle.types import InputQueued, TurnResumed, TurnStarted
+from treadle.types import InputQueued, TurnEnded, TurnResumed, TurnStarted
 
 _RETRY_PAUSES = (0, 0.1, 0.5, 2, 10, 30)
 _DIRECT = DirectCall()
@@ -146,15 +146,16 @@ class OpenSession:
 class Writer:
     """Runs a session's turns for a caller that awaits them. Only a writer takes the claim."""
 
-    if_cancelled: type[Exception] | None = None
-    """If nobody has asked its turn to stop, a cancel of its task makes that fail with this."""
-
     def __init__(self, session: OpenSession, caller: Caller, *, wakes: bool = False) -> None:
         """If it `wakes`, whatever came in while it held the claim goes on in the background."""
         self.log = session.log
         self.caller = caller
         self.error: Exception | None = None
         """What ended the last turn that it ran."""
+        self.patience = session.runtime.config.busy_timeout
+        """How long it waits for the claim."""
+        self.is_awaited = True
+        """Otherwise only a shutdown cancels its task, and that is no wish to stop the turn."""
         self._session = session
         self._wakes = wakes
         self._claim: Claim | None = None
@@ -170,7 +171,8 @@ class Writer:
             await self.log.refresh()
             yield self._session.check_access(self.caller)
         except BaseException as error:
-            wakes = wakes and self._wakes_after(error)
+            # After a fault of the store, another try at once would end the same way.
+            wakes = wakes and self.is_awaited and not isinstance(error, StoreError)
             raise
         finally:
             if self._gate:
@@ -181,10 +183,8 @@ class Writer:
     async def answer(self, input_id: str, *, revive: bool) -> None:
         """Close any turn that is in an input's way, and run its own until it ends or waits."""
         state = self.log.state
-        while not state.idle:
-            if (own := state.turn_of.get(input_id)) and own.ended and not own.resent:
-                return
-            await self._advance(revive=revive and own is not None, fresh=not revive)
+        while not (state.idle or has_ended(state, input_id)):
+            await self._advance(revive=revive and input_id in state.turn_of, fresh=not revive)
 
     async def drain(self, *, revive: bool, heard: bool = False) -> None:
         """Run turns until none can go on. Without `revive`, only a message ends a crashed one.
@@ -263,7 +263,7 @@ class Writer:
         try:
             while True:
                 calls.agent, calls.since = turn.progress.agent, since
-                await run_turn(calls, driver, refresh=refresh, if_cancelled=self.if_cancelled)
+                await run_turn(calls, driver, refresh=refresh, is_awaited=self.is_awaited)
                 if not state.turn or state.turn.agent == calls.agent:
                     break
                 calls = await self.take_up(queued)
@@ -284,10 +284,11 @@ class Writer:
     async def _acquire(self, since: float | None) -> None:
         session, now = self._session, time.monotonic
         session.refuse_own_turn()
-        deadline = self._deadline(since or now())
-        bounded = deadline is not None and session.lock.locked()
+        deadline = (since or now()) + self.patience
         try:
-            async with asyncio.timeout((deadline or 0) - now()) if bounded else nullcontext():
+            async with (
+                asyncio.timeout(deadline - now()) if session.lock.locked() else nullcontext()
+            ):
                 await session.lock.acquire()
         except TimeoutError:
             raise session.busy() from None
@@ -297,7 +298,7 @@ class Writer:
                 await _file_claims().enter(next_ticket())
                 self._gate = _file_claims()
             while not (claim := await self.log.store.claim(self.log.id)):
-                if (deadline is not None and now() >= deadline) or await self._stops_waiting():
+                if now() >= deadline or await self._stops_waiting():
                     raise session.busy()
                 await asyncio.sleep(pause := min(pause * 2, 0.1))
         except BaseException:
@@ -311,14 +312,8 @@ class Writer:
             self._gate.leave()
             self._gate = None
 
-    def _deadline(self, since: float) -> float | None:
-        return since + self._session.runtime.config.busy_timeout
-
     async def _stops_waiting(self) -> bool:
         return self.caller.yields()
-
-    def _wakes_after(self, error: BaseException) -> bool:
-        return not isinstance(error, StoreError)  # Another try at once would end the same way.
 
     async def _release(self, wakes: bool) -> None:
         assert self._claim
@@ -326,9 +321,8 @@ class Writer:
         session.holder = self.log.listener = self.log.channel.current = None
         if not self.log.channel.followers:
             self.log.channel.segments.clear()
-        for input_id in [id for id in session.senders if id in state.turn_of]:
-            if state.turn_of[input_id].ended and not state.turn_of[input_id].resent:
-                del session.senders[input_id]
+        for input_id in [id for id in session.senders if has_ended(state, id)]:
+            del session.senders[input_id]
         try:
             await self.log.store.release(self._claim)
         finally:
@@ -343,6 +337,12 @@ class Writer:
         await self.log.checkpoint()
 
 
+def has_ended(state: SessionState, input_id: str) -> TurnEnded | None:
+    """The end of an input's turn, unless a resend is to carry that on."""
+    turn = state.turn_of.get(input_id)
+    return turn.ended if turn and not turn.resent else None
+
+
 def _scheduled_input(state: SessionState) -> list[InputQueued]:
     """The next that is due. It waits for an open turn to end, so that it withdraws no request."""
     first = min(state.timed, key=lambda it: it.due, default=None)
@@ -353,10 +353,9 @@ def _scheduled_input(state: SessionState) -> list[InputQueued]:
 class _BackgroundWriter(Writer):
     """Nobody awaits its turns. The claim's holder may die, so it waits for as long as it must."""
 
-    if_cancelled = Shutdown
-
     def __init__(self, session: OpenSession) -> None:
         super().__init__(session, Caller(approver=session.runtime.config.approver), wakes=True)
+        self.patience, self.is_awaited = math.inf, False
 
     async def work(self) -> None:
         session = self._session
@@ -384,12 +383,6 @@ class _BackgroundWriter(Writer):
         if self._session.standing_by is self:
             self._session.standing_by = None
 
-    def _deadline(self, since: float) -> None:
-        return None
-
     async def _stops_waiting(self) -> bool:
         await self.log.refresh()
         return self._session.background.closing or not self._session.has_work()
-
-    def _wakes_after(self, error: BaseException) -> bool:
-        return False

@@ -1,5 +1,6 @@
 """The checks that a message passes on its way to the model, and an answer on its way out."""
 
+import asyncio
 from collections.abc import Sequence
 from inspect import Parameter
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from treadle.errors import Blocked, ConfigError
+from treadle.errors import Blocked, ConfigError, LimitReached
 from treadle.prompts.messages import user_message
 from treadle.runtime.runtime import Runtime
 from treadle.runtime.turn.turn import Caller, Turn, find_deps, prepare, running_turn
@@ -16,7 +17,7 @@ from treadle.sessions.state import TurnState
 from treadle.tools.calling import call_maybe_async
 from treadle.tools.lossless import lossless
 from treadle.tools.signature import parameters_of
-from treadle.types import Event, InputChecked, InputQueued, InputTaken, Message, Spent, Text
+from treadle.types import Event, InputChecked, InputQueued, Message, Spent, Text
 from treadle.types.data import encodable
 
 _BLOCKED = Message("user", "[A check blocked this message.]")
@@ -39,10 +40,16 @@ async def screened(
     turn, blocked = _Screening(runtime, log, None, {}, caller), None
     turn.progress = TurnState(queued, log.state.seq, runtime.config.name)
     token = running_turn.set(turn)
+    lends_model = any(_is_agent(check) for check in turn.config.check_input)
+    seconds = queued.options.limits.max_seconds or turn.config.max_seconds
     try:
-        lends_model = any(_is_agent(check) for check in turn.config.check_input)
-        await (prepare(turn) if lends_model else find_deps(turn))  # Instructions may name it.
-        message = await _checked_message(turn, queued)
+        async with asyncio.timeout(seconds) as scope:
+            await (prepare(turn) if lends_model else find_deps(turn))  # Instructions may name it.
+            message = await _checked_message(turn, queued)
+    except TimeoutError:
+        if scope.expired():
+            raise LimitReached(f"The checks took over {seconds} s. Raise max_seconds.") from None
+        raise
     except Blocked as error:
         message, blocked = _BLOCKED, error
     finally:
@@ -67,12 +74,6 @@ async def check_inputs(turn: Turn) -> None:
         if queued.checked_for != turn.config.name:  # A handoff has come between, say.
             message = await _checked_message(turn, queued)
         await turn.record(InputChecked(queued.id, None if message == queued.message else message))
-
-
-def taking(turn: Turn, queued: InputQueued) -> list[Event]:
-    """The events with which a turn takes an input."""
-    unchecked = bool(queued.message and (turn.config.check_input or queued.checked_for))
-    return [InputTaken(queued.id, unchecked), *queued.spent]
 
 
 async def _checked_message(turn: Turn, queued: InputQueued) -> Message:

@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import Collection
-from typing import Any
+
+from msgspec.structs import asdict
 
 from treadle.errors import LimitReached
-from treadle.runtime.config import Config
 from treadle.runtime.turn.turn import Turn
 from treadle.sessions.state import CallState
 from treadle.types import Reminded, Spent
@@ -14,22 +14,15 @@ from treadle.types.settings import Limits
 _MAX_HANDOFFS = 10
 
 
-def limits_of(config: Config[Any, Any], overrides: Limits) -> Limits:
-    return Limits(
-        **{
-            name: getattr(config, name) if (value := getattr(overrides, name)) is None else value
-            for name in Limits.__struct_fields__
-        }
-    )
-
-
 class Allowance:
     """What a turn may still use. It is checked between steps, so each call gets its result."""
 
     def __init__(self, turn: Turn, since: float | None = None) -> None:
         """Its time counts from `since` on the loop's clock, or else from now."""
         self._progress = turn.progress
-        self._limits = limits = limits_of(turn.config, turn.progress.input.options.limits)
+        given = asdict(turn.progress.input.options.limits).items()
+        chosen = {name: getattr(turn.config, name) if it is None else it for name, it in given}
+        self._limits = limits = Limits(**chosen)
         self.max_steps = limits.max_steps
         self._turn, payers = turn, turn.payers
         self._parent = Allowance(payers[1]) if len(payers) > 1 else None

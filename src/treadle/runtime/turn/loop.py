@@ -81,9 +81,11 @@ class Driver:
     ) -> tuple[Any, str]:
         """The output and the text of a turn that has completed, or that a tool has `ended_by`."""
         typed = runtime.output
-        if value:
-            return loader(_returned_by(runtime, ended_by))(*value), text
-        return (typed.read(text), typed.bare(text)) if typed else (text, text)
+        if not value:
+            return (typed.read(text), typed.bare(text)) if typed else (text, text)
+        tool = runtime.reachable_tool(ended_by)
+        kind: Any = runtime.config.output if typed else tool.result_type if tool else Any
+        return loader(kind)(*value), text
 
     async def before_closing(self, calls: Pipeline) -> None:
         """A turn that this process has not driven is about to be closed."""
@@ -96,13 +98,6 @@ def _answers(turn: Turn) -> list[log.Event]:
     return [event for it in answers for event in (log.InputTaken(it.id, unchecked=True), *it.spent)]
 
 
-def _returned_by(runtime: Runtime, name: str) -> Any:
-    """The type of the output, where this tool has ended the turn."""
-    if runtime.output:
-        return runtime.config.output
-    return tool.result_type if (tool := runtime.reachable_tool(name)) else Any
-
-
 class DirectCall(Driver):
     """The driver of a turn whose input is one call."""
 
@@ -111,14 +106,12 @@ class DirectCall(Driver):
         return None if calls.turn.progress.stop else log.TurnEnded("completed")
 
 
-async def run_turn(
-    calls: Pipeline, driver: Driver, *, refresh: bool, if_cancelled: type[Exception] | None = None
-) -> None:
+async def run_turn(calls: Pipeline, driver: Driver, *, refresh: bool, is_awaited: bool) -> None:
     """Carry the open turn on until it ends or pauses. However it stops, the log says so.
 
     Args:
         refresh: Ask for the principal's rights as they are now.
-        if_cancelled: The turn fails with this if its task is cancelled and nobody asked for that.
+        is_awaited: Otherwise a cancel of its task that nobody asked for is a `Shutdown`.
     """
     turn = calls.turn
     run: Callable[[], Awaitable[None]] = partial(_interruptible, calls, driver)
@@ -137,7 +130,7 @@ async def run_turn(
         raise  # Nothing more can be logged. The turn stays open, as after a crash.
     except asyncio.CancelledError:
         if turn.progress.stop or not turn.progress.paused:
-            why = if_cancelled() if if_cancelled and not turn.progress.stop else None
+            why = None if is_awaited or turn.progress.stop else Shutdown()
             await uninterrupted(abandon(calls, why))
         raise
     except Exception as error:
@@ -240,12 +233,9 @@ class _Interrupter:
     It watches the turn's channel, and starts a task only once someone else has appended.
     """
 
-    __slots__ = ("_bell", "_loop", "_reader", "_scope", "_turn")
-
     def __init__(self, turn: Turn, scope: asyncio.Timeout) -> None:
-        self._turn, self._loop = turn, asyncio.get_running_loop()
+        self._turn, self._loop, self._bell = turn, asyncio.get_running_loop(), Bell()
         self._scope: asyncio.Timeout | None = scope
-        self._bell: Bell | None = None
         self._reader: asyncio.Task[None] | None = None
 
     def __call__(self) -> None:
@@ -259,20 +249,14 @@ class _Interrupter:
         if self._reader:
             self._reader.cancel()
 
-    def _is_cancelled(self) -> bool:
-        progress = self._turn.state.turn
-        return progress is not None and progress.stop == "cancelled"
-
     def _look(self) -> None:
-        if self._scope and not self._bell:
-            self._bell = Bell()
-            self._reader = asyncio.create_task(self._read(self._bell))
-        if self._bell:
+        if self._scope:
+            self._reader = self._reader or asyncio.create_task(self._read())
             self._bell.ring()
 
-    async def _read(self, bell: Bell) -> None:
-        while not self._is_cancelled():
-            await bell.wait()
+    async def _read(self) -> None:
+        while not (self._turn.state.turn and self._turn.progress.stop == "cancelled"):
+            await self._bell.wait()
             with suppress(StoreError):  # The turn's next append reports it.
                 await self._turn.log.refresh()
         if self._scope and not self._scope.expired():

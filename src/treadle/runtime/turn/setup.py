@@ -64,11 +64,8 @@ class Prefix:
         runtime = self._runtime
         key = (runtime.tools.version, state.revealed)
         if self._setup is None or self._setup[0] != key:
-            config, given, options = (
-                runtime.config,
-                self.instructions,
-                state.turns[-1].input.options,
-            )
+            config, given = runtime.config, self.instructions
+            options = state.turns[-1].input.options
             own_strategy = model.strategy if isinstance(model.strategy, str) else None
             settings = _CACHING if model.settings.cache is None else Settings()
             setup = Setup(
@@ -135,12 +132,7 @@ def past_request(events: Sequence[Event], step: int) -> tuple[Model, Request]:
     assert state.setup and state.started
     request = build_request(state, state.setup, replied.forced_tool, state.started.agent)
     ref = state.setup.model
-    model = Model.from_ref(ref) if ref.protocol else Model(_absent_adapter(ref.name))
+    absent = ScriptedModel()  # An adapter is code, which a log does not hold.
+    absent.name = ref.name
+    model = Model.from_ref(ref) if ref.protocol else Model(absent)
     return model.replace(strategy=ref.strategy, **asdict(ref.settings)), request
-
-
-def _absent_adapter(name: str) -> ScriptedModel:
-    """An adapter is code, which a log does not hold. This one can show a request, and no more."""
-    adapter = ScriptedModel()
-    adapter.name = name
-    return adapter

@@ -13,8 +13,8 @@ from treadle.concurrency.callbacks import resolved
 from treadle.errors import ContextOverflow, LimitReached, MediaRefused, ModelError, ToolError
 from treadle.models import Request
 from treadle.models.failures import TOO_MANY_IMAGES
-from treadle.runtime.turn.guardrails import check_inputs, checked_output, taking
-from treadle.runtime.turn.turn import Turn, sender
+from treadle.runtime.turn.guardrails import check_inputs, checked_output
+from treadle.runtime.turn.turn import Turn, sender, taking
 from treadle.sessions.fold import SETTLED
 from treadle.types import CallId, File, HostedCall, Image, Message, Part, Reply, Text, ToolResult
 from treadle.types import events as log

@@ -265,6 +265,12 @@ async def prepare(turn: Turn) -> None:
     turn.prefix.take_sections(sections)
 
 
+def taking(turn: Turn, queued: log.InputQueued) -> list[Event]:
+    """The events with which a turn takes an input."""
+    unchecked = bool(queued.message and (turn.config.check_input or queued.checked_for))
+    return [log.InputTaken(queued.id, unchecked), *queued.spent]
+
+
 def sender(turn: Turn, model: Model, emit: Emit | None) -> Callable[[Request], Awaitable[Reply]]:
     """The way to a model, through the `around_request` hooks."""
     send: Callable[[Request], Awaitable[Reply]] = partial(model.complete, emit=emit)
