@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from hashlib import sha256
 from typing import Any, TypeVar
@@ -20,7 +20,6 @@ from treadle.agent.agent import MCP_PREFIX
 from treadle.concurrency.callbacks import resolved
 from treadle.errors import Forbidden, logger
 from treadle.sessions.stores.memory import MemoryStore
-from treadle.tools.redaction import HIDDEN
 from treadle.types import Pending, Principal
 from treadle.web.controller import Action, ChatController
 from treadle.web.desk import Desk, is_for_approvers
@@ -125,9 +124,8 @@ class Visit:
         digest = sha256(msgspec.json.encode([self.site.agent.name, self.user.id, *key]))
         return self._chat(digest.hexdigest()[:24])
 
-    async def chat(self, *, reading: bool = False) -> ChatController:
-        """The user's own session that the path names. A sub-agent's is only for `reading`."""
-        id = self.session_id
+    async def chat(self, id: str, *, reading: bool = False) -> ChatController:
+        """The user's own session of this id. A sub-agent's is only for `reading`."""
         try:
             chat = self._chat(id)
             started = (await chat.session.state()).started
@@ -139,37 +137,6 @@ class Visit:
         if not own or id.startswith(MCP_PREFIX):
             raise HTTPException(404, f"You have no session {id!r}.")
         return chat
-
-    @property
-    def session_id(self) -> str:
-        id: str = self.request.path_params["session"]
-        if len(id) > 256 or not id.isprintable():
-            raise HTTPException(404, "You have no such session.")
-        return id
-
-    async def decide(
-        self,
-        request: Pending,
-        approved: bool,
-        reason: str = "",
-        keep: bool = False,
-        arguments: dict[str, Any] | None = None,
-        answer: Any = None,
-    ) -> None:
-        """Approve, reject, answer or `keep`. Anyone may reject what is asked for them."""
-        own = request.principal == self.user.id
-        if not ((own and not (approved or keep)) or await self.can_approve(request)):
-            raise HTTPException(403, "You may not approve this. The app's `can_approve` decides.")
-        shown = request.arguments | (request.unmasked or {})
-        if any(HIDDEN in str(shown.get(name, HIDDEN)) for name in arguments or ()):
-            raise HTTPException(403, "You may change only the arguments that you can see.")
-        edited = arguments and replace(request, arguments=request.arguments | arguments)
-        if edited and not await self.can_approve(edited):
-            raise HTTPException(403, "You may not approve it with these changes.")
-        # The turn goes on with its owner's rights, never with the approver's.
-        session = self.site.agent.session(request.session, principal=self.user if own else None)
-        details: Any = {"reason": reason, "keep": keep, "arguments": arguments, "answer": answer}
-        await session.decide(request.id, approved, by=self.user.id, go_on=True, **details)
 
     def _chat(self, id: str) -> ChatController:
         site = self.site

@@ -1,6 +1,7 @@
 """The HTTP API. A client sends only new text, or an id and a decision, and never history.
 
-A handler's positional parameters come from its path, and its keyword ones from the JSON body.
+A handler's positional parameters come from its path, and its keyword ones from the JSON body. For
+`{chat}` in a path, it gets the user's own session of that id.
 """
 
 import asyncio
@@ -61,15 +62,16 @@ async def list_sessions(visit: Visit) -> Any:
 
 async def send_message(
     visit: Visit,
+    chat: ChatController | None = None,
     *,
     text: str = "",
     attachments: tuple[Upload, ...] = (),
     id: Id | None = None,
     steer: bool = False,
 ) -> Any:
-    id, is_first = id or new_id(), "session" not in visit.request.path_params
-    # A session is named after its first message, so a resend makes no second one.
-    chat = visit.chat_named("message", id) if is_first else await visit.chat()
+    id = id or new_id()
+    # A new session is named after its first message, so a resend makes no second one.
+    chat = chat or visit.chat_named("message", id)
     state = await chat.session.state()
     if state.started and (state.started.forked_from or FORKED in state.plugin_data):
         versions = _versions(await _marks(visit), chat.session.id)
@@ -81,36 +83,34 @@ async def send_message(
     return {"session": chat.session.id, "id": id}
 
 
-async def list_messages(visit: Visit) -> Any:
-    chat = await visit.chat(reading=True)
+async def list_messages(visit: Visit, chat: ChatController) -> Any:
     await chat.store.load(chat.session)
     messages = chat.store.snapshot.messages[: visit.number("before")]
     earlier = max(len(messages) - last, 0) if (last := visit.number("last")) else 0
     return {"earlier": earlier, "messages": await with_html(messages[earlier:])}
 
 
-async def stream_events(visit: Visit) -> Response:
-    chat = await visit.chat(reading=True)
+async def stream_events(visit: Visit, chat: ChatController) -> Response:
     after = visit.number("after", visit.request.headers.get("last-event-id"))
     has = await chat.store.load(chat.session, after or 0)
     patcher = Patcher(has, visit.number("last"), visit.can_approve)
-    return EventStream(_patches(visit, chat, patcher))
-
-
-async def _patches(visit: Visit, chat: ChatController, patcher: Patcher) -> Frames:
-    chat.store.follow(chat.session)
     ended = partial(visit.has_ended, with_server=True)
-    latest = snapshots(chat.store, ended, lambda: patcher.draft.is_behind)
-    async with aclosing(chat.store) as store, aclosing(latest):
-        async for snapshot in latest:
-            if store.failure:
-                return  # The client attaches again, and is then told what is wrong.
-            patch = await patcher.patch(snapshot)
-            yield frame(patch, patch.get("seq")) if patch else KEEP_ALIVE
+
+    async def patches() -> Frames:
+        chat.store.follow(chat.session)
+        latest = snapshots(chat.store, ended, lambda: patcher.draft.is_behind)
+        async with aclosing(chat.store) as store, aclosing(latest):
+            async for snapshot in latest:
+                if store.failure:
+                    return  # The client attaches again, and is then told what is wrong.
+                patch = await patcher.patch(snapshot)
+                yield frame(patch, patch.get("seq")) if patch else KEEP_ALIVE
+
+    return EventStream(patches())
 
 
-async def stop(visit: Visit) -> None:
-    await (await visit.chat()).session.cancel(visit.request.query_params.get("message"))
+async def stop(visit: Visit, chat: ChatController) -> None:
+    await chat.session.cancel(visit.request.query_params.get("message"))
 
 
 async def stop_thread(visit: Visit, thread: str) -> None:
@@ -118,21 +118,27 @@ async def stop_thread(visit: Visit, thread: str) -> None:
     await visit.chat_named("thread", thread).abort()
 
 
-async def resume(visit: Visit) -> None:
-    await (await visit.chat()).resume()
+async def resume(visit: Visit, chat: ChatController) -> None:
+    await chat.resume()
 
 
-async def fork(visit: Visit, *, turns: Annotated[int, Meta(ge=0)] | None = None) -> Any:
-    session = (await visit.chat()).session
-    if turns and turns > (has := len((await session.state()).turns)):
+async def fork(
+    visit: Visit, chat: ChatController, *, turns: Annotated[int, Meta(ge=0)] | None = None
+) -> Any:
+    if turns and turns > (has := len((await chat.session.state()).turns)):
         raise HTTPException(422, f"The session has {has} turns, not {turns}.")
-    return {"session": (await session.fork(turns)).id}
+    return {"session": (await chat.session.fork(turns)).id}
 
 
 async def add_version(
-    visit: Visit, *, message: Id, text: _Edit | None = None, id: Id | None = None
+    visit: Visit,
+    chat: ChatController,
+    *,
+    message: Id,
+    text: _Edit | None = None,
+    id: Id | None = None,
 ) -> Any:
-    chat, marks = await visit.chat(), await _marks(visit)
+    marks = await _marks(visit)
     new = visit.chat_named("version", id or new_id()).session
     if not (await new.state()).started:  # Or else this request is a resend.
         versions = _versions(marks, chat.session.id)
@@ -149,9 +155,9 @@ def _versions(marks: Log, session: str) -> list[str]:
     return [first, *(id for id, mark in known.items() if mark.get("chat") == first)]
 
 
-async def label(visit: Visit, *, title: _Title, pinned: bool = False) -> None:
+async def label(visit: Visit, chat: ChatController, *, title: _Title, pinned: bool = False) -> None:
     """A title is logged in its session, so that it goes with it. The user's marks point there."""
-    session, marks = (await visit.chat()).session, await _marks(visit)
+    session, marks = chat.session, await _marks(visit)
     named = log.PluginEvent("label", {"title": title, "pinned": pinned})
     before = (await session.state()).seq
     await session.note(lambda _: [named])
@@ -174,20 +180,19 @@ async def _marks(visit: Visit) -> Log:
     return await open_record(agent.session("any").store, "chats", agent.name, owner=visit.user.id)
 
 
-async def delete(visit: Visit) -> None:
-    session = (await visit.chat()).session
+async def delete(visit: Visit, chat: ChatController) -> None:
+    session = chat.session
     own = await unsettled_calls(session.store, owner=visit.user.id, agent=visit.site.agent.name)
     if any(info.id == session.id for info, _ in own):
         raise HTTPException(409, "An action in this chat is still being checked. Try later.")
     await delete_session(session.store, session.id)
 
 
-async def act(visit: Visit, name: str, *, input: Any = None) -> Any:
-    return {"result": jsonable(await (await visit.chat()).act(name, input))}
+async def act(visit: Visit, chat: ChatController, name: str, *, input: Any = None) -> Any:
+    return {"result": jsonable(await chat.act(name, input))}
 
 
-async def download(visit: Visit, id: str) -> Response:
-    chat = await visit.chat(reading=True)
+async def download(visit: Visit, chat: ChatController, id: str) -> Response:
     if not (media := await find_attachment(chat.session, id)):
         raise HTTPException(404, "The session has no such attachment.")
     kind = media.media_type if media.media_type in IMAGE_TYPES else "application/octet-stream"
@@ -195,22 +200,25 @@ async def download(visit: Visit, id: str) -> Response:
     return Response(media.data, media_type=kind, headers={"content-disposition": disposition})
 
 
-async def claim(visit: Visit, id: str, *, client: Id, seconds: _Seconds | None = None) -> Any:
-    return {"granted": await (await visit.chat()).claim(id, client, seconds)}
+async def claim(
+    visit: Visit, chat: ChatController, id: str, *, client: Id, seconds: _Seconds | None = None
+) -> Any:
+    return {"granted": await chat.claim(id, client, seconds)}
 
 
-async def answer(visit: Visit, id: str, *, result: Any = None, error: Reason | None = None) -> None:
-    chat = await visit.chat()
+async def answer(
+    visit: Visit, chat: ChatController, id: str, *, result: Any = None, error: Reason | None = None
+) -> None:
     await (chat.answer(id, result) if error is None else chat.reject(id, error))
 
 
-async def list_steps(visit: Visit) -> Any:
-    return await asyncio.to_thread(timeline, await _inspected_events(visit))
+async def list_steps(visit: Visit, chat: ChatController) -> Any:
+    return await asyncio.to_thread(timeline, await _inspected_events(visit, chat))
 
 
-async def show_request(visit: Visit, number: str) -> Any:
+async def show_request(visit: Visit, chat: ChatController, number: str) -> Any:
     """The exact request of a step, system prompt included."""
-    events = await _inspected_events(visit)
+    events = await _inspected_events(visit, chat)
     step = visit.number("step", number)
     if not step or step > sum(type(event) is log.Replied for event in events):
         raise HTTPException(404, f"The session has no step {step}.")
@@ -218,7 +226,7 @@ async def show_request(visit: Visit, number: str) -> Any:
     return model.prepare(request)
 
 
-async def _inspected_events(visit: Visit) -> list[log.Event]:
+async def _inspected_events(visit: Visit, chat: ChatController) -> list[log.Event]:
     if not visit.can_inspect:
         raise HTTPException(403, "You may not inspect sessions. The app's `can_inspect` decides.")
-    return await (await visit.chat(reading=True)).session.events()
+    return await chat.session.events()

@@ -35,26 +35,26 @@ _API: list[tuple[str, str, Handler]] = [
     ("GET", "/marks", api.list_marks),
     ("GET", "/sessions", api.list_sessions),
     ("POST", "/sessions", api.send_message),
-    ("POST", "/sessions/{session}", api.label),
-    ("DELETE", "/sessions/{session}", api.delete),
-    ("POST", "/sessions/{session}/versions", api.add_version),
-    ("GET", "/sessions/{session}/events", api.stream_events),
-    ("GET", "/sessions/{session}/messages", api.list_messages),
-    ("POST", "/sessions/{session}/messages", api.send_message),
-    ("POST", "/sessions/{session}/stop", api.stop),
-    ("POST", "/sessions/{session}/resume", api.resume),
-    ("POST", "/sessions/{session}/fork", api.fork),
+    ("POST", "/sessions/{chat}", api.label),
+    ("DELETE", "/sessions/{chat}", api.delete),
+    ("POST", "/sessions/{chat}/versions", api.add_version),
+    ("GET", "/sessions/{chat}/events", api.stream_events),
+    ("GET", "/sessions/{chat}/messages", api.list_messages),
+    ("POST", "/sessions/{chat}/messages", api.send_message),
+    ("POST", "/sessions/{chat}/stop", api.stop),
+    ("POST", "/sessions/{chat}/resume", api.resume),
+    ("POST", "/sessions/{chat}/fork", api.fork),
     ("POST", "/sessions/{session}/approvals/{id}", deciding.decide),
     ("POST", "/sessions/{session}/outcomes/{id}", deciding.resolve),
-    ("POST", "/sessions/{session}/claims/{id}", api.claim),
-    ("POST", "/sessions/{session}/answers/{id}", api.answer),
-    ("POST", "/sessions/{session}/actions/{name}", api.act),
-    ("GET", "/sessions/{session}/attachments/{id}", api.download),
-    ("GET", "/sessions/{session}/steps", api.list_steps),
-    ("GET", "/sessions/{session}/steps/{step}", api.show_request),
+    ("POST", "/sessions/{chat}/claims/{id}", api.claim),
+    ("POST", "/sessions/{chat}/answers/{id}", api.answer),
+    ("POST", "/sessions/{chat}/actions/{name}", api.act),
+    ("GET", "/sessions/{chat}/attachments/{id}", api.download),
+    ("GET", "/sessions/{chat}/steps", api.list_steps),
+    ("GET", "/sessions/{chat}/steps/{step}", api.show_request),
     ("POST", "/ag-ui", ag_ui.run),
     ("POST", "/vercel", vercel.run),
-    ("GET", "/vercel/{chat:path}/stream", vercel.reattach),
+    ("GET", "/vercel/{thread:path}/stream", vercel.reattach),
     ("POST", "/threads/{thread:path}/stop", api.stop_thread),
 ]
 _STATIC = Path(__file__).parent / "static"
@@ -163,9 +163,13 @@ async def _handle(site: Site, handler: Handler, request: Request) -> Response:
     visit = await Visit.of(site, request)
     if request.method == "POST" and handler not in (api.stop, api.stop_thread):
         await visit.count()
-    path = [value for name, value in request.path_params.items() if name != "session"]
+    path = dict(request.path_params)
+    if len(id := path.get("chat") or path.get("session", "")) > 256 or not id.isprintable():
+        return problem(404, "You have no such session.")
+    if "chat" in path:
+        path["chat"] = await visit.chat(id, reading=request.method in ("GET", "HEAD"))
     body = structs.asdict(await visit.body(shape)) if (shape := _body_of(handler)) else {}
-    result = await handler(visit, *path, **body)
+    result = await handler(visit, *path.values(), **body)
     if result is None:
         return Response(status_code=204)
     return result if isinstance(result, Response) else json_response(result)

@@ -1,5 +1,6 @@
 """The part of the HTTP API in which people decide requests, in their own sessions or anyone's."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -7,10 +8,11 @@ from starlette.exceptions import HTTPException
 
 from treadle.errors import ApprovalClosed
 from treadle.tools import NOT_DONE
+from treadle.tools.redaction import HIDDEN
 from treadle.web.access import Visit
+from treadle.web.api import Reason
 from treadle.web.patches import with_rights
 
-_Reason = Annotated[str, Meta(max_length=10_000)]
 _Outcome = Annotated[str, Meta(pattern=r"\S", max_length=10_000)]
 
 
@@ -32,34 +34,46 @@ async def list_entries(visit: Visit) -> Any:
 
 async def decide(
     visit: Visit,
+    session: str,
     id: str,
     *,
     approved: bool,
-    reason: _Reason = "",
+    reason: Reason = "",
     keep: bool = False,
     arguments: dict[str, Any] | None = None,
     answer: Any = None,
 ) -> None:
+    """Approve, reject, answer or `keep`. Anyone may reject what is asked for them."""
     if approved and keep:
         raise HTTPException(422, "A step is either approved, or its logged result is kept.")
-    state = await visit.site.agent.session(visit.session_id).state()
-    request = next((request for request in state.pending if request.id == id), None)
-    started = state.started
-    if not (request and started and started.agent == visit.site.agent.name and not started.parent):
+    agent, user = visit.site.agent, visit.user
+    state = await agent.session(session).state()
+    request, started = next((it for it in state.pending if it.id == id), None), state.started
+    if not (request and started and started.agent == agent.name and not started.parent):
         raise ApprovalClosed("This request was decided, was withdrawn or has expired.")
-    await visit.decide(request, approved, reason, keep, arguments, answer)
+    own = request.principal == user.id
+    if not ((own and not (approved or keep)) or await visit.can_approve(request)):
+        raise HTTPException(403, "You may not approve this. The app's `can_approve` decides.")
+    shown = request.arguments | (request.unmasked or {})
+    if any(HIDDEN in str(shown.get(name, HIDDEN)) for name in arguments or ()):
+        raise HTTPException(403, "You may change only the arguments that you can see.")
+    edited = arguments and replace(request, arguments=request.arguments | arguments)
+    if edited and not await visit.can_approve(edited):
+        raise HTTPException(403, "You may not approve it with these changes.")
+    # The turn goes on with its owner's rights, never with the approver's.
+    handle = agent.session(session, principal=user if own else None)
+    details: Any = {"reason": reason, "keep": keep, "arguments": arguments, "answer": answer}
+    await handle.decide(id, approved, by=user.id, go_on=True, **details)
 
 
-async def resolve(visit: Visit, id: str, *, result: _Outcome | None) -> None:
+async def resolve(visit: Visit, session: str, id: str, *, result: _Outcome | None) -> None:
     """Settling a call lets it be made again unasked, so it takes the right to approve."""
     unsettled = (it.request for it in await visit.site.desk.entries() if it.state == "unsettled")
-    call = next(
-        (it for it in unsettled if (it.session, it.call_id) == (visit.session_id, id)), None
-    )
-    if not call:
+    if not (
+        call := next((it for it in unsettled if (it.session, it.call_id) == (session, id)), None)
+    ):
         raise HTTPException(409, "The outcome of this call is not in doubt.")
     if not await visit.can_approve(call):
-        await visit.chat()  # Someone else's session is a 404.
+        await visit.chat(session)  # Someone else's session is a 404.
         raise HTTPException(403, "You may not settle this. The app's `can_approve` decides.")
-    session = visit.site.agent.session(call.session)
-    await session.resolve(id, result or NOT_DONE, by=visit.user.id)
+    await visit.site.agent.session(session).resolve(id, result or NOT_DONE, by=visit.user.id)

@@ -11,8 +11,8 @@ from treadle.types import Pending
 from treadle.web import markdown
 from treadle.web.snapshot import AssistantMessage, ChatMessage, Snapshot
 
-_PATCHED = ("messages", "text", "reasoning", "calls", "output", "pending", "unknown")
-_REPLACED = [name for name in Snapshot.__struct_fields__ if name not in _PATCHED]
+_APART = ("messages", "text", "reasoning", "calls")
+_FIELDS = [name for name in Snapshot.__struct_fields__ if name not in _APART]
 _RENDERED_ON_THE_LOOP = 3000
 
 
@@ -34,7 +34,15 @@ class Patcher:
 
     async def patch(self, new: Snapshot) -> dict[str, Any]:
         old, self._sent = self._sent, new
-        patch = await self._changed_fields(old, new)
+        changed = [it for it in _FIELDS if not old or getattr(old, it) != getattr(new, it)]
+        patch = {name: getattr(new, name) for name in changed}
+        if "pending" in patch:
+            patch["pending"] = [with_rights(it, await self._can_approve(it)) for it in new.pending]
+        if "unknown" in patch:
+            mine = [it for it in new.unknown if await self._can_approve(it)]
+            patch["unknown"] = [with_rights(it, True) for it in mine]
+        if new.messages is not self._messages:
+            patch |= await self._changed_messages(new.messages)
         for name in ("text", "reasoning"):
             if change := _change(getattr(old, name) if old else None, getattr(new, name)):
                 patch[name] = change
@@ -44,24 +52,9 @@ class Patcher:
             self.draft = markdown.Draft()
         if new.text and (html := self.draft.add(change.get("set") or change["add"])):
             patch |= {"text": change, "html": html}
-        if not old or old.output != new.output:
+        if "output" in patch:
             had = old.output if old else {}
             patch["output"] = {id: _change(had.get(id), text) for id, text in new.output.items()}
-        return patch
-
-    async def _changed_fields(self, old: Snapshot | None, new: Snapshot) -> dict[str, Any]:
-        patch = {
-            name: getattr(new, name)
-            for name in _REPLACED
-            if not old or getattr(old, name) != getattr(new, name)
-        }
-        if not old or old.pending != new.pending:
-            patch["pending"] = [with_rights(it, await self._can_approve(it)) for it in new.pending]
-        if not old or old.unknown != new.unknown:
-            mine = [it for it in new.unknown if await self._can_approve(it)]
-            patch["unknown"] = [with_rights(it, True) for it in mine]
-        if new.messages is not self._messages:
-            patch |= await self._changed_messages(new.messages)
         return patch
 
     async def _changed_messages(self, new: tuple[ChatMessage, ...]) -> dict[str, Any]:

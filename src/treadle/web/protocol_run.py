@@ -16,6 +16,7 @@ from treadle.types import ApprovalAsked, ApprovalDecided, Event, Pending, TurnPa
 from treadle.types.data import new_id
 from treadle.web.access import Visit
 from treadle.web.attachments import as_prompt
+from treadle.web.deciding import decide
 from treadle.web.snapshot import Snapshot
 from treadle.web.sse import KEEP_ALIVE, EventStream, Frames, frame, snapshots
 from treadle.web.translator import Dialect, Translator
@@ -155,7 +156,8 @@ class ProtocolRun:
         if request.kind != "approval" and response.accepted:
             await self.chat.answer(request.id, response.result)
         else:
-            await self._visit.decide(request, response.accepted, response.reason)
+            approved, reason = response.accepted, response.reason
+            await decide(self._visit, request.session, request.id, approved=approved, reason=reason)
 
 
 def _pause_on(ids: Iterable[str], events: list[Event]) -> TurnPaused | None:

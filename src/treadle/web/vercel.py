@@ -67,8 +67,8 @@ async def run(visit: Visit) -> EventStream:
     return turn.stream(_HEADERS, _DONE)
 
 
-async def reattach(visit: Visit, chat: str) -> EventStream | None:
-    turn = ProtocolRun(visit, chat, Vercel(visit.site.agent.name))
+async def reattach(visit: Visit, thread: str) -> EventStream | None:
+    turn = ProtocolRun(visit, thread, Vercel(visit.site.agent.name))
     return turn.stream(_HEADERS, _DONE) if await turn.rejoin() else None
 
 
@@ -130,11 +130,7 @@ class Vercel:
         self._running.add(id)
         call = {"toolCallId": id, "toolName": name, "input": arguments}
         # `providerExecuted` keeps the client from running the call.
-        yield {
-            "type": "tool-input-available",
-            **call,
-            **({"providerExecuted": True} if done else {}),
-        }
+        yield {"type": "tool-input-available"} | call | ({"providerExecuted": True} if done else {})
 
     def result(self, call: ToolMessage) -> Chunks:
         self._running.discard(call.id)
