@@ -23,10 +23,10 @@ Id = Annotated[str, Parameter(help="The request, as `treadle approvals list` sho
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class DecisionOptions(ResumeOptions):
-    by: Annotated[str | None, Parameter(help="Who decides, for the log. By default you.")] = None
-    record_only: Annotated[
-        bool, Parameter(help="Leave the turn for `sessions resume` or a wake.", show_default=False)
-    ] = False
+    by: str | None = None
+    """Who decides, for the log. By default you."""
+    record_only: bool = False
+    """Leave the turn for `sessions resume` or a wake."""
 
 
 @approvals.command(name="list")

@@ -40,19 +40,16 @@ Scopes = Annotated[
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class SessionOptions:
-    resume: Annotated[
-        bool, Parameter(name=["--continue", "-c"], help="Go on with this agent's last session.")
-    ] = False
-    session: Annotated[
-        str | None, Parameter(alias="-s", help="Go on with this session, or start it.")
-    ] = None
-    no_save: Annotated[bool, Parameter(help="Save nothing.")] = False
-    thinking: Annotated[
-        Literal["off", "on", Effort] | None, Parameter(help="How hard the model reasons.")
-    ] = None
-    strategy: Annotated[
-        str | None, Parameter(help="How tools are shown to the model, such as native or xml.")
-    ] = None
+    resume: Annotated[bool, Parameter(name=["--continue", "-c"])] = False
+    """Go on with this agent's last session."""
+    session: Annotated[str | None, Parameter(alias="-s")] = None
+    """Go on with this session, or start it."""
+    no_save: bool = False
+    """Save nothing."""
+    thinking: Literal["off", "on", Effort] | None = None
+    """How hard the model reasons."""
+    strategy: str | None = None
+    """How tools are shown to the model, such as native or xml."""
     principal: PrincipalId = None
     scope: Scopes = ()
 

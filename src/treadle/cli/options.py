@@ -30,16 +30,6 @@ AgentName = Annotated[
         completer=lambda _: list(named_agents()),
     ),
 ]
-ModelName = Annotated[
-    NotBlank, Parameter(alias="-m", help="Use this model in place of the agent's.")
-]
-BaseUrl = Annotated[
-    NotBlank, Parameter(help="The model's server, such as http://localhost:8000/v1.")
-]
-TemporalAddress = Annotated[
-    NotBlank,
-    Parameter(help="Hand turns to workers through Temporal at HOST:PORT. Or set TREADLE_TEMPORAL."),
-]
 StoreName = Annotated[
     NotBlank,
     Parameter(
@@ -64,10 +54,13 @@ def default_store() -> str:
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class AgentOptions:
-    model: ModelName = None
-    base_url: BaseUrl = None
+    model: Annotated[NotBlank, Parameter(alias="-m")] = None
+    """Use this model in place of the agent's."""
+    base_url: NotBlank = None
+    """The model's server, such as http://localhost:8000/v1."""
     store: StoreName = None
-    temporal: TemporalAddress = None
+    temporal: NotBlank = None
+    """Hand turns to workers through Temporal at HOST:PORT. Or set TREADLE_TEMPORAL."""
 
     def load(self, reference: str) -> Agent[Any]:
         """The agent, which always has a store. Close it with `async with`."""

@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Any
 
 from cyclopts import Parameter
 
@@ -23,9 +23,8 @@ from treadle.types import Event, SessionId
 @dataclass(frozen=True, kw_only=True)
 class StoreOptions:
     store: StoreName = None
-    agent: Annotated[
-        NotBlank, Parameter(help="The sessions' agent, as `treadle run` takes it.")
-    ] = None
+    agent: NotBlank = None
+    """The sessions' agent, as `treadle run` takes it."""
 
     def open(self, *, create: bool = False) -> Agent[Any]:
         """The agent that was named, or else one with nothing but the store. Use `async with`."""

@@ -1,8 +1,7 @@
 """`crash_test`: a crash at every boundary of the log, and a failure after every effect."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import Any
 
@@ -15,7 +14,7 @@ from treadle.testing.fakes import fake_models
 from treadle.testing.replaying_model import ReplayingModel, reword
 from treadle.testing.report import Report, blocking, counted
 from treadle.testing.scripts import Script
-from treadle.testing.trials import TOTAL, Failure, Scenario, Tally, Trial
+from treadle.testing.trials import TOTAL, Scenario, Tally, Trial
 from treadle.tools import Tool
 from treadle.types import Principal
 
@@ -63,26 +62,18 @@ async def crash_test(
         if not (given is None or callable(given)):
             raise ConfigError(f"`{name}` takes a function, such as lambda: ..., not {given!r:.80}.")
     with fake_models(script) as fakes, intercept(model := ReplayingModel(fakes)):
+        sent = list(signals.items() if isinstance(signals, dict) else signals)
         scenario = Scenario(
-            agent=agent,
-            model=model,
-            prompts=[prompt, *then],
-            signals=list(signals.items() if isinstance(signals, dict) else signals),
-            effects=effects,
-            reset=reset,
-            approver=approver,
-            principal=principal,
-            deps=deps,
-            timeout=timeout,
+            agent, model, [prompt, *then], sent, effects, reset, approver, principal, deps, timeout
         )
         clean = await _clean_run(scenario)
         fakes.check()
         model.script = None
         expected = _expectation(scenario, clean, await _clean_run(scenario))
         trials = []
-        for run in _runs(scenario, clean):
-            trials.append(await run())
-            if trials[-1].timed_out:
+        for trial in _trials(scenario, clean):
+            trials.append(await trial.run())
+            if trial.timed_out:
                 break  # Each further one might take as long.
     report = _report(trials, clean, expected)
     if check:
@@ -93,19 +84,19 @@ async def crash_test(
 crash_test_sync = blocking(crash_test)
 
 
-def _runs(scenario: Scenario, clean: Trial) -> Iterator[Callable[[], Awaitable[Trial]]]:
+def _trials(scenario: Scenario, clean: Trial) -> Iterator[Trial]:
     appends = range(1, clean.appends + 1)
-    for append, written, resume in product(appends, (False, True), (True, False)):
-        if resume or not clean.is_workflow:  # A workflow takes no new message.
-            yield partial(scenario.run, Boundary(append, written), resume=resume)
+    for append, written, resumed in product(appends, (False, True), (True, False)):
+        if resumed or not clean.is_workflow:  # A workflow takes no new message.
+            yield Trial(scenario, Boundary(append, written), resumed)
     for effect, call in enumerate(clean.acted, 1):
-        yield partial(scenario.run, failure=Failure(effect, reworded=False))
+        yield Trial(scenario, failing=effect)
         if reword(call.arguments) != call.arguments and not clean.is_workflow:
-            yield partial(scenario.run, failure=Failure(effect, reworded=True))
+            yield Trial(scenario, failing=effect, reworded=True)
 
 
 async def _clean_run(scenario: Scenario) -> Trial:
-    trial = await scenario.run()
+    trial = await Trial(scenario).run()
     if trial.timed_out:
         raise ConfigError(f"A run with no crash took over {scenario.timeout} s. Raise timeout.")
     if trial.error:
@@ -170,7 +161,7 @@ def _report(trials: list[Trial], clean: Trial, expected: _Expected | None) -> Re
         problem + "".join(at[:_SHOWN]) + f"\n  and {len(at) - _SHOWN} more" * (len(at) > _SHOWN)
         for problem, at in places.items()
     ]
-    failures = sum(bool(trial.retry) for trial in trials)
+    failures = sum(bool(trial.failing and trial.fault) for trial in trials)
     crashes = sum(bool(trial.fault) for trial in trials) - failures
     summary = f"{crashes} crashes, around {clean.appends} appends, and "
     summary += (
@@ -189,7 +180,7 @@ def _problems(trial: Trial, clean: Trial, expected: _Expected | None) -> Iterato
             f"Reworded repeat: {name} would run again unasked, since only free text names its "
             "effect. Give it a required id or `approval`, and keep such text out of `once_per`."
         )
-    doubtful = trial.failure or any(result.outcome == "unknown" for result in trial.results)
+    doubtful = trial.failing or any(result.outcome == "unknown" for result in trial.results)
     whole = trial.resumed and not (doubtful or trial.timed_out or trial.error)
     if whole and _outcomes(trial) != _outcomes(clean):
         yield f"Changed result: {_surprises(trial, clean)}, unlike in a run with no crash."

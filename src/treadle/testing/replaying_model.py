@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from treadle.errors import ModelError
 from treadle.models import ModelAdapter, Request
@@ -16,26 +15,8 @@ from treadle.types import CallId, Reply, ToolCall
 
 Place = tuple[object, ...]
 _asking: ContextVar[Turn | None] = ContextVar("asking", default=None)
-
-
-@dataclass
-class Retry:
-    """A call that is off the script: the model makes it if it hears that `failed` went wrong."""
-
-    ID: ClassVar = "crash_test_retry"
-    failed: CallId
-    call: ToolCall
-    reworded: bool
-    by_model: bool
-    """Or else the call was a workflow's step, which nobody retries."""
-
-    def reply(self, turn: Turn) -> ToolCall | None:
-        progress = turn.progress
-        heard = any(it.call_id == self.failed and it.is_error for it in progress.results)
-        if not heard or _scripted_steps(turn) < len(progress.replies):
-            return None
-        arguments = reword(self.call.arguments) if self.reworded else self.call.arguments
-        return ToolCall(self.ID, self.call.name, arguments)
+RETRY = "crash_test_retry"
+"""The id of a call that is off the script."""
 
 
 def reword(value: Any) -> Any:
@@ -59,12 +40,13 @@ class ReplayingModel(ModelAdapter):
         """Several where the first were errors. The last is given as often as it is asked for."""
         self._given: Counter[Place] = Counter()
         self._answers: dict[str, Reply] = {}
-        self._retry: Callable[[], Retry | None] = lambda: None
+        self.retries: dict[CallId, ToolCall] = {}
+        """By call, the one that the model makes once if it hears that this has gone wrong."""
 
-    def rewind(self, retry: Callable[[], Retry | None]) -> None:
-        """Begin another run. `retry` gives the call to make again, once there is one."""
+    def rewind(self) -> None:
+        """Begin another run."""
         self._given.clear()
-        self._retry = retry
+        self.retries.clear()
 
     async def around_request(
         self, turn: Turn, request: Request, send: Callable[[Request], Awaitable[Reply]]
@@ -86,8 +68,10 @@ class ReplayingModel(ModelAdapter):
 
     async def _pieces(self, request: Request) -> list[Piece | BaseException]:
         asker, turn = (request.agent, request.purpose), _asking.get()
-        if turn and (retry := self._retry()) and (call := retry.reply(turn)):
-            return await pieces_of(call, request)
+        if turn and _scripted_steps(turn) == len(turn.progress.replies):
+            for end in turn.progress.results:
+                if end.is_error and end.call_id in self.retries:
+                    return await pieces_of(self.retries[end.call_id], request)
         # A request from inside a tool or a plugin has no place in the log, so its text stands in.
         places = [_step_of(turn)] if turn else [(*asker, repr(request.messages[-1])), asker]
         if self.script:
@@ -121,4 +105,4 @@ def _step_of(turn: Turn) -> Place:
 
 def _scripted_steps(turn: Turn) -> int:
     calls = (it.reply.tool_calls for it in turn.progress.replies)
-    return sum(not (made and made[0].id == Retry.ID) for made in calls)
+    return sum(not (made and made[0].id == RETRY) for made in calls)

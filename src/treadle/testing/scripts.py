@@ -15,6 +15,7 @@ from treadle.models.adapter import Piece
 from treadle.tools.plain import jsonable
 from treadle.types import Part, Pricing, Reply, Source, ToolCall, Usage
 from treadle.types.data import new_id
+from treadle.workflows.flow import tagged
 
 Script = Sequence[Any] | Mapping[str, Sequence[Any]]
 """Replies in order: one list, or a list for each agent's name."""
@@ -66,21 +67,8 @@ def _streamed(item: Any, request: Request) -> Iterator[Piece | BaseException]:
     elif isinstance(item, _NOT_OUTPUT):
         yield item
     else:
-        literal = isinstance(item, str) and not _is_a_choice(item, request)
-        text = item if literal else json.dumps(_as_output(item, request), ensure_ascii=False)
-        yield from re.findall(r"\s*\S+|\s+", text)
-
-
-def _as_output(item: Any, request: Request) -> Any:
-    """Its JSON, with its class's name where the output's schema asks which member it is."""
-    value = (request.output_schema or {}).get("properties", {}).get("value", {})
-    plain, name = jsonable(item), type(item).__name__
-    fields = (it for each in value.get("anyOf", ()) for it in each.get("properties", {}).items())
-    tags = {key: name for key, field in fields if field.get("enum") == [name]}
-    return tags | plain if tags else plain
-
-
-def _is_a_choice(text: str, request: Request) -> bool:
-    """The output type is a `Literal` or an enum, and the text is one of its values."""
-    value = (request.output_schema or {}).get("properties", {}).get("value", {})
-    return text in value.get("enum", ())
+        # The output's schema may ask which member of a union it is, or list it as a choice.
+        value = (request.output_schema or {}).get("properties", {}).get("value", {})
+        if not isinstance(item, str) or item in value.get("enum", ()):
+            item = json.dumps(tagged(jsonable(item), item, value), ensure_ascii=False)
+        yield from re.findall(r"\s*\S+|\s+", item)

@@ -8,60 +8,64 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 from treadle.agent import Agent
 from treadle.concurrency.callbacks import resolved
 from treadle.errors import ConfigError, LimitReached, ToolError
 from treadle.runtime import Approver, Call, Hooks, Session, Turn
-from treadle.sessions import SessionState
 from treadle.testing.crashing_store import Boundary, Crash, CrashingStore
-from treadle.testing.replaying_model import ReplayingModel, Retry
+from treadle.testing.replaying_model import RETRY, ReplayingModel, reword
 from treadle.tools import NOT_DONE, Tool
 from treadle.tools.calling import call_maybe_async
 from treadle.tools.plain import jsonable
-from treadle.types import CallFinished, CallId, Pending, Principal, SessionId, ToolCall
+from treadle.types import CallFinished, CallId, Pending, Principal, ToolCall
 from treadle.types.data import new_id
-from treadle.types.events import ApprovalDecided
+from treadle.types.events import NO_TIME_OUT, ApprovalDecided
 from treadle.workflows import Workflow
 
 Tally = dict[str, Any]
 """How often each effect happened, or by how much each number moved."""
 
 TOTAL = "the number of effects"
-_NEVER = 50 * 365 * 86400
-"""A wait with no time-out is logged with one that is longer than this."""
 _NEW_MESSAGE = "Are you still there?"
 
 
-class Failure(NamedTuple):
-    """A call that raises after its effect, and that the model then tries again."""
+@dataclass(frozen=True)
+class Scenario:
+    """What all the trials of one `crash_test` share."""
 
-    effect: int
-    """Counted from 1, over all the calls that have one."""
-    reworded: bool
+    agent: Agent[Any] | Callable[[], Agent[Any]]
+    model: ReplayingModel
+    prompts: Sequence[Any]
+    signals: Sequence[tuple[str, Any]]
+    effects: Callable[[], Any] | None
+    reset: Callable[[], Any] | None
+    approver: Approver | None
+    principal: Principal | None
+    deps: Any
+    timeout: float
 
 
 @dataclass
 class Trial:
-    """What was seen."""
+    """One run of a scenario, and what was seen in it."""
 
-    session: SessionId = field(default_factory=lambda: SessionId(f"crash-test-{new_id()}"))
-    failure: Failure | None = None
-    retry: Retry | None = None
-    """Set once the failure has come."""
+    scenario: Scenario
+    crash: Boundary | None = None
+    resumed: bool = True
+    """Or else a new message follows the crash."""
+    failing: int = 0
+    """The call that raises after its effect, counted from 1 over all that have one."""
+    reworded: bool = False
+    """Whether the model then tries it again in other words."""
     fault: str = ""
     """The crash or the failure that came, and what followed it, in words."""
-    resumed: bool = True
-    """Or else a new message followed the crash."""
     is_workflow: bool = False
     left_waiting: str = ""
     """A signal that the workflow needed, and that the test does not have."""
-    appends: int = 0
     error: BaseException | None = None
     timed_out: bool = False
-    effects: Tally = field(default_factory=dict)
-    results: list[CallFinished] = field(default_factory=list)
     entered: Counter[CallId] = field(default_factory=Counter)
     returned: Counter[CallId] = field(default_factory=Counter)
     values: dict[CallId, Any] = field(default_factory=dict)
@@ -75,104 +79,55 @@ class Trial:
     def repeated(self) -> list[Tool]:
         return [self.tools[id] for id, times in self.entered.items() if times > 1]
 
-    async def watch(self, call: Call, run: Callable[[], Awaitable[Any]]) -> Any:
-        # A retry counts with the attempt whose idempotency key it has.
-        tool, id, first = call.tool, call.context.call_id, CallId(call.context.idempotency_key)
-        self.tools[id] = self.tools[first] = tool
-        if tool.composite:
-            return await run()
-        progress = Turn.of(call.context).progress
-        written = progress.open[id].call
-        if self.retry and self.retry.reworded and written.id == Retry.ID:
-            self.rewording_passed = tool.name
-            raise ToolError("Not run, since the test made these arguments up.")
-        self.entered[first] += 1
-        value = self.values[id] = await run()
-        self.returned[first] += 1
-        if not (tool.read_only or tool.granted):
-            self.acted.append(written)
-            if self.failure and self.failure.effect == len(self.acted):
-                self.retry = Retry(id, written, self.failure.reworded, bool(progress.replies))
-                how = "a reworded" if self.failure.reworded else "an identical"
-                self.fault = f"Failure after effect {len(self.acted)} ({tool.name})"
-                self.fault += f", then {how} retry" if progress.replies else ""
-                raise ConnectionResetError("crash_test has lost this call's answer, on purpose.")
-        return value
-
-    async def decide(self, approver: Approver | None, request: Pending) -> Any:
-        """Once a tool has failed, a careful person approves no further call of it."""
-        if self.retry and request.tool == self.retry.call.name and self.retry.by_model:
-            return False
-        return await call_maybe_async(approver, request) if approver else True
-
-
-@dataclass(kw_only=True)
-class Scenario:
-    agent: Agent[Any] | Callable[[], Agent[Any]]
-    model: ReplayingModel
-    prompts: Sequence[Any]
-    signals: Sequence[tuple[str, Any]]
-    effects: Callable[[], Any] | None
-    reset: Callable[[], Any] | None
-    approver: Approver | None
-    principal: Principal | None
-    deps: Any
-    timeout: float
-
-    async def run(
-        self, crash: Boundary | None = None, *, resume: bool = True, failure: Failure | None = None
-    ) -> Trial:
-        if self.reset:
-            await resolved(self.reset())
-        trial, store = Trial(resumed=resume, failure=failure), CrashingStore(crash)
-        self.model.rewind(lambda: trial.retry)
-        before = await _tally(self.effects)
+    async def run(self) -> Self:
+        given, store, id = self.scenario, CrashingStore(self.crash), f"crash-test-{new_id()}"
+        if given.reset:
+            await resolved(given.reset())
+        given.model.rewind()
+        before = await _tally(given.effects)
         async with AsyncExitStack() as agents:
-            await self._process(trial, store, agents, self._converse)
-            if store.crashed_at and not trial.timed_out:
-                sequel = "resume" if resume else "a new message"
-                trial.fault = f"Crash {store.crashed_at}, then {sequel}"
-                trial.error, store = None, store.restarted()
-                await self._process(trial, store, agents, self._converse if resume else self._ask)
-            trial.effects = _change(before, await _tally(self.effects))
-        trial.appends = store.appends
-        trial.results = [event for event in store.events if type(event) is CallFinished]
-        return trial
+            await self._process(agents, store, id, self._converse)
+            if store.crashed_at and not self.timed_out:
+                sequel = "resume" if self.resumed else "a new message"
+                self.fault = f"Crash {store.crashed_at}, then {sequel}"
+                self.error, store = None, store.restarted()
+                await self._process(
+                    agents, store, id, self._converse if self.resumed else self._ask
+                )
+            self.effects = _change(before, await _tally(given.effects))
+        self.appends = store.appends
+        self.results = [event for event in store.events if type(event) is CallFinished]
+        return self
 
     async def _process(
-        self,
-        trial: Trial,
-        store: CrashingStore,
-        agents: AsyncExitStack,
-        work: Callable[[Trial, Session[Any]], Awaitable[None]],
+        self, agents: AsyncExitStack, store: CrashingStore, id: str, work: Callable[..., Any]
     ) -> None:
         """Start the agent, and work until that is done, fails, crashes or takes too long."""
+        given = self.scenario
 
         def adapt(hooks: Hooks) -> None:
-            hooks.around_request += (self.model.around_request,)
-            hooks.around_call += (trial.watch,)
+            hooks.around_request += (given.model.around_request,)
+            hooks.around_call += (self._watch,)
 
-        agent = self.agent() if callable(self.agent) else self.agent
+        agent = given.agent() if callable(given.agent) else given.agent
         if not isinstance(agent, Agent):
             raise ConfigError(f"Give an Agent, or a function that makes one, not {agent!r:.80}.")
-        if agent is not self.agent:
+        if agent is not given.agent:
             await agents.enter_async_context(agent)
-        approver = (
-            None if self.approver or not agent.approver else partial(trial.decide, agent.approver)
-        )
-        trial.is_workflow = isinstance(agent, Workflow)
-        agent = await agent.rehearsal(store, adapt, approver=approver)
-        session = agent.session(trial.session, principal=self.principal, deps=self.deps)
+        own = agent.approver and not given.approver and partial(self._decide, agent.approver)
+        self.is_workflow = isinstance(agent, Workflow)
+        agent = await agent.rehearsal(store, adapt, approver=own or None)
+        session = agent.session(id, principal=given.principal, deps=given.deps)
 
         async def live() -> None:
             try:
-                await work(trial, session)
+                await work(session)
             except (Crash, Exception, BaseExceptionGroup) as error:
-                trial.error = error
+                self.error = error
 
         task = asyncio.create_task(live())
         try:
-            trial.timed_out = not (await asyncio.wait([task], timeout=self.timeout))[0]
+            self.timed_out = not (await asyncio.wait([task], timeout=given.timeout))[0]
         finally:
             store.dead = True
             task.cancel()
@@ -180,29 +135,62 @@ class Scenario:
         if not task.cancelled():
             task.result()  # A test's own verdict, such as `pytest.fail` in a tool.
 
-    async def _converse(self, trial: Trial, session: Session[Any]) -> None:
-        await self._settle(trial, session)
-        for number, prompt in enumerate(self.prompts, 1):
+    async def _watch(self, call: Call, run: Callable[[], Awaitable[Any]]) -> Any:
+        # A retry counts with the attempt whose idempotency key it has.
+        tool, id, first = call.tool, call.context.call_id, CallId(call.context.idempotency_key)
+        self.tools[id] = self.tools[first] = tool
+        if tool.composite:
+            return await run()
+        progress = Turn.of(call.context).progress
+        written = progress.open[id].call
+        if self.reworded and written.id == RETRY:
+            self.rewording_passed = tool.name
+            raise ToolError("Not run, since the test made these arguments up.")
+        self.entered[first] += 1
+        value = self.values[id] = await run()
+        self.returned[first] += 1
+        if tool.read_only or tool.granted:
+            return value
+        self.acted.append(written)
+        if self.failing != len(self.acted):
+            return value
+        self.fault = f"Failure after effect {self.failing} ({tool.name})"
+        if progress.replies:  # Or else it is a workflow's step, which nobody retries.
+            arguments = reword(written.arguments) if self.reworded else written.arguments
+            self.scenario.model.retries[id] = ToolCall(RETRY, written.name, arguments)
+            self.fault += f", then {'a reworded' if self.reworded else 'an identical'} retry"
+        raise ConnectionResetError("crash_test has lost this call's answer, on purpose.")
+
+    async def _decide(self, approver: Approver | None, request: Pending) -> Any:
+        """Once a tool has failed, a careful person approves no further call of it."""
+        if any(call.name == request.tool for call in self.scenario.model.retries.values()):
+            return False
+        return await call_maybe_async(approver, request) if approver else True
+
+    async def _converse(self, session: Session[Any]) -> None:
+        await self._settle(session)
+        for number, prompt in enumerate(self.scenario.prompts, 1):
             if not (await session.state()).knows(id := f"prompt-{number}"):
                 await session.run(prompt, id=id)
-                await self._settle(trial, session)
+                await self._settle(session)
 
-    async def _ask(self, trial: Trial, session: Session[Any]) -> None:
+    async def _ask(self, session: Session[Any]) -> None:
         try:
             await session.run(_NEW_MESSAGE, id="new-message")
-            await self._settle(trial, session)
+            await self._settle(session)
         except LimitReached:  # The script has no part here, and a plugin may insist on one.
-            if not _has_reply(await session.state()):
+            if not (await session.result()).steps:
                 raise
 
-    async def _settle(self, trial: Trial, session: Session[Any]) -> None:
+    async def _settle(self, session: Session[Any]) -> None:
         """Decide what waits, and resume, until every turn has ended."""
+        approver = self.scenario.approver
         while (state := await session.state()).turn or state.queue:
-            if not state.pending and state.idle and not await self._end_wait(trial, session):
+            if not state.pending and state.idle and not await self._end_wait(session):
                 return
             for request in state.pending:
-                verdict = await trial.decide(self.approver, request)
-                if request.kind == "question" and trial.is_workflow and self.approver:
+                verdict = await self._decide(approver, request)
+                if request.kind == "question" and self.is_workflow and approver:
                     await session.decide(request.id, True, answer=verdict)
                 elif request.kind != "approval" and verdict is not False:
                     answer = "Done." if verdict is True else verdict
@@ -213,28 +201,23 @@ class Scenario:
             await session.resume()
             await asyncio.sleep(0)  # Nothing above need ever wait, and the time-out must be heard.
 
-    async def _end_wait(self, trial: Trial, session: Session[Any]) -> bool:
+    async def _end_wait(self, session: Session[Any]) -> bool:
         """Tell a workflow an outcome, send it a signal, or skip its first timer. Say if it did."""
         state = await session.state()
-        waits = state.turn.waits if state.turn else []
-        for id in [it.call_id for it in waits if it.kind == "outcome"]:
-            await session.resolve(id, trial.values.get(id, NOT_DONE))
+        for id in [it.call_id for it in state.waits if it.kind == "outcome"]:
+            await session.resolve(id, self.values.get(id, NOT_DONE))
             return True
-        awaited = [it.arguments["name"] for it in waits if it.kind == "signal"]
-        for number, (name, payload) in enumerate(self.signals):
+        awaited = [it.arguments["name"] for it in state.waits if it.kind == "signal"]
+        for number, (name, payload) in enumerate(self.scenario.signals):
             if name in awaited and f"signal:{number}" not in state.signals:
                 await session.signal(name, payload, id=str(number))
                 return True
-        first = min(waits, key=lambda it: it.expires_at, default=None)
-        if first and first.kind == "signal" and first.expires_at > first.asked_at + _NEVER:
-            trial.left_waiting = first.arguments["name"]
+        first = min(state.waits, key=lambda it: it.expires_at, default=None)
+        if first and first.kind == "signal" and first.expires_at >= first.asked_at + NO_TIME_OUT:
+            self.left_waiting = first.arguments["name"]
         elif first:
             await session.store.append(session.id, [ApprovalDecided(first.id, False, "")], after=0)
-        return not trial.left_waiting
-
-
-def _has_reply(state: SessionState) -> bool:
-    return bool(state.turns and state.turns[-1].replies)
+        return not self.left_waiting
 
 
 async def _tally(effects: Callable[[], Any] | None) -> Tally:
