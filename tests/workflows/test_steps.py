@@ -442,6 +442,31 @@ async def test_a_result_with_no_exact_json_is_read_from_its_text(deploy, kind, m
     assert (await deploy(flow).run()).output == expected
 
 
+async def test_two_functions_that_only_their_order_would_tell_apart_are_refused(deploy, world):
+    def payment(to):
+        def pay() -> None:
+            world.done.append(to)
+
+        return pay
+
+    async def flow(flow):
+        for step in (ann := payment("ann"), tool(ann), payment("bob")):
+            await flow.call(step)
+
+    with pytest.raises(ConfigError, match="Pass what differs as an argument"):
+        await deploy(flow).run()
+    assert world.done == ["ann", "ann"]
+
+
+async def test_a_tool_of_the_workflows_own_is_called_by_its_name(deploy, world):
+    async def flow(flow, name: str) -> str:
+        return await flow.call(name, "ann")
+
+    assert (await deploy(flow, tools=[world.pay]).run("pay")).output == "receipt 1"
+    with pytest.raises(ConfigError, match="Did you mean 'pay'"):
+        await deploy(flow, tools=[world.pay]).run("pai")
+
+
 async def test_a_step_that_a_replay_could_not_match_is_refused(deploy, world):
     async def binding(flow):
         await flow.call(partial(world.pay, "ann"))

@@ -276,20 +276,23 @@ class Agent(_Configured[Output, Deps]):
         name: str | None = None,
         description: str | None = None,
         *,
-        input: Any = str,
+        input: Any = None,
         max_depth: int = 3,
         **facts: Unpack[Facts],
     ) -> Tool:
         """This agent as a sub-agent. Putting an agent in `tools` does the same.
 
         Args:
-            input: The type of its task. It is given any but a string as JSON.
+            input: The type of its task: by default text, or a workflow's input. It is given any
+                but a string as JSON.
         """
         if self.principal:
             raise ConfigError("A sub-agent acts for its parent's principal. Pass it unbound.")
         name = name or self.name
         description = description or self.description or f"Hand a task to the {name} agent."
-        return SubAgent(self._sessions, name, description, input, max_depth, **facts)
+        return SubAgent(
+            self._sessions, name, description, input or self._driver.input_type, max_depth, **facts
+        )
 
     @property
     def services(self) -> Mapping[str, Any]:

@@ -37,7 +37,7 @@ async def run(
         content = [*map(attachment, attach)]
         if text := "\n\n".join(filter(str.strip, (piped_text(), " ".join(message).lstrip(" ")))):
             content.append(Text(text))
-        if not content and getattr(loaded._driver, "input_type", str) is not NoneType:
+        if not content and loaded._driver.input_type is not NoneType:
             raise ConfigError(f"There is no message. Give one, or use `treadle chat {agent}`.")
         conversation.remember()
         session, asked = conversation.session, flags.options

@@ -84,8 +84,8 @@ async def replay(
         nonlocal steps
         await workflow.runtime.start()
         await (own := Log(store, id)).refresh()
-        now, _, end = await replayed(workflow.sessions, own, deps)
-        steps += len(now.matched)
+        changes, end = await replayed(workflow.sessions, own, deps)
+        steps += len((now := changes.replay).matched)
         if lines := list(Comparison(logs, ignore).of_run(now, end)):
             problems.append("\n".join([f"Workflow {workflow.name!r}:", *lines]))
         for step in now.matched.values():

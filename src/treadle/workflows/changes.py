@@ -42,7 +42,7 @@ class Changes:
         """In a dry run, the steps that would stop."""
         self.guessed: str | None = None
         """In a dry run, the first new step that was given a made-up result."""
-        self._replay = replay
+        self.replay = replay
         self._notes = replay.turn.state.plugin_data
         self._calls = {call.id: call for call in replay.progress.keyed.values()}
         self._paired: dict[CallId, str] = {}
@@ -61,7 +61,7 @@ class Changes:
         """The code asks for a logged step. So one that was taken to replace it has not done so."""
         asked = self._asked.get(old.id)
         if step := self._paired.get(old.id) or (asked and asked.decision and asked.step):
-            self._replay.note(f"{old.id} outlived {step}", True)
+            self.replay.note(f"{old.id} outlived {step}", True)
 
     async def judge(
         self, tool: Tool, arguments: dict[str, Any], key: str
@@ -73,7 +73,7 @@ class Changes:
             for old in self._like(tool, arguments, key):
                 change, asked = self._change(old, tool, arguments), self._asked.get(old.id)
                 other = asked if asked and asked.step != key else None
-                if other and (other.replaced or other.step in self._replay.matched):
+                if other and (other.replaced or other.step in self.replay.matched):
                     continue  # It has been paired with another step.
                 if f"{old.id} replaced" in self._notes or not await self._had_effect(old):
                     continue
@@ -101,13 +101,13 @@ class Changes:
 
     def _unmatched(self) -> list[CallState]:
         """The side effects that were in the log when this replay began, and that it has not met."""
-        matched = self._replay.matched
+        matched = self.replay.matched
         self._effects[:] = [call for call in self._effects if step_of(call) not in matched]
         return self._effects
 
     @cached_property
     def _effects(self) -> list[CallState]:
-        prefix, calls = f"{self._replay.prefix}/", self._calls.values()
+        prefix, calls = f"{self.replay.prefix}/", self._calls.values()
         return [it for it in calls if step_of(it).startswith(prefix) and self._is_effect(it)]
 
     def _is_effect(self, call: CallState) -> bool:
@@ -145,11 +145,11 @@ class Changes:
     def _change(self, old: CallState, tool: Tool, arguments: dict[str, Any]) -> str:
         """Names the change, the same in every run that it touches."""
         what = (old.call.name, tool.name, _differing(old, arguments))
-        return EffectRecord.digest(f"changed step of {self._replay.turn.config.name}", what)
+        return EffectRecord.digest(f"changed step of {self.replay.turn.config.name}", what)
 
     async def _had_effect(self, old: CallState) -> bool:
         """A step that is an agent or a workflow had one only if something in it did."""
-        store = self._replay.turn.store
+        store = self.replay.turn.store
         events = await store.read(child_session(old.id))
         return not events or bool(await guards_to_inherit(store, events))
 
@@ -162,13 +162,13 @@ class Changes:
         if not decision.approved:
             text = Text(f"This changed step was rejected. {decision.reason}".strip())
             return CallFinished(old.id, tool.name, "rejected", (text,))
-        self._replay.note(f"{old.id} replaced", True)  # An approval is used once.
+        self.replay.note(f"{old.id} replaced", True)  # An approval is used once.
         return None
 
     async def _is_kept_for_all(self, old: CallState, change: str) -> bool:
         """`Workflow.keep_all` records when it was called. That covers what was logged by then."""
         assert old.asked
-        store = self._replay.turn.shared_store
+        store = self.replay.turn.shared_store
         times = await EffectRecord(store, change).calls()
         return bool(old.finished) and any(old.asked.at <= float(at) for at in times)
 

@@ -4,7 +4,6 @@ import math
 import random
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from copy import copy
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache, partial
@@ -25,11 +24,10 @@ from treadle.tools.lossless import loader, lossless
 from treadle.tools.shapes import Shape
 from treadle.types import CallFinished, Message, Principal, Result, SessionId
 from treadle.workflows.changes import Changes
-from treadle.workflows.replay import Replay, Step
+from treadle.workflows.replay import Step
 from treadle.workflows.steps import CallStep, QuestionStep, Retry, SignalStep, WaitStep
 
 T = TypeVar("T")
-S = TypeVar("S", bound=CallStep)
 Duration = timedelta | float
 _ANYTHING: Any = Any
 _shape_of: Callable[[Any], Shape] = lru_cache(256)(Shape)
@@ -50,9 +48,11 @@ class Flow(Generic[Deps]):
     and all that it reads from it, must be a step.
     """
 
-    def __init__(self, replay: Replay, changes: Changes) -> None:
-        self._replay = replay
+    def __init__(self, changes: Changes) -> None:
+        self._replay = changes.replay
         self._changes = changes
+        self._functions: dict[str, object] = {}
+        """The code behind the side effects of each name and arguments."""
         self._retry = Retry()
         self._tools: dict[Any, Tool] = {}
         self._agents: dict[Agent[Any, Any], AgentTool] = {}
@@ -88,16 +88,23 @@ class Flow(Generic[Deps]):
         found = self._tool(tool)
         if self._retry.attempts > 1 and not (found.read_only or found.idempotent):
             raise ConfigError(f"{found.name} cannot be retried: it is not read_only or idempotent.")
-        if args:
-            names = list(found.spec.parameters.get("properties", ()))[: len(args)]
-            if len(names) < len(args) or kwargs.keys() & names:
-                raise ConfigError(f"{found.name} has been given too many arguments, or one twice.")
-            kwargs = dict(zip(names, args, strict=True)) | kwargs
+        fields = found.spec.parameters.get("properties", {})
+        given = dict(zip(fields, args, strict=False)) | kwargs
+        if len(given) < len(args) + len(kwargs):
+            raise ConfigError(f"{found.name} has been given too many arguments, or one twice.")
         kind = found.result_type
         load = _loader_of(kind)  # A type that the log cannot give back shows before the effect.
-        sent, fields = lossless(kwargs), found.spec.parameters.get("properties", {})
-        sent = {name: tagged(it, kwargs[name], fields.get(name, {})) for name, it in sent.items()}
-        end = await self._take(self._step(CallStep, found, sent, kind))
+        sent = lossless(given)
+        sent = {name: tagged(it, given[name], fields.get(name, {})) for name, it in sent.items()}
+        step = CallStep(self._replay, found, sent, self._changes, self._retry, kind)
+        if not (found.read_only or isinstance(tool, str)):
+            code = getattr(found, "run", None) or found
+            if self._functions.setdefault(step.key.rpartition("#")[0], code) != code:
+                raise ConfigError(
+                    f"Two functions named {found.name} are called with the same arguments, so new "
+                    "code could give one the other's result. Pass what differs as an argument."
+                )
+        end = await self._take(step)
         try:
             if end.value:
                 return load(*end.value)
@@ -111,8 +118,9 @@ class Flow(Generic[Deps]):
         """Run one turn of an agent, or a whole workflow, in a session of its own."""
         if (tool := self._agents.get(agent)) is None:
             tool = self._agents[agent] = AgentTool(agent)
-        task = lossless(tool.sessions.driver.message(prompt).content)
-        await self._take(step := self._step(_RunStep, tool, {"task": task}, tool.output_type))
+        task = {"task": lossless(tool.sessions.driver.message(prompt).content)}
+        step = _RunStep(self._replay, tool, task, self._changes, self._retry, tool.output_type)
+        await self._take(step)
         return step.loaded  # type: ignore[no-any-return]
 
     @overload
@@ -153,15 +161,15 @@ class Flow(Generic[Deps]):
         """A number from 0 up to 1, which is the same on each replay."""
         return self._noted("random", random.SystemRandom().random)
 
-    def retry(self, attempts: int, wait: Duration = 1, longest_wait: Duration = 3600) -> Self:
-        """A view whose steps are tried so often in all. The wait doubles after each failure.
+    def retry(self, attempts: int, wait: Duration = 1) -> Self:
+        """A view whose steps are tried so often in all. The wait doubles, up to an hour.
 
         It is for tools that are `read_only` or `idempotent`, and for agents.
         """
         if not isinstance(attempts, int) or attempts < 1:
             raise ConfigError(f"`attempts` is a whole number from 1, not {attempts!r}.")
         view = copy(self)
-        view._retry = Retry(attempts, _seconds(wait) or 0, _seconds(longest_wait) or 0)
+        view._retry = Retry(attempts, _seconds(wait) or 0)
         return view
 
     def restart(self, input: Any = None) -> NoReturn:
@@ -189,9 +197,6 @@ class Flow(Generic[Deps]):
         # A function that the workflow lists as a tool keeps the facts that it is given there.
         listed = turn.find(made.name)
         return listed if listed and getattr(listed, "run", None) == source else made
-
-    def _step(self, make: type[S], tool: Tool, sent: dict[str, Any], kind: Any) -> S:
-        return make(self._replay, tool, sent, self._changes, self._retry, partial(_schema, kind))
 
     async def _take(self, step: Step) -> CallFinished:
         end = await self._replay.take(step)
@@ -236,12 +241,6 @@ def tagged(plain: Any, value: Any, schema: Any) -> Any:
             if name not in plain and field.get("enum") == [type(value).__name__]:
                 return {name: type(value).__name__} | plain
     return plain
-
-
-def _schema(kind: Any) -> dict[str, Any] | None:
-    with suppress(ConfigError):
-        return None if kind is type(None) else Shape(kind, for_result=True).schema
-    return None
 
 
 def from_text(text: str, kind: Any) -> Any:

@@ -28,7 +28,7 @@ from treadle.tools.lossless import dumped
 from treadle.tools.plain import jsonable
 from treadle.tools.results import Structured, clip
 from treadle.types import CallFinished, ToolSpec, UnknownInherited
-from treadle.workflows.replay import Replay
+from treadle.workflows.replay import Replay, step_of
 from treadle.workflows.steps import CallStep
 from treadle.workflows.stubs import HEADER, parameters, python_names, stubs
 
@@ -112,7 +112,7 @@ class _Script:
         self._replay = Replay(cast(Pipeline, self._turn.pipeline), self._id, self._id)
         self._replay.check_limits = self._check_path
         self.interpreter = mode.interpreter(mode.max_output)
-        self._logged = {it.asked.key.rpartition("~")[0] for it in self._effects() if it.asked}
+        self._logged = {step_of(call) for call in self._effects()}
 
     async def run(self, code: str) -> Any:
         mode, turn, words = self._mode, self._turn, set(re.findall(r"\w+", code))

@@ -26,13 +26,13 @@ from treadle.workflows.replay import Replay, Step
 
 _SHORT_SECONDS = 5
 """A longer pause between two attempts holds no process."""
+_LONGEST_PAUSE = 3600
 _AGAIN = " given back"
 
 
 class Retry(NamedTuple):
     attempts: int = 1
     wait: float = 0.0
-    longest_wait: float = 0.0
 
 
 class CallStep(Step):
@@ -43,15 +43,15 @@ class CallStep(Step):
         arguments: dict[str, Any],
         changes: Changes | None = None,
         retry: Retry | None = None,
-        result_schema: Callable[[], dict[str, Any] | None] | None = None,
+        result_type: Any = Any,
     ) -> None:
-        """With no `result_schema`, an unknown outcome ends the step, and does not park it."""
+        """A script's step has no `changes`. An unknown outcome ends it, and does not park it."""
         super().__init__(replay, tool.name, arguments)
         self.tool = tool
         self.encode: Callable[[Any], tuple[str, str] | None] = _exact
         self._changes = changes
         self._retry = retry or Retry()
-        self._result_schema = result_schema
+        self._result_type = result_type
         self._end: CallFinished | None = None
         if (last := self.last) and not last.finished:
             replay.calls.tools[last.id] = tool
@@ -71,8 +71,7 @@ class CallStep(Step):
         replay, last = self.replay, self.last
         if last and last.finished:
             if self._is_unsettled(last.finished):
-                assert self._result_schema
-                schema = {"schema": self._result_schema()}
+                schema = {"schema": _schema(self._result_type)}
                 await _wait(replay, last, "outcome", schema, reason="Its outcome is unknown.")
             if not _is_void(last.finished):
                 await self._back_off(last.finished)
@@ -97,11 +96,11 @@ class CallStep(Step):
 
     def _is_unsettled(self, end: CallFinished) -> bool:
         guard = self.replay.turn.state.guards.get(end.call_id)
-        return bool(self._result_schema and end.outcome == "unknown" and guard and guard.listed)
+        return bool(self._changes and end.outcome == "unknown" and guard and guard.listed)
 
     async def _back_off(self, end: CallFinished) -> None:
         retry, replay = self._retry, self.replay
-        until = end.at + min(retry.wait * 2.0 ** min(self._failures() - 1, 60), retry.longest_wait)
+        until = end.at + min(retry.wait * 2.0 ** min(self._failures() - 1, 60), _LONGEST_PAUSE)
         if until - time.time() > _SHORT_SECONDS and replay.turn.caller.can_wait:
             call = await _opened(replay, f"{self.attempt_key} pause", "sleep", {})
             if _is_skipped(call):
@@ -114,6 +113,12 @@ def _exact(value: Any) -> tuple[str, str] | None:
     """With `None`, the result is read from its text. An iterator has been used up for that."""
     with suppress(RecursionError, TypeError, UnicodeError):
         return None if isinstance(value, Iterator) else dumped(value)
+    return None
+
+
+def _schema(kind: Any) -> dict[str, Any] | None:
+    with suppress(ConfigError):
+        return None if kind is type(None) else Shape(kind, for_result=True).schema
     return None
 
 

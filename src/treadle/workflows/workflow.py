@@ -27,21 +27,12 @@ from treadle.runtime.turn.turn import Caller, Turn, prepare
 from treadle.sessions import Store
 from treadle.sessions.effects import EffectRecord, child_session
 from treadle.sessions.log import Log
-from treadle.tools import Tool
-from treadle.tools.base import Facts, Parked
+from treadle.tools.base import Parked
 from treadle.tools.lossless import dumped, loader, lossless
 from treadle.tools.shapes import Shape
 from treadle.tools.signature import parameters_of, qualified_name, signature_of
-from treadle.types import (
-    CallId,
-    Message,
-    Pending,
-    Principal,
-    Restarted,
-    Result,
-    SessionId,
-    TurnEnded,
-)
+from treadle.types import CallId, Message, Pending, Principal, Result, SessionId
+from treadle.types.events import Restarted, TurnEnded
 from treadle.workflows.changes import Changes
 from treadle.workflows.flow import Flow, Restart, from_text, tagged
 from treadle.workflows.replay import Replay, Yielded
@@ -67,13 +58,11 @@ class Workflow(Agent[Output, Deps]):
     """
 
     def __init__(self, function: Callable[..., Awaitable[Output]], /, **arguments: Any) -> None:
-        driver = _FunctionDriver(function)
-        vars(self)["_driver"] = driver
+        self._driver = _FunctionDriver(function)
         for name in arguments.keys() & {"handoffs", "check_input", "check_output", "output"}:
             raise ConfigError(f"A workflow takes no `{name}`. Its function decides that.")
-        summary = signature_of(function).description
         arguments.setdefault("name", getattr(function, "__name__", "workflow"))
-        arguments.setdefault("description", summary)
+        arguments.setdefault("description", signature_of(function).description)
         arguments.setdefault("max_steps", MAX_STEPS)
         super().__init__(**arguments)
 
@@ -101,20 +90,6 @@ class Workflow(Agent[Output, Deps]):
     ) -> Result[Output]:
         """`run`, for code that is not async."""
         return super().run_sync(prompt, session=session, principal=principal, **options)
-
-    def as_tool(
-        self,
-        name: str | None = None,
-        description: str | None = None,
-        *,
-        input: Any = None,
-        max_depth: int = 3,
-        **facts: Unpack[Facts],
-    ) -> Tool:
-        """This workflow as an agent's tool, whose task is the function's input."""
-        assert isinstance(self._driver, _FunctionDriver)
-        input = input or self._driver.input_type
-        return super().as_tool(name, description, input=input, max_depth=max_depth, **facts)
 
     async def check(self) -> list[Problem]:
         """Replay each waiting run on this code, and list those that would stop. No step runs."""
@@ -196,10 +171,10 @@ class _FunctionDriver(Driver):
     async def drive(self, calls: Pipeline, allowance: Allowance) -> TurnEnded | None:
         turn = calls.turn
         while True:
-            replay = self.replay(calls)
-            replay.check_limits = partial(_check_limits, replay, allowance)
+            changes = _new_replay(calls)
+            changes.replay.check_limits = partial(_check_limits, changes.replay, allowance)
             try:
-                value = await replay.run(partial(self.call, replay, Changes(replay)))
+                value = await changes.replay.run(partial(self._call, changes))
             except Yielded:
                 await turn.record()
                 return None
@@ -217,26 +192,27 @@ class _FunctionDriver(Driver):
     async def before_closing(self, calls: Pipeline) -> None:
         """Only the function knows the tools of the steps that are open."""
         if any(call.started for call in calls.turn.progress.open.values()):
-            await self.dry_run(replay := self.replay(calls), Changes(replay))
+            await self.dry_run(_new_replay(calls))
 
-    def replay(self, calls: Pipeline) -> Replay:
-        restarted = calls.turn.progress.restarted
-        return Replay(calls, f"flow{restarted.seq}" if restarted else "flow")
-
-    async def dry_run(self, replay: Replay, changes: Changes) -> Any:
+    async def dry_run(self, changes: Changes) -> Any:
         """Run the function as far as the log answers its steps."""
-        replay.dry = changes.preview
+        changes.replay.dry = changes.preview
         async with asyncio.timeout(_DRY_SECONDS):
-            return await replay.run(partial(self.call, replay, changes))
+            return await changes.replay.run(partial(self._call, changes))
 
-    def call(self, replay: Replay, changes: Changes) -> Awaitable[Any]:
-        flow: Flow = Flow(replay, changes)
+    def _call(self, changes: Changes) -> Awaitable[Any]:
         if not self._takes_input:
-            return self._function(flow)
-        message = (replay.progress.restarted or replay.progress.input).message
+            return self._function(Flow(changes))
+        progress = changes.replay.progress
+        message = (progress.restarted or progress.input).message
         assert message
         plain = message.text if self.input_type is str else msgspec.json.decode(message.text)
-        return self._function(flow, self._input.convert(plain))
+        return self._function(Flow(changes), self._input.convert(plain))
+
+
+def _new_replay(calls: Pipeline) -> Changes:
+    restarted = calls.turn.progress.restarted
+    return Changes(Replay(calls, f"flow{restarted.seq}" if restarted else "flow"))
 
 
 def _check_limits(replay: Replay, allowance: Allowance) -> None:
@@ -249,19 +225,19 @@ def _check_limits(replay: Replay, allowance: Allowance) -> None:
     allowance.check()
 
 
-async def replayed(sessions: Sessions, own: Log, deps: Any = None) -> tuple[Replay, Changes, Any]:
+async def replayed(sessions: Sessions, own: Log, deps: Any = None) -> tuple[Changes, Any]:
     """A dry run over a log. It ends with an error, the output as it is logged, or else `None`."""
     driver, principal = sessions.driver, own.state.turns[-1].input.principal
     assert isinstance(driver, _FunctionDriver)
     turn = Turn(sessions.runtime, own, None, {}, Caller(principal=principal, deps=deps))
-    changes = Changes(replay := driver.replay(Pipeline(turn)))
+    changes = _new_replay(Pipeline(turn))
     try:
         await prepare(turn)
-        return replay, changes, dumped(await driver.dry_run(replay, changes))
+        return changes, dumped(await driver.dry_run(changes))
     except (Parked, Restart):
-        return replay, changes, None
+        return changes, None
     except Exception as error:
-        return replay, changes, error
+        return changes, error
 
 
 async def _check(sessions: Sessions, store: Store, id: SessionId, root: SessionId) -> list[Problem]:
@@ -270,14 +246,14 @@ async def _check(sessions: Sessions, store: Store, id: SessionId, root: SessionI
     progress = (await own.refresh()).turn
     if not progress or progress.stop or sessions.driver.converses:
         return []
-    (replay, changes, error), problems = await replayed(sessions, own), []
+    (changes, error), problems = await replayed(sessions, own), []
     if isinstance(error, Exception):
         what = f"The replay fails with {type(error).__name__}: {error}"
         if name := changes.guessed:
             what = f"It cannot be checked past {name}, whose result is not logged. {what}"
         if not changes.stops:
             problems.append(Problem(root, what))
-    for step in replay.matched.values():
+    for step in changes.replay.matched.values():
         if isinstance(tool := getattr(step, "tool", None), SubAgent) and (last := step.last):
             problems += await _check(tool.sessions, store, child_session(last.id), root)
     return [*(Problem(root, *stop) for stop in changes.stops), *problems]

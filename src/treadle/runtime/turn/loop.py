@@ -42,6 +42,7 @@ class Driver:
 
     converses = True
     """Otherwise no model drives the turn, and a session holds just one."""
+    input_type: Any = str
 
     async def drive(self, calls: Pipeline, allowance: Allowance) -> log.TurnEnded | None:
         """Return the turn's end, or `None` if told to stop. Raise `Parked` to wait.
