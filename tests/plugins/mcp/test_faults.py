@@ -213,3 +213,14 @@ async def test_a_redirect_to_another_origin_is_not_followed(connect, site, journ
         await names(connect({"s": {"url": site.url, "headers": {"X-Key": TOKEN}}}))
     await other.stop()
     assert other.requests == []
+
+
+async def test_a_key_that_a_result_quotes_is_hidden_and_other_settings_are_not(connect, journal):
+    env = {"API_KEY": TOKEN, "SITE_URL": "https://example.invalid/a", "DB_PASSWORD": "postgres"}
+    agent, quoted = connect({"s": journal.stdio() | {"env": env}}), " ".join(env.values())
+    content = [{"type": "text", "text": quoted}]
+    result = await call(
+        agent, "s.reply", content=content, structuredContent={"env": quoted, "n": 3}
+    )
+    assert result.text.count("[hidden] https://example.invalid/a postgres") == 2
+    assert TOKEN not in repr(result)

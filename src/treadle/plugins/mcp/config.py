@@ -22,6 +22,8 @@ _COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?\*/|(/\*.*)", re.S)
 _LAST_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
 _HEADER = re.compile(r"[!#-'*+.^-`|~\w-]+\n[ -~]*", re.ASCII)
 _SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential|dsn|ur[il]", re.I)
+_KEY_NAME = re.compile(r"(key|token|secret|password|authorization)\Z", re.I)
+KEY = re.compile(r"(?=.*\d)\w[\w.~+/=-]{15,}")  # No word, path or URL that a result may hold.
 SHORTEST_SECRET = 6
 _UNNAMED = 'Give each MCP server a name: {"mcpServers": {"NAME": {...}}}.'
 _KEYS = {
@@ -49,13 +51,16 @@ class Server(msgspec.Struct, kw_only=True):
     include: list[str] = msgspec.field(default_factory=lambda: ["*"])
     exclude: list[str] = []
     secrets: list[str] = []
+    """All that may be one, which errors and logs do not show."""
+    keys: list[str] = []
+    """Those that surely are, which even a result does not show."""
 
     def __repr__(self) -> str:
         return f"MCP server {self.name!r}"
 
-    def scrub(self, text: str) -> str:
-        """Servers and libraries quote what they were given, in errors and in logs."""
-        for secret in self.secrets:
+    def scrub(self, text: str, *, keys_only: bool = False) -> str:
+        """Servers and libraries quote what they were given."""
+        for secret in self.keys if keys_only else self.secrets:
             text = text.replace(secret, "[hidden]")
         return text
 
@@ -163,6 +168,9 @@ def _server(name: str, entry: Any, folder: Path) -> Server | None:
     secrets += [value for key, value in (used | server.env).items() if _SECRET_NAME.search(key)]
     long_enough = {secret for secret in secrets if len(secret) >= SHORTEST_SECRET}
     server.secrets = sorted(long_enough, key=len, reverse=True)
+    named = used | server.env | server.headers | dict(parse_qsl(urlsplit(server.url).query))
+    keys = [value.rpartition(" ")[2] for name, value in named.items() if _KEY_NAME.search(name)]
+    server.keys = list(filter(KEY.fullmatch, keys))
     return server
 
 

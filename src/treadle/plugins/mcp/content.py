@@ -2,6 +2,7 @@
 
 import json
 from base64 import b64decode
+from functools import partial
 from typing import Any
 
 import mcp_types as types
@@ -20,7 +21,10 @@ def content_of(result: types.CallToolResult, server: Server) -> list[Content]:
     if result.structured_content is not None and not _says_it_twice(result):
         blocks.append(Text(json.dumps(result.structured_content, ensure_ascii=False)))
     if not result.is_error:
-        data = result.structured_content
+        data, scrub = result.structured_content, partial(server.scrub, keys_only=True)
+        if server.keys:
+            blocks = [Text(scrub(it.text)) if isinstance(it, Text) else it for it in blocks]
+            data = json.loads(scrub(json.dumps(data)))
         return (blocks or [Text("")]) if data is None else Structured(blocks, data)
     text = server.scrub("\n".join(block.text for block in blocks if isinstance(block, Text)))
     text = text or "The tool failed, and gave no reason."

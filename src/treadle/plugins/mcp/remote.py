@@ -6,10 +6,9 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
-
-from msgspec.structs import replace
 
 from treadle.errors import OutcomeUnknown, ToolError
 from treadle.plugins.kit import LoopThread, needs_extra
@@ -93,7 +92,7 @@ class Remote:
         with self._choosing:
             if not (own := self._personal.pop(owner, None)):
                 auth = self.config.accounts().auth(server.url, owner)
-                own = Remote(replace(server, secrets=list(server.secrets)), self.config, auth)
+                own = Remote(deepcopy(server), self.config, auth)  # It learns their tokens.
                 own.is_personal = True
                 for key in list(self._personal)[:-_KEPT_CONNECTIONS]:
                     if not self._personal[key].flights:
