@@ -226,7 +226,7 @@ async def test_the_inspector_shows_the_request_that_was_sent(serve):
 
 async def test_it_works_mounted_in_fastapi(model):
     agent, parent = Agent(model, store="memory"), FastAPI()
-    parent.mount("/help/chat", create_app(agent, authenticate=by_bearer))
+    parent.mount("/{tenant}/chat", create_app(agent, authenticate=by_bearer))
     model.reply("Mounted.")
     async with agent, hosted(parent) as url, User(f"{url}/help/chat") as user:
         assert (await user.settled(await user.start())).texts[1] == "Mounted."

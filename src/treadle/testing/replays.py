@@ -32,6 +32,8 @@ from treadle.types import events as log
 from treadle.workflows.flow import AgentTool
 from treadle.workflows.workflow import Workflow, replayed
 
+_WRITTEN_BY_TOOLS = (log.PluginEvent, log.ToolsRevealed)
+
 
 async def replay(
     agent: Agent[Any],
@@ -142,14 +144,14 @@ async def logs_of(store: Store, id: SessionId) -> dict[SessionId, list[log.Event
 class _SameIds(MemoryStore):
     """Gives each call the id that it had, and so each sub-agent's session too."""
 
-    def __init__(self) -> None:
+    def __init__(self, saved: Sequence[log.Event]) -> None:
         super().__init__()
         self.replied: dict[SessionId, log.Replied] = {}
         """The saved reply that each session is about to log."""
-        self.taken: dict[str, str] = {}
-        """By input, the id of its `InputTaken`, from which a direct call's id derives."""
-        self.kept: dict[str, str] = {}
-        """By call, the id of a request that outlasted its turn."""
+        # A direct call's id derives from this event's, and the model is told a kept request's.
+        self._taken = {it.input_id: it.id for it in saved if type(it) is log.InputTaken}
+        asked = (it.request for it in saved if type(it) is log.ApprovalAsked)
+        self._kept = {it.call_id: it.id for it in asked if it.on_message == "keep"}
 
     async def append(
         self, session: SessionId, events: Sequence[log.Event], **options: Any
@@ -161,8 +163,8 @@ class _SameIds(MemoryStore):
             saved = self.replied.pop(session)
             return replace(event, id=saved.id, call_ids=saved.call_ids)
         if type(event) is log.InputTaken:
-            return replace(event, id=self.taken.get(event.input_id, event.id))
-        if type(event) is log.ApprovalAsked and (id := self.kept.pop(event.call_id, None)):
+            return replace(event, id=self._taken.get(event.input_id, event.id))
+        if type(event) is log.ApprovalAsked and (id := self._kept.pop(event.call_id, None)):
             return replace(event, request=dataclasses.replace(event.request, id=id))
         return event
 
@@ -171,7 +173,7 @@ class _Playback:
     """Plays a saved session's inputs, replies and decisions to today's agent."""
 
     def __init__(self, saved: Logs, run: Collection[str]) -> None:
-        self.store = _SameIds()
+        self.store = _SameIds([event for events in saved.values() for event in events])
         self.outlines = {id: outline(events) for id, events in saved.items()}
         self.calls = {id: call for it in self.outlines.values() for id, call in it.calls.items()}
         self.from_log: set[str] = set()
@@ -182,9 +184,6 @@ class _Playback:
         self._run = run
         self._keeps: dict[str, TurnState] = {}
         """For each call whose request was kept, the turn that came while it waited."""
-        self._sessions = {call: id for id, it in self.outlines.items() for call in it.calls}
-        for events in saved.values():
-            self.store.taken |= {it.input_id: it.id for it in events if type(it) is log.InputTaken}
 
     async def play(self, agent: Agent[Any], id: SessionId, deps: Any) -> None:
         # Rate limits and a principal's present rights both depend on the moment.
@@ -199,11 +198,7 @@ class _Playback:
         noted = [it for it in opening if type(it) is log.PluginEvent] if state.setup else []
         await self.store.append(id, [replace(state.started, parent=None), *noted], after=0)
         for turn, following in pairwise(state.turns):
-            for end in (it for it in turn.results if it.outcome == "waiting"):
-                self.store.kept[end.call_id] = (
-                    self.calls[end.call_id].approvals[-1].asked.request.id
-                )
-                self._keeps[end.call_id] = following
+            self._keeps |= {it.call_id: following for it in turn.results if it.outcome == "waiting"}
         for turn in state.turns:
             await self._give(session, turn)
             await session.work()
@@ -212,10 +207,9 @@ class _Playback:
         """Queue a saved turn's input, after the decision that brought it, if one did."""
         id, now = session.id, await session.state()
         if not now.knows(turn.input.id):
-            decisions = (it for it in self._saved[id] if type(it) is log.ApprovalDecided)
-            events = (
-                [it for it in decisions if it.request_id == turn.input.request] if now.kept else []
-            )
+            saved = self._saved[id] if now.kept else ()
+            decisions = (it for it in saved if type(it) is log.ApprovalDecided)
+            events = [it for it in decisions if it.request_id == turn.input.request]
             inputs = [replace(turn.input, deps=""), *self._steers(id, turn.input.id, 0)]
             await self.store.append(id, [*events, *inputs], after=now.seq)
 
@@ -228,27 +222,28 @@ class _Playback:
         # Under a policy, a call begins only once its reply is logged, and so has its saved id.
         hooks.policy += (lambda *call: True,)
 
-    def _before(self, session: SessionId, input_id: str, step: int) -> Sequence[log.Event]:
-        """The saved events between a turn's step, counted from 0, and the step before it."""
-        turn = (
+    def _saved_turn(self, session: SessionId, input_id: str) -> TurnState | None:
+        return (
             self.outlines[session].state.turn_of.get(input_id) if session in self._saved else None
         )
-        if not turn or step >= len(turn.replies):
+
+    def _before(self, session: SessionId, input_id: str, step: int) -> Sequence[log.Event]:
+        """The saved events between a turn's step, counted from 0, and the step before it."""
+        if not (turn := self._saved_turn(session, input_id)) or step >= len(turn.replies):
             return ()
         events, end = self._saved[session], turn.replies[step].seq - 1
         start = end
         while start and type(events[start - 1]) is not log.Replied:
             start -= 1
-        return events[start : end + 1]
+        return events[start:end]
 
     def _steers(self, session: SessionId, input_id: str, step: int) -> list[log.Event]:
         before = self._before(session, input_id, step)
-        taken = {it.input_id for it in before if type(it) is log.InputTaken} - {input_id}
-        if not (taken and (taken := taken - self.outlines[session].answers)):
+        if not (taken := [it.input_id for it in before if type(it) is log.InputTaken]):
             return []
-        turn_of = self.outlines[session].state.turn_of
-        own = {id for id in taken if turn_of[id] is turn_of[input_id]}
-        return [event for event in self._saved[session] if event.id in own]
+        answers, state = self.outlines[session].answers, self.outlines[session].state
+        own = [id for id in taken if state.turn_of[id] is state.turn_of[input_id]]
+        return [state.inputs[id] for id in own if id != input_id and id not in answers]
 
     async def _catch_up(self, turn: Turn) -> None:
         """Repeat what people and compactions did to the session before this step."""
@@ -260,7 +255,7 @@ class _Playback:
 
     async def _reply(self, turn: Turn, request: Request, send: object) -> Reply:
         id, input_id, step = turn.session, turn.progress.input.id, len(turn.progress.replies)
-        saved = self.outlines[id].state.turn_of.get(input_id) if id in self._saved else None
+        saved = self._saved_turn(id, input_id)
         if saved and step < len(saved.replies):
             if steers := self._steers(id, input_id, step + 1):
                 await turn.log.append(steers)
@@ -309,16 +304,10 @@ class _Playback:
                 with suppress(Parked):  # A client ran it, and there is none now.
                     return await run()
             self.from_log.add(tool.name)
-        if changes := self._state_changes(saved):
-            await turn.record(*changes)
+        if saved.started and saved.finished:  # It may have written to its session, as todos do.
+            during = self._saved[turn.session][saved.started.seq : saved.finished.seq]
+            await turn.record(*(it for it in during if type(it) in _WRITTEN_BY_TOOLS))
         return saved_result(saved)
-
-    def _state_changes(self, call: CallState) -> list[log.Event]:
-        """What a tool, such as `write_todos`, wrote to its own session."""
-        if not (call.started and call.finished):
-            return []
-        during = self._saved[self._sessions[call.id]][call.started.seq : call.finished.seq]
-        return [event for event in during if type(event) in (log.PluginEvent, log.ToolsRevealed)]
 
 
 def saved_result(call: CallState) -> ToolReturn:

@@ -4,7 +4,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from hashlib import sha256
@@ -21,10 +21,9 @@ from treadle.concurrency.callbacks import resolved
 from treadle.errors import Forbidden, logger
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.types import Pending, Principal
-from treadle.web.controller import Action, ChatController
+from treadle.web.controller import ChatController
 from treadle.web.desk import Desk, is_for_approvers
 from treadle.web.guard import read_json
-from treadle.web.snapshot import Show
 
 T = TypeVar("T")
 Authenticate = Callable[[Request], Principal | Awaitable[Principal | None] | None]
@@ -40,8 +39,7 @@ class Site:
     authenticate: Authenticate
     can_approve: CanApprove | None
     can_inspect: CanInspect | None
-    show: Show | None
-    actions: Mapping[str, Action]
+    controller: Callable[..., ChatController]
     title: str
     suggestions: Collection[str]
     max_body: int
@@ -139,15 +137,7 @@ class Visit:
         return chat
 
     def _chat(self, id: str) -> ChatController:
-        site = self.site
-        return ChatController(
-            site.agent,
-            id,
-            principal=self.user,
-            show=site.show,
-            actions=site.actions,
-            error_texts=self.can_inspect,
-        )
+        return self.site.controller(id, principal=self.user, error_texts=self.can_inspect)
 
 
 def _uvicorn_is_stopping() -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from functools import cache, partial
+from functools import partial
 from inspect import signature
 from mimetypes import MimeTypes
 from pathlib import Path
@@ -23,7 +23,7 @@ from treadle.errors import ConfigError, StoreError, TreadleError
 from treadle.types import Principal
 from treadle.web import ag_ui, api, deciding, vercel
 from treadle.web.access import Authenticate, CanApprove, CanInspect, Site, Visit
-from treadle.web.controller import Action
+from treadle.web.controller import Action, ChatController
 from treadle.web.guard import LOOPBACK, Guard, json_response, on_error, problem
 from treadle.web.snapshot import Show
 
@@ -113,8 +113,7 @@ def create_app(
         authenticate=authenticate or (lambda _: Principal("anonymous", ["tools:*"])),
         can_approve=can_approve,
         can_inspect=can_inspect,
-        show=show,
-        actions=actions or {},
+        controller=partial(ChatController, agent, show=show, actions=actions),
         title=title or agent.name,
         suggestions=suggestions,
         max_body=max_body,
@@ -130,7 +129,7 @@ def create_app(
     )
     guarded = Starlette(
         routes=[
-            *(Route(f"/api{p}", partial(_handle, site, run), methods=[m]) for m, p, run in _API),
+            *(_route(site, *row) for row in _API),
             Route("/", partial(_file, _STATIC / "index.html")),
             *(
                 Route(f"/static/{path.relative_to(_STATIC).as_posix()}", partial(_file, path))
@@ -157,33 +156,34 @@ def _waking(app: ASGIApp, agent: Agent[Any]) -> ASGIApp:
     return call
 
 
-async def _handle(site: Site, handler: Handler, request: Request) -> Response:
-    if site.agent.closed:
-        return problem(503, "The agent has been closed, as at a shutdown. Try again shortly.")
-    visit = await Visit.of(site, request)
-    if request.method == "POST" and handler not in (api.stop, api.stop_thread):
-        await visit.count()
-    path = dict(request.path_params)
-    if len(id := path.get("chat") or path.get("session", "")) > 256 or not id.isprintable():
-        return problem(404, "You have no such session.")
-    if "chat" in path:
-        path["chat"] = await visit.chat(id, reading=request.method in ("GET", "HEAD"))
-    body = structs.asdict(await visit.body(shape)) if (shape := _body_of(handler)) else {}
-    result = await handler(visit, *path.values(), **body)
-    if result is None:
-        return Response(status_code=204)
-    return result if isinstance(result, Response) else json_response(result)
-
-
-@cache
-def _body_of(handler: Handler) -> type[Any] | None:
-    """A struct of the handler's keyword parameters, if it has any."""
+def _route(site: Site, method: str, pattern: str, handler: Handler) -> Route:
+    """Call a handler with its path's parameters, and with the body's fields as its keyword ones."""
     fields = [
         (it.name, it.annotation, NODEFAULT if it.default is it.empty else it.default)
         for it in signature(handler).parameters.values()
         if it.kind is it.KEYWORD_ONLY
     ]
-    return defstruct("Body", fields, forbid_unknown_fields=True) if fields else None
+    shape = defstruct("Body", fields, forbid_unknown_fields=True)
+
+    async def handle(request: Request) -> Response:
+        if site.agent.closed:
+            return problem(503, "The agent has been closed, as at a shutdown. Try again shortly.")
+        visit = await Visit.of(site, request)
+        if method == "POST" and handler not in (api.stop, api.stop_thread):
+            await visit.count()
+        # The request also has the parameters of the path that the app is mounted at.
+        path = {name: request.path_params[name] for name in route.param_convertors}
+        if len(id := path.get("chat") or path.get("session", "")) > 256 or not id.isprintable():
+            return problem(404, "You have no such session.")
+        if "chat" in path:
+            path["chat"] = await visit.chat(id, reading=method == "GET")
+        body = structs.asdict(await visit.body(shape)) if fields else {}
+        if (result := await handler(visit, *path.values(), **body)) is None:
+            return Response(status_code=204)
+        return result if isinstance(result, Response) else json_response(result)
+
+    route = Route(f"/api{pattern}", handle, methods=[method])
+    return route
 
 
 async def _file(path: Path, request: Request) -> Response:
