@@ -219,8 +219,6 @@ async def test_a_key_that_a_result_quotes_is_hidden_and_other_settings_are_not(c
     env = {"API_KEY": TOKEN, "SITE_URL": "https://example.invalid/a", "DB_PASSWORD": "postgres"}
     agent, quoted = connect({"s": journal.stdio() | {"env": env}}), " ".join(env.values())
     content = [{"type": "text", "text": quoted}]
-    result = await call(
-        agent, "s.reply", content=content, structuredContent={"env": quoted, "n": 3}
-    )
+    result = await call(agent, "s.reply", content=content, structuredContent={"e": quoted, "n": 3})
     assert result.text.count("[hidden] https://example.invalid/a postgres") == 2
     assert TOKEN not in repr(result)
