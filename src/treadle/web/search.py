@@ -8,7 +8,6 @@ from treadle.plugins.kit import Ranking, passages
 from treadle.sessions import SessionInfo
 from treadle.web.access import Visit
 from treadle.web.snapshot import AssistantMessage, ChatMessage, UserMessage
-from treadle.web.store import ChatStore
 
 
 async def search(visit: Visit, query: str) -> dict[SessionInfo, str]:
@@ -20,8 +19,9 @@ async def search(visit: Visit, query: str) -> dict[SessionInfo, str]:
         own = {hit.session: own[hit.session] for hit in hits if hit.session in own}
     ranking, indexed = _index(visit.request.app, visit.user.id)
     for info in set(own.values()) - indexed:
-        await (store := ChatStore(agent, visit.site.show)).load(agent.session(info.id))
-        await to_thread(_add, ranking, info, store.snapshot.messages)
+        chat = visit.site.controller(info.id, principal=visit.user)
+        await chat.store.load(chat.session)
+        await to_thread(_add, ranking, info, chat.store.snapshot.messages)
         indexed.add(info)
     for id, created_at, passage in await to_thread(ranking.search, query):
         if id in own and own[id].created_at == created_at:  # Or it has been deleted since.
