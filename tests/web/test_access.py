@@ -6,10 +6,13 @@ from treadle import (
     Agent,
     ConfigError,
     ModelError,
+    Pricing,
     Principal,
+    Reply,
     ScriptedModel,
     ToolCall,
     ToolError,
+    Usage,
     tool,
 )
 from treadle.agent.agent import MCP_PREFIX
@@ -147,6 +150,14 @@ async def test_only_an_inspector_reads_what_a_provider_said(serve, model, inspec
     told = await site.alice.post("/ag-ui", json=ag_ui("Hello"))
     assert "RUN_ERROR" in told.text
     assert ("sk-abc" in view.received) == ("sk-abc" in told.text) == inspects
+
+
+@pytest.mark.parametrize("inspects", [True, False])
+async def test_only_an_inspector_is_sent_the_cost(serve, model, inspects):
+    site = await serve(can_inspect=lambda user: inspects)
+    model.reply("Hi.", Reply(usage=Usage(output_tokens=1000), pricing=Pricing(input=0, output=250)))
+    view = await site.alice.settled(await site.alice.start())
+    assert (view.usage["output_tokens"], view.usage["cost"]) == (1000, 0.25 if inspects else None)
 
 
 async def test_an_action_tells_its_user_of_any_kind_of_tool_error(serve):

@@ -92,8 +92,7 @@ async def list_messages(visit: Visit, chat: ChatController) -> Any:
 
 async def stream_events(visit: Visit, chat: ChatController) -> Response:
     after = visit.number("after", visit.request.headers.get("last-event-id"))
-    has = await chat.store.load(chat.session, after or 0)
-    patcher = Patcher(has, visit.number("last"), visit.can_approve)
+    patcher = Patcher(visit, await chat.store.load(chat.session, after or 0))
     ended = partial(visit.has_ended, with_server=True)
 
     async def patches() -> Frames:

@@ -87,8 +87,8 @@ async def read_json(request: Request, shape: type[T], limit: int) -> T:
         raise HTTPException(400, f"The body is not valid JSON in UTF-8: {error!s:.300}.") from None
 
 
-def json_response(data: Any, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(data), status, media_type="application/json")
+def json_response(data: Any, status: int = 200, headers: Any = None) -> Response:
+    return Response(msgspec.json.encode(data), status, headers, "application/json")
 
 
 def problem(status: int, message: str) -> Response:
@@ -97,9 +97,7 @@ def problem(status: int, message: str) -> Response:
 
 async def on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        response = problem(error.status_code, error.detail)
-        response.headers.update(error.headers or {})
-        return response
+        return json_response({"error": error.detail}, error.status_code, error.headers)
     for status, kind in _STATUS.items():
         if isinstance(error, kind):
             return problem(status, str(error))

@@ -1,7 +1,7 @@
 """The difference between two snapshots, as `static/client/patches.js` applies it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -9,6 +9,7 @@ import msgspec
 
 from treadle.types import Pending
 from treadle.web import markdown
+from treadle.web.access import Visit
 from treadle.web.snapshot import AssistantMessage, ChatMessage, Snapshot
 
 _APART = ("messages", "text", "reasoning", "calls")
@@ -19,27 +20,26 @@ _RENDERED_ON_THE_LOOP = 3000
 class Patcher:
     """Remembers what one client has, which is all that is kept for it however slow it is."""
 
-    def __init__(
-        self,
-        has: Snapshot | None,
-        last: int | None,
-        can_approve: Callable[[Pending], Awaitable[bool]],
-    ) -> None:
-        """A client that `has` nothing is sent only the `last` messages, or all."""
+    def __init__(self, visit: Visit, has: Snapshot | None) -> None:
+        """A client that `has` nothing is sent only the `last` messages of its query, or all."""
         self._sent: Snapshot | None = None
         self._messages = has.messages if has else None
-        self._last = last
-        self._can_approve = can_approve
+        self._last = visit.number("last")
+        self._visit = visit
         self.draft = markdown.Draft()
 
     async def patch(self, new: Snapshot) -> dict[str, Any]:
         old, self._sent = self._sent, new
         changed = [it for it in _FIELDS if not old or getattr(old, it) != getattr(new, it)]
         patch = {name: getattr(new, name) for name in changed}
+        if "usage" in patch and not self._visit.can_inspect:
+            patch["usage"] = msgspec.structs.replace(new.usage, cost=None)
         if "pending" in patch:
-            patch["pending"] = [with_rights(it, await self._can_approve(it)) for it in new.pending]
+            patch["pending"] = [
+                with_rights(it, await self._visit.can_approve(it)) for it in new.pending
+            ]
         if "unknown" in patch:
-            mine = [it for it in new.unknown if await self._can_approve(it)]
+            mine = [it for it in new.unknown if await self._visit.can_approve(it)]
             patch["unknown"] = [with_rights(it, True) for it in mine]
         if new.messages is not self._messages:
             patch |= await self._changed_messages(new.messages)

@@ -149,7 +149,7 @@ export interface Snapshot {
   readonly waits: readonly Omit<Pending, "can_approve">[];
   /** Calls that may have had their effect, if this user may `resolve` them. */
   readonly unknown: readonly Pending[];
-  /** `cost` is in USD, or `null` if a price is unknown. */
+  /** `cost` is in USD, or `null` if a price is unknown or the user may not inspect. */
   readonly usage: {
     readonly input_tokens: number;
     readonly output_tokens: number;
