@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -29,6 +30,7 @@ RESULT_LINES = 5
 PREVIEW_LINES = 12
 FRAME = 0.1
 """Seconds between two redraws."""
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _GUTTER = "  │ "
 
 
@@ -58,7 +60,7 @@ class Display:
         call or result is shortened.
         """
         self.console = console
-        self.doing = "working"
+        self._doing = "working"
         self._answers = answers
         self.queued: dict[str, str] = {}
         """Messages that no turn has taken yet."""
@@ -90,9 +92,9 @@ class Display:
                 self._write("reasoning", event.text)
             case t.BlockStart(kind="call"):
                 self._flush()
-                self.doing = f"calling {event.name}"
+                self._doing = f"calling {event.name}"
             case t.HostedProgress():
-                self.doing = f"running {event.call.name}"
+                self._doing = f"running {event.call.name}"
                 if event.call.result is not None:
                     self._hosted_call(event.call)
             case t.Replied():
@@ -109,7 +111,7 @@ class Display:
                 call = self._calls.pop(event.call_id, None)
                 arguments = call.arguments if call else event.arguments
                 self._call(event.call_id, event.name, arguments)
-                self.doing = f"running {event.name}"
+                self._doing = f"running {event.name}"
             case t.OutputDelta():
                 self._output = (self._output + event.text)[-2000:]
             case t.CallFinished():
@@ -188,6 +190,36 @@ class Display:
             self._waiting = []
             self.console.print(Group(*waiting))
 
+    def spinner(self, note: str = "") -> RenderableType:
+        """A line that says what the agent is doing."""
+        frame = _SPINNER[int(time.monotonic() / FRAME) % len(_SPINNER)]
+        return Text(f"{frame} {one_line(self._doing, 60)}{note}", "dim")
+
+    @contextmanager
+    def live(self) -> Iterator[None]:
+        """Keep the unfinished part of a reply, and a spinner, beneath what has been printed.
+
+        The event loop redraws them, since `Live`'s own thread would read them as they change.
+        """
+        from rich.live import Live  # Slow to import, and a pipe has no use for it.
+
+        live = Live(console=self.console, auto_refresh=False, transient=True)
+
+        async def redraw() -> None:
+            while True:
+                self.catch_up()
+                live.update(Group(self, self.spinner()), refresh=True)
+                await asyncio.sleep(FRAME)
+
+        redrawing, self.framed = asyncio.create_task(redraw()), True
+        try:
+            with live:
+                yield
+        finally:
+            redrawing.cancel()
+            self.framed = False
+            self.catch_up()
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         room = max(min(PREVIEW_LINES, console.height - 8), 1)
         if self._output:
@@ -211,7 +243,7 @@ class Display:
             return
         if kind != self._kind:
             self._flush()
-        self._kind, self.doing = kind, "writing" if kind == "text" else "thinking"
+        self._kind, self._doing = kind, "writing" if kind == "text" else "thinking"
         self._streamed[kind] += len(text)
         for block in self._blocks.feed(text):
             self._block(block)
@@ -267,7 +299,7 @@ class Display:
         held, self._held, self._kind = self._held, [], "text"
         for text in held if keep else ():
             self._print(self._styled(text), "block")
-        self._streamed, self.doing = dict.fromkeys(self._streamed, 0), "working"
+        self._streamed, self._doing = dict.fromkeys(self._streamed, 0), "working"
 
     def _call(self, id: str, name: str, arguments: dict[str, object] | None) -> None:
         line = call_line(name, arguments)
@@ -280,7 +312,7 @@ class Display:
         if call := self._calls.pop(event.call_id, None):
             self._call(event.call_id, call.name, call.arguments)
         children = self._children.pop(event.call_id, None)
-        self._output, self.doing = "", "working"
+        self._output, self._doing = "", "working"
         lines = content_text(event.content).strip("\n").split("\n")
         if not self._whole:
             width, more = self._room, len(lines) - RESULT_LINES
@@ -347,35 +379,3 @@ def _argument(name: str, value: object, width: int | None) -> list[Text]:
         lines.append(Text.assemble((_GUTTER, "yellow"), first))
         lines += [Text.assemble(("  ↪ ", "yellow"), piece) for piece in rest]
     return lines
-
-
-@contextmanager
-def preview(display: Display) -> Iterator[None]:
-    """Keep the unfinished part of a reply, and a spinner, beneath what has been printed.
-
-    The event loop redraws them, since `Live`'s own thread would read the display as it changes.
-    """
-    from rich.live import Live  # Slow to import, and a pipe has no use for it.
-    from rich.spinner import Spinner
-
-    spinner = Spinner("dots", style="dim")
-    live = Live(
-        Group(display, spinner), console=display.console, auto_refresh=False, transient=True
-    )
-
-    async def redraw() -> None:
-        while True:
-            await asyncio.sleep(FRAME)
-            spinner.update(text=Text(one_line(display.doing, 60), "dim"))
-            display.catch_up()
-            live.refresh()
-
-    redrawing = asyncio.create_task(redraw())
-    display.framed = True
-    try:
-        with live:
-            yield
-    finally:
-        redrawing.cancel()
-        display.framed = False
-        display.catch_up()

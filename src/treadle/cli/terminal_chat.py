@@ -9,7 +9,6 @@ from typing import Any
 
 from prompt_toolkit.formatted_text import StyleAndTextTuples
 from rich.console import Group, RenderableType
-from rich.spinner import Spinner
 from rich.text import Text
 
 from treadle import types as t
@@ -36,7 +35,6 @@ class TerminalChat:
         self.commands = Commands(conversation, self._resume)
         self.screen = Screen(self, typed_before)
         self.display = Display(self.screen.console, inputs=True)
-        self._spinner = Spinner("dots", style="dim")
         self._busy_since: float | None = None
         self._asking: list[t.Pending] = []
         self._spent = ""
@@ -76,8 +74,7 @@ class TerminalChat:
         parts: list[RenderableType] = [self.display]
         if self._busy_since is not None or self._command:
             seconds = f" {time.monotonic() - self._busy_since:.0f} s" if self._busy_since else ""
-            self._spinner.update(text=Text(one_line(self.display.doing, 60) + seconds, "dim"))
-            parts += [Text(), self._spinner]
+            parts += [Text(), self.display.spinner(seconds)]
         width = self.screen.console.width - 12
         waiting = list(self.display.queued.values())[-3:]
         return Group(*parts, *(Text(f"  queued: {one_line(it, width)}", "dim") for it in waiting))
@@ -216,7 +213,8 @@ class TerminalChat:
                 elif isinstance(event, t.ApprovalDecided):  # Perhaps from another process.
                     self._withdraw(event.request_id)
                 if isinstance(event, t.Replied | t.Spent):
-                    self._spent = spending(charges_of(await session.state()))
+                    charges = charges_of(await session.state())  # Pricing many takes a while.
+                    self._spent = await asyncio.to_thread(spending, charges)
                 self.screen.app.invalidate()
 
     async def _paused(self, session: Session[Any]) -> None:

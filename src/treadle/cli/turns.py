@@ -3,9 +3,8 @@
 import asyncio
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from contextlib import nullcontext, suppress
+from typing import Any
 
 from treadle.cli.app import COMPLETED, FAILED, INTERRUPTED, WAITING
 from treadle.cli.launches import store_flag
@@ -17,9 +16,6 @@ from treadle.runtime import RunStream, Session
 from treadle.sessions import SessionState
 from treadle.types import CallFinished, Pending, Result, TurnEnded
 from treadle.types.reply import Charge, Usage, total_cost
-
-if TYPE_CHECKING:
-    from treadle.cli.display import Display
 
 _EXIT_CODES = {
     "completed": COMPLETED,
@@ -58,15 +54,12 @@ class TurnPrinter:
 
     def __init__(self, store: object, *, json: bool = False) -> None:
         """`store` is where the session is saved, or `None` if it is not."""
+        from treadle.cli.display import Display, terminal  # rich is slow to import.
+
         self._json = json
         self._store = None if store == "memory" else store
         self._piped = not sys.stdout.isatty()
-
-    @cached_property
-    def display(self) -> "Display":
-        from treadle.cli.display import Display, terminal  # rich is slow to import.
-
-        return Display(terminal(stderr=self._piped or self._json), answers=not self._piped)
+        self.display = Display(terminal(stderr=self._piped or json), answers=not self._piped)
 
     async def finish(self, session: Session[Any], run: RunStream[Any] | None = None) -> int:
         """Show a run, or resume the session, and go on after decisions. Returns the exit code."""
@@ -116,7 +109,8 @@ class TurnPrinter:
     async def _watch(self, run: RunStream[Any]) -> Result[Any]:
         try:
             apart = prints_to_stderr() if self._json or self._piped else nullcontext()
-            with apart as stdout, self._preview():
+            is_live = self.display.console.is_terminal and not self._json
+            with apart as stdout, self.display.live() if is_live else nullcontext():
                 async with run:
                     async for event in run:
                         if self._json:
@@ -135,14 +129,6 @@ class TurnPrinter:
                 self.display.line(_CANCELLED, "yellow")
             raise
         return run.result
-
-    def _preview(self) -> AbstractContextManager[object]:
-        console = self.display.console
-        if self._json or not console.is_terminal:
-            return nullcontext()
-        from treadle.cli.display import preview
-
-        return preview(self.display)
 
     def _print_result(self, result: Result[Any], **more: str) -> None:
         names = ("status", "session", "text", "pending", "waiting_for", "usage", "cost")
