@@ -35,6 +35,17 @@ async def test_deleting_a_chat_audits_the_withdrawal_of_its_request(serve, model
     assert await site.agent.sessions() == [] and len(model.requests) == 1 + kept
 
 
+async def test_deleting_a_chat_reads_nobody_elses(serve, model, monkeypatch):
+    site, read = await serve(), []
+    waiting, _ = await asked(site, model)
+    model.reply("Hello.")
+    await site.bob.settled(own := await site.bob.start())
+    store, original = site.agent.open_store, site.agent.open_store.read
+    monkeypatch.setattr(store, "read", lambda id, *more: read.append(id) or original(id, *more))
+    assert (await site.bob.delete(f"/sessions/{own}")).status_code == 204
+    assert own in read and waiting not in read
+
+
 async def test_an_edit_cannot_go_past_what_its_approver_may_approve(serve, model, refunds):
     site = await serve(can_approve=lambda user, request: request.arguments["cents"] < 100)
     _, path = await asked(site, model)
