@@ -1,6 +1,7 @@
 """One table of cases, for a route and a local tool: through a model, and through an MCP client."""
 
 import asyncio
+import time
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
@@ -25,7 +26,6 @@ class Case(NamedTuple):
     effects: int = 0
     decision: bool | None = None
     times: int = 1
-    ttl: float = 60
 
 
 CASES = {
@@ -36,7 +36,7 @@ CASES = {
     "invalid": Case("refunds.create", {"cents": "lots"}, "invalid"),
     "approved": Case("refunds.create", {"cents": 5, "iban": "DE1"}, "ok", 1, True),
     "rejected": Case("refunds.create", {"cents": 5}, "rejected", 0, False),
-    "expired": Case("refunds.create", {"cents": 5}, "expired", ttl=0.5),
+    "expired": Case("refunds.create", {"cents": 5}, "expired"),
     "rate-limited": Case("tickets.show", {"id": 1}, "rate_limited", times=3),
     "local, approved": Case("local", {"cents": 5}, "ok", 1, True),
 }
@@ -66,7 +66,6 @@ def desk(case):
         policies=[lambda _, __, arguments: arguments.get("cents", 0) < 1000 or "Too much."],
         rate_limits=[RateLimit(2, 600)],
         plugins=[Audit(audit.append)],
-        approval_ttl=case.ttl,
         store="memory",
     )
     app.add_route("/mcp", mcp_app(agent, {"token": ALICE}.get))
@@ -98,7 +97,7 @@ async def over_mcp(app, agent, case, mode):
         yield attempt
 
 
-async def play(case, surface, *options):
+async def play(case, days_pass, surface, *options):
     app, agent, effects, audit = desk(case)
     async with agent, surface(app, agent, case, *options) as attempt:
         for _ in range(case.times):
@@ -106,7 +105,7 @@ async def play(case, surface, *options):
         if answer is None:
             assert not effects
             if case.decision is None:
-                await asyncio.sleep(case.ttl)
+                await days_pass()
             else:
                 [request] = await agent.pending()
                 await agent.session(request.session).decide(request.id, case.decision, by="boss")
@@ -116,10 +115,17 @@ async def play(case, surface, *options):
 
 
 @pytest.mark.parametrize("name", CASES)
-async def test_the_outcome_and_the_audit_record_are_the_same_everywhere(name):
-    case = CASES[name]
+async def test_the_outcome_and_the_audit_record_are_the_same_everywhere(name, monkeypatch):
+    case, now, all_asked = CASES[name], time.time, asyncio.Barrier(3)
+
+    async def days_pass():
+        await all_asked.wait()
+        monkeypatch.setattr(time, "time", lambda: now() + 8 * 24 * 3600)
+
     (direct, surface), *remote = await asyncio.gather(
-        play(case, in_process), play(case, over_mcp, "legacy"), play(case, over_mcp, "2026-07-28")
+        play(case, days_pass, in_process),
+        play(case, days_pass, over_mcp, "legacy"),
+        play(case, days_pass, over_mcp, "2026-07-28"),
     )
     (outcome, _), effects, records = direct
     ends = [it for it in records if it["outcome"] not in ("waiting", "started")]
