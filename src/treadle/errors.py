@@ -8,7 +8,7 @@ TreadleError
 ├── LimitReached
 ├── StoreError
 │   └── SessionBusy
-├── Blocked           raised by a check of input or output
+├── Blocked           raised by a check of input, results or output
 ├── Forbidden
 ├── ApprovalClosed
 └── ToolError         raised by a tool; its text is for the model
@@ -93,7 +93,7 @@ class SessionBusy(StoreError):
 
 
 class Blocked(TreadleError):
-    """Raise it in a check of input or output to end the run. The user may be shown its text."""
+    """Raise it in a check to end the run. The user may be shown its text."""
 
 
 class Forbidden(TreadleError):

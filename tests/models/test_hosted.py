@@ -9,7 +9,7 @@ from shutil import copytree
 import pytest
 from anthropic.types.beta import BetaToolUnionParam
 from google.genai import types as google
-from openai.types.responses import ResponseInputItemParam, ToolParam
+from openai.types.responses import ResponseInputItemParam, ToolChoiceMcpParam, ToolParam
 from pydantic import TypeAdapter
 from rich.console import Console
 
@@ -333,3 +333,32 @@ async def test_a_model_cannot_call_the_server_by_writing_the_name():
     async with Server(Call("bank.pay", {"cents": 5}), "No.") as server:
         result = await banker(server, HostedMCP("bank", URL, approval=False)).run("Pay.")
     assert (result.calls[0].outcome, approvals(server)) == ("invalid", [])
+
+
+def test_raw_lists_add_to_what_the_settings_need():
+    more = {"include": ["message.output_text.logprobs", "reasoning.encrypted_content"]}
+    assert prepared(GPT, options=more).body["include"] == more["include"][::-1]
+    body = prepared(GPT, options={"include": more["include"][:1]}).body
+    assert body["include"] == more["include"][::-1]
+    assert "include" not in prepared(GPT, options={"include": None}).body
+
+
+async def test_a_hosted_servers_tool_can_be_forced_once():
+    async with Server(ASKS, PAID, "It is paid.") as server:
+        agent = banker(server, approver=lambda _: True)
+        with pytest.raises(ConfigError, match=r"bank\.TOOL") as refused:
+            await agent.run("Pay.", force_tool="pay")
+        await agent.run("Pay.", force_tool="bank.pay")
+    assert "recall" not in str(refused.value)
+    forced = {"type": "mcp", "server_label": "bank", "name": "pay"}
+    assert [it.body.get("tool_choice") for it in server.requests] == [forced, None, None]
+    assert TypeAdapter(ToolChoiceMcpParam).validate_python(forced)
+
+
+async def test_claude_is_asked_in_words_for_a_hosted_servers_tool():
+    async with Server("Read.") as server:
+        agent = Agent(server.model("anthropic", hosted_tools=[WIKI]))
+        with pytest.raises(ConfigError, match=r"wiki\.read"):
+            await agent.run("Go.", force_tool="wiki.write")
+        await agent.run("Go.", force_tool="wiki.read")
+    assert "tool_choice" not in (body := server.requests[0].body) and "wiki.read" in str(body)

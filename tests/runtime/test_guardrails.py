@@ -22,7 +22,7 @@ from treadle import (
     export_session,
     tool,
 )
-from treadle.plugins import AskUser
+from treadle.plugins import AskUser, CodeMode
 
 
 def no_secrets(text):
@@ -211,3 +211,76 @@ async def test_a_tool_can_end_the_turn_with_its_typed_value(make_agent, server):
     assert (result.output, len(server.requests)) == (Quote(5), 2)
     assert (await make_agent(tools=[quote]).session("s").wait()).output == Quote(5)
     assert (await agent.run("Thanks", session="s")).output == "Done."
+
+
+async def test_a_blocked_message_gives_no_title_and_logs_no_error(make_agent, caplog):
+    agent = make_agent(check_input=[no_secrets])
+    await agent.session("s").send("It is hunter2")
+    with pytest.raises(Blocked):
+        await agent.session("s").wait()
+    await agent.run("Where is my parcel?", session="s")
+    assert ([it.title for it in await agent.sessions()], caplog.text) == (
+        ["Where is my parcel?"],
+        "",
+    )
+
+
+def guarding(way, error):
+    def check(result):
+        raise error
+
+    async def hook(call, run):
+        check(await run())
+
+    if way == "check":
+        return {"check_result": [check]}
+    return {"plugins": [lambda host: host.around_call(hook)]}
+
+
+@pytest.mark.parametrize("way", ["check", "hook"])
+@pytest.mark.parametrize("error", [Blocked("No."), ToolError("Too private."), KeyError("bug")])
+async def test_a_withheld_result_is_of_a_call_that_ran(make_agent, server, bank, way, error):
+    refund, tools = Call("refund", {"order": "7"}), [bank.refund(once_per=["order"])]
+    agent = make_agent(refund, tools=tools, **guarding(way, error))
+    if isinstance(error, Blocked):
+        with pytest.raises(Blocked) as blocked:
+            await agent.run("Go", session="s")
+        result = blocked.value.result
+        assert len(server.requests) == 1
+    else:
+        result = await agent.run("Go", session="s")
+    assert (result.calls[0].outcome, await agent.unsettled()) == ("ok", [])
+    assert ("Too private." in result.calls[0].text) == isinstance(error, ToolError)
+    assert b"refunded" not in await export_session(agent.open_store, "s")
+    server.script.append(refund)
+    assert ((await agent.run("Again", session="s")).status, bank.refunds) == ("waiting", ["7"])
+
+
+async def test_a_hook_may_block_a_call_before_it_runs(make_agent, bank):
+    async def hook(call, run):
+        raise Blocked("No.")
+
+    plugins = [lambda host: host.around_call(hook)]
+    agent = make_agent(Call("refund", {"order": "7"}), tools=[bank.refund()], plugins=plugins)
+    with pytest.raises(Blocked):
+        await agent.run("Go", session="s")
+    assert (bank.refunds, await agent.unsettled()) == ([], [])
+
+
+async def test_a_check_may_replace_a_result_and_a_tools_own_blocked_is_a_failure(make_agent, bank):
+    @tool(read_only=True)
+    def nested():
+        raise Blocked("An inner agent's.")
+
+    calls = [Call("refund", {"order": "7"}), Call("nested")]
+    masks = [lambda result, call: f"{call.tool.name}: {result.replace('7', '*')}"]
+    result = await make_agent(calls, tools=[bank.refund(), nested], check_result=masks).run("Go")
+    assert (result.calls[0].text, result.calls[1].outcome) == ("refund: refunded *", "error")
+
+
+async def test_a_script_cannot_go_on_past_a_blocked_result(make_agent, bank):
+    code = "for id in 'ab':\n  try:\n    await refund(order=id)\n  except Exception:\n    pass"
+    options = {"tools": [bank.refund()], "plugins": [CodeMode()], **guarding("check", Blocked())}
+    with pytest.raises(Blocked):
+        await make_agent(Call("run_code", {"code": code}), **options).run("Go", session="s")
+    assert bank.refunds == ["a"]

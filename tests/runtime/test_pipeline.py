@@ -339,9 +339,9 @@ async def test_deleting_a_session_ends_the_audit_trail_of_its_request(make_agent
     if way == "kept":
         await agent.run("Any news?", session="s")
     records.clear()
-    await delete_session(agent.open_store, "s")
-    assert [(it.call_id, it.outcome, it.surface) for it in records] == [
-        (request.call_id, "not_run", "delete")
+    await delete_session(agent.open_store, "s", by="ann")
+    assert [(it.call_id, it.outcome, it.surface, it.settled_by) for it in records] == [
+        (request.call_id, "not_run", "delete", "ann")
     ]
 
 

@@ -157,8 +157,11 @@ class _Reading:
         for tool in body.get("tools", ()):
             if tool["type"] == "function":
                 self.tool(tool["name"], tool["parameters"])
-        if isinstance(body.get("tool_choice"), dict):
-            self.seen.forced_tool = body["tool_choice"]["name"]
+        if isinstance(choice := body.get("tool_choice"), dict) and choice["type"] == "mcp":
+            labels = [tool.get("server_label") for tool in body.get("tools", ())]
+            _demand(choice["server_label"] in labels, "tool_choice names an unknown server.")
+        elif isinstance(choice, dict):
+            self.seen.forced_tool = choice["name"]
         reasoned = False
         for item, following in zip(body["input"], [*body["input"][1:], {}], strict=False):
             kind = item.get("type", "message")

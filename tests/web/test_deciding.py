@@ -32,6 +32,7 @@ async def test_deleting_a_chat_audits_the_withdrawal_of_its_request(serve, model
     assert (await site.alice.delete(f"/sessions/{session}")).status_code == 204
     last = records[-1]
     assert (last.tool, last.outcome, last.principal) == ("refund", "not_run", "alice")
+    assert last.settled_by == "alice"
     assert await site.agent.sessions() == [] and len(model.requests) == 1 + kept
 
 

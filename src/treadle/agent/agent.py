@@ -13,7 +13,7 @@ from treadle.agent.stack import Stack
 from treadle.agent.sub_agent import SubAgent
 from treadle.concurrency.blocking import run_blocking
 from treadle.errors import ConfigError, Forbidden
-from treadle.models import Model
+from treadle.models import Model, ModelAdapter
 from treadle.plugins.compaction import Compaction
 from treadle.plugins.recall import Recall
 from treadle.prompts.messages import UserInput
@@ -144,6 +144,7 @@ class Agent(_Configured[Output, Deps]):
         *,
         principal: Principal | None = None,
         deps: Deps | None = None,
+        model: Model | ModelAdapter | str | None = None,
         approver: Approver | None = None,
         store: Store | None = None,
     ) -> Session[Output, Deps]:
@@ -151,7 +152,8 @@ class Agent(_Configured[Output, Deps]):
 
         With `store`, the session is kept there. Only the agent's own store lets a turn wait.
         """
-        caller = Caller(deps=deps, approver=approver or self.approver, can_wait=store is None)
+        approver = approver or self.approver
+        caller = Caller(deps=deps, model=model, approver=approver, can_wait=store is None)
         return self._handle(id, principal, caller, store)
 
     def bind(self, principal: Principal) -> Self:

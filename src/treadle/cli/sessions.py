@@ -169,7 +169,7 @@ async def delete(session: Id, /, *more: str, where: StoreOptions = StoreOptions(
         for id in (session, *more):  # A slip in one name deletes none.
             await events_of(stored, id)
         for id in (session, *more):
-            await saved.delete_session(store_of(stored), id)
+            await saved.delete_session(store_of(stored), id, by=user())
             Launches(stored.store).put(id, None)
 
 

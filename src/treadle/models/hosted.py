@@ -90,6 +90,9 @@ def with_hosted_tools(
             if not (own := _deferred(body.get("tools", []), request, tool)):
                 continue  # A search with nothing to find is refused.
             body["tools"] = own
+        if type(tool) is h.HostedMCP and tool.offers(forced := request.forced_tool or ""):
+            name = forced.removeprefix(f"{tool.name}.")
+            body["tool_choice"] = {"type": "mcp", "server_label": tool.name, "name": name}
         for key, value in fields.items():
             if key == "tools":
                 value = [merged(value[0], tool.options or {})]

@@ -79,6 +79,8 @@ class Config(Generic[Output, Deps]):
     """Each gets a message's text, and returns `None` or a replacement, or raises `Blocked`."""
     check_output: Sequence[Callable[..., Any] | AgentLike] = ()
     """The same for the typed output. A `ToolError` sends the model back."""
+    check_result: Sequence[Callable[..., Any] | AgentLike] = ()
+    """The same for what each tool returns. A `ToolError` takes the place of the result."""
     rate_limits: Sequence[RateLimit] = ()
     budgets: Sequence[Budget] = ()
     allowed_targets: Collection[Target] | None = None
@@ -126,7 +128,7 @@ class Config(Generic[Output, Deps]):
 
 _LISTS = [
     *("scopes", "allowed_targets", "tools", "handoffs", "plugins", "policies"),
-    *("check_input", "check_output", "rate_limits", "budgets"),
+    *("check_input", "check_output", "check_result", "rate_limits", "budgets"),
 ]
 _PLAIN = [
     name
@@ -153,7 +155,7 @@ class Options(TypedDict, total=False):
 
 
 class RunArguments(Options, Generic[Deps], total=False):
-    """These two are not logged, so whoever carries the turn on must bring them again."""
+    """Objects are not logged, so whoever carries the turn on may have to bring these again."""
 
     deps: Deps
     model: Model | ModelAdapter | str | None

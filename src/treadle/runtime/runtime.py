@@ -19,7 +19,7 @@ from treadle.runtime.output import TypedOutput
 from treadle.sessions import Store, open_store
 from treadle.sessions.stores.memory import MemoryStore
 from treadle.tools import Tool
-from treadle.types import Principal, ToolSpec
+from treadle.types import HostedMCP, Principal, ToolSpec
 from treadle.types.settings import Limits, RunOptions
 
 _TEAM_HOOKS = (
@@ -32,6 +32,7 @@ _TEAM_HOOKS = (
     "on_audit",
     "passed_down",
 )
+_MAX_OWN_MODELS = 10_000
 
 
 class Delegate(Tool):
@@ -71,6 +72,8 @@ class Runtime:
         """On a view of a team's member: the agent that the conversation was begun with."""
         self.silenced: tuple[str, ...] = ()
         """The kinds of hook and check that its team's members are not to use, as in a test."""
+        self.own_models: dict[str, Any] = {}
+        """The objects behind `InputQueued.own_model`, for turns that may go on. Oldest first."""
         self.closed = False
         self._models: dict[object, Model] = {}
         self._demanding: tuple[int, list[Tool]] = (-1, [])
@@ -83,6 +86,16 @@ class Runtime:
         if not isinstance(chosen, str | None):
             return as_model(chosen)
         return self._models.get(chosen) or self._models.setdefault(chosen, as_model(chosen))
+
+    def own_model(self, logged: str, brought: Any = None) -> Any:
+        """The model that a run chose, if it is at hand. One that is `brought` is kept for later."""
+        if not logged.startswith("#"):
+            return brought or logged or None
+        if brought:
+            self.own_models[logged] = brought
+            if len(self.own_models) > _MAX_OWN_MODELS:
+                del self.own_models[next(iter(self.own_models))]
+        return self.own_models.get(logged)
 
     @cached_property
     def counters(self) -> Store:
@@ -126,7 +139,7 @@ class Runtime:
         changes: dict[str, Any] = {}
         for name in Limits.__struct_fields__:
             changes[name] = min({getattr(lead, name), getattr(own, name)} - {None}, default=None)
-        for name in ("check_input", "check_output", "budgets"):
+        for name in ("check_input", "check_output", "check_result", "budgets"):
             theirs = () if name in self.silenced else getattr(own, name)
             changes[name] = list(dict.fromkeys((*getattr(lead, name), *theirs)))
         if lead.deps is not None or lead.deps_for:
@@ -179,7 +192,7 @@ class Runtime:
         if len(self._checked) < 1024:
             self._checked.add(key)
 
-    def check_tools(self, principal: Principal | None, options: RunOptions, attended: bool) -> None:
+    def check_tools(self, principal: Principal | None, attended: bool) -> None:
         """Raise for a run that lacks what a tool needs: a principal, or someone to approve it."""
         if self._demanding[0] != self.tools.version:
             found = [t for t in self.reachable_tools() if t.approval or t.needs_principal]
@@ -195,10 +208,19 @@ class Runtime:
                     f"The tool {tool.name!r} needs approval, and this run could never get it. "
                     "Give the run a session, or the agent an approver."
                 )
-        if options.force_tool and self.instructions is not None:  # Or they may bring the tool.
-            usable = [tool.name for tool in self.tools if self.permits(principal, tool)]
-            if options.force_tool not in usable:
-                raise ConfigError(unknown_name("tool to force", options.force_tool, usable))
+
+    def check_forced(self, principal: Principal | None, chosen: Any, options: RunOptions) -> None:
+        name, usable = options.force_tool, [it for it in self.tools if self.permits(principal, it)]
+        # Instructions that are a function may bring the tool.
+        if not name or self.instructions is None or any(it.name == name for it in usable):
+            return
+        settings = self.model(chosen).settings | self.instructions.settings
+        hosted = (settings | self.config.settings | options.settings).hosted_tools or ()
+        servers = [it for it in hosted if type(it) is HostedMCP]
+        if not any(it.offers(name) for it in servers):
+            known = [it.name for it in usable if not (it.granted and it.deferred)]
+            known += [f"{it.name}.{tool}" for it in servers for tool in it.tools or ["TOOL"]]
+            raise ConfigError(unknown_name("tool to force", name, known))
 
     def check_model(self, chosen: Any, options: RunOptions) -> None:
         if self.instructions is None:

@@ -51,6 +51,7 @@ def _on_input_queued(state: SessionState, event: log.InputQueued) -> None:
     if ways == {"answer"} and event.message and event.principal in (None, turn.input.principal):
         for each in undecided:
             each.answered_by = event.id
+        turn.input = replace(turn.input, own_model=event.own_model or turn.input.own_model)
     elif ways == {"keep"} or not event.request:  # A decision withdraws nobody else's request.
         for each in undecided:
             if each.asked.request.on_message == "keep" and each.asked.binding:

@@ -21,7 +21,7 @@ from treadle.sessions.log import Log
 from treadle.sessions.state import SessionState
 from treadle.sessions.store import Selection, SessionInfo, Store
 from treadle.types import events as log
-from treadle.types.data import CallId, SessionId, new_id
+from treadle.types.data import CallId, SessionId, encodable, new_id
 from treadle.types.messages import Text
 
 Claims = dict[str, Any] | None
@@ -32,7 +32,7 @@ FORKED = "forked"
 
 
 class Witness(Protocol):
-    async def before_deletion(self, store: Store, session: SessionId) -> None: ...
+    async def before_deletion(self, store: Store, session: SessionId, by: str) -> None: ...
 
 
 witnesses: WeakSet[Witness] = WeakSet()
@@ -165,11 +165,14 @@ def _logs_in(
     yield export.session, events
 
 
-async def delete_session(store: Store, session: str) -> None:
-    """Remove a session and those of its sub-agents. One that is running is refused."""
+async def delete_session(store: Store, session: str, *, by: str = "program") -> None:
+    """Remove a session and those of its sub-agents. One that is running is refused.
+
+    The audit trail says that its open requests were withdrawn `by` this name.
+    """
     async with _claimed(store, SessionId(session)):
         for witness in list(witnesses):
-            await witness.before_deletion(store, SessionId(session))
+            await witness.before_deletion(store, SessionId(session), encodable(by))
         await _delete(store, SessionId(session))
 
 

@@ -61,6 +61,7 @@ class Kept(Struct, gc=False):
             options=replace(was.options, force_tool=None),
             agent=was.agent,
             deps=was.deps,
+            own_model=was.own_model,
             request=id,
             id=f"after {id}",
         )

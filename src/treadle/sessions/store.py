@@ -121,7 +121,7 @@ class SessionInfo(Data, frozen=True, kw_only=True):
     owner: str | None = None
     parent: SessionId | None = None
     title: str = ""
-    """The start of its first message, or the tool of its first call."""
+    """The start of its first message that no check blocked, or the tool of its first call."""
     created_at: float = 0.0
     updated_at: float = 0.0
     seq: int = 0
@@ -147,7 +147,7 @@ class SessionInfo(Data, frozen=True, kw_only=True):
                     parent=event.parent,
                     created_at=event.at,
                 )
-            elif type(event) is log.InputQueued and not info.title:
+            elif type(event) is log.InputQueued and not info.title and event.blocked is None:
                 text = event.message.text if event.message else event.call and event.call.name
                 words = (text or "")[:400].replace("\0", "").split()
                 info = replace(info, title=" ".join(words)[:80])

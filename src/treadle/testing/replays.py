@@ -188,7 +188,8 @@ class _Playback:
     async def play(self, agent: Agent[Any], id: SessionId, deps: Any) -> None:
         # Rate limits and a principal's present rights both depend on the moment.
         # The log holds only what checks have passed.
-        off: dict[str, Any] = dict.fromkeys(("rate_limits", "check_input", "check_output"), ())
+        checks = ("check_input", "check_result", "check_output")
+        off: dict[str, Any] = dict.fromkeys(("rate_limits", *checks), ())
         agent = await agent.rehearsal(self.store, self._adapt, refresh_principal=None, **off)
         state = self.outlines[id].state
         assert state.started

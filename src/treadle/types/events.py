@@ -131,8 +131,8 @@ class InputQueued(Event, frozen=True):
     agent: str = ""
     deps: Literal["", "run", "agent"] = ""
     """Where its `deps` came from. They are not logged, and its turn goes on only with some."""
-    own_model: bool = False
-    """Its run chose a model, which is not logged either."""
+    own_model: str = ""
+    """The name of the model that its run chose or, for an object, `#` and an id."""
     scheduled: bool = False
     """The program set it for this time, so no user has just said it."""
     request: str | None = None

@@ -57,5 +57,10 @@ class HostedMCP(_Hosted, frozen=True, tag="mcp"):
     read_only: bool = False
     """Its tools change nothing, so the provider calls them unasked, again on a retry."""
 
+    def offers(self, name: str) -> bool:
+        """Whether this may name one of its tools, as `server.tool`."""
+        tool = name.removeprefix(f"{self.name}.")
+        return tool not in (name, "") and (self.tools is None or tool in self.tools)
+
 
 HostedTool = CodeExecution | WebFetch | FileSearch | ImageGeneration | ToolSearch | HostedMCP

@@ -184,7 +184,7 @@ async def delete(visit: Visit, chat: ChatController) -> None:
     own = await unsettled_calls(session.store, owner=visit.user.id, agent=visit.site.agent.name)
     if any(info.id == session.id for info, _ in own):
         raise HTTPException(409, "An action in this chat is still being checked. Try later.")
-    await delete_session(session.store, session.id)
+    await delete_session(session.store, session.id, by=visit.user.id)
 
 
 async def act(visit: Visit, chat: ChatController, name: str, *, input: Any = None) -> Any:

@@ -53,9 +53,10 @@ class BodyWriter:
 
         toolset = ToolSet.of(request.tools)
         tools = toolset.derived(_written_tools, protocol, self._tool_terms)
-        if request.forced_tool:
-            name = wire_name(request.forced_tool)
-            if quirks.forced_tool in allowed:
+        if name := request.forced_tool:
+            is_own = not settings.hosted_tools or any(it.name == name for it in request.tools)
+            name = wire_name(name) if is_own else name
+            if quirks.forced_tool in allowed and (is_own or protocol.forces_hosted):
                 request = replace(request, forced_tool=name)
             else:
                 ask = Message("user", f"Call the tool {name} now.")

@@ -65,6 +65,8 @@ class WireProtocol(ABC):
     alternating_roles = False
     hosts_as = ""
     """The protocol whose hosted tools it has."""
+    forces_hosted = False
+    """A request can force a tool of a hosted MCP server."""
     takes_own_images = False
     """An image that the model made can go back in the model's own message."""
     strict_fields: ClassVar[Json] = {}

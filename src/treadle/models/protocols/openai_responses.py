@@ -321,6 +321,7 @@ def _keys(index: int | None, item: Json) -> list[Any]:
 class OpenAIResponses(WireProtocol):
     parser = ResponsesParser
     hosts_as = "openai-responses"
+    forces_hosted = True
     thinking = RESPONSES
     strict_fields: ClassVar[Json] = {"strict": True}
 

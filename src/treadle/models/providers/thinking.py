@@ -11,6 +11,8 @@ from treadle.types.settings import Effort, Thinking
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "max": 24576}
 EFFORTS: tuple[str, ...] = get_args(Effort)
 _LEVELS = ("off", "on", *EFFORTS)
+_ADD_UP = ("tools", "include", "mcp_servers", "plugins")
+"""The lists in which other settings put what they need."""
 
 
 def thinking_level(thinking: Thinking | None) -> str | None:
@@ -29,15 +31,15 @@ def nearest(effort: str) -> tuple[str, ...]:
 
 
 def merged(body: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
-    """Lay `fields` over `body`, object by object. `None` removes a field, and `tools` add up."""
+    """Lay `fields` over `body`, object by object. `None` removes one, and some lists add up."""
     result = dict(body)
     for key, value in fields.items():
         if value is None:
             result.pop(key, None)
         elif isinstance(value, dict) and isinstance(result.get(key), dict):
             result[key] = merged(result[key], value)
-        elif key == "tools" and key in result:
-            result[key] = [*result[key], *value]
+        elif key in _ADD_UP and key in result:
+            result[key] = [*result[key], *(it for it in value if it not in result[key])]
         else:
             result[key] = value
     return result

@@ -59,7 +59,7 @@ async def audit(
         ) from error
 
 
-async def audit_deletion(runtime: Runtime, log: Log) -> None:
+async def audit_deletion(runtime: Runtime, log: Log, by: str) -> None:
     """End the trail of each call that waits in a session which is being deleted."""
     try:
         state = await log.refresh()
@@ -74,7 +74,7 @@ async def audit_deletion(runtime: Runtime, log: Log) -> None:
         # A sub-agent's request is audited with the session that takes its decision.
         if own and request.kind == "approval" and request.session == log.id:
             shown = CallStarted(request.call_id, request.tool, request.arguments, redact=())
-            ending = CallResolved(request.call_id, (Text("Its session was deleted."),), "", False)
+            ending = CallResolved(request.call_id, (Text("Its session was deleted."),), by, False)
             await audit_ending(runtime.named(request.agent), log, shown, ending, "delete")
 
 

@@ -13,7 +13,7 @@ from treadle.runtime.calls.checks import Job
 from treadle.runtime.turn.guardrails import checked_output
 from treadle.runtime.turn.turn import Turn
 from treadle.sessions.effects import EffectRecord
-from treadle.tools import ToolReturn
+from treadle.tools import Tool, ToolReturn
 from treadle.tools.lossless import dumped
 from treadle.tools.results import clip, to_content
 from treadle.types import CallFinished, CallResolved, Content, Text
@@ -75,6 +75,19 @@ async def finish(
         await job.record(finished)
     if outcome == "ok" and call.started and call.started.key:
         await _settle_above(job.turn, call.started.key, content)
+
+
+async def withhold(job: Job, tool: Tool, error: BaseException, duration: float) -> None:
+    """End a call whose tool has returned, and whose result a check or a hook did not let by."""
+    text = str(error) if isinstance(error, ToolError) else ""
+    if not isinstance(error, ToolError):
+        logger.error("The result of %s could not be checked", tool.name, exc_info=error)
+    if tool.read_only:
+        return await finish(job, "error", text or "The result is withheld.", duration=duration)
+    text = f"The tool ran, so do not repeat this call. Its result is withheld. {text}".strip()
+    if job.call.asked:  # Code would take this text for the result.
+        return await finish(job, "unknown", text, duration=duration, guard="reworded")
+    await finish(job, "ok", text, duration=duration, told=True)
 
 
 async def _record_everywhere(job: Job, finished: CallFinished) -> None:

@@ -1,7 +1,7 @@
 """The steps that every call takes, in order.
 
 find → scope → parse → validate → policy → repeats → rate limit → approval → audit, log start →
-run (with time-out) → redact, cap → audit, log result
+run (with time-out) → check result → redact, cap → audit, log result
 """
 
 import asyncio
@@ -14,16 +14,17 @@ from typing import Any, cast
 
 from treadle.concurrency.tasks import Deadline, LoopTask
 from treadle.concurrency.threads import without_caller
-from treadle.errors import OutcomeUnknown, SessionBusy, StoreError, ToolError, logger
+from treadle.errors import Blocked, OutcomeUnknown, SessionBusy, StoreError, ToolError, logger
 from treadle.runtime.calls import approvals, checks
 from treadle.runtime.calls.audit import audit
 from treadle.runtime.calls.checks import NO_TERMS, Job, Refusal, StepTerms, may_repeat
-from treadle.runtime.calls.finish import finish
+from treadle.runtime.calls.finish import finish, withhold
 from treadle.runtime.calls.hosted import HostedMCPCall
 from treadle.runtime.calls.recovery import CRASH, cut_short, hand_in_late, recover
 from treadle.runtime.calls.repeats import Repeats, duplicates, find_repeats, is_mistake
 from treadle.runtime.config import DEFAULT_TOOL_TIMEOUT
 from treadle.runtime.hooks import Call
+from treadle.runtime.turn.guardrails import checked_result
 from treadle.runtime.turn.turn import Turn
 from treadle.sessions.effects import EffectRecord
 from treadle.sessions.state import CallState, TurnState
@@ -66,6 +67,8 @@ class Pipeline:
         """Those that are being logged as started, whose body has not begun."""
         self._ready: Job | None = None
         """The call whose start was logged with its reply, and whose body is next."""
+        self._blocked: Blocked | None = None
+        """It ends the turn, even if a script catches it."""
         turn.pipeline = self
 
     async def log_reply(self, replied: Replied) -> None:
@@ -117,6 +120,8 @@ class Pipeline:
             asked = CallAsked(CallId(f"call_{new_id()}"), written, key, parent, redact)
             call = CallState(asked.call_id, written, asked=asked)
         while not call.finished:
+            if self._blocked:
+                raise self._blocked
             if progress.stop:
                 raise asyncio.CancelledError
             if own:
@@ -201,18 +206,25 @@ class Pipeline:
         if turn.progress.stop:
             return
         body: Callable[[], Awaitable[Any]] = partial(tool.execute, job.arguments, context)
-        for hook in reversed(turn.hooks.around_call):
-            body = partial(hook, Call(tool, job.arguments, context), body)
+        ends: list[BaseException | None] = []  # How the tool itself ended, whatever a hook raises.
+        if turn.hooks.around_call:
+            body = partial(_noting_end, ends, body)
+            for hook in reversed(turn.hooks.around_call):
+                body = partial(hook, Call(tool, job.arguments, context), body)
         seconds = turn.config.tool_timeout if tool.timeout is None else tool.timeout
         if seconds not in (None, math.inf) and (tool.timeout or seconds != DEFAULT_TOOL_TIMEOUT):
             body = partial(without_caller, body)  # A chosen time-out must free `run_sync` too.
         deadline = Deadline(asyncio.get_running_loop(), math.inf if seconds is None else seconds)
         self._unentered.discard(id)
         self._entered[id], began = job, time.perf_counter()
-        value, failure = None, None
+        value = None
+        failure: BaseException | None = None
         try:
             with deadline:
                 value = await body()
+                if turn.config.check_result:
+                    ends.append(None)
+                    value = await checked_result(turn, Call(tool, job.arguments, context), value)
         except Parked as parked:
             return await approvals.park(job, tool, parked.requests)
         except (Exception, asyncio.CancelledError) as error:
@@ -225,7 +237,16 @@ class Pipeline:
         duration = time.perf_counter() - began
         if turn.progress.keyed and any(_parent(it) == id for it in turn.progress.open.values()):
             await self.close("its caller has ended", id)
-        if failure and deadline.expired:
+        if (
+            isinstance(failure, Blocked)
+            and failure not in ends
+            and (ends or turn.hooks.around_call)
+        ):
+            self._blocked = failure  # The tool's own would be that of an agent which it has run.
+            failure = (ends and ends[-1]) or ToolError("A check has blocked it.")
+        if failure and ends and ends[-1] is None:
+            await withhold(job, tool, failure, duration)
+        elif failure and deadline.expired:
             await cut_short(job, f"it timed out after {seconds} s", duration=duration)
         elif failure:
             await _fail(job, tool, failure, duration)
@@ -238,6 +259,8 @@ class Pipeline:
         del self._entered[id]
         if self._is_cancelled:  # The tool swallowed a cancel, and finished.
             raise asyncio.CancelledError
+        if self._blocked:
+            raise self._blocked
 
     @property
     def _is_cancelled(self) -> bool:
@@ -259,6 +282,16 @@ class Pipeline:
                 raise done
             asks.append(done)
         return asks
+
+
+async def _noting_end(ends: list[BaseException | None], body: Callable[[], Awaitable[Any]]) -> Any:
+    try:
+        value = await body()
+    except BaseException as error:
+        ends.append(error)
+        raise
+    ends.append(None)
+    return value
 
 
 def _parked(progress: TurnState, calls: list[CallState]) -> Parked:

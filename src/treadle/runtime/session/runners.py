@@ -76,9 +76,9 @@ class Sessions:
         for session in list(self._recent):
             await session.log.checkpoint(closing=True)
 
-    async def before_deletion(self, store: Store, id: SessionId) -> None:
+    async def before_deletion(self, store: Store, id: SessionId, by: str) -> None:
         if store is self.runtime.store and self.runtime.hooks.on_audit:
-            await audit_deletion(self.runtime, Log(store, id, skim=True))
+            await audit_deletion(self.runtime, Log(store, id, skim=True), by)
 
     def forget(self) -> None:
         self._recent.clear()
@@ -134,7 +134,9 @@ class Runner:
     def check_message(self, options: RunOptions, caller: Caller) -> None:
         """Raise for a message that could not be answered, before it is logged."""
         attended = bool(caller.can_wait or caller.approver or caller.parent)
-        self.runtime.check_tools(caller.principal, options, attended)
+        self.runtime.check_tools(caller.principal, attended)
+        if options.force_tool:
+            self.runtime.check_forced(caller.principal, caller.model, options)
         inherits = caller.parent and not self.runtime.config.model
         if self.sessions.driver.converses and not inherits:
             self.runtime.check_model(caller.model, options)
@@ -179,7 +181,7 @@ class Runner:
         return [log.SessionStarted(AgentId(self.runtime.config.name), owner, above), *events]
 
     def lend(self, input_id: str) -> None:
-        """Let a background writer use this handle's `deps` and approver for an input."""
+        """Let a background writer use this handle's `deps`, model and approver for an input."""
         if self.is_independent:
             self.open().senders[input_id] = self.caller
 
@@ -189,8 +191,8 @@ class Runner:
         if session.log.state.idle or not self.is_independent:
             return
         ahead = session.log.state.next_input
-        lends = caller.deps is not None and ahead.principal == caller.principal
-        if lends and session.lacks_deps(ahead, None):  # Its sender's process may have ended.
+        lends = ahead.principal == caller.principal and not session.lacks(ahead, caller)
+        if lends and session.lacks(ahead, None):  # Its sender's process may have ended.
             session.senders.setdefault(ahead.id, caller)
         session.wake()
 

@@ -45,6 +45,7 @@ class Session(Generic[Output, Deps]):
         self.principal = runner.caller.principal
         self._runner = runner
         self._caller = runner.caller
+        self._own_model = _logged_model(runner.caller.model)
 
     def __repr__(self) -> str:
         return f"Session({self.id!r})"
@@ -191,7 +192,7 @@ class Session(Generic[Output, Deps]):
             asked = state.input_behind(id)
             # A decision that is only recorded is carried out by the agent, with its own `deps`.
             if go_on or asked.deps == "run":
-                runner.open().check_deps(asked, self._caller)
+                runner.open().check_lacks(asked, self._caller)
             asker = asked.principal if asked.options.needs_another_approver else None
             if (approved or keep) and not content and asker and (self.principal or by == asker.id):
                 raise Forbidden("This caller cannot approve their own call.")
@@ -238,7 +239,8 @@ class Session(Generic[Output, Deps]):
 
         async def resume() -> None:
             try:
-                with suppress(errors.ModelError, errors.LimitReached):  # The log has these.
+                # The log has these.
+                with suppress(errors.ModelError, errors.LimitReached, errors.Blocked):
                     await self.resume()
             except Exception:
                 logger.exception("Session %s could not be resumed", self.id)
@@ -346,13 +348,16 @@ class Session(Generic[Output, Deps]):
         if not self._runner.sessions.driver.converses:
             id = _THE_RUN  # So whatever else is sent is a resend of it, or a mistake.
         deps = self._runner.deps_source(options.get("deps", self._caller.deps))
-        model = bool(options.get("model"))
+        model = _logged_model(options.get("model")) or self._own_model
+        if model:
+            self._runner.runtime.own_model(model, options.get("model") or self._caller.model)
         return log.InputQueued(
             message, call, steer, self.principal, logged, agent, deps, model, id=id
         )
 
     def _calling(self, given: RunArguments[Any], listener: Listener | None) -> Caller:
-        caller = replace(self._caller, model=given.get("model"), payer=running_turn.get())
+        model = given.get("model") or self._caller.model
+        caller = replace(self._caller, model=model, payer=running_turn.get())
         caller.listener = listener or caller.listener
         caller.deps = given.get("deps", caller.deps)
         return caller
@@ -415,7 +420,9 @@ class Session(Generic[Output, Deps]):
             return None
         answer = Message("user", content)
         queued = log.InputQueued(answer, steer=True, agent=turn.input.agent, answers=request_id)
-        sender = replace(self._caller, principal=turn.input.principal)
+        self._runner.current.check_lacks(replace(turn.input, deps=""), self._caller)
+        model = self._runner.runtime.own_model(turn.input.own_model, self._caller.model)
+        sender = replace(self._caller, principal=turn.input.principal, model=model)
         queued, _ = await self._runner.screen(queued, sender)
         return queued if queued.checked_for else None
 
@@ -441,3 +448,8 @@ class Session(Generic[Output, Deps]):
         await self._runner.ready(caller)
         await self._runner.read()
         return await result_or_error(self._runner, None, await self._runner.resume(caller))
+
+
+def _logged_model(model: object) -> str:
+    """An object may have its own key and address, so no name stands for it."""
+    return model if isinstance(model, str) else f"#{new_id()}" if model else ""

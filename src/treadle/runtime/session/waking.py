@@ -148,9 +148,7 @@ def _obstacle(session: OpenSession, state: SessionState) -> str | None:
         return None
     if queued.agent != session.runtime.config.name:
         return f"Its turn is for the agent {queued.agent!r}."
-    if session.lacks_deps(queued, session.senders.get(queued.id)):
-        return "Its run had `deps` that this agent lacks. Resume it with them, or set `deps_for`."
-    return "Its run chose its own `model`. Resume it with that." if queued.own_model else None
+    return session.lacks(queued, session.senders.get(queued.id))
 
 
 async def _correct_index(session: OpenSession, info: SessionInfo) -> None:

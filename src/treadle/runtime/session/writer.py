@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from treadle.concurrency.callbacks import notify
 from treadle.concurrency.gate import Gate, next_ticket, open_files_allowed
 from treadle.concurrency.tasks import runs_within, uninterrupted
-from treadle.errors import ConfigError, Forbidden, SessionBusy, StoreError, logger
+from treadle.errors import Blocked, ConfigError, Forbidden, SessionBusy, StoreError, logger
 from treadle.runtime.calls.pipeline import Pipeline
 from treadle.runtime.runtime import Runtime
 from treadle.runtime.turn.loop import DirectCall, Driver, abandon, run_turn
@@ -94,20 +94,32 @@ class OpenSession:
         if to_close or queued.id in state.cancelled:
             return True  # Any agent can close a turn.
         own = queued.agent == self.runtime.config.name
-        return own and not self.lacks_deps(queued, self.senders.get(queued.id))
+        return own and not self.lacks(queued, self.senders.get(queued.id))
 
-    def lacks_deps(self, queued: InputQueued, caller: Caller | None) -> bool:
-        if not queued.deps or (caller and caller.deps is not None) or self.runtime.config.deps_for:
-            return False
-        return queued.deps == "run" or self.runtime.config.deps is None
+    def lacks(self, queued: InputQueued, caller: Caller | None) -> str:
+        """What a turn was begun with and is not at hand, in words.
 
-    def check_deps(self, queued: InputQueued, caller: Caller) -> None:
-        """Without its `deps`, a turn would spend its approvals on calls that cannot work."""
-        if self.lacks_deps(queued, caller):
-            raise ConfigError(
-                "This turn was begun with `deps`, which are not logged, and this handle has none. "
-                "Use agent.session(id, deps=...), give the agent `deps_for`, or cancel the turn."
+        Without `deps` it would spend its approvals on calls that cannot work. Without its model
+        it would show the conversation to another.
+        """
+        runtime, model = self.runtime, queued.own_model
+        if model and not ((caller and caller.model) or runtime.own_model(model)):
+            return (
+                "This turn was begun with its own `model`, an object that this agent does not "
+                "have. Use agent.session(id, model=...), or cancel the turn."
             )
+        if not queued.deps or (caller and caller.deps is not None) or runtime.config.deps_for:
+            return ""
+        if queued.deps == "agent" and runtime.config.deps is not None:
+            return ""
+        return (
+            "This turn was begun with `deps`, which are not logged, and this handle has none. "
+            "Use agent.session(id, deps=...), give the agent `deps_for`, or cancel the turn."
+        )
+
+    def check_lacks(self, queued: InputQueued, caller: Caller) -> None:
+        if lacking := self.lacks(queued, caller):
+            raise ConfigError(lacking)
 
     def check_can_run(self, queued: InputQueued, caller: Caller) -> None:
         """Agents may take turns in a session, but each has its own tools and rules."""
@@ -116,7 +128,7 @@ class OpenSession:
                 f"This turn is for the agent {queued.agent!r}, and this is {name!r}. "
                 "Carry it on with that agent, or cancel it."
             )
-        self.check_deps(queued, caller)
+        self.check_lacks(queued, caller)
 
     def check_access(self, caller: Caller, *, write: bool = True) -> SessionState:
         """A session may begin at any moment, so this is asked again after each read."""
@@ -189,7 +201,7 @@ class Writer:
     async def drain(self, *, revive: bool, heard: bool = False) -> None:
         """Run turns until none can go on. Without `revive`, only a message ends a crashed one.
 
-        A turn's error is logged, unless it is the last and will be `heard` by a caller.
+        A turn's error is logged, unless it is `Blocked`, or the last and `heard` by a caller.
         """
         state = self.log.state
         while True:
@@ -198,7 +210,7 @@ class Writer:
             if state.idle or self.caller.yields() or not (revive or self._session.has_work()):
                 return
             await self._advance(revive=revive)
-            if self.error and not (heard and state.idle):
+            if not (isinstance(self.error, Blocked | None) or (heard and state.idle)):
                 logger.error("A turn of session %s failed", self.log.id, exc_info=self.error)
 
     async def give_up(self, input_id: str, error: Exception) -> None:
@@ -223,11 +235,14 @@ class Writer:
             await self.log.append([TurnResumed()], claim=self._claim, durable=True)
 
     async def take_up(self, queued: InputQueued) -> Pipeline:
-        """A turn for an input, with the `deps` and approver of its sender, if that was here."""
+        """A turn for an input, with its sender's `deps`, model and approver, if they are here."""
         assert self._claim
         session, principal, caller = self._session, queued.principal, self.caller
         if sender := session.senders.get(queued.id):
             caller = replace(caller, deps=sender.deps, approver=sender.approver)
+        if queued.own_model:
+            brought = (sender and sender.model) or caller.model
+            caller = replace(caller, model=session.runtime.own_model(queued.own_model, brought))
         acting = (sender or caller).principal
         if caller.parent:
             principal = caller.parent.principal
@@ -272,6 +287,8 @@ class Writer:
             if state.turn:
                 raise  # Not even its end could be logged.
             self.error = error
+        if turn.progress.input.own_model and not (state.turn or state.kept or self.error):
+            session.runtime.own_models.pop(turn.progress.input.own_model, None)
 
     async def _open(self, turn: Turn, queued: InputQueued) -> None:
         state = turn.state

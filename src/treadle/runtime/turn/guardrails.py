@@ -1,4 +1,4 @@
-"""The checks that a message passes on its way to the model, and an answer on its way out."""
+"""The checks that a message or a result passes on its way to the model, and an answer going out."""
 
 import asyncio
 from collections.abc import Sequence
@@ -10,10 +10,12 @@ from msgspec.structs import replace
 
 from treadle.errors import Blocked, ConfigError, LimitReached
 from treadle.prompts.messages import user_message
+from treadle.runtime.hooks import Call
 from treadle.runtime.runtime import Runtime
 from treadle.runtime.turn.turn import Caller, Turn, find_deps, prepare, running_turn
 from treadle.sessions.log import Log
 from treadle.sessions.state import TurnState
+from treadle.tools import ToolReturn
 from treadle.tools.calling import call_maybe_async
 from treadle.tools.lossless import lossless
 from treadle.tools.signature import parameters_of
@@ -104,7 +106,17 @@ async def checked_output(turn: Turn, output: Any) -> Any:
     return output
 
 
-async def _ask(turn: Turn, check: Any, value: Any) -> Any:
+async def checked_result(turn: Turn, call: Call, result: Any) -> Any:
+    """What a tool has returned, as its checks leave it."""
+    for check in turn.config.check_result:
+        value = result.value if isinstance(result, ToolReturn) else result
+        if type(verdict := await _ask(turn, check, value, call)) is bool and verdict is not value:
+            raise _bad_verdict(check, verdict, "a result")
+        result = result if verdict is None or verdict is value else verdict
+    return result
+
+
+async def _ask(turn: Turn, check: Any, value: Any, call: Call | None = None) -> Any:
     if _is_agent(check):  # Its output says whether the value may pass.
         if check.output is not bool:
             raise ConfigError(f"The agent {check.name!r} is a check, so give it output=bool.")
@@ -116,9 +128,9 @@ async def _ask(turn: Turn, check: Any, value: Any) -> Any:
         return None
     parameters = _parameters(check)[1:]
     takes_context = any(
-        it.default is it.empty or it.name in ("ctx", "context") for it in parameters
+        it.default is it.empty or it.name in ("ctx", "context", "call") for it in parameters
     )
-    return await call_maybe_async(check, value, *[turn.context()] * takes_context)
+    return await call_maybe_async(check, value, *[call or turn.context()] * takes_context)
 
 
 def _is_agent(check: Any) -> bool:

@@ -135,7 +135,7 @@ async def objection(turn: Turn) -> log.Reminded | None:
 
 
 def steers(turn: Turn) -> list[log.Event]:
-    """Take the queued steers. One sent with other rights waits for a turn of its own."""
+    """Take the queued steers. One with other rights or its own model waits for its turn."""
     running = turn.progress.input
     return [
         event
@@ -143,6 +143,7 @@ def steers(turn: Turn) -> list[log.Event]:
         if queued.steer
         and (running.message or running.request)
         and queued.principal in (None, running.principal)
+        and queued.own_model in ("", running.own_model)
         for event in taking(turn, queued)
     ]
 

@@ -147,7 +147,9 @@ class Turn:
         """The next request, as history stands now."""
         progress = self.progress
         forced = progress.input.options.force_tool
-        if forced and any(result.name == forced for result in progress.results):
+        if forced and progress.replies and not self.find(forced):
+            forced = None  # A hosted tool may have run within that reply, and left no result.
+        elif forced and any(result.name == forced for result in progress.results):
             forced = None  # It has been called, so the model is free to answer.
         return build_request(self.state, self.setup, forced, self.config.name, self.memo)
 
