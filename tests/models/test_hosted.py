@@ -362,3 +362,33 @@ async def test_claude_is_asked_in_words_for_a_hosted_servers_tool():
             await agent.run("Go.", force_tool="wiki.write")
         await agent.run("Go.", force_tool="wiki.read")
     assert "tool_choice" not in (body := server.requests[0].body) and "wiki.read" in str(body)
+
+
+def test_search_fields_go_into_each_providers_own_tool():
+    only = {"allowed_domains": ["a.example"]}
+    [tool] = prepared(GPT, web_search={"filters": only}).body["tools"]
+    assert TypeAdapter(ToolParam).validate_python(tool) == {"type": "web_search", "filters": only}
+    assert prepared(CLAUDE, web_search=only).body["tools"][0].items() > only.items()
+    fields = {"excludeDomains": ["a.example"]}
+    assert prepared(GEMINI, web_search=fields).body["tools"] == [{"googleSearch": fields}]
+    fields = {"search_context_size": "low"}
+    chat = prepared(GPT, protocol="openai-chat", web_search=fields)
+    assert chat.body["web_search_options"] == fields
+    for name, fields in [("openrouter:a/b", only), (GPT, {})]:
+        with pytest.raises(ConfigError):
+            prepared(name, web_search=fields)
+
+
+async def test_a_connector_takes_the_place_of_an_address():
+    mail = HostedMCP("bank", connector="connector_gmail")
+    async with Server(ASKS, PAID, "Sent.") as server:
+        tokens = {"connector_gmail": "s3cret-token"}
+        model = server.model("openai-responses", hosted_tools=[mail], mcp_tokens=tokens)
+        agent = Agent(model, store="memory", approver=lambda _: True)
+        assert (await agent.run("Go.", session="s")).calls[0].text == "Paid."
+    tool = TypeAdapter(ToolParam).validate_python(server.requests[1].body["tools"][0])
+    assert (tool["connector_id"], tool["authorization"]) == ("connector_gmail", "s3cret-token")
+    assert "server_url" not in tool and "s3cret" not in repr(await agent.session("s").events())
+    for name, wrong in [(CLAUDE, mail), (GPT, HostedMCP("bank"))]:
+        with pytest.raises(ConfigError, match="`url`"):
+            prepared(name, hosted_tools=[wrong])

@@ -249,7 +249,9 @@ async def test_a_withheld_result_is_of_a_call_that_ran(make_agent, server, bank,
         assert len(server.requests) == 1
     else:
         result = await agent.run("Go", session="s")
-    assert (result.calls[0].outcome, await agent.unsettled()) == ("ok", [])
+    broke = way == "hook" and isinstance(error, KeyError)  # As a commit around the tool might.
+    assert result.calls[0].outcome == ("unknown" if broke else "ok")
+    assert len(await agent.unsettled()) == broke
     assert ("Too private." in result.calls[0].text) == isinstance(error, ToolError)
     assert b"refunded" not in await export_session(agent.open_store, "s")
     server.script.append(refund)

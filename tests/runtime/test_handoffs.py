@@ -3,8 +3,9 @@ from dataclasses import dataclass
 import pytest
 
 from tests.support.server import Call
-from treadle import LimitReached, Principal, ScriptedModel, ToolCall
+from treadle import ConfigError, LimitReached, Principal, ScriptedModel, ToolCall, ToolError
 from treadle.plugins import Audit
+from treadle.testing import Case, Suite, replay
 
 TRANSFER, REFUND = Call("transfer_to_billing"), Call("refund", {"order": "1"})
 
@@ -85,3 +86,62 @@ async def test_a_conversation_comes_back_if_its_agent_has_been_removed(team, mak
     await team(TRANSFER).run("Go", session="s")
     result = await make_agent(name="triage", instructions="Sort.").run("Hello?", session="s")
     assert (result.text, server.requests[-1].system) == ("Done.", "Sort.")
+
+
+async def test_a_member_sees_what_it_chooses_of_the_time_before_it(team, server, bank):
+    def last_words(messages):
+        return [it for it in messages if it.role == "user"][-1:]
+
+    billing = {"handoff_filter": last_words, "tools": [bank.refund()]}
+    await team(billing=billing).run("Hello", session="s")
+    await team(TRANSFER, REFUND, billing=billing).run("Refund me", session="s")
+    await team(billing=billing).run("Thanks", session="s")
+    seen = server.requests[-1]
+    assert (seen.user_texts, seen.results) == (["Refund me", "Thanks"], ["refunded 1"])
+    assert server.requests[1].user_texts == ["Hello", "Refund me"]
+    with pytest.raises(ConfigError, match="list of Messages"):
+        await team(billing={"handoff_filter": lambda _: None}).run("More", session="s")
+
+
+async def test_on_handoff_runs_first_and_may_refuse(team):
+    heard, turns = [], []
+
+    def greet(context):
+        heard.append(context.deps)
+        if len(heard) == 1:
+            raise ToolError("Billing is closed.")
+
+    def watch(host):
+        host.around_turn(lambda turn, run: turns.append(turn.agent) or run())
+
+    agent = team(TRANSFER, TRANSFER, billing={"on_handoff": greet}, deps="db", plugins=[watch])
+    result = await agent.run("Go", session="s")
+    assert ([it.outcome for it in result.calls], heard) == (["error", "ok"], ["db", "db"])
+    assert turns == ["triage", "billing"]
+
+
+async def test_an_on_handoff_that_breaks_off_is_not_repeated_unasked(team):
+    tickets = []
+
+    def open_ticket(context):
+        tickets.append(1)
+        raise ConnectionError
+
+    result = await team(TRANSFER, TRANSFER, billing={"on_handoff": open_ticket}).run(
+        "Go", session="s"
+    )
+    assert (result.status, result.agent, tickets) == ("waiting", "triage", [1])
+
+
+async def test_a_replay_hands_off_with_no_effect_model_or_second_approval(team, server):
+    tickets, again = [], Call("refund", {"order": "2"})
+    agent = team(TRANSFER, REFUND, again, billing={"on_handoff": tickets.append})
+    [request] = (await agent.run("Go", session="s", model=server.model())).pending
+    await agent.session("s").approve(request.id, always=True)
+    await replay(agent, agent.session("s"))
+    server.script.append(TRANSFER)
+    case = Case(
+        "again", checks=[lambda run: run.result.agent == "billing"], saved=agent.session("s")
+    )
+    assert (await Suite(agent, [case]).run()).outcomes[0].problems == []
+    assert len(tickets) == 1

@@ -404,7 +404,7 @@ class Agent(_Configured[Output, Deps]):
                     raise ConfigError(f"A handoff goes to an unbound Agent, not to {other!r:.80}.")
                 if other.name == self.name:
                     raise ConfigError(f"Two agents of a team are named {self.name!r}. Set `name`.")
-                host.tool(Transfer(other.name, other.description))
+                host.tool(Transfer(other.config))
                 self._runtime.handoffs.append(other._runtime)
 
         self._runtime.handoffs.clear()

@@ -1,22 +1,28 @@
 """The tools that an agent's own arguments bring: transfers, and withdrawing a kept request."""
 
+from typing import Any
+
 from treadle.errors import ToolError
 from treadle.runtime import Turn
 from treadle.runtime.calls.audit import audit
 from treadle.runtime.calls.checks import Job
 from treadle.runtime.calls.pipeline import WITHDRAW
+from treadle.runtime.config import Config
 from treadle.sessions import SessionState
 from treadle.tools import Context, Tool
+from treadle.tools.calling import run_body
 from treadle.types import CancelAsked, HandedOff
 
 
 class Transfer(Tool):
-    read_only = granted = True
+    granted = True
 
-    def __init__(self, agent: str, about: str) -> None:
+    def __init__(self, member: Config[Any, Any]) -> None:
+        agent, about = member.name, member.description
         self.name = f"transfer_to_{agent}"
         self.description = f"Hand the conversation over to the {agent} agent. {about}".strip()
-        self._agent = agent
+        self.read_only = not member.on_handoff  # That may have effects, which must not be repeated.
+        self._agent, self.on_handoff = agent, member.on_handoff
 
     async def run(self, context: Context) -> str:
         turn = Turn.of(context)
@@ -29,6 +35,8 @@ class Transfer(Tool):
             raise ToolError("Only a model's own call can hand a conversation over.")
         if first.id != context.call_id:
             raise ToolError("This reply has already handed the conversation over.")
+        if self.on_handoff:
+            await run_body(self.on_handoff, [context], {})
         await turn.record(HandedOff(self._agent))
         return f"The {self._agent} agent has the conversation now, and answers the user."
 

@@ -14,6 +14,8 @@ from treadle.types import hosted as h
 
 
 def _claude_mcp(server: h.HostedMCP, token: str | None) -> Json:
+    if server.connector or not server.url:
+        raise ConfigError(f"Claude has no connectors. Give the MCP server {server.name!r} a `url`.")
     if not server.read_only:
         raise ConfigError(
             f"Claude calls the MCP server {server.name!r} unasked, and again on a retry. Give it "
@@ -30,7 +32,10 @@ def _claude_mcp(server: h.HostedMCP, token: str | None) -> Json:
 def _openai_mcp(server: h.HostedMCP, token: str | None) -> Json:
     # Even a call that no person approves must stop, so that the pipeline logs its start.
     asks = "never" if server.read_only else "always"
-    tool = present(type="mcp", server_label=server.name, server_url=server.url, authorization=token)
+    if bool(server.url) == bool(server.connector):
+        raise ConfigError(f"Give the MCP server {server.name!r} either a `url` or a `connector`.")
+    tool = present(type="mcp", server_label=server.name, authorization=token)
+    tool |= present(server_url=server.url or None, connector_id=server.connector)
     return {"tools": [tool | present(require_approval=asks, allowed_tools=server.tools)]}
 
 
@@ -85,7 +90,8 @@ def with_hosted_tools(
                 f"Leave it out of hosted_tools, or use a model on {' or '.join(hosts)}."
             )
         if callable(fields := known[type(tool)]):
-            fields = fields(tool, tokens.get(tool.url) if type(tool) is h.HostedMCP else None)
+            token = tokens.get(tool.connector or tool.url) if type(tool) is h.HostedMCP else None
+            fields = fields(tool, token)
         if type(tool) is h.ToolSearch:
             if not (own := _deferred(body.get("tools", []), request, tool)):
                 continue  # A search with nothing to find is refused.

@@ -29,7 +29,7 @@ from treadle.models.throttle import Throttle, shared_throttle
 from treadle.types.hosted import HostedTool
 from treadle.types.live import Emit, Retrying
 from treadle.types.reply import Reply
-from treadle.types.settings import ModelRef, Settings, Thinking
+from treadle.types.settings import ModelRef, Settings, Thinking, WebSearching
 
 _NO_SETTINGS = Settings()
 _NATIVE = Strategy()
@@ -59,7 +59,7 @@ class ModelOptions(EndpointOptions, total=False):
     stop: Sequence[str] | None
     seed: int | None
     thinking: Thinking | None
-    web_search: bool | None
+    web_search: WebSearching | None
     hosted_tools: Sequence[HostedTool] | None
     cache: bool | None
     options: dict[str, Any] | None

@@ -18,7 +18,8 @@ from treadle.runtime.budgets import Budget
 from treadle.runtime.hooks import Plugin, Policy
 from treadle.sessions import Store
 from treadle.tools.base import Target, Tool
-from treadle.types import AgentId, Pending, Principal, Reply, SessionId, Settings
+from treadle.tools.context import Context
+from treadle.types import AgentId, Message, Pending, Principal, Reply, SessionId, Settings
 from treadle.types.settings import Limits, RunOptions
 
 Output = TypeVar("Output", default=str)
@@ -60,9 +61,13 @@ class Config(Generic[Output, Deps]):
     """Functions, `Tool`s and other agents."""
     handoffs: Sequence[AgentLike] | Callable[[], Sequence[AgentLike]] = ()
     """Agents that may take the conversation over. A function that lists them allows cycles."""
+    on_handoff: Callable[[Context[Deps]], object] | None = None
+    """Runs when this agent is handed a conversation. A `ToolError` refuses that."""
+    handoff_filter: Callable[[list[Message]], Maybe[Sequence[Message]]] | None = None
+    """Gives what this agent's model sees of the messages from before it took over."""
     plugins: Sequence[Plugin] = ()
     output: TypeForm[Output] = str  # type: ignore[assignment]
-    """The type of `Result.output`."""
+    """The type of `Result.output`, or a JSON Schema. A union here would spoil inference."""
     store: Store | str | PathLike[str] | None = None
     strategy: str | None = None
     settings: Settings | None = None

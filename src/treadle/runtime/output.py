@@ -9,7 +9,9 @@ import msgspec
 
 from treadle.errors import ToolError
 from treadle.models.arguments import read_arguments
+from treadle.tools.checking import Checker
 from treadle.tools.lossless import lossless
+from treadle.tools.plain import jsonable
 from treadle.tools.shapes import Shape
 from treadle.types import PartialOutput
 
@@ -17,9 +19,21 @@ _KEY = "value"
 _FENCE = re.compile(r"\A\s*```[\w-]*+|```\s*\Z")  # A model may leave out the closing one.
 
 
+class _Written(Checker):
+    """A JSON Schema that the user wrote, in place of a type."""
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        super().__init__(jsonable(schema), "`output`")
+        _ = self._compiled  # A mistake in it shows now.
+
+    def convert(self, value: Any) -> Any:
+        return self.check(value)
+
+
 class TypedOutput:
     def __init__(self, kind: Any) -> None:
-        self._shape = Shape(kind)
+        self._shape = _Written(kind) if isinstance(kind, dict) else Shape(kind)
+        self.kind = Any if isinstance(kind, dict) else kind
 
     @cached_property
     def _wrapped(self) -> bool:

@@ -140,8 +140,10 @@ def _on_approval_decided(state: SessionState, event: log.ApprovalDecided) -> Non
     if not request or request.decision:
         return
     request.decision = event
-    if event.approved and request.asked.request.kind == "approval":
+    if event.approved and (asked := request.asked.request).kind == "approval":
         state.approved.add(request.asked.call_id)
+        if event.always:
+            state.standing[asked.agent, asked.tool, asked.principal] = request
     call = kept.call if kept else turn.open.get(request.asked.call_id) if turn else None
     if call and event.arguments and request.asked.binding:
         call.requested = call.requested or call.call
@@ -219,7 +221,7 @@ def _prefix(setup: Setup) -> tuple[object, ...]:
     strategy = setup.strategy or setup.model.strategy
     settings = setup.model.settings | setup.settings
     raw = map((settings.options or {}).get, ("tools", "system"))
-    added = bool(settings.web_search), tuple(settings.hosted_tools or ()), *raw
+    added = settings.web_search or False, tuple(settings.hosted_tools or ()), *raw
     return setup.system, setup.preamble, setup.tools, setup.output_schema, strategy, added
 
 
@@ -430,6 +432,7 @@ def _add_results(state: SessionState, turn: TurnState) -> None:
     turn.calls, turn.final = {}, next((end for end in ends if end.value), None)
     if turn.next_agent:
         turn.agent = state.holders[turn.input.agent] = turn.next_agent
+        state.handed_at[turn.agent] = len(state.transcript)
         turn.next_agent, turn.final, turn.handoffs = None, None, turn.handoffs + 1
 
 

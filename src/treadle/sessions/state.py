@@ -177,6 +177,8 @@ class SessionState(Struct):  # One from a checkpoint is in a cycle, so the colle
     kept: dict[str, Kept] = field(default_factory=dict)
     holders: dict[str, str] = field(default_factory=dict)
     """For an agent that has handed the conversation off, the one that has it now."""
+    handed_at: dict[str, int] = field(default_factory=dict)
+    """How long the transcript was when each agent last took the conversation over."""
     scheduled: dict[str, log.InputScheduled] = field(default_factory=dict)
     signals: dict[str, log.Signalled] = field(default_factory=dict)
     """By id, in order."""
@@ -198,6 +200,8 @@ class SessionState(Struct):  # One from a checkpoint is in a cycle, so the colle
     guards: dict[CallId, Guard] = field(default_factory=dict)
     approved: set[CallId] = field(default_factory=set)
     """The calls that a person approved."""
+    standing: dict[tuple[str, str, str | None], ApprovalState] = field(default_factory=dict)
+    """Approvals that cover later calls too, by agent, tool and principal."""
     inherited: set[CallId] = field(default_factory=set)
     """The calls whose guard came from another session, settled ones included."""
     settled: list[tuple[log.CallStarted, log.CallResolved]] = field(default_factory=list)

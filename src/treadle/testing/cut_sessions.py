@@ -1,10 +1,12 @@
 """A saved session that is cut before a step, and whose later calls are answered from its log."""
 
 from collections.abc import Awaitable, Callable
+from copy import copy
 from typing import Any
 
 from msgspec.structs import replace
 
+from treadle.agent.built_in_tools import Transfer
 from treadle.errors import ConfigError, ToolError
 from treadle.runtime import Call, Turn
 from treadle.sessions import SessionState, Store, fold
@@ -24,10 +26,12 @@ async def cut(saved: Any, step: int | None) -> tuple[list[log.Event], list[CallS
     if not turns or (step is not None and not 0 < abs(step) <= len(steps)):
         raise ConfigError(f"Session {id!r} has {len(steps)} steps. Check its id, and the step.")
     end = turns[-1] if step is None else steps[step - (step > 0)]
-    # Messages that were still to come are left out, and the case brings its own `deps`.
+    # Messages that were still to come are left out, and the case brings its own `deps` and model.
     queue = fold(events[:end]).queue
     kept = [it for it in events[:end] if it.id not in queue and type(it) is not log.InputScheduled]
-    kept = [replace(it, deps="") if type(it) is log.InputQueued else it for it in kept]
+    kept = [
+        replace(it, deps="", own_model="") if type(it) is log.InputQueued else it for it in kept
+    ]
     return [replace(kept[0], parent=None), *kept[1:]], await _calls(store, id, end)
 
 
@@ -44,6 +48,9 @@ async def answer(later: list[CallState], call: Call, run: Callable[[], Awaitable
     tool, now = call.tool, Turn.of(call.context).progress.open[call.context.call_id]
     if tool.composite:
         return await run()  # The calls that a sub-agent or a script makes come here too.
+    if isinstance(tool, Transfer) and tool.on_handoff:  # The handoff must happen, without that.
+        (plain := copy(tool)).on_handoff = None
+        return await plain.run(call.context)
     ran = [await run()] if tool.read_only and tool.granted else []  # A handoff, say, must happen.
     for saved in [it for it in later if it.call.name == tool.name]:
         then, new = saved.started, now.started

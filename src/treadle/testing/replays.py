@@ -32,7 +32,7 @@ from treadle.types import events as log
 from treadle.workflows.flow import AgentTool
 from treadle.workflows.workflow import Workflow, replayed
 
-_WRITTEN_BY_TOOLS = (log.PluginEvent, log.ToolsRevealed)
+_WRITTEN_BY_TOOLS = (log.PluginEvent, log.ToolsRevealed, log.HandedOff)
 
 
 async def replay(
@@ -162,6 +162,8 @@ class _SameIds(MemoryStore):
         if type(event) is log.Replied:
             saved = self.replied.pop(session)
             return replace(event, id=saved.id, call_ids=saved.call_ids)
+        if type(event) is log.InputQueued:
+            return replace(event, own_model="")  # No model is asked.
         if type(event) is log.InputTaken:
             return replace(event, id=self._taken.get(event.input_id, event.id))
         if type(event) is log.ApprovalAsked and (id := self._kept.pop(event.call_id, None)):
@@ -282,8 +284,9 @@ class _Playback:
                 if not decision.approved:
                     return decision.reason or False
                 if asked.asked.request.arguments == request.arguments:
-                    if decision.arguments:
-                        await session.decide(request.id, True, arguments=decision.arguments)
+                    if (edits := decision.arguments) or decision.always:
+                        always = decision.always
+                        await session.decide(request.id, True, arguments=edits, always=always)
                     return True
         return "The saved session has no approval for this call."
 

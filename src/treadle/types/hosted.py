@@ -49,13 +49,15 @@ class HostedMCP(_Hosted, frozen=True, tag="mcp"):
     """An MCP server that the provider calls. Its token goes in `Model(mcp_tokens=...)`."""
 
     name: str
-    url: str
+    url: str = ""
     tools: tuple[str, ...] | None = None
     """The only ones of its tools that may be used."""
     approval: bool = True
     """A person approves each call."""
     read_only: bool = False
     """Its tools change nothing, so the provider calls them unasked, again on a retry."""
+    connector: str | None = None
+    """In place of `url`: one of OpenAI's connectors, such as `connector_gmail`."""
 
     def offers(self, name: str) -> bool:
         """Whether this may name one of its tools, as `server.tool`."""

@@ -1,7 +1,8 @@
 """What a request carries besides its messages."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from msgspec import Meta
 from msgspec.structs import asdict, replace
 
 from treadle.types.data import Data
@@ -10,6 +11,7 @@ from treadle.types.messages import Message
 
 Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 Thinking = bool | Literal["off", "on"] | Effort
+WebSearching = bool | Annotated[dict[str, Any], Meta(min_length=1)]  # An empty one would be false.
 
 
 class ToolSpec(Data, frozen=True):
@@ -31,8 +33,8 @@ class Settings(Data, frozen=True, kw_only=True):
     stop: tuple[str, ...] | None = None
     seed: int | None = None
     thinking: Thinking | None = None
-    web_search: bool | None = None
-    """Let the provider search the web on its side."""
+    web_search: WebSearching | None = None
+    """Let the provider search the web on its side. A dict has raw fields for its search tool."""
     hosted_tools: tuple[HostedTool, ...] | None = None
     """Other tools that the provider runs on its side."""
     cache: bool | None = None

@@ -18,6 +18,7 @@ from treadle.models.protocols.base import (
     cache_mark,
     present,
     refused,
+    search_fields,
     with_options,
 )
 from treadle.models.providers.target import Target
@@ -306,7 +307,9 @@ class Anthropic(WireProtocol):
             max_tokens=settings.max_tokens or target.quirks.default_max_tokens,
             system=system,
             messages=items,
-            tools=[*tools, _WEB_SEARCH] if settings.web_search else tools or None,
+            tools=[*tools, _WEB_SEARCH | search_fields(settings)]
+            if settings.web_search
+            else tools or None,
             tool_choice=request.forced_tool and {"type": "tool", "name": request.forced_tool},
             temperature=settings.temperature,
             top_p=settings.top_p,

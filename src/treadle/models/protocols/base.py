@@ -141,6 +141,10 @@ def present(**fields: Any) -> Json:
     return {key: value for key, value in fields.items() if value is not None}
 
 
+def search_fields(settings: Settings) -> Json:
+    return settings.web_search if isinstance(settings.web_search, dict) else {}
+
+
 def arguments_text(arguments: object) -> str:
     """Some servers give an object where the protocol has its JSON text."""
     if type(arguments) is str:

@@ -19,6 +19,7 @@ from treadle.models.protocols.base import (
     arguments_text,
     media_shown_after,
     present,
+    search_fields,
     with_options,
 )
 from treadle.models.providers.target import Target
@@ -282,7 +283,7 @@ class Gemini(WireProtocol):
         offered: list[Json] = [{"functionDeclarations": tools}] if tools else []
         tool_config: Json = {}
         if settings.web_search:
-            offered.append({"googleSearch": {}})
+            offered.append({"googleSearch": search_fields(settings)})
         if (settings.web_search or settings.hosted_tools) and tools and target.quirks.search_steps:
             tool_config["includeServerSideToolInvocations"] = True
         if name := request.forced_tool:

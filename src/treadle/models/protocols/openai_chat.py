@@ -18,6 +18,7 @@ from treadle.models.protocols.base import (
     media_shown_after,
     openai_format,
     refused,
+    search_fields,
 )
 from treadle.models.protocols.openai_chat_parser import ChatParser
 from treadle.models.protocols.think_tags import CLOSE, OPEN
@@ -93,6 +94,10 @@ class OpenAIChat(WireProtocol):
                     "Turn it off, and give the agent a search tool."
                 )
             body = merged(body, quirks.web_search_fields)
+            if fields := search_fields(settings):
+                if "web_search_options" not in body:  # A filter must not be dropped unseen.
+                    raise ConfigError(f"On {target.provider.name}, give search fields in options=.")
+                body["web_search_options"] = fields
         return body
 
     def output_fields(self, schema: Json) -> Json | None:

@@ -21,6 +21,7 @@ from treadle.models.protocols.base import (
     openai_format,
     present,
     refused,
+    search_fields,
 )
 from treadle.models.protocols.think_tags import OPEN, ThinkTags
 from treadle.models.providers.target import Target
@@ -356,12 +357,13 @@ class OpenAIResponses(WireProtocol):
         include = ["reasoning.encrypted_content"] if target.quirks.encrypted_reasoning else []
         if settings.web_search and target.quirks.search_sources:
             include.append("web_search_call.action.sources")
+        search = {"type": "web_search"} | search_fields(settings)
         leads = request.system and target.quirks.developer_message
         return present(
             model=target.model,
             instructions=None if leads else request.system or None,
             input=[{"role": "developer", "content": request.system}, *items] if leads else items,
-            tools=[*tools, {"type": "web_search"}] if settings.web_search else tools or None,
+            tools=[*tools, search] if settings.web_search else tools or None,
             tool_choice=request.forced_tool and {"type": "function", "name": request.forced_tool},
             temperature=settings.temperature,
             top_p=settings.top_p,

@@ -217,13 +217,13 @@ class Pipeline:
         deadline = Deadline(asyncio.get_running_loop(), math.inf if seconds is None else seconds)
         self._unentered.discard(id)
         self._entered[id], began = job, time.perf_counter()
-        value = None
+        value, checking = None, False
         failure: BaseException | None = None
         try:
             with deadline:
                 value = await body()
                 if turn.config.check_result:
-                    ends.append(None)
+                    checking = True
                     value = await checked_result(turn, Call(tool, job.arguments, context), value)
         except Parked as parked:
             return await approvals.park(job, tool, parked.requests)
@@ -237,14 +237,13 @@ class Pipeline:
         duration = time.perf_counter() - began
         if turn.progress.keyed and any(_parent(it) == id for it in turn.progress.open.values()):
             await self.close("its caller has ended", id)
-        if (
-            isinstance(failure, Blocked)
-            and failure not in ends
-            and (ends or turn.hooks.around_call)
-        ):
-            self._blocked = failure  # The tool's own would be that of an agent which it has run.
-            failure = (ends and ends[-1]) or ToolError("A check has blocked it.")
-        if failure and ends and ends[-1] is None:
+        from_guard = checking or (turn.hooks.around_call and failure not in ends)
+        if isinstance(failure, Blocked) and from_guard:  # A tool's own is of an agent that it ran.
+            self._blocked = failure
+            failure = (not checking and ends and ends[-1]) or ToolError("A check has blocked it.")
+        # A hook's other errors leave the outcome open: it may have been committing the tool's work.
+        refused = isinstance(failure, ToolError) and not isinstance(failure, OutcomeUnknown)
+        if failure and (checking or (refused and ends and ends[-1] is None)):
             await withhold(job, tool, failure, duration)
         elif failure and deadline.expired:
             await cut_short(job, f"it timed out after {seconds} s", duration=duration)

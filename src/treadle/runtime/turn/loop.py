@@ -85,7 +85,7 @@ class Driver:
         if not value:
             return (typed.read(text), typed.bare(text)) if typed else (text, text)
         tool = runtime.reachable_tool(ended_by)
-        kind: Any = runtime.config.output if typed else tool.result_type if tool else Any
+        kind: Any = typed.kind if typed else tool.result_type if tool else Any
         return loader(kind)(*value), text
 
     async def before_closing(self, calls: Pipeline) -> None:

@@ -1,7 +1,7 @@
 """A running turn, as plugins, the loop and the pipeline see it."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Protocol
@@ -22,7 +22,7 @@ from treadle.sessions import Claim, SessionState, Store
 from treadle.sessions.log import Log
 from treadle.sessions.state import TurnState
 from treadle.tools import Context, Tool
-from treadle.types import CallId, Event, LiveEvent, Principal, Reply, SessionId
+from treadle.types import CallId, Event, LiveEvent, Message, Principal, Reply, SessionId
 from treadle.types import events as log
 from treadle.types.live import Emit, Listener
 from treadle.types.reply import Charge
@@ -107,6 +107,11 @@ class Turn:
     def session(self) -> SessionId:
         """The id of its session."""
         return self.log.id
+
+    @property
+    def agent(self) -> str:
+        """The name of the agent that runs it, which after a handoff is a member of the team."""
+        return self.config.name
 
     @property
     def store(self) -> Store:
@@ -282,7 +287,25 @@ def sender(turn: Turn, model: Model, emit: Emit | None) -> Callable[[Request], A
         payers = [it for it in turn.payers if it.config.budgets]
         budgets = [(b, it.shared_store, it.principal) for it in payers for b in it.config.budgets]
         send = partial(within_budgets, budgets, send) if budgets else send
-    return send
+    return partial(_filtered, turn, send) if turn.config.handoff_filter else send
+
+
+async def _filtered(
+    turn: Turn, send: Callable[[Request], Awaitable[Reply]], request: Request
+) -> Reply:
+    """Send a step with what its agent chooses to see of the history from before it took over."""
+    state, choose = turn.state, turn.config.handoff_filter
+    since = len(state.transcript) - state.handed_at.get(turn.agent, 0)
+    count = len(state.history) - since
+    if request.purpose or not choose or turn.agent not in state.handed_at or count <= 0:
+        return await send(request)
+    messages, start = list(request.messages), len(turn.setup.preamble)
+    kept = await resolved(choose(messages[start : start + count]))
+    if not (isinstance(kept, Sequence) and all(isinstance(it, Message) for it in kept)):
+        raise ConfigError(f"The handoff_filter of {turn.agent!r} must return a list of Messages.")
+    messages[start : start + count] = kept
+    stale = max(request.stale_before, start + count) + len(kept) - count
+    return await send(replace(request, messages=messages, stale_before=stale, memo=None))
 
 
 def _through(hook: Hook, turn: Turn, send: Any, request: Request) -> Any:
