@@ -6,6 +6,7 @@ import shutil
 from dataclasses import dataclass, field
 
 import pytest
+from pydantic import BaseModel
 
 from tests.support.node import FOLDER, node_env, node_modules
 from tests.support.waiting import until
@@ -232,6 +233,36 @@ async def test_an_ag_ui_client_shares_its_state_and_tools_across_replicas(
     results = [part.text for it in last.messages if it.role == "tool" for part in it.parts]
     assert results[1:] == ["3", "Painted."]
     assert [it.name for it in last.tools if it.description == "The client's."] == ["paint"]
+
+
+class Shop(BaseModel):
+    baskets: list[Basket] = []
+
+
+class StrictShop(Shop, extra="forbid"):
+    pass
+
+
+@dataclass
+class Stall:
+    baskets: list[Basket]
+
+
+@pytest.mark.parametrize("kind", [Shop, Stall, StrictShop])
+async def test_a_pages_own_fields_stay_in_its_state_unless_the_type_forbids(serve, model, kind):
+    shop = SharedState(kind)
+    site = await serve({"plugins": [shop]})
+    site.agent.load(lambda host: host.prompt(lambda turn: repr(shop.get(turn.context()))))
+    model.reply("Hello.")
+    state = {"theme": "dark", "baskets": [{"items": ["tea"], "label": "Mine"}]}
+    message = {"id": "m", "role": "user", "content": "a"}
+    body = {"threadId": "t", "runId": "r", "messages": [message], "state": state}
+    told = await site.alice.post("/ag-ui", json=body)
+    if kind is StrictShop:
+        assert (told.status_code, "theme" in told.text) == (422, True)
+    else:
+        assert '"theme":"dark"' in told.text and '"label":"Mine"' in told.text
+        assert f"{kind.__name__}(baskets=[Basket(items=['tea'])])" in model.requests[0].system
 
 
 async def test_a_message_answers_a_question_and_nothing_is_said_twice(serve, model):

@@ -12,9 +12,11 @@ from treadle.models.schemas import wire_name
 from treadle.runtime import Host, Turn
 from treadle.tools import Context, ProxyTool
 from treadle.tools.base import Facts
+from treadle.tools.libraries import Reader
 from treadle.tools.lossless import lossless
 from treadle.tools.shapes import Shape
 from treadle.types import PluginEvent, ToolSpec
+from treadle.types.schemas import Schema, rewritten
 
 T = TypeVar("T")
 TOOLS, STATE = "client tools", "shared state"
@@ -69,12 +71,22 @@ class ClientTools:
                 yield tool
 
 
+class _OpenShape(Shape):
+    """A page keeps fields of its own in its state. The type's library says what becomes of them."""
+
+    def _use(self, reader: Reader) -> None:
+        def opened(part: Schema) -> Schema:
+            return dict(pair for pair in part.items() if pair != ("additionalProperties", False))
+
+        super()._use(reader._replace(schema=rewritten(reader.schema, opened)))
+
+
 class SharedState(Generic[T]):
     """A value of this type that the client shows and edits, and that tools read and set."""
 
     def __init__(self, kind: type[T], *, checked: bool = True) -> None:
         """If `checked`, a client's state meets the agent's `check_input`, as JSON."""
-        self.checked, self._shape = checked, Shape(kind)
+        self.checked, self._shape = checked, _OpenShape(kind)
 
     def setup(self, host: Host) -> None:
         host.provide(STATE, self)
