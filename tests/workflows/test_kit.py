@@ -2,10 +2,11 @@
 
 import asyncio
 from datetime import timedelta
+from typing import Literal
 
 import pytest
 
-from treadle import Agent, ScriptedModel, ToolCall, Workflow, tool
+from treadle import Agent, ConfigError, ScriptedModel, ToolCall, Workflow, tool
 from treadle.testing import crash_test, replay, tool_call
 
 
@@ -33,6 +34,20 @@ async def test_a_crash_anywhere_in_a_workflow_repeats_and_loses_nothing(world):
         reset=world.done.clear,
     )
     assert sorted(world.done) == ["ann", "bob", "mail ann"], report
+
+
+async def test_a_crash_test_answers_what_it_can_and_asks_for_the_rest(world):
+    async def flow(flow, kind: str) -> None:
+        kinds = {"bool": bool, "maybe": bool | None, "choice": Literal["a", "b"], "int": int}
+        await flow.call(world.pay, to=str(await flow.ask("Which?", kinds.get(kind, str))))
+
+    for kind, answer in {"bool": "True", "maybe": "True", "choice": "a", "str": "Done."}.items():
+        await crash_test(Workflow(flow), prompt=kind, reset=world.done.clear)
+        assert world.done == [answer]
+    with pytest.raises(ConfigError, match=r"'Which\?'.*an integer.*approver="):
+        await crash_test(Workflow(flow), prompt="int")
+    await crash_test(Workflow(flow), prompt="int", approver=lambda _: 7, reset=world.done.clear)
+    assert world.done == ["7"]
 
 
 async def test_a_crash_test_finds_a_repeat_and_names_a_signal_that_it_lacks(world):

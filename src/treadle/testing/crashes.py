@@ -51,7 +51,8 @@ async def crash_test(
         signals: A workflow's, as names and payloads. Each is sent when the run waits for it.
         effects: Returns what the tools have done so far: a count, a list, or a dict of numbers.
         reset: Puts the world back, before each run.
-        approver: Decides each request. By default the agent's does, or else all are approved.
+        approver: Decides each request, and returns the answer to a workflow's question. By default
+            the agent's decides, or else all are approved.
         timeout: Seconds after which a run is stuck.
         check: Raise `AssertionError` if there is a problem.
     """

@@ -190,8 +190,8 @@ class Trial:
                 return
             for request in state.pending:
                 verdict = await self._decide(approver, request)
-                if request.kind == "question" and self.is_workflow and approver:
-                    await session.decide(request.id, True, answer=verdict)
+                if request.kind == "question" and self.is_workflow:
+                    await _answer(session, request, verdict if approver else _any_answer(request))
                 elif request.kind != "approval" and verdict is not False:
                     answer = "Done." if verdict is True else verdict
                     await session.decide(request.id, True, answer=answer)
@@ -218,6 +218,23 @@ class Trial:
         elif first:
             await session.store.append(session.id, [ApprovalDecided(first.id, False, "")], after=0)
         return not self.left_waiting
+
+
+def _any_answer(question: Pending) -> Any:
+    """Yes, the first choice, or some text. A made-up amount or record would test the wrong path."""
+    schema = question.arguments["schema"]
+    schema = schema.get("anyOf", [schema])[0]
+    return schema.get("enum", [schema.get("type") == "boolean" or "Done."])[0]
+
+
+async def _answer(session: Session[Any], question: Pending, answer: Any) -> None:
+    try:
+        await session.decide(question.id, True, answer=answer)
+    except ConfigError as error:
+        raise ConfigError(
+            f"crash_test cannot answer {question.arguments['question']!r} with {answer!r}. {error} "
+            "Pass approver=, a function of the request that returns the answer."
+        ) from None
 
 
 async def _tally(effects: Callable[[], Any] | None) -> Tally:
