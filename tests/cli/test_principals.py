@@ -66,3 +66,16 @@ def test_a_new_session_in_a_chat_has_the_same_principal(treadle, server):
 
 def test_a_scope_needs_a_principal(treadle):
     assert "Say who acts" in treadle("desk", "Hi", "--scope", "tools:read").err
+
+
+def test_memory_with_no_owner_names_remedies_that_work_here(treadle, desk, server):
+    (desk / "tools.py").write_text("")
+    stack = desk / "treadle.yml"
+    before = stack.read_text() if stack.exists() else ""
+    stack.write_text(f"{before}\nplugins: [memory]")
+    server.script += ["Hello.", "Hello."]
+    code, _, err = treadle("run", "desk", "Hi")
+    assert (code, "--principal ID" in err) == (1, True)
+    assert treadle("run", "desk", "Hi", "--principal", "ann").code == 0
+    stack.write_text(f"{before}\nplugins:\n  - {err.split('`')[1]}")
+    assert treadle("run", "desk", "Hi").code == 0

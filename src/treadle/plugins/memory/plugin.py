@@ -85,7 +85,10 @@ class Memories:
 async def _section(turn: Turn, single_user: bool) -> str:
     """The facts as they were at the session's first turn, so that its prompt never changes."""
     if Scope.of(turn).owner is None and not single_user:
-        raise ConfigError("Memory needs an owner: pass principal=, or Memory(single_user=True).")
+        raise ConfigError(
+            "Memory needs an owner. Pass principal=, or --principal ID to a command. If the agent "
+            "has one user, use Memory(single_user=True), or `memory: {single_user: true}` in YAML."
+        )
     if "memory" not in turn.state.plugin_data:
         facts = [_line(fact, id=fact.id) for fact in await facts_of(Scope.of(turn))]
         lines = [_GUIDE, f"You remember the facts below. {_CAUTION}", *facts] if facts else [_GUIDE]
