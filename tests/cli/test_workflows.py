@@ -122,3 +122,18 @@ def test_waking_leaves_a_turn_that_began_in_another_folder(
         assert "left: It was started in" in treadle("sessions", "wake", "desk").out
     assert treadle("sessions", "wake", "desk").out == "s\tcompleted\n"
     assert effects() == ["ann 5"]
+
+
+def test_a_signal_that_came_early_and_did_not_fit_is_shown(treadle, tmp_path):
+    (tmp_path / "sums.py").write_text(
+        "from treadle import Workflow\n"
+        "async def count(flow) -> int:\n"
+        "    await flow.receive('go')\n"
+        "    return await flow.receive('seats', int)\n"
+        "count = Workflow(count)\n"
+    )
+    treadle("run", "sums.py:count", "-s", "s")
+    treadle("sessions", "signal", "s", "seats", "many")
+    treadle("sessions", "signal", "s", "go")
+    assert "skipped. The value should be an integer" in treadle("sessions", "show", "s").out
+    assert treadle("sessions", "signal", "s", "seats", "4")[:2] == (0, "4\n")

@@ -90,6 +90,24 @@ async def test_the_page_takes_a_run_through_its_waits(deploy, page, tools, refun
 
 
 @pytest.mark.needs("chromium")
+async def test_a_skipped_signal_shows_in_the_result_the_stream_and_the_page(deploy, page):
+    async def count(flow) -> int:
+        await flow.receive("go")
+        return await flow.receive("seats", int)
+
+    site, said = await deploy(count), "was skipped. The value should be an integer"
+    message = {"id": "m", "role": "user", "content": "Start"}
+    body = {"threadId": "t", "runId": "r", "messages": [message]}
+    id = (await site.alice.post("/ag-ui", json=body)).headers["x-treadle-session"]
+    await site.flow.session(id).signal("seats", "many")
+    assert said in (await site.flow.session(id).signal("go")).waiting_for[0].reason
+    assert said in (await site.alice.post("/ag-ui", json=body)).text
+    await page.goto(f"{site.url}/#token=alice")
+    await page.get_by_role("link", name="Start").click()
+    await expect(page.locator("#waits")).to_contain_text(said)
+
+
+@pytest.mark.needs("chromium")
 async def test_only_an_approver_keeps_a_changed_step(deploy, page):
     sent = []
 

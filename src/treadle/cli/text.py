@@ -124,9 +124,8 @@ def waiting_line(request: Pending, store_flag: str) -> str:
             schema = request.arguments["schema"]
             words += " PAYLOAD" * bool(schema)
             shape = f"\nPAYLOAD has the schema {as_json(schema)}" * bool(schema)
-            return (
-                f"Waiting for a signal{until}: treadle sessions signal {words}{store_flag}{shape}"
-            )
+            command = f"treadle sessions signal {words}{store_flag}{shape}"
+            return f"{request.reason}\nWaiting for a signal{until}: {command}".lstrip()
         case "outcome":
             words = quoted(request.session, request.call_id)
             return f"Waiting for an outcome: treadle sessions resolve {words} RESULT{store_flag}"

@@ -113,7 +113,8 @@ class Translator:
     def say_waiting(self, snapshot: Snapshot) -> Chunks:
         """A stream that ended in silence would pass for a finished run."""
         kinds = " and ".join(sorted({request.kind for request in snapshot.waits}))
-        yield from self._write(snapshot, f"wait-{snapshot.seq}", "", f"Waiting for its {kinds}.")
+        text = " ".join([f"Waiting for its {kinds}.", *(it.reason for it in snapshot.waits)])
+        yield from self._write(snapshot, f"wait-{snapshot.seq}", "", text.strip())
         yield from self.close()
 
     def close(self) -> Chunks:

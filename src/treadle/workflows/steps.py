@@ -149,7 +149,8 @@ class WaitStep(Step):
         if await self.take_what_has_come(call, until):
             return
         if time.time() >= until or _is_skipped(call):
-            return await self.finish(call, "ok" if is_timer else "expired", "The time has passed.")
+            text = f"The time has passed. {self.reason}".strip()
+            return await self.finish(call, "ok" if is_timer else "expired", text)
         details = {} if is_timer else self.arguments | {"schema": self.shape.schema}
         await _wait(replay, call, self.kind, details, until, self.reason)
 
@@ -183,6 +184,7 @@ class SignalStep(WaitStep):
                 try:
                     self.shape.convert(signal.payload)
                 except ToolError as error:  # It came early, so its sender could not be told.
+                    self.reason = f"A signal that came did not fit, and was skipped. {error}"
                     logger.error("Session %r skips a signal %r. %s", root.session, name, error)
                 else:
                     await self.finish(call, "ok", msgspec.json.encode(signal.payload).decode())

@@ -132,8 +132,9 @@ export function requestCard(request) {
 export const unknownOutcomeCard = (request) =>
   chatCard(request, "alert", "has an unknown outcome", (after) => outcomeForm(request, after));
 
-export function waitNotice({ kind, tool, arguments: values, asked_at, expires_at }) {
+export function waitNotice({ kind, tool, reason, arguments: values, asked_at, expires_at }) {
   const what = { timer: "", signal: ` for the signal ${literal(values.name ?? "")}`, outcome: ` for the outcome of ${tool}` };
   const until = expires_at - asked_at < TEN_YEARS ? ` until ${moment(expires_at)}` : "";
-  return el("div.notice", { role: "status" }, el("span", {}, `Waiting${what[kind]}${until}`));
+  const why = reason && `. ${literal(reason)}`;
+  return el("div.notice", { role: "status" }, el("span", {}, `Waiting${what[kind]}${until}${why}`));
 }
