@@ -5,7 +5,7 @@ import pytest
 
 from tests.plugins.mcp.desk import Desk
 from tests.plugins.mcp.peers import call, serving
-from treadle import Agent
+from treadle import Agent, Principal
 from treadle.plugins import MCP
 
 # A 2025-11-25 server. Its tool asks while the call is open, and returns the answer.
@@ -114,3 +114,12 @@ async def test_an_error_that_asks_for_a_visit_gives_the_link(connect, journal):
     (request,) = (await session.answer(request.id, "done")).pending
     done = await session.answer(request.id, "no")
     assert (done.calls[-1].outcome, journal()) == ("error", ["fail", "fail"])
+
+
+async def test_principals_are_asked_at_once_and_a_held_call_keeps_its_process(connect):
+    agent = connect(HOLDS, max_processes=1)
+    sessions = [agent.session(id, principal=Principal(id, ["tools:*"])) for id in ("ann", "bo")]
+    asked = [await it.call("s.wipe", {"for": it.id}) for it in sessions]
+    for session, result in zip(sessions, asked, strict=True):
+        done = await session.answer(result.pending[0].id, {"disk": session.id})
+        assert (done.calls[-1].outcome, session.id in done.calls[-1].text) == ("ok", True)

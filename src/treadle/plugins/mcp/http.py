@@ -27,6 +27,7 @@ class Exchange:
     challenge: str | None = None
     """Set by a 401, even if the SDK then tries an older handshake."""
     call: str = ""
+    has_session: bool = False
 
 
 exchange: ContextVar[Exchange] = ContextVar("exchange")
@@ -51,6 +52,7 @@ async def http_transport(
         is_aside = response.request.extensions.get("mcp.message_kind") in _ASIDES
         if (sse or method == "POST") and not is_aside and (current := exchange.get(None)):
             current.status = status
+            current.has_session |= "mcp-session-id" in response.headers
             if status == 401:
                 current.challenge = response.headers.get("www-authenticate", "")
         if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):

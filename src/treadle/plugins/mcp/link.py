@@ -176,7 +176,7 @@ class Link:
     async def _needs_sign_in(self, error: BaseException, sent: Exchange) -> SignInNeeded | None:
         remote, error = self._remote, _first(error)
         needed = SignInNeeded(f"{self._server!r} needs the user to sign in.")
-        if remote.is_personal and isinstance(error, AuthorizationRequiredError):
+        if remote.signs_in and isinstance(error, AuthorizationRequiredError):
             needed.challenge = error.challenge
             return needed
         has_key = remote.auth or "authorization" in map(str.lower, self._server.headers)
@@ -184,7 +184,7 @@ class Link:
             return None
         if not await self._config.accounts().can_sign_in(self._server.url, sent.challenge):
             return None
-        remote.wants_sign_in = True
+        remote.root.wants_sign_in = True
         if not remote.listing.known:
             remote.listing = _LOCKED
         return needed
@@ -212,6 +212,7 @@ class Link:
             validate_tool_results=False,  # The call has had its effect, so the model should know.
         ) as self._client:
             self._modern = self._client.protocol_version in MODERN_PROTOCOL_VERSIONS
+            remote.keeps_state = way == "sse" or not server.url or exchange.get().has_session
             changes = remote.changes
             await self._list()
             remote.listed = changes

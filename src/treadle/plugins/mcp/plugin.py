@@ -35,6 +35,9 @@ class MCP:
         resources: Add tools that list and read each server's resources.
         prompts: Add tools that list and get each server's prompts.
         optional: The servers that may be absent at the start, or `True` for all.
+        shared: The servers whose one connection all principals use, or `True` for all. Otherwise
+            each principal has their own to any that is a program, or that keeps a session.
+        max_processes: How many principals' processes of one server are kept.
         auth: An `httpx2.Auth` by server name, which all principals share.
         oauth: Arguments of the SDK's `OAuthApp`, such as `redirect_uri`, for principals' sign-ins.
         tokens: A folder for principals' tokens, or an `OAuthStore`. By default they stay in memory.
@@ -55,6 +58,8 @@ class MCP:
         resources: bool = False,
         prompts: bool = False,
         optional: bool | Sequence[str] = False,
+        shared: bool | Sequence[str] = False,
+        max_processes: int = 32,
         auth: dict[str, Any] | None = None,
         oauth: dict[str, Any] | None = None,
         tokens: Any = None,
@@ -73,6 +78,8 @@ class MCP:
         self.instructions = instructions
         self.features = ["resources"] * resources + ["prompts"] * prompts
         self.optional = names if optional is True else _listed(optional or ())
+        self.shared = names if shared is True else _listed(shared or ())
+        self.max_processes = max_processes
         self.auth = auth or {}
         self._oauth, self._tokens = oauth or {}, tokens
         self._accounts: Accounts | None = None
@@ -81,14 +88,14 @@ class MCP:
             self.accounts()
         self.connect_timeout = connect_timeout
         self.max_message_bytes = max_message_bytes
-        for name in (*self.trusted, *self.optional, *self.auth):
+        for name in (*self.trusted, *self.optional, *self.shared, *self.auth):
             if name not in names:
                 raise ConfigError(unknown_name("MCP server", name, names))
         for pattern, given in self.facts.items():
             if not isinstance(given, dict):
                 raise ConfigError(f"Write the facts of {pattern!r} as in {{'approval': True}}.")
             ProxyTool(pattern, "", {}, **given)  # It refuses a fact that is unknown or ill-typed.
-        if not (connect_timeout > 0 and max_message_bytes > 0 and search_above >= 0):
+        if not (min(connect_timeout, max_message_bytes, max_processes) > 0 and search_above >= 0):
             raise ConfigError("MCP's connect_timeout and its limits must be positive numbers.")
 
     def setup(self, host: Host) -> None:

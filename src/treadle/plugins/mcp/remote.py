@@ -30,6 +30,8 @@ home = LoopThread("treadle-mcp")
 SIGN_IN = "sign_in"
 _RETRY_SECONDS, _EXCHANGE_SECONDS = 30, 2
 _KEPT_CONNECTIONS = 256
+_OPERATOR = "treadle/operator"
+"""The claim of a principal that stands for whoever started the program, as no principal does."""
 
 
 class RemoteError(OutcomeUnknown):
@@ -66,11 +68,13 @@ class Listing:
 
 
 class Remote:
-    """If its server asks for a sign-in, `of` gives another `Remote` for each principal."""
+    """If its server may keep state or asks for a sign-in, each principal gets another of these."""
 
     def __init__(self, server: Server, config: "MCP", auth: Any) -> None:
         self.server, self.config, self.auth = server, config, auth
-        self.is_personal = self.wants_sign_in = False
+        self.root = self
+        """The agent's own, from which the principals' are made."""
+        self.signs_in = self.wants_sign_in = self.keeps_state = False
         self.flights: dict[str, Flight] = {}
         """The calls that have been sent, and whose result nobody has taken yet."""
         self.listing = Listing()
@@ -78,34 +82,55 @@ class Remote:
         """How often it has said that its tools changed, and how many of those `listing` covers."""
         self.offered: tuple[Listing | None, list[RemoteTool]] = None, []
         """A principal's own tools, and the listing that they were made from."""
-        self._personal: dict[str | None, Remote] = {}
+        self._personal: dict[tuple[str | None, bool], Remote] = {}
+        """By owner and whether they sign in, in the order of their last use."""
+        self._calls: set[str] = set()
         self._choosing = threading.Lock()  # Runs on other loops share the agent.
         self._links: list[Link] = []
         self._closed, self._tried_at = False, 0.0
         self._sign_in: SignIn | None = None
 
-    def of(self, principal: Principal | None) -> "Remote":
-        """The one that a principal's calls take. Those that were used longest ago hang up."""
-        if not self.wants_sign_in:
-            return self
-        server, owner = self.server, principal.id if principal else None
+    def of(self, principal: Principal | None, *, calling: bool = False) -> "Remote":
+        """The one that a principal's calls take. To keep state apart, their first call makes it."""
+        owner = principal.id if principal else None
+        is_apart = calling and self.keeps_state and self.server.name not in self.config.shared
+        is_apart = is_apart and principal is not None and not principal.claims.get(_OPERATOR)
         with self._choosing:
-            if not (own := self._personal.pop(owner, None)):
-                auth = self.config.accounts().auth(server.url, owner)
-                own = Remote(deepcopy(server), self.config, auth)  # It learns their tokens.
-                own.is_personal = True
-                for key in list(self._personal)[:-_KEPT_CONNECTIONS]:
-                    if not self._personal[key].flights:
-                        self._personal.pop(key).hang_up()
-            self._personal[owner] = own
+            key = owner, self.wants_sign_in
+            if not (key[1] or is_apart or key in self._personal):
+                return self
+            own = self._personal[key] = self._personal.pop(key, None) or self._make_own(*key)
         return own
+
+    def holding(self, call_id: str) -> "Remote | None":
+        """The one on which that call is under way."""
+        family = (self, *self._personal.copy().values())
+        return next((it for it in family if call_id in it.flights), None)
+
+    def _make_own(self, owner: str | None, signs_in: bool) -> "Remote":
+        """To make room for it, those that were used longest ago hang up."""
+        server, config = self.server, self.config
+        most = _KEPT_CONNECTIONS if server.url else config.max_processes
+        idle = [key for key, it in self._personal.items() if not (it.flights or it._calls)]
+        for key in idle[: max(len(self._personal) + 1 - most, 0)]:
+            self._personal.pop(key).hang_up()
+        auth = config.accounts().auth(server.url, owner) if signs_in else self.auth
+        own = Remote(deepcopy(server), config, auth)  # It learns their tokens.
+        own.root, own.signs_in = self, signs_in
+        return own
+
+    async def forget(self, owner: str) -> None:
+        """End a principal's connection, and with it what the server holds for them."""
+        for signs_in in (False, True):
+            if own := self._personal.get((owner, signs_in)):
+                await home.run(own._disconnect())
 
     async def connect(self) -> None:
         await home.run(self._link())
 
     async def retry(self) -> None:
         """Try for a list that it has not given. A failure costs only this server's tools."""
-        if self.is_personal:
+        if self.signs_in:
             with suppress(Exception):  # Its `sign_in` tool then says why.
                 if not self.listing.known and await self.auth.get_tokens():
                     await self.connect()
@@ -129,7 +154,11 @@ class Remote:
                 raise ToolError(str(error).partition("\n")[0]) from None
             return await link.call(request)
 
-        return await home.run(call())
+        self._calls.add(request.id)  # While it connects, it has no flight yet.
+        try:
+            return await home.run(call())
+        finally:
+            self._calls.discard(request.id)
 
     async def answer(self, id: str, answer: dict[str, Any]) -> list[Content] | Wait:
         """Go on with a call that the server holds open."""

@@ -100,7 +100,7 @@ class RemoteTool(ProxyTool):
         try:
             outcome = await remote.call(request)
         except SignInNeeded as needed:
-            if not remote.is_personal:
+            if not remote.signs_in:
                 return await self._send(request, context)
             owner = context.principal.id if context.principal else None
             if folder := remote.config.accounts().folder(owner):
@@ -113,8 +113,8 @@ class RemoteTool(ProxyTool):
         return outcome
 
     def _remote_for(self, context: Context) -> Remote:
-        is_under_way = context.call_id in self.remote.flights
-        return self.remote if is_under_way else self.remote.of(context.principal)
+        root = self.remote.root
+        return root.holding(context.call_id) or root.of(context.principal, calling=True)
 
 
 class SearchMcpTools(Tool):

@@ -90,13 +90,14 @@ class Toolset:
     async def around_turn(self, turn: Turn, run: Callable[[], Awaitable[None]]) -> None:
         on_erase(turn.shared_store, self._config.sign_out)  # A team's member has its lead's store.
         for shared in self._remotes:
+            on_erase(turn.shared_store, shared.forget)
             if not shared.listing.known:
                 await shared.of(turn.principal).retry()
         await self.catch_up(turn)
         await run()
 
     async def catch_up(self, turn: Turn) -> None:
-        personal = [it.of(turn.principal) for it in self._remotes if it.wants_sign_in]
+        personal = [own for it in self._remotes if (own := it.of(turn.principal)) is not it]
         for remote in (*self._remotes, *personal):
             if remote.changes != remote.listed:
                 await remote.refresh()
