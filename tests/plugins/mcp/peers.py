@@ -39,13 +39,13 @@ class Site:
         self.unknown_session = 404
         self.port = 0
 
-    async def start(self):
+    async def start(self, ssl=None):
         server = web.Server(self.handle, handler_cancellation=True, access_log=None)
         self._runner = web.ServerRunner(server, shutdown_timeout=0.01)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port, ssl_context=ssl).start()
         self.port = self._runner.addresses[0][1]
-        self.url = f"http://127.0.0.1:{self.port}/mcp"
+        self.url = f"http{'s' * bool(ssl)}://127.0.0.1:{self.port}/mcp"
 
     async def stop(self):
         await self._runner.cleanup()

@@ -1,16 +1,18 @@
 import asyncio
 import gc
 import json
+import ssl
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import trustme
 
 from tests.plugins.mcp.peers import alive, call, names
 from tests.support.server import Call, Server
 from tests.support.waiting import until
-from treadle import Agent
+from treadle import Agent, ConfigError
 from treadle.plugins import MCP
 
 pytestmark = pytest.mark.needs("ps")
@@ -111,3 +113,36 @@ async def test_agents_that_share_a_plugin_close_apart(journal, model):
             await other.unload(plugin)
             assert await names(other) == [] and not alive(pid)
         assert (await call(one, "s.pay")).outcome == "ok"
+
+
+@pytest.mark.parametrize("unknown_session", [400, 404])
+async def test_a_check_tells_what_is_down_and_connects_again(journal, site, model, unknown_session):
+    site.unknown_session = unknown_session
+    await site.stop()
+    servers = MCP({"s": journal.stdio(), "web": site.url}, optional=True)
+    async with Agent(model.model(), plugins=[servers]) as agent:
+        pid = (await call(agent, "s.whoami")).text
+        assert list(await servers.check()) == ["web"]
+        await site.start()
+        assert await servers.check() == {} and "web.pay" in await names(agent)
+        await site.stop()
+        assert list(await servers.check()) == ["web"]
+        site.sessions.clear()
+        await site.start()
+        assert await servers.check() == {} and site.sessions
+        assert (await call(agent, "s.whoami")).text == pid
+    with pytest.raises(ConfigError, match="No open agent"):
+        await servers.check()
+
+
+async def test_a_private_authority_and_a_client_certificate(connect, site):
+    authority, theirs = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    ours, theirs.verify_mode = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ssl.CERT_REQUIRED
+    for context in (theirs, ours):
+        authority.issue_cert("127.0.0.1").configure_cert(context)
+        authority.configure_trust(context)
+    await site.stop()
+    await site.start(theirs)
+    with pytest.raises(ConfigError, match=r"(?i)certificate"):
+        await names(connect({"s": site.url}))
+    assert (await call(connect({"s": site.url}, tls={"s": ours}), "s.pay")).outcome == "ok"

@@ -36,7 +36,7 @@ exchange: ContextVar[Exchange] = ContextVar("exchange")
 
 @asynccontextmanager
 async def http_transport(
-    server: Server, limit: int, auth: Any, on_end: Callable[[str], None], *, sse: bool
+    server: Server, limit: int, auth: Any, tls: Any, on_end: Callable[[str], None], *, sse: bool
 ) -> AsyncIterator[Any]:
     async def prepare(request: httpx2.Request) -> None:
         # Every later message waits behind a notification, so one must not hang.
@@ -66,6 +66,7 @@ async def http_transport(
     client = httpx2.AsyncClient(
         headers={"accept-encoding": "identity"} | server.headers,
         auth=auth,
+        verify=tls,
         timeout=httpx2.Timeout(None, connect=30),  # A call has the tool's own time-out.
         # Many servers drop an idle connection at 5 s, and a call sent just then is lost.
         limits=httpx2.Limits(max_keepalive_connections=20, keepalive_expiry=4),

@@ -144,14 +144,21 @@ class Link:
         async with self._listing:
             if (changes := self._remote.changes) == self._remote.listed:
                 return
-            exchange.set(sent := Exchange(self._server))
-            try:
-                async with asyncio.timeout(self._config.connect_timeout):
-                    await self._list()
-            except Exception as error:
-                why = self._explain(error, sent.status)
+            if why := await self.list_again():
                 logger.warning("%r keeps its old list of tools: %s", self._server, why)
             self._remote.listed = changes
+
+    async def list_again(self) -> str:
+        """Why that failed, or nothing."""
+        exchange.set(sent := Exchange(self._server))
+        try:
+            async with asyncio.timeout(self._config.connect_timeout):
+                await self._list()
+        except Exception as error:
+            if isinstance(error, SessionNotFoundError) or (sent.status == 400 and not self._modern):
+                self._end("its session expired")
+            return self._explain(error, sent.status)
+        return ""
 
     async def _hold(self) -> None:
         server, why = self._server, ""
@@ -199,8 +206,9 @@ class Link:
     async def _serve(self, way: str, deadline: asyncio.Timeout) -> None:
         server, remote, limit = self._server, self._remote, self._config.max_message_bytes
         self._ended, self._why_ended, self.usable = asyncio.Event(), "", True
+        tls = self._config.tls.get(server.name, True)
         async with Client(
-            http_transport(server, limit, remote.auth, self._end, sse=way == "sse")
+            http_transport(server, limit, remote.auth, tls, self._end, sse=way == "sse")
             if server.url
             else stdio_transport(server, limit, self._end),
             mode="auto" if way == "auto" else "legacy",

@@ -1,9 +1,11 @@
 """The plugin and its options."""
 
+import asyncio
 import os
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from treadle.errors import ConfigError
 from treadle.plugins.kit import needs_extra, on_erase, unknown_name
@@ -39,6 +41,7 @@ class MCP:
             each principal has their own to any that is a program, or that keeps a session.
         max_processes: How many principals' processes of one server are kept.
         auth: An `httpx2.Auth` by server name, which all principals share.
+        tls: An `ssl.SSLContext` by server name, for a private authority or a client certificate.
         oauth: Arguments of the SDK's `OAuthApp`, such as `redirect_uri`, for principals' sign-ins.
         tokens: A folder for principals' tokens, or an `OAuthStore`. By default they stay in memory.
         connect_timeout: Seconds for a server to start and to list its tools.
@@ -61,6 +64,7 @@ class MCP:
         shared: bool | Sequence[str] = False,
         max_processes: int = 32,
         auth: dict[str, Any] | None = None,
+        tls: dict[str, Any] | None = None,
         oauth: dict[str, Any] | None = None,
         tokens: Any = None,
         connect_timeout: float = 60,
@@ -80,7 +84,8 @@ class MCP:
         self.optional = names if optional is True else _listed(optional or ())
         self.shared = names if shared is True else _listed(shared or ())
         self.max_processes = max_processes
-        self.auth = auth or {}
+        self.auth, self.tls = auth or {}, tls or {}
+        self._toolsets = WeakSet[Toolset]()
         self._oauth, self._tokens = oauth or {}, tokens
         self._accounts: Accounts | None = None
         self._making = threading.Lock()
@@ -88,7 +93,7 @@ class MCP:
             self.accounts()
         self.connect_timeout = connect_timeout
         self.max_message_bytes = max_message_bytes
-        for name in (*self.trusted, *self.optional, *self.shared, *self.auth):
+        for name in (*self.trusted, *self.optional, *self.shared, *self.auth, *self.tls):
             if name not in names:
                 raise ConfigError(unknown_name("MCP server", name, names))
         for pattern, given in self.facts.items():
@@ -99,14 +104,22 @@ class MCP:
             raise ConfigError("MCP's connect_timeout and its limits must be positive numbers.")
 
     def setup(self, host: Host) -> None:
-        toolset = Toolset(self, host)
+        self._toolsets.add(toolset := Toolset(self, host))
         host.on_start(toolset.start)
         host.around_turn(toolset.around_turn)
         host.before_step(toolset.catch_up)
         host.prompt(toolset.section)
         host.on_dispose(toolset.aclose)
+        host.on_dispose(lambda: self._toolsets.discard(toolset))
         if store := host.service("agent").open_store:
             on_erase(store, self.sign_out)
+
+    async def check(self) -> dict[str, str]:
+        """Reach each server now, connecting again if need be. Gives why each that fails does."""
+        if not self._toolsets:
+            raise ConfigError("No open agent has this MCP plugin, so it has no connections.")
+        found = await asyncio.gather(*(toolset.check() for toolset in self._toolsets))
+        return self.left_out | {name: why for each in found for name, why in each.items()}
 
     async def finish_sign_in(self, callback_url: str, principal: Principal | None) -> None:
         """Call this from the route at `redirect_uri`. It raises `ToolError` if the sign-in fails.

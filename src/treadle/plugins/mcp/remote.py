@@ -99,7 +99,8 @@ class Remote:
             key = owner, self.wants_sign_in
             if not (key[1] or is_apart or key in self._personal):
                 return self
-            own = self._personal[key] = self._personal.pop(key, None) or self._make_own(*key)
+            own = self._personal.pop(key) if key in self._personal else self._make_own(*key)
+            self._personal[key] = own
         return own
 
     def holding(self, call_id: str) -> "Remote | None":
@@ -127,6 +128,17 @@ class Remote:
 
     async def connect(self) -> None:
         await home.run(self._link())
+
+    async def check(self) -> str:
+        """Why it does not answer, or nothing. A sign-in that it asks for is an answer."""
+        try:
+            why = await home.run(link.list_again()) if (link := self._current()) else ""
+            if not self._current():
+                await self.connect()
+                return ""
+        except ToolError as error:  # What follows the first line is the server's stderr.
+            return "" if isinstance(error, SignInNeeded) else str(error).partition("\n")[0]
+        return why
 
     async def retry(self) -> None:
         """Try for a list that it has not given. A failure costs only this server's tools."""

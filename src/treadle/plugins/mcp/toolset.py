@@ -54,6 +54,12 @@ class Toolset:
         self._check_patterns()
         self._update(strict=True)
 
+    async def check(self) -> dict[str, str]:
+        """Why each server that does not answer fails. The tools of those that do are added."""
+        found = await asyncio.gather(*(remote.check() for remote in self._remotes))
+        self._update(strict=False)
+        return {it.server.name: why for it, why in zip(self._remotes, found, strict=True) if why}
+
     def _check_patterns(self) -> None:
         """A slip in one would leave a tool in, or without its approval."""
         names = [name for remote in self._remotes for name in self._note_matches(remote)]
