@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from tests.support.workbench import Workbench
-from treadle import Agent, ConfigError, ScriptedModel
+from tests.support.workbench import Workbench, as_user
+from treadle import Agent, ConfigError, Principal, ScriptedModel
 from treadle.plugins import Shell, Workspace
 
 pytestmark = pytest.mark.needs("bwrap", "nsenter")
@@ -186,3 +186,30 @@ async def test_a_full_workspace_stops_a_command_and_can_be_emptied(workspace, pe
 async def test_a_folder_too_large_to_copy_is_refused(workspace):
     (workspace / "data").write_bytes(bytes(2000))
     assert "Workspace(disk=" in await run(Workspace(workspace, disk=1000), "true")
+
+
+async def test_a_writable_folder_has_the_workspaces_rules(workspace, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    as_user(out, "git init -q; echo KEY=hunter2 >.env; echo old >report.txt")
+    shell = Shell(workspace, writable=[out])
+    async with Agent(ScriptedModel(), plugins=[shell], store=out / "log.db") as agent:
+        bench = Workbench(agent=agent)
+        done = await bench.bash(command=f"echo >here; cd {out}; ls -A; echo new >>report.txt")
+        assert (done.outcome, done.text.split()[-2:]) == ("ok", [".git", "report.txt"])
+        assert ".env" not in done.text and (workspace / "here").exists()
+        assert (out / "report.txt").read_text() == "old\nnew\n"
+        done = await bench.bash(command=f"cd {out}; echo >.git/hooks/x; echo >sitecustomize.py")
+        assert (done.outcome, f"{out}/sitecustomize.py: " in done.text) == ("unknown", True)
+        assert not ((out / ".git/hooks/x").exists() or (out / "sitecustomize.py").exists())
+
+
+async def test_a_writable_folder_is_one_principals_and_stands_apart(workspace, tmp_path):
+    for name in ("out", "other"):
+        (tmp_path / name).mkdir()
+    for id, folder, outcome in [("ann", workspace, "ok"), ("bo", tmp_path / "other", "error")]:
+        shell = Shell(folder, writable=[tmp_path / "out"])
+        async with Workbench(shell, principal=Principal(id, ["tools:*"])) as bench:
+            assert (await bench.bash(command="true")).outcome == outcome
+    for first, further in [(workspace, ""), (Workspace(workspace, per="session"), "out")]:
+        with pytest.raises(ConfigError, match="writable"):
+            Shell(first, writable=[tmp_path / further])

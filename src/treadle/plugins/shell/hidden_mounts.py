@@ -19,13 +19,13 @@ _SETTINGS = (
 )
 
 
-def shown(workspace: Path, readable: Sequence[Path]) -> dict[Path, Path]:
-    """The real path of each read-only mount. What lies in the workspace is in its copy."""
+def shown(folders: Sequence[Path], readable: Sequence[Path]) -> dict[Path, Path]:
+    """The real path of each read-only mount. What lies in one of `folders` is in its copy."""
     mounts: dict[Path, Path] = {}
     settings = [path for pattern in _SETTINGS for path in glob(f"/etc/{pattern}")]
     for path in (*map(Path, (*_SYSTEM, *settings)), *sorted([*_python(), *readable])):
         real = path.resolve()
-        is_inside = path.is_relative_to(workspace) or real.is_relative_to(workspace)
+        is_inside = any(path.is_relative_to(it) or real.is_relative_to(it) for it in folders)
         is_shown = any(map(path.is_relative_to, mounts)) and not any(
             map(path.is_relative_to, _APPS)
         )
@@ -34,8 +34,8 @@ def shown(workspace: Path, readable: Sequence[Path]) -> dict[Path, Path]:
     return mounts
 
 
-def mount_options(mounts: dict[Path, Path], workspace: Path) -> tuple[list[str], list[str]]:
-    """Bubblewrap's options for before the workspace is mounted, and for after.
+def mount_options(mounts: dict[Path, Path], folders: Sequence[Path]) -> tuple[list[str], list[str]]:
+    """Bubblewrap's options for before those folders are mounted, and for after.
 
     Treadle's own files are covered wherever one of those mounts would show them.
     """
@@ -45,7 +45,7 @@ def mount_options(mounts: dict[Path, Path], workspace: Path) -> tuple[list[str],
         own = {*(it.resolve() for it in reserved("hidden", real)), *map(Path, _APPS)}
         for inner in sorted(it for it in own if real in it.parents and own.isdisjoint(it.parents)):
             place = path / inner.relative_to(real)
-            if place.is_relative_to(workspace):
+            if any(map(place.is_relative_to, folders)):
                 continue
             if os.path.isdir(inner):
                 before += ["--tmpfs", str(place)]

@@ -5,8 +5,9 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
+from itertools import permutations
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from treadle.errors import ConfigError, OutcomeUnknown, ToolError
 from treadle.plugins.kit import PRIVATE, importable_in
@@ -36,6 +37,7 @@ class Shell:
         sandbox: Whether to use bubblewrap. By default it is used wherever it works.
         network: Let sandboxed commands use the host's network.
         readable: Further files and folders that sandboxed commands can read, such as toolchains.
+        writable: Further folders that they can change, under the same rules as the workspace.
         private: Files that the sandbox hides, as in .gitignore. By default .env files and keys.
         env: Environment variables for commands. They inherit only a few harmless ones.
         timeout: Seconds that a command gets, unless the model asks for another time.
@@ -56,6 +58,7 @@ class Shell:
         sandbox: bool | None = None,
         network: bool = False,
         readable: Sequence[str | os.PathLike[str]] = (),
+        writable: Sequence[str | os.PathLike[str]] = (),
         private: Sequence[str] = PRIVATE,
         env: Mapping[str, str] | None = None,
         timeout: float = 120,
@@ -65,7 +68,7 @@ class Shell:
         processes: int = 2048,
         executor: Executor | None = None,
     ) -> None:
-        for name, many in {"allow": allow, "readable": readable}.items():
+        for name, many in {"allow": allow, "readable": readable, "writable": writable}.items():
             if isinstance(many, str | os.PathLike):
                 raise ConfigError(f"Shell: `{name}` takes a list, not {many!r}.")
         times = {"timeout": timeout, "max_timeout": max_timeout, "job_timeout": job_timeout}
@@ -87,10 +90,11 @@ class Shell:
         paths = [Path(os.path.abspath(os.path.expanduser(path))) for path in readable]
         if missing := [str(path) for path in paths if not path.exists()]:
             raise ConfigError(f"Shell: `readable` names what does not exist: {', '.join(missing)}.")
+        self._workspaces = _with_writable(self.workspace, writable)
         variables = {name: str(value) for name, value in (env or {}).items()}
         if not executor and _has_sandbox(sandbox):
             limits = Limits(memory, processes, self.workspace.disk)
-            executor = Bubblewrap(self.workspace, variables, paths, network, limits)
+            executor = Bubblewrap(self._workspaces, variables, paths, network, limits)
         self.executor: Executor = executor or Local(self.workspace, variables)
         self._allowed = AllowRules(allow)
         self._approval = approval
@@ -110,9 +114,10 @@ class Shell:
         if isinstance(self.executor, Bubblewrap):
             self.executor.guard_imports = not needs_approval
             host.on_dispose(self.executor.close)
+            more = "".join(f" or {it.folder}" for it in self._workspaces[1:])
             bash.description += (
-                " It runs in a sandbox: only the workspace is writable, the user's secrets are "
-                "left out, and /tmp is new for each command."
+                f" It runs in a sandbox: only the workspace{more} is writable, the user's secrets "
+                "are left out, and /tmp is new for each command."
                 + ("" if self.workspace.per else " .git is read-only.")
                 + ("" if self._network else " There is no internet.")
             )
@@ -125,7 +130,10 @@ class Shell:
     def _is_contained(self) -> bool:
         executor = self.executor
         is_shared = isinstance(executor, Bubblewrap) and not self.workspace.per
-        if is_shared and (folders := importable_in(self.workspace.folder)):
+        folders = [
+            path for it in self._workspaces if is_shared for path in importable_in(it.folder)
+        ]
+        if folders:
             logger.warning(
                 "Commands need approval, since they could leave code in %s, from which this "
                 "program imports. Give Shell a workspace that holds no folder of sys.path.",
@@ -221,6 +229,8 @@ class _Tools:
             raise ToolError(r"A command cannot hold NUL or half a character. Use printf '\0'.")
         if len(text.encode()) > _MAX_BYTES:
             raise ToolError(f"A command is at most {_MAX_BYTES:,} bytes. Write it to a file.")
+        for further in self._shell._workspaces[1:]:
+            await further.enter(context)  # It may be another principal's.
         return Command(text, context, background, await self._shell.workspace.enter(context))
 
     async def end_unreachable_jobs(self, turn: Turn, run: Callable[[], Awaitable[None]]) -> None:
@@ -230,6 +240,21 @@ class _Tools:
         finally:
             if (turn.caller.parent or not turn.caller.can_wait) and not turn.progress.paused:
                 await self.jobs.close(turn.context())
+
+
+def _with_writable(first: Workspace, writable: Sequence[str | os.PathLike[str]]) -> list[Workspace]:
+    rules: Any = {"shared": first.shared, "disk": first.disk}
+    found = [
+        first,
+        *(as_workspace("Shell", it, first.private.patterns, **rules) for it in writable),
+    ]
+    overlap = any(one.folder.is_relative_to(other.folder) for one, other in permutations(found, 2))
+    if overlap or (writable and (first.per or first.executor)):
+        raise ConfigError(
+            "Shell: `writable` takes folders apart from each other and from the workspace, "
+            "which must have no `per` and no executor."
+        )
+    return found
 
 
 def _has_sandbox(wanted: bool | None) -> bool:

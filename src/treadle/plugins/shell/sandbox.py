@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -36,14 +36,16 @@ class Bubblewrap:
 
     def __init__(
         self,
-        workspace: Workspace,
+        workspaces: Sequence[Workspace],
         env: Mapping[str, str],
         readable: Sequence[Path],
         network: bool,
         limits: Limits,
     ) -> None:
+        """Commands start in the first of the `workspaces`."""
         self.guard_imports = True
-        self._workspace, self._kept = workspace, readable
+        self._workspaces, self._kept = workspaces, readable
+        self._folders = [it.folder for it in workspaces]
         self._network, self._limits = network, limits
         self._loopbacks: WeakValueDictionary[object, _Loopback] = WeakValueDictionary()
         self._bash = os.path.realpath(find_bash())
@@ -51,23 +53,28 @@ class Bubblewrap:
         self._env["PATH"] = f"{Path(sys.executable).parent}:{self._env['PATH']}"
         self._env |= env
         self._bwrap = system_program("bwrap")
-        self._shown = shown(workspace.folder, [Path(self._bash), *readable])
-        self._copy: WorkingCopy | None = None
+        self._shown = shown(self._folders, [Path(self._bash), *readable])
+        self._copies: list[WorkingCopy] = []
         self._making = threading.Lock()
         self._disk_use = lru_cache(1024)(lambda folder: DiskUse(folder, limits.disk))
 
     async def run(self, command: Command, write: Callable[[bytes], None]) -> int:
         if command.workspace:
-            return await self._run_in(self._workspace.path_of(command.workspace), command, write)
-        copy, token = await call_maybe_async(self._working_copy), object()
+            own = self._workspaces[0].path_of(command.workspace)
+            return await self._run_in([own], command, write)
+        copies, token = await call_maybe_async(self._working_copies), object()
         try:
-            await uninterrupted(call_maybe_async(copy.begin, token))
-            code = await self._run_in(copy.path, command, write, copy)
+            for copy in copies:
+                await uninterrupted(call_maybe_async(copy.begin, token))
+            code = await self._run_in([it.path for it in copies], command, write, copies)
         finally:
             try:
-                await uninterrupted(call_maybe_async(self._bring_back, copy))
+                await uninterrupted(call_maybe_async(self._bring_back, copies))
             finally:
-                if held := copy.end(token):
+                held = copies[0].end(token)
+                for copy in copies[1:]:
+                    held |= {str(copy.folder / at): why for at, why in copy.end(token).items()}
+                if held:
                     write(_held_back(held).encode(errors="replace"))
         if held:
             raise OutcomeUnknown(f"Its exit code was {code}. Its other changes were kept.")
@@ -75,57 +82,66 @@ class Bubblewrap:
 
     async def settle(self) -> None:
         """Bring back what the running jobs have written so far."""
-        if self._copy:
-            await call_maybe_async(self._bring_back, self._copy)
+        await call_maybe_async(self._bring_back, self._copies)
 
     async def close(self) -> None:
-        """Remove the copy, unless another agent's command is using it."""
-        if (copy := self._copy) and copy.is_idle:
-            self._copy = None
-            await call_maybe_async(copy.remove)
+        """Remove the copies, unless another agent's command is using them."""
+        if all(it.is_idle for it in self._copies):
+            copies, self._copies = self._copies, []
+            for copy in copies:
+                await call_maybe_async(copy.remove)
 
-    def _working_copy(self) -> WorkingCopy:
+    def _working_copies(self) -> list[WorkingCopy]:
         with self._making:
-            if not self._copy or self._copy.pid != os.getpid() or not self._copy.path.exists():
-                self._copy = WorkingCopy(self._workspace, self._gate)
-            return self._copy
+            usable = [it for it in self._copies if it.pid == os.getpid() and it.path.exists()]
+            if len(usable) < len(self._workspaces):
+                self._copies = [
+                    WorkingCopy(it, partial(self._gate, it), self._folders)
+                    for it in self._workspaces
+                ]
+            return self._copies
 
-    def _gate(self, copy: Path) -> Gate:
-        return self._workspace.gate(copy=copy, kept=self._kept, guard_imports=self.guard_imports)
+    def _gate(self, workspace: Workspace, copy: Path) -> Gate:
+        return workspace.gate(copy=copy, kept=self._kept, guard_imports=self.guard_imports)
 
-    def _bring_back(self, copy: WorkingCopy) -> None:
-        if self._disk_use(copy.path).is_over(idle=True):
-            copy.report({".": "The workspace is over its limit of disk space."})
-        else:
-            copy.sync(back=True)
+    def _bring_back(self, copies: Sequence[WorkingCopy]) -> None:
+        for copy in copies:
+            if self._disk_use(copy.path).is_over(idle=True):
+                copy.report({".": "The workspace is over its limit of disk space."})
+            else:
+                copy.sync(back=True)
 
     async def _run_in(
         self,
-        folder: Path,
+        paths: Sequence[Path],
         command: Command,
         write: Callable[[bytes], None],
-        copy: WorkingCopy | None = None,
+        copies: Sequence[WorkingCopy] = (),
     ) -> int:
-        disk = self._disk_use(folder)
-        full = await call_maybe_async(disk.is_over, idle=True)  # Then it can only delete.
+        def is_over(idle: bool) -> bool:
+            return any(self._disk_use(path).is_over(idle=idle) for path in paths)
+
+        full = await call_maybe_async(is_over, True)  # Then it can only delete.
         pids: list[int] = []
 
         def passed_limit() -> str:
-            if not full and disk.is_over(idle=running.done()):
+            if not full and is_over(running.done()):
                 return f"It filled the workspace past {self._limits.disk:,} bytes"
             if running.done():
                 return ""
-            if copy:  # Only a job's changes come back early: a command's may be half made.
+            for (
+                copy
+            ) in copies:  # Only a job's changes come back early: a command's may be half made.
                 copy.sync(back=command.background)
             return self._limits.passed_by(pids[0]) if pids else ""
 
         loopback = await self._loopback(command)
         enter = loopback.enter if loopback else ()
         shared = ["--share-net"] if enter or self._network else []
-        options = self._options(folder, bool(copy and copy.has_git))
+        options = self._options(paths, copies)
         bash = [self._bash, "-c", self._limits.script(full=full), self._bash, command.text]
         program = [*enter, self._bwrap, *options, *shared, *bash]
-        running = asyncio.create_task(run_program(program, folder, self._env, write, pids.append))
+        running = asyncio.create_task(run_program(program, paths[0], self._env, write, pids.append))
         try:
             while True:
                 ended, _ = await asyncio.wait([running], timeout=_TICK_SECONDS)
@@ -137,15 +153,18 @@ class Bubblewrap:
             running.cancel()
             await uninterrupted(asyncio.wait([running]))
 
-    def _options(self, folder: Path, has_git: bool) -> list[str]:
-        place = self._workspace.folder  # So that absolute paths, as in a virtualenv, still hold.
-        before, after = mount_options(self._shown, place)
+    def _options(self, paths: Sequence[Path], copies: Sequence[WorkingCopy]) -> list[str]:
+        places = self._folders  # So that absolute paths, as in a virtualenv, still hold.
+        before, after = mount_options(self._shown, places)
+        for path, place in zip(paths, places, strict=True):
+            before += ["--bind", str(path), str(place)]
+        for copy in copies:
+            before += ["--ro-bind", f"{copy.path}/.git", f"{copy.folder}/.git"] * copy.has_git
         size = ["--size", str(self._limits.memory)] if _takes_sizes(self._bwrap) else []
-        git = ["--ro-bind", f"{folder}/.git", f"{place}/.git"] if has_git else []
         return [
-            *(*size, "--tmpfs", "/tmp", *before, "--bind", str(folder), str(place), *git),
+            *(*size, "--tmpfs", "/tmp", *before),
             *(*_ISOLATED, *size, "--tmpfs", "/dev/shm", *after),
-            *("--remount-ro", "/dev", "--remount-ro", "/", "--chdir", str(place)),
+            *("--remount-ro", "/dev", "--remount-ro", "/", "--chdir", str(places[0])),
         ]
 
     async def _loopback(self, command: Command) -> "_Loopback | None":

@@ -5,7 +5,7 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,7 +21,10 @@ _PREFIX = "treadle-copy-"
 class WorkingCopy:
     """All the commands of one `Shell` share it. Its methods block, and any thread may call them."""
 
-    def __init__(self, workspace: Workspace, gate: Callable[[Path], Gate]) -> None:
+    def __init__(
+        self, workspace: Workspace, gate: Callable[[Path], Gate], outside: Sequence[Path]
+    ) -> None:
+        """It is kept `outside` all the folders that commands can change."""
         workspace.require_room()
         # Not /tmp, which is often kept in memory.
         places = (os.environ.get("TMPDIR"), "/var/tmp", tempfile.gettempdir())
@@ -30,13 +33,13 @@ class WorkingCopy:
             for it in places
             if it
             and os.access(it, os.W_OK)
-            and not Path(it).resolve().is_relative_to(workspace.folder)
+            and not any(map(Path(it).resolve().is_relative_to, outside))
         )
         _remove_abandoned(parent)
         home = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
         handle = os.open(home, os.O_RDONLY)
         lock_descriptor(handle)  # The system's own cleaner spares a locked folder too.
-        self.pid = os.getpid()
+        self.pid, self.folder = os.getpid(), workspace.folder
         self.remove = weakref.finalize(self, _remove, home, handle, self.pid)
         self.path = path = home / "files"
         path.mkdir()
