@@ -137,3 +137,19 @@ def test_a_signal_that_came_early_and_did_not_fit_is_shown(treadle, tmp_path):
     treadle("sessions", "signal", "s", "go")
     assert "skipped. The value should be an integer" in treadle("sessions", "show", "s").out
     assert treadle("sessions", "signal", "s", "seats", "4")[:2] == (0, "4\n")
+
+
+@pytest.mark.parametrize(
+    ("kind", "typed", "read"),
+    [("bool", "Yes", "True"), ("bool | None", "n", "False"), ("bool | str", "no", "'no'")],
+)
+def test_yes_and_no_answer_a_question_that_takes_no_text(treadle, tmp_path, kind, typed, read):
+    (tmp_path / "sums.py").write_text(
+        "from treadle import Workflow\n"
+        f"async def sure(flow) -> str: return repr(await flow.ask('Sure?', {kind}))\n"
+        "sure = Workflow(sure)\n"
+    )
+    id = request(treadle("run", "sums.py:sure"), "answer")
+    if kind == "bool":
+        assert "true or false" in treadle("approvals", "answer", id, "perhaps").err
+    assert treadle("approvals", "answer", id, typed)[:2] == (0, f"{read}\n")

@@ -33,6 +33,7 @@ from treadle.types.messages import text_of
 
 EXPIRED = "The request for approval expired, so the call was not run."
 _ANSWERED = ("answer", "question")
+_YES_OR_NO = {"yes": True, "y": True, "no": False, "n": False}
 CENTURY = 100 * 365 * 24 * 3600  # JSON cannot hold infinity.
 
 
@@ -156,7 +157,8 @@ def check_reply(request: Pending, reply: Any) -> None:
         try:
             check(reply) if request.kind == "signal" else read_reply(text_of(reply), check, schema)
         except ToolError as error:
-            raise ConfigError(f"This does not fit what the workflow waits for. {error}") from None
+            advice = f"{error}{' Write true or false.' * (schema.get('type') == 'boolean')}"
+            raise ConfigError(f"This does not fit what the workflow waits for. {advice}") from None
 
 
 def read_reply(text: str, convert: Callable[[Any], Any], schema: dict[str, Any]) -> Any:
@@ -166,7 +168,9 @@ def read_reply(text: str, convert: Callable[[Any], Any], schema: dict[str, Any])
     try:
         return convert(msgspec.json.decode(text))
     except msgspec.DecodeError:
-        return convert(text)
+        kinds = [it.get("type") for it in schema.get("anyOf", [schema])]
+        is_yes_or_no = "boolean" in kinds and "string" not in kinds
+        return convert(_YES_OR_NO.get(text.strip().lower(), text) if is_yes_or_no else text)
     except ToolError:
         with suppress(ToolError):  # "42" may be meant for `str | None`.
             return convert(text)
