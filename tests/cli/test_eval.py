@@ -26,6 +26,46 @@ def test_a_suite_fails_below_its_threshold_and_is_compared(treadle, desk, server
     assert len(json.loads((tmp_path / "before/report.json").read_text())["outcomes"]) == 3
 
 
+CASES = """\
+- name: greets
+  user: Is ${HOME} set?
+  checks: [checks.py:says]
+  data: {answer: no}
+- name: 1042
+  user: [Hello, Grüße]
+  judge: It is polite.
+"""
+
+
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_cases_come_from_a_file(treadle, desk, server, tmp_path, encoding, end):
+    (folder := tmp_path / "evals").mkdir()
+    (folder / "cases.yml").write_text(CASES, encoding, newline=end)
+    (folder / "checks.py").write_text(
+        "def says(run): return run.result.text == run.case.data['answer']"
+    )
+    server.script.extend([lambda seen: "Too curt." if "polite" in seen.system else "no"] * 4)
+    ran = treadle("eval", "desk", "--cases", "evals/cases.yml")
+    assert (ran.code, "50.0%" in ran.out, "1042: judge: Too curt." in ran.out) == (1, True, True)
+    assert {"Is ${HOME} set?", "Grüße"} <= {seen.last for seen in server.requests}
+
+
+@pytest.mark.parametrize(
+    ("text", "error"),
+    [
+        ("- {name: a, user: b, check: []}", "`[0].check` is not a known field"),
+        ("- {name: a, judge: b}", "`[0].user` is missing"),
+        ("- {name: a, user: b, checks: [json:nothing]}", "Unknown name 'nothing'"),
+        ("- {name: a, user: b}", "each with `checks`"),
+        ("name: a", "should be an array"),
+    ],
+)
+def test_a_mistake_in_a_file_of_cases_is_named(treadle, desk, tmp_path, text, error):
+    (tmp_path / "cases.yml").write_text(text)
+    ran = treadle("eval", "desk", "--cases", "cases.yml")
+    assert (ran.code, error in ran.err) == (1, True), ran.err
+
+
 def test_an_incident_becomes_a_test_in_one_command(treadle, desk, server, effects):
     server.script.extend([Call("add", {"a": 1}), "It is 2."])
     treadle("run", "desk", "Count", "--session", "incident")
@@ -45,7 +85,7 @@ def test_an_incident_becomes_a_test_in_one_command(treadle, desk, server, effect
         (["desk", "--saved", "s"], "--saved and --judge"),
         (["desk", "--saved", "s", "--judge", "Kind."], "Check its id"),
         (["json:decoder"], "is no Suite"),
-        (["evals.py:suite", "--model", "x"], "has its own"),
+        (["evals.py:suite", "--model", "x"], "a suite alone"),
         (["evals.py:suite", "--baseline", "nowhere"], "Cannot read the baseline"),
     ],
 )

@@ -37,7 +37,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-def read_yaml(text: str) -> Any:
+def read_yaml(text: str, *, variables: bool = True) -> Any:
     left = MAX_VALUES
 
     def expanded(value: Any, key: str) -> Any:
@@ -48,7 +48,7 @@ def read_yaml(text: str) -> Any:
             return {str(name): expanded(item, str(name)) for name, item in value.items()}
         if isinstance(value, list):
             return [expanded(item, key) for item in value]
-        if isinstance(value, str):
+        if isinstance(value, str) and variables:
             return _VARIABLE.sub(lambda match: _variable(match, key), value)
         return value
 

@@ -15,6 +15,7 @@ async def eval(
     target: str,
     /,
     *,
+    cases: Path | None = None,
     saved: str | None = None,
     step: int | None = None,
     judge: tuple[str, ...] = (),
@@ -25,22 +26,25 @@ async def eval(
     baseline: Path | None = None,
     options: AgentOptions = AgentOptions(),
 ) -> int:
-    """Run a suite, as in `evals.py:suite`, or go on from an agent's saved session.
+    """Run a suite, as in `evals.py:suite`, or an agent on a file of cases or a saved session.
 
     Args:
+        cases: A YAML file of cases.
         saved: The session's id or export. No side effect is run.
         step: The first of its replies to write anew.
         judge: What must hold, as the agent's model judges it.
         out: A folder for the report, whose runs --resume keeps.
         baseline: An earlier --out, to compare with.
     """
-    if saved and judge:
+    if cases and not (saved or judge or step):
+        suite = Suite(options.load(target), Case.load(cases))
+    elif saved and judge and not cases:
         agent = options.load(target)
         judges = [Agent(agent.current_model, name="judge", instructions=it) for it in judge]
         source = saved if Path(saved).is_file() else agent.session(saved)
         suite = Suite(agent, [Case(saved, checks=judges, saved=source, step=step)])
     elif saved is not None or judge or step is not None or options != AgentOptions():
-        raise ConfigError("Give an agent with --saved and --judge, or a suite, which has its own.")
+        raise ConfigError("Give a suite alone, or an agent with --cases, or --saved and --judge.")
     elif not isinstance(suite := import_or_make(target, "a suite"), Suite):
         raise ConfigError(f"{target} is no Suite. Name one, as in evals.py:suite.")
     suite = suite if repeat is None else replace(suite, repeat=repeat)

@@ -1,14 +1,17 @@
 """One case of an evaluation, and one run of it."""
 
 import json
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Required, Self, TypedDict
 
 from treadle.agent import Agent
-from treadle.agent.failures import own_lines
+from treadle.agent.code import import_object
+from treadle.agent.failures import own_lines, users_code
 from treadle.concurrency.callbacks import resolved
 from treadle.errors import ConfigError, LimitReached
 from treadle.runtime import Approver, Hooks
@@ -16,12 +19,21 @@ from treadle.sessions.stores.memory import MemoryStore
 from treadle.testing.cut_sessions import answer, cut
 from treadle.testing.fakes import RecordedCall
 from treadle.tools.redaction import redacted
+from treadle.tools.shapes import Shape
 from treadle.types import Principal, Result, SessionId, ToolCall
 from treadle.types import events as log
 from treadle.types.data import new_id
 
 _PLAY = "You play a user who talks to an assistant. Write your next message, or [DONE] to end."
 _JUDGE = "Judge by your instructions. Write only PASS, or else why the conversation fails."
+
+
+class _Written(TypedDict, total=False):
+    name: Required[str]
+    user: Required[str | list[str]]
+    checks: list[str]
+    judge: str
+    data: Any
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,10 @@ class Case:
     checks: Sequence[Any] = ()
     """Functions of the `Run` that return `True`, `False` or why it fails; or judging agents."""
     _: KW_ONLY
+    judge: str = ""
+    """What must hold, as the agent's own model judges it."""
+    data: Any = None
+    """Yours, for `setup` and the checks, such as the expected answer."""
     saved: Any = None
     """A session or its export, to go on from before its reply `step`. No side effect is run."""
     step: int | None = None
@@ -41,6 +57,18 @@ class Case:
     approver: Approver | None = None
     max_turns: int = 20
     allowed_errors: tuple[type[Exception], ...] = ()
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> list[Self]:
+        """The cases of a YAML file. It names each check as `file.py:name` or `module:name`."""
+        from treadle.agent.stack_yaml import read_yaml
+
+        file = Path(path).absolute()
+        with users_code(str(path)):
+            written = read_yaml(file.read_text("utf-8-sig"), variables=False)
+            for case in (cases := Shape(list[_Written]).convert(written)):
+                case["checks"] = [import_object(it, file.parent) for it in case.get("checks", ())]
+        return [cls(**case) for case in cases]
 
 
 class Run:

@@ -39,7 +39,7 @@ class Suite:
     def __post_init__(self) -> None:
         if min(self.repeat, self.concurrency) < 1 or not 0 <= self.threshold <= 1:
             raise ConfigError("`repeat` and `concurrency` are 1 or more; `threshold` is 0 to 1.")
-        if not 0 < len(self.cases) == len({case.name for case in self.cases if case.checks}):
+        if not 0 < len(self.cases) == len({it.name for it in self.cases if it.checks or it.judge}):
             raise ConfigError("A suite needs cases, each with `checks` and a name of its own.")
 
     async def run(
@@ -83,7 +83,10 @@ class Suite:
                 if not isinstance(agent, Agent):
                     agent = await stack.enter_async_context(agent(run.world))
                 await run.converse(agent, run.world if agent is self.agent else None)
-                for check in run.case.checks:
+                rule, judges = run.case.judge, list[Agent[Any]]()
+                if rule:
+                    judges.append(Agent(agent.current_model, name="judge", instructions=rule))
+                for check in (*run.case.checks, *judges):
                     name = getattr(check, "name", None) or getattr(check, "__name__", "check")
                     checks.append((name, encodable(await run.problem(check))))
         except (LimitReached, ContextOverflow, Blocked) as failure:  # These are the agent's doing.
