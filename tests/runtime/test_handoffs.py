@@ -133,11 +133,11 @@ async def test_an_on_handoff_that_breaks_off_is_not_repeated_unasked(team):
     assert (result.status, result.agent, tickets) == ("waiting", "triage", [1])
 
 
-async def test_a_replay_hands_off_with_no_effect_model_or_second_approval(team, server):
-    tickets, again = [], Call("refund", {"order": "2"})
-    agent = team(TRANSFER, REFUND, again, billing={"on_handoff": tickets.append})
+async def test_a_replay_hands_off_with_no_effect_or_model(team, server):
+    tickets = []
+    agent = team(TRANSFER, REFUND, billing={"on_handoff": tickets.append})
     [request] = (await agent.run("Go", session="s", model=server.model())).pending
-    await agent.session("s").approve(request.id, always=True)
+    await agent.session("s").approve(request.id)
     await replay(agent, agent.session("s"))
     server.script.append(TRANSFER)
     case = Case(

@@ -140,10 +140,8 @@ def _on_approval_decided(state: SessionState, event: log.ApprovalDecided) -> Non
     if not request or request.decision:
         return
     request.decision = event
-    if event.approved and (asked := request.asked.request).kind == "approval":
+    if event.approved and request.asked.request.kind == "approval":
         state.approved.add(request.asked.call_id)
-        if event.always:
-            state.standing[asked.agent, asked.tool, asked.principal] = request
     call = kept.call if kept else turn.open.get(request.asked.call_id) if turn else None
     if call and event.arguments and request.asked.binding:
         call.requested = call.requested or call.call

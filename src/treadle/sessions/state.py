@@ -200,8 +200,6 @@ class SessionState(Struct):  # One from a checkpoint is in a cycle, so the colle
     guards: dict[CallId, Guard] = field(default_factory=dict)
     approved: set[CallId] = field(default_factory=set)
     """The calls that a person approved."""
-    standing: dict[tuple[str, str, str | None], ApprovalState] = field(default_factory=dict)
-    """Approvals that cover later calls too, by agent, tool and principal."""
     inherited: set[CallId] = field(default_factory=set)
     """The calls whose guard came from another session, settled ones included."""
     settled: list[tuple[log.CallStarted, log.CallResolved]] = field(default_factory=list)

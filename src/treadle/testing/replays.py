@@ -284,9 +284,8 @@ class _Playback:
                 if not decision.approved:
                     return decision.reason or False
                 if asked.asked.request.arguments == request.arguments:
-                    if (edits := decision.arguments) or decision.always:
-                        always = decision.always
-                        await session.decide(request.id, True, arguments=edits, always=always)
+                    if edits := decision.arguments:
+                        await session.decide(request.id, True, arguments=edits)
                     return True
         return "The saved session has no approval for this call."
 

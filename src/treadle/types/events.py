@@ -205,8 +205,6 @@ class ApprovalDecided(Event, frozen=True):
     """A workflow's changed step is not run, and gets the result of the one that it replaces."""
     arguments: dict[str, Any] | None = None
     """Those that the approver has changed."""
-    always: bool = False
-    """It covers this principal's later calls of the tool too, until the request expires."""
 
 
 class CallResolved(Event, frozen=True):

@@ -42,7 +42,7 @@ async def audit(
         arguments=shown,
         outcome=outcome,
         reason=reason,
-        approver=decisions[-1].by if decisions and decisions[-1] else job.approver,
+        approver=decisions[-1].by if decisions and decisions[-1] else None,
         duration=duration,
         requested=shown_as(call.requested.arguments or {}, job.redact) if call.requested else None,
         settled_by=call.resolved.by if call.resolved else settled_by or stopped_by or None,

@@ -58,8 +58,6 @@ class Job:
         self.terms = terms
         self.held: CallFinished | None = None
         """Its result, while that waits for the next append."""
-        self.approver: str | None = None
-        """Who has approved all such calls, if this one would have asked."""
         self.turn = turn
         self.call = call
         self.tool = tool
@@ -164,13 +162,7 @@ async def wants_approval(job: Job, tool: Tool) -> str:
     except Exception:
         logger.exception("The approval test of %s failed, so a person is asked", tool.name)
         needed = True
-    root, principal = job.turn.lineage[-1], job.turn.principal
-    who = principal.id if principal else None
-    standing = root.state.standing.get((job.turn.agent, tool.name, who))
-    # Who gave it is not checked again, so it cannot serve where another person must approve.
-    if needed and standing and not root.progress.input.options.needs_another_approver:
-        job.approver = standing.decision.by if standing.decision and not standing.expired else None
-    return f"{tool.name} needs approval." if needed and not job.approver else ""
+    return f"{tool.name} needs approval." if needed else ""
 
 
 async def name_effect(job: Job, tool: Tool) -> None:

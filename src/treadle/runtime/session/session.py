@@ -114,18 +114,10 @@ class Session(Generic[Output, Deps]):
         await self._runner.wake(self._caller)
 
     async def approve(
-        self,
-        id: str,
-        *,
-        by: str | None = None,
-        arguments: dict[str, Any] | None = None,
-        always: bool = False,
+        self, id: str, *, by: str | None = None, arguments: dict[str, Any] | None = None
     ) -> Result[Output]:
-        """Approve a request, with any `arguments` changed. Carry its turn on, for its result.
-
-        With `always`, the tool asks no more in this session, until the request would expire.
-        """
-        return await self._go_on_after(id, approved=True, by=by, arguments=arguments, always=always)
+        """Approve a request, with any `arguments` changed. Carry its turn on, for its result."""
+        return await self._go_on_after(id, approved=True, by=by, arguments=arguments)
 
     async def reject(self, id: str, reason: str = "", *, by: str | None = None) -> Result[Output]:
         """Reject a request, and carry its turn on. The model is told the `reason`."""
@@ -177,7 +169,6 @@ class Session(Generic[Output, Deps]):
         answer: Any = None,
         arguments: dict[str, Any] | None = None,
         keep: bool = False,
-        always: bool = False,
         go_on: bool = False,
     ) -> None:
         """Record a decision or, for a tool that the client runs, its `answer`.
@@ -192,7 +183,7 @@ class Session(Generic[Output, Deps]):
         content = None if answer is None else to_content(answer)
         id, reason = checked("id", id, str), encodable(checked("reason", reason or "", str))
         decided = log.ApprovalDecided(
-            id, approved, name_of(self._caller, by), reason, content, keep, edits, always is True
+            id, approved, name_of(self._caller, by), reason, content, keep, edits
         )
         runner, as_input = self._runner, content and await self._checked_answer(id, content)
 
