@@ -14,6 +14,7 @@ from treadle import (
     LimitReached,
     Message,
     Pricing,
+    Principal,
     Reply,
     ScriptedModel,
     Text,
@@ -22,7 +23,7 @@ from treadle import (
     export_session,
     tool,
 )
-from treadle.plugins import AskUser, CodeMode
+from treadle.plugins import AskUser, CodeMode, Memory
 
 
 def no_secrets(text):
@@ -286,3 +287,74 @@ async def test_a_script_cannot_go_on_past_a_blocked_result(make_agent, bank):
     with pytest.raises(Blocked):
         await make_agent(Call("run_code", {"code": code}), **options).run("Go", session="s")
     assert bank.refunds == ["a"]
+
+
+class SlowCheck:
+    """Holds each message that begins with "Slow" until `go` is set."""
+
+    def __init__(self):
+        self.entered, self.go = asyncio.Event(), asyncio.Event()
+
+    async def check(self, text):
+        if text.startswith("Slow"):
+            self.entered.set()
+            await self.go.wait()
+
+
+@pytest.mark.parametrize("id", [None, "m"])
+@pytest.mark.parametrize("way", ["run", "send", "steer"])
+async def test_a_cancel_reaches_a_message_that_is_being_checked(make_agent, server, way, id):
+    slow = SlowCheck()
+    agent = make_agent(check_input=[slow.check])
+    sending = asyncio.create_task(getattr(agent.session("s"), way)("Slow refund", id="m"))
+    await slow.entered.wait()
+    await agent.session("s").cancel(id)
+    slow.go.set()
+    await sending
+    assert ((await agent.session("s").wait()).status, server.requests) == ("cancelled", [])
+    assert (await agent.run("Hello", session="s")).status == "completed"
+
+
+@pytest.mark.parametrize(
+    ("way", "id", "ends", "requests"),
+    [
+        ("send", None, ["cancelled", "completed"], 2),
+        ("steer", None, ["cancelled", "cancelled"], 1),
+        ("steer", "m", ["completed", "cancelled"], 2),
+    ],
+)
+async def test_a_cancel_behind_a_running_turn(make_agent, server, bank, way, id, ends, requests):
+    slow = SlowCheck()
+    options = {"tools": [bank.refund()], "check_input": [slow.check]}
+    session = make_agent(Call("refund", {"order": "1"}), **options).session("s")
+    bank.open.clear()
+    await session.send("Go")
+    await bank.entered.wait()
+    sending = asyncio.create_task(getattr(session, way)("Slow thought", id="m"))
+    await slow.entered.wait()
+    await session.cancel(id)
+    slow.go.set()
+    await sending
+    bank.open.set()
+    await session.wait()
+    assert [it.ended.status for it in (await session.state()).turns] == ends
+    assert len(server.requests) == requests
+
+
+async def test_a_quick_check_does_not_overtake_a_slow_one(make_agent):
+    slow = SlowCheck()
+    session = make_agent(check_input=[slow.check]).session("s")
+    first = asyncio.create_task(session.send("Slow: book room 4", id="a"))
+    await slow.entered.wait()
+    second = asyncio.create_task(session.send("No, room 5", id="b"))
+    await asyncio.wait([second], timeout=0.1)
+    slow.go.set()
+    await asyncio.gather(first, second)
+    assert list((await session.state()).inputs) == ["a", "b"]
+
+
+async def test_an_agent_as_a_check_runs_no_prompt_hook_before_the_session_begins():
+    judge = Agent(ScriptedModel('{"value": true}'), name="judge", output=bool)
+    agent = Agent(ScriptedModel("Hi."), plugins=[Memory()], check_input=[judge], store="memory")
+    ann = Principal("ann", ["tools:*"])
+    assert (await agent.run("Hello", session="s", principal=ann)).text == "Hi."

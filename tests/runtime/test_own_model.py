@@ -1,5 +1,9 @@
 """A turn that began on a model of its own goes on with no other."""
 
+import gc
+import time
+from datetime import timedelta
+
 import pytest
 
 from tests.support.server import Call, Fail, Server
@@ -89,3 +93,18 @@ async def test_an_answer_with_its_own_model_moves_the_turn_there(make_agent, ser
     private.script.append(REFUND)
     [request] = (await agent.run("Secret", session="s", model=private.model())).pending
     assert (await agent.session("s").approve(request.id)).text == "Privately."
+
+
+async def test_a_scheduled_message_keeps_the_model_that_an_earlier_turn_shared(monkeypatch):
+    agent = Agent(ScriptedModel(*["The agent's."] * 70), store="memory")
+    session = agent.session("s", model=ScriptedModel("First.", "Later."))
+    await session.send("Remind me", at=timedelta(hours=1))
+    await session.run("Hello")
+    del session
+    for number in range(70):  # More than stay in memory.
+        await agent.run("Hello", session=f"other {number}")
+    gc.collect()
+    later = time.time() + 4000
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert (await agent.wake()).carried_on == ["s"]
+    assert (await agent.session("s").result()).text == "Later."

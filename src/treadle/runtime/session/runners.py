@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from inspect import signature
 from typing import Literal
@@ -141,6 +141,32 @@ class Runner:
         if self.sessions.driver.converses and not inherits:
             self.runtime.check_model(caller.model, options)
 
+    @asynccontextmanager
+    async def arriving(
+        self, queued: log.InputQueued, caller: Caller
+    ) -> AsyncIterator[tuple[log.InputQueued, Blocked | None]]:
+        """Give an input as `screen` leaves it. Later messages wait until the block has ended."""
+        (session := self.open()).arriving.append(queued)
+        try:
+            await self.ready(caller)
+            if queued.message:
+                self.check_message(queued.options, caller)
+            async with session.arrival if queued.message else nullcontext():
+                yield await self.screen(queued, caller)
+        finally:
+            session.arriving.remove(queued)
+
+    def cancel_arriving(self, cancel: log.CancelAsked) -> bool:
+        """Mark the inputs that a cancel would reach if they were logged. Say if there are any."""
+        session, by = self.current, self.caller.principal
+        own = [it for it in session.arriving if not by or getattr(it.principal, "id", "") == by.id]
+        now = [it for it in own if not it.scheduled]
+        ids = {it.id for it in now if it.steer or (it is now[0] and session.log.state.idle)}
+        if cancel.input_id:
+            ids = {it.id for it in own} & {cancel.input_id}
+        session.early_cancels |= {id: log.CancelAsked(id, cancel.by) for id in ids}
+        return bool(ids)
+
     async def screen(
         self, queued: log.InputQueued, caller: Caller
     ) -> tuple[log.InputQueued, Blocked | None]:
@@ -170,7 +196,9 @@ class Runner:
             return [log.InputResent(queued.id)] if goes_on else []
         if state.inputs and not self.sessions.driver.converses:
             raise ConfigError(f"Session {self.id!r} is in use. A workflow's run needs its own.")
-        return self.opening(state, queued if at is None else log.InputScheduled(queued, at))
+        events = self.opening(state, queued if at is None else log.InputScheduled(queued, at))
+        cancel = self.current.early_cancels.get(queued.id)
+        return [*events, cancel] if cancel else events
 
     def opening(self, state: SessionState, *events: log.Event) -> list[log.Event]:
         """Events, after the one that begins the session if that is still to come."""

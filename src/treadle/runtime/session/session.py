@@ -104,11 +104,12 @@ class Session(Generic[Output, Deps]):
         """
 
         def if_open(state: SessionState) -> list[log.Event]:
-            if id is not None and not state.knows(id):
+            cancel = log.CancelAsked(id, name_of(self._caller))
+            if not (self._runner.cancel_arriving(cancel) or id is None or state.knows(id)):
                 raise ConfigError(f"Session {self.id!r} has no message with the id {id!r:.100}.")
             is_current = (state.turn or not state.idle) and id in (None, state.next_input.id)
             is_open = is_current or id in state.queue or id in state.scheduled
-            return [log.CancelAsked(id, name_of(self._caller))] if is_open else []
+            return [cancel] if is_open else []
 
         await self._runner.append_if(if_open)
         await self._runner.wake(self._caller)
@@ -364,16 +365,14 @@ class Session(Generic[Output, Deps]):
 
     async def _send(self, queued: log.InputQueued, at: float | None = None) -> str:
         runner = self._runner
-        await runner.ready(self._caller)
-        runner.check_message(queued.options, self._caller)
-        queued, _ = await runner.screen(queued, self._caller)
 
         def queueing(state: SessionState) -> list[log.Event]:
-            if events := runner.queueing(queued, state, at):
+            if events := runner.queueing(screened, state, at):
                 runner.lend(queued.id)  # Now, since a running writer may take it at once.
             return events
 
-        await runner.append_if(queueing)
+        async with runner.arriving(queued, self._caller) as (screened, _):
+            await runner.append_if(queueing)
         await runner.wake(self._caller)
         return queued.id
 
@@ -381,12 +380,9 @@ class Session(Generic[Output, Deps]):
         self, queued: log.InputQueued, given: RunArguments[Any], listener: Listener | None = None
     ) -> Result[Output]:
         caller, runner = self._calling(given, listener), self._runner
-        await runner.ready(caller)
-        if queued.message:
-            runner.check_message(queued.options, caller)
-        if self.principal and caller.can_wait:
-            await self.state()  # A stranger is refused at once, and never joins the line.
-        queued, blocked = await runner.screen(queued, caller)
+        async with runner.arriving(queued, caller) as (queued, blocked):
+            if self.principal and caller.can_wait:
+                await self.state()  # A stranger is refused here, and never waits for the claim.
         try:
             failure = await runner.run(queued, caller)
         except StoreError as error:

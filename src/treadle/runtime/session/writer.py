@@ -21,7 +21,7 @@ from treadle.runtime.turn.loop import DirectCall, Driver, abandon, run_turn
 from treadle.runtime.turn.turn import Caller, Turn, prepare, taking
 from treadle.sessions import Claim, SessionState
 from treadle.sessions.log import Log
-from treadle.types import InputQueued, TurnEnded, TurnResumed, TurnStarted
+from treadle.types import CancelAsked, InputQueued, TurnEnded, TurnResumed, TurnStarted
 
 _RETRY_PAUSES = (0, 0.1, 0.5, 2, 10, 30)
 _DIRECT = DirectCall()
@@ -76,6 +76,12 @@ class OpenSession:
         """The background writer that is waiting for the claim, if any."""
         self.senders: dict[str, Caller] = {}
         """The callers behind the inputs that are to run in the background."""
+        self.arriving: list[InputQueued] = []
+        """The inputs that are not logged yet, since their checks or the agent's start take time."""
+        self.arrival = asyncio.Lock()
+        """Lines those up, so that a quick check does not overtake a slow one."""
+        self.early_cancels: dict[str, CancelAsked] = {}
+        """Those of inputs that were still arriving. Each is logged with its input."""
         self.on_idle: Callable[[], None] = lambda: None
 
     def wake(self) -> None:
@@ -287,8 +293,10 @@ class Writer:
             if state.turn:
                 raise  # Not even its end could be logged.
             self.error = error
-        if turn.progress.input.own_model and not (state.turn or state.kept or self.error):
-            session.runtime.own_models.pop(turn.progress.input.own_model, None)
+        if (model := turn.progress.input.own_model) and not (state.turn or self.error):
+            later = (*state.queue.values(), *session.arriving, *(it.input for it in state.timed))
+            if all(it.own_model != model for it in later):  # A handle's inputs share its model.
+                session.runtime.own_models.pop(model, None)
 
     async def _open(self, turn: Turn, queued: InputQueued) -> None:
         state = turn.state

@@ -12,7 +12,7 @@ from treadle.errors import Blocked, ConfigError, LimitReached
 from treadle.prompts.messages import user_message
 from treadle.runtime.hooks import Call
 from treadle.runtime.runtime import Runtime
-from treadle.runtime.turn.turn import Caller, Turn, find_deps, prepare, running_turn
+from treadle.runtime.turn.turn import Caller, Turn, find_deps, find_instructions, running_turn
 from treadle.sessions.log import Log
 from treadle.sessions.state import TurnState
 from treadle.tools import ToolReturn
@@ -46,7 +46,9 @@ async def screened(
     seconds = queued.options.limits.max_seconds or turn.config.max_seconds
     try:
         async with asyncio.timeout(seconds) as scope:
-            await (prepare(turn) if lends_model else find_deps(turn))  # Instructions may name it.
+            await find_deps(turn)
+            if lends_model and not (caller.model or turn.config.model):
+                await find_instructions(turn)  # They may name it.
             message = await _checked_message(turn, queued)
     except TimeoutError:
         if scope.expired():

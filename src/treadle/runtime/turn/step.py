@@ -141,6 +141,7 @@ def steers(turn: Turn) -> list[log.Event]:
         event
         for queued in turn.state.queue.values()
         if queued.steer
+        and queued.id not in turn.state.cancelled
         and (running.message or running.request)
         and queued.principal in (None, running.principal)
         and queued.own_model in ("", running.own_model)

@@ -260,12 +260,16 @@ async def find_deps(turn: Turn) -> None:
         turn.deps = await resolved(deps_for(turn.principal))
 
 
-async def prepare(turn: Turn) -> None:
-    """Find the turn's `deps`, and ask its instructions and plugins for its system prompt."""
-    await find_deps(turn)
+async def find_instructions(turn: Turn) -> None:
     if turn.runtime.instructions is None:
         tree = await resolved(turn.config.instructions(turn.context()))
         turn.prefix.take_instructions(render_instructions(tree))
+
+
+async def prepare(turn: Turn) -> None:
+    """Find the turn's `deps`, and ask its instructions and plugins for its system prompt."""
+    await find_deps(turn)
+    await find_instructions(turn)
     sections = []
     for section in turn.runtime.hooks.prompt:
         sections.append(section if isinstance(section, str) else await resolved(section(turn)))
