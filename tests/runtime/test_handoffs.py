@@ -145,3 +145,11 @@ async def test_a_replay_hands_off_with_no_effect_or_model(team, server):
     )
     assert (await Suite(agent, [case]).run()).outcomes[0].problems == []
     assert len(tickets) == 1
+
+
+async def test_a_fork_does_not_repeat_an_on_handoff_unasked(team):
+    tickets = []
+    agent = team(TRANSFER, "Here.", TRANSFER, billing={"on_handoff": tickets.append})
+    await agent.run("Go", session="s")
+    fork = await agent.session("s").fork(0)
+    assert ((await fork.run("Go")).status, len(tickets)) == ("waiting", 1)

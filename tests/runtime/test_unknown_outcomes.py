@@ -17,7 +17,9 @@ from treadle import (
     SessionBusy,
     ToolCall,
     delete_idle_sessions,
+    delete_session,
 )
+from treadle.plugins import AskUser
 
 REFUND = Call("refund", {"order": "1"})
 SAME_IN_OTHER_WORDS = Call("refund", {"cents": "100", "order": "1"})
@@ -274,3 +276,55 @@ async def test_an_outcome_that_opens_in_one_version_of_a_chat_guards_the_others(
     assert (await agent.call("refund", {"order": "1"}, session="unrelated")).status == "completed"
     await latest.resolve(unknown.call_id, NOT_DONE)
     assert (await original.call("refund", {"order": "1"})).calls[0].outcome == "ok"
+
+
+async def test_what_a_fork_finishes_guards_a_turn_that_was_waiting(make_agent, bank):
+    bank.open.set()
+    script = "Hi.", Call("ask_user", {"question": "?"}), REFUND
+    agent = make_agent(*script, tools=[bank.refund()], plugins=[AskUser()])
+    await (original := agent.session("s")).run("Hello")
+    fork = await original.fork()
+    [question] = (await original.run("Help")).pending
+    await fork.call("refund", {"order": "1"})
+    [request] = (await original.answer(question.id, "Refund it")).pending
+    assert "already had its effect" in request.reason and bank.refunds == ["1"]
+    await original.approve(request.id)
+    assert (await original.call("refund", {"order": "1"})).status == "completed"
+
+
+async def test_what_forks_have_both_seen_may_be_done_again(make_agent, bank):
+    bank.open.set()
+    original = make_agent(tools=[bank.refund()]).session("s")
+    await original.call("refund", {"order": "1"})
+    fork = await original.fork()
+    assert (await fork.call("refund", {"order": "1"})).status == "completed"
+
+
+@pytest.mark.parametrize("deleted", ["first", "middle"])
+async def test_a_line_of_forks_outlasts_a_deleted_session(make_agent, bank, deleted):
+    agent = make_agent(tools=[bank.refund(timeout=0.05)])
+    await (first := agent.session("first")).run("Hello")
+    other, last = await first.fork(), await (await first.fork(id="middle")).fork()
+    await last.call("refund", {"order": "1"})
+    await delete_session(first.store, deleted)
+    assert (await other.call("refund", {"order": "1"})).status == "waiting"
+
+
+async def test_a_stranger_who_reuses_a_deleted_forks_id_is_no_relative(make_agent, bank):
+    bank.open.set()
+    agent = make_agent(tools=[bank.refund()])
+    await (first := agent.session("first")).run("Hello")
+    await delete_session(first.store, (await first.fork(id="f")).id)
+    await agent.call("refund", {"order": "1"}, session="f", principal=Principal("bo", ["tools:*"]))
+    assert (await first.call("refund", {"order": "1"})).status == "completed"
+
+
+async def test_a_damaged_fork_does_not_stop_its_original(make_agent, bank, tmp_path):
+    bank.open.set()
+    first = make_agent(store=f"{tmp_path}/logs/").session("first")
+    await first.run("Hello")
+    await first.fork(id="f")
+    path = tmp_path / "logs/f.jsonl"
+    path.write_text(path.read_text().replace("TurnStarted", "Nonsense"))
+    again = make_agent(tools=[bank.refund()], store=f"{tmp_path}/logs/")
+    assert (await again.call("refund", {"order": "1"}, session="first")).status == "completed"

@@ -57,3 +57,13 @@ async def test_an_open_approval_is_asked_again_and_its_call_runs_once(desk, keys
     [new] = (await session.approve(old.id)).pending
     assert ("hunter2" in repr(new), keys) == (False, [])
     assert ((await session.approve(new.id)).status, keys) == ("completed", ["hunter2"])
+
+
+async def test_a_fork_that_format_1_made_guards_its_original(keys, tmp_path):
+    def set_key(key: SecretStr) -> None:
+        keys.append(key)
+
+    shutil.copytree(STORED.with_name("forked"), tmp_path / "sessions")
+    async with Agent(name="desk", tools=[set_key], store=tmp_path / "sessions") as agent:
+        result = await agent.call("set_key", {"key": "hunter2"}, session="original")
+    assert (result.status, keys) == ("waiting", [])

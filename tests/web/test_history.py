@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from treadle import ModelError, Reply, ToolCall
+from treadle import Blocked, ModelError, Reply, ToolCall
 from treadle.plugins import Memory
 from treadle.sessions import erase
 
@@ -85,3 +85,18 @@ async def test_a_reply_that_is_continued_after_a_failure_is_one_message(serve, m
     await site.alice.settled(session)
     shown = (await site.alice.get(f"/sessions/{session}/messages")).json()["messages"]
     assert [it["text"] for it in shown if it["role"] == "assistant"] == ["One, two, three."]
+
+
+async def test_a_blocked_message_can_be_edited_and_not_regenerated(serve, model):
+    def no_pins(text):
+        if "PIN" in text:
+            raise Blocked("No PINs.")
+
+    alice = (await serve({"check_input": [no_pins]})).alice
+    await alice.settled(session := await alice.start("My PIN is 1234", id="m"), "error")
+    path = f"/sessions/{session}/versions"
+    refused = await alice.post(path, json={"message": "m"})
+    assert refused.status_code == 422 and "Edit it" in refused.text
+    model.reply("Hi.")
+    new = (await alice.post(path, json={"message": "m", "text": "Hello"})).json()["session"]
+    assert (await alice.settled(new)).texts == ["Hello", "Hi."]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Container, Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -20,6 +20,8 @@ RECORDS = SessionId("once-" + "0" * 64)
 """The parent of the small logs that are no conversation. It keeps them out of listings."""
 KEPT_AT = "kept at"
 """Names an event in an owner's record, whose data is a path that `erase` removes."""
+FORKED = "forked"
+"""Names the `PluginEvent` that says that a session has a fork, whose effects may guard it."""
 DERIVED = "derived"
 """Names an event whose data is the id of a record that was made from a session."""
 
@@ -69,15 +71,15 @@ def guards_of(state: SessionState) -> list[log.UnknownInherited]:
 
 
 async def guards_to_inherit(
-    store: Store, events: Sequence[log.Event], seen: int = 0
+    store: Store, events: Sequence[log.Event], seen: Container[CallId] = ()
 ) -> list[log.UnknownInherited]:
-    """A log's guards, and one for each effect that a reader of its first `seen` events misses."""
+    """A log's guards, and one for each effect of the calls that are not `seen`."""
     state = fold(events)
     found = guards_of(state)
     outcomes = {it.call_id: it.outcome for turn in state.turns for it in turn.results}
     open_calls = state.turn.open if state.turn else {}
     for id, started in {it.call_id: it for it in events if type(it) is log.CallStarted}.items():
-        if started.read_only or (id in outcomes and started.seq <= seen):
+        if started.read_only or (id in outcomes and id in seen):
             continue
         if outcomes.get(id) == "ok":
             found.append(log.UnknownInherited(started, guard="finished"))

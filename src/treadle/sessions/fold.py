@@ -444,6 +444,7 @@ def _add(
 
 def _on_turn_paused(state: SessionState, turn: TurnState, event: log.TurnPaused) -> None:
     turn.paused, turn.resent, state.stopped_at = event.awaiting, False, event.seq
+    state.has_format_1 |= not event.seen
 
 
 def _on_turn_ended(state: SessionState, turn: TurnState, event: log.TurnEnded) -> None:
@@ -451,6 +452,7 @@ def _on_turn_ended(state: SessionState, turn: TurnState, event: log.TurnEnded) -
     if event.value:
         name, plain = event.value
         turn.text = msgspec.json.decode(plain) if name == "str" else plain
+    state.has_format_1 |= not event.seen
     turn.resent &= event.status != "completed"
     state.turn, state.stopped_at = None, event.seq
 

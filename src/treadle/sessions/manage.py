@@ -25,10 +25,7 @@ from treadle.types.data import CallId, SessionId, encodable, new_id
 from treadle.types.messages import Text
 
 Claims = dict[str, Any] | None
-Among = Callable[[SessionId], Awaitable[bool]] | None
 _NOT_FORKED = (log.InputResent, log.InputScheduled, log.DueNoted)
-FORKED = "forked"
-"""Names the `PluginEvent` that says that a session has a fork, whose outcomes may guard it."""
 
 
 class Witness(Protocol):
@@ -71,13 +68,36 @@ async def fork_session(
     whole = turns is None or turns == len(starts)
     kept = events if whole else events[: starts[turns or 0] - 1]
     # Leaving a turn out does not undo what it did.
-    guards = await effects.guards_to_inherit(store, events, len(kept))
+    seen = {it.call_id for it in kept if type(it) is log.CallStarted}
+    guards = await effects.guards_to_inherit(store, events, seen)
     effects.check_session_id(id := id or new_id())
     copy = await _create(store, SessionId(id), [*_forked(SessionId(session), kept), *guards])
-    if not any(type(it) is log.PluginEvent and it.name == FORKED for it in events):
-        note = log.PluginEvent(FORKED, True, at=events[-1].at)  # It keeps its place in listings.
+    if not any(type(it) is log.PluginEvent and it.name == effects.FORKED for it in events):
+        note = log.PluginEvent(effects.FORKED, True, at=events[-1].at)  # It stays put in listings.
         await store.append(SessionId(session), [note], after=len(events), durable=True)
     return copy
+
+
+async def open_forks(store: Store, state: SessionState) -> Log:
+    """The record of an owner's forks. Its data gives the session from which each one's line comes.
+
+    So a line holds together whichever of its sessions are deleted.
+    """
+    assert state.started
+    record = await effects.open_record(store, effects.FORKED, owner=(owner := state.started.owner))
+    if state.has_format_1 and "" not in record.state.plugin_data:  # That format had no such record.
+        own = [it for it in await store.sessions(owner=owner) if it.owner == owner]
+        for info in sorted(own, key=lambda it: it.created_at):
+            async with costing_only(store, info.id):
+                await _note_fork(record, info.id, await store.event(info.id, 1))
+        await record.append([log.PluginEvent("", "")])
+    return record
+
+
+async def _note_fork(forks: Log, session: SessionId, first: log.Event | None) -> None:
+    if type(first) is log.SessionStarted and (original := first.forked_from):
+        line = forks.state.plugin_data.get(original, original)
+        await forks.append([log.PluginEvent(session, line)], durable=True)
 
 
 def _forked(original: SessionId, events: Sequence[log.Event]) -> list[log.Event]:
@@ -237,7 +257,7 @@ async def delete_idle_sessions(store: Store, seconds: float) -> list[SessionId]:
     for info in old:
         if info.created_at >= cutoff:  # A new fork, whose copied events keep their times.
             continue
-        async with _costing_only(store, info.id):
+        async with costing_only(store, info.id):
             if info.id in to_read and await _is_needed(store, info):
                 continue
             async with _claimed(store, info.id):
@@ -287,12 +307,12 @@ async def unsettled_calls(
     owner: str | None = None,
     agent: str | None = None,
     claims: Claims = None,
-    among: Among = None,
+    prefix: str = "",
 ) -> list[tuple[SessionInfo, log.CallStarted]]:
-    """The calls that may have had their effect, in all sessions or `among` some, oldest first."""
+    """The calls that may have had their effect, in sessions with that `prefix`, oldest first."""
     found, wanted = [], Selection(owner, agent=agent, unsettled=True)
-    for info, known in await _open_in(store, wanted, claims, among):
-        async with _costing_only(store, info.id):
+    for info, known in await _open_in(store, wanted, claims, prefix):
+        async with costing_only(store, info.id):
             found += [(info, started) for started in await _unsettled_in(store, info, known)]
     return sorted(found, key=lambda it: it[1].at)
 
@@ -317,13 +337,13 @@ async def _unsettled_in(store: Store, info: SessionInfo, known: _Open) -> list[l
 
 
 async def _open_in(
-    store: Store, wanted: Selection, claims: Claims, among: Among = None
+    store: Store, wanted: Selection, claims: Claims, prefix: str = ""
 ) -> list[tuple[SessionInfo, _Open]]:
     listings = _listed.setdefault(store, {})
     known, found = listings.get(wanted, {}), {}
     for info in await store.select(wanted):
-        async with _costing_only(store, info.id):
-            if among and not await among(info.id):
+        async with costing_only(store, info.id):
+            if not info.id.startswith(prefix):
                 continue
             found[info] = known.get(info) or _Open.of(
                 await Log(store, info.id, skim=True).refresh()
@@ -335,7 +355,7 @@ async def _open_in(
 
 
 @asynccontextmanager
-async def _costing_only(store: Store, session: SessionId) -> AsyncIterator[None]:
+async def costing_only(store: Store, session: SessionId) -> AsyncIterator[None]:
     """A log that is busy or damaged does not stop the work on all the others."""
     try:
         yield
@@ -360,6 +380,8 @@ async def _create(store: Store, session: SessionId, events: Sequence[log.Event])
     )
     if written[0].id != first.id:
         raise _exists(session)
+    if type(first) is log.SessionStarted and first.forked_from:
+        await _note_fork(await open_forks(store, fold(written)), session, first)
     return session
 
 

@@ -164,6 +164,8 @@ class SessionState(Struct):  # One from a checkpoint is in a cycle, so the colle
     """What the model is sent."""
     transcript: list[log.Event | tuple[log.CallFinished, ...]] = field(default_factory=list)
     """What lies behind each message that has entered history, compacted ones included."""
+    has_format_1: bool = False
+    """Some of it may have been written in format 1."""
     has_media: bool = False
     """History has an image or a file."""
     stale_before: int = 0

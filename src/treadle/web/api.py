@@ -17,13 +17,13 @@ from starlette.responses import Response
 from treadle.plugins.kit import open_record
 from treadle.runtime import past_request
 from treadle.sessions.log import Log
-from treadle.sessions.manage import FORKED, delete_session, unsettled_calls
+from treadle.sessions.manage import delete_session, unsettled_calls
 from treadle.tools.plain import jsonable
 from treadle.types import events as log
 from treadle.types.data import SessionId, new_id
 from treadle.web.access import Visit
 from treadle.web.attachments import IMAGE_TYPES, Upload, as_prompt, find_attachment
-from treadle.web.controller import ChatController, inherit_guards
+from treadle.web.controller import ChatController
 from treadle.web.patches import Patcher, with_html
 from treadle.web.search import search
 from treadle.web.sse import KEEP_ALIVE, EventStream, Frames, frame, snapshots
@@ -72,10 +72,6 @@ async def send_message(
     id = id or new_id()
     # A new session is named after its first message, so a resend makes no second one.
     chat = chat or visit.chat_named("message", id)
-    state = await chat.session.state()
-    if state.started and (state.started.forked_from or FORKED in state.plugin_data):
-        versions = _versions(await _marks(visit), chat.session.id)
-        await inherit_guards(chat.session, versions, only_finished=True)
     prompt: list[Any] = [upload.content() for upload in attachments]
     if text.strip():
         prompt.append(text)
@@ -140,18 +136,11 @@ async def add_version(
     marks = await _marks(visit)
     new = visit.chat_named("version", id or new_id()).session
     if not (await new.state()).started:  # Or else this request is a resend.
-        versions = _versions(marks, chat.session.id)
-        turn = await chat.revise(message, text, new.id, versions)
-        mark = {"chat": versions[0], "of": chat.session.id, "turn": turn}
+        first = marks.state.plugin_data.get(chat.session.id, {}).get("chat", chat.session.id)
+        turn = await chat.revise(message, text, new.id)
+        mark = {"chat": first, "of": chat.session.id, "turn": turn}
         await marks.append([log.PluginEvent(new.id, mark)])
     return {"session": new.id}
-
-
-def _versions(marks: Log, session: str) -> list[str]:
-    """All the sessions of the chat that this one belongs to, the first one first."""
-    known = marks.state.plugin_data
-    first = known.get(session, {}).get("chat", session)
-    return [first, *(id for id, mark in known.items() if mark.get("chat") == first)]
 
 
 async def label(visit: Visit, chat: ChatController, *, title: _Title, pinned: bool = False) -> None:

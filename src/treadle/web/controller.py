@@ -1,7 +1,7 @@
 """What a person can do in a chat. Each action is logged, and its turn runs in the background."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import msgspec
@@ -12,9 +12,7 @@ from treadle.errors import ApprovalClosed, ConfigError, unknown_name
 from treadle.prompts.messages import user_message
 from treadle.runtime import Session
 from treadle.sessions import SessionState
-from treadle.sessions.effects import guards_to_inherit
-from treadle.sessions.log import Log
-from treadle.types import CallId, PluginEvent, Principal, SessionId, Text
+from treadle.types import CallId, PluginEvent, Principal, Text
 from treadle.types.data import new_id
 from treadle.web.snapshot import Show
 from treadle.web.store import ChatStore
@@ -68,10 +66,10 @@ class ChatController:
         self.session = self._agent.session(new_id(), principal=self.session.principal)
         await self.__aenter__()
 
-    async def revise(self, message: str, text: str | None, id: str, others: Iterable[str]) -> int:
+    async def revise(self, message: str, text: str | None, id: str) -> int:
         """Run a message's turn again in the new session `id`, with any `text` for its own.
 
-        It repeats no effect unasked, of this session or of `others`. Returns the turn's number.
+        That is a fork, so it repeats no effect unasked. Returns the turn's number.
         """
         state = await self.session.state()
         turn = state.turn_of.get(message)
@@ -82,12 +80,15 @@ class ChatController:
             parts: list[Any] = list(said.parts) if (said := state.inputs[key].message) else []
             if key == message and text is not None:
                 parts = [it for it in parts if type(it) is not Text] + [text] * bool(text.strip())
+            elif state.inputs[key].blocked is not None:  # The log has only a stand-in for it.
+                continue
             prompts[key] = user_message(parts)
+        if message not in prompts:
+            raise ConfigError("A check blocked this message, so it was not saved. Edit it instead.")
         if state.turn:  # Or both sessions might have the same effect.
             await self.abort()
         number = next(number for number, each in enumerate(state.turns) if each is turn)
         copy = await self.session.fork(number, id=id)
-        await inherit_guards(copy, others)
         for key, prompt in prompts.items():
             await copy.steer(prompt, id=key, surface="web")  # The first starts the turn.
         return number
@@ -154,22 +155,6 @@ class ChatController:
         if not isinstance(input, str | None):
             raise ConfigError(f"The command {name!r} takes text.")
         return await resolved(command.run(self.session, input or ""))
-
-
-async def inherit_guards(
-    session: Session[Any], others: Iterable[str], *, only_finished: bool = False
-) -> None:
-    """Keep a session from repeating unasked what the other versions of its chat have done."""
-    state, store = await session.state(), session.store
-    known = {end.call_id for turn in state.turns for end in turn.results} | state.inherited
-    guards = [
-        guard
-        for other in set(others) - {session.id}
-        for guard in await guards_to_inherit(store, await store.read(SessionId(other)))
-        if guard.started.call_id not in known and (guard.guard == "finished" or not only_finished)
-    ]
-    if guards:
-        await Log(store, session.id).append(guards, durable=True)
 
 
 class Grant(msgspec.Struct):

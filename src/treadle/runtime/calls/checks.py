@@ -10,8 +10,7 @@ from treadle.concurrency.callbacks import resolved
 from treadle.concurrency.tasks import runs_here
 from treadle.errors import ConfigError, Forbidden, ToolError, logger, unknown_name
 from treadle.runtime.turn.turn import Turn
-from treadle.sessions.effects import EffectRecord
-from treadle.sessions.manage import FORKED
+from treadle.sessions.effects import FORKED, EffectRecord
 from treadle.sessions.state import CallState
 from treadle.tools import Context, Tool
 from treadle.tools.base import Arguments
@@ -181,9 +180,11 @@ def may_repeat(turn: Turn) -> bool:
 
 
 def has_relatives(turn: Turn) -> bool:
-    """Whether its session is a fork, has one, or holds one of an MCP client's calls."""
-    is_fork = turn.state.started and turn.state.started.forked_from
-    return bool(is_fork) or FORKED in turn.state.plugin_data or turn.session.startswith(MCP_PREFIX)
+    """Whether its session is a fork, may have one, or holds one of an MCP client's calls."""
+    state = turn.state
+    is_fork = bool(state.started and state.started.forked_from)
+    may_have_one = state.has_format_1 or FORKED in state.plugin_data
+    return is_fork or may_have_one or turn.session.startswith(MCP_PREFIX)
 
 
 async def rate_limit(job: Job, tool: Tool) -> None:

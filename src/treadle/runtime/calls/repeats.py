@@ -8,12 +8,14 @@ import msgspec
 from treadle.errors import OutcomeUnknown
 from treadle.runtime.calls.checks import MCP_PREFIX, Job, has_relatives
 from treadle.runtime.turn.turn import Turn
-from treadle.sessions.manage import FORKED, unsettled_calls
+from treadle.sessions.effects import FORKED, guards_to_inherit, unfinished
+from treadle.sessions.log import Log
+from treadle.sessions.manage import costing_only, open_forks, unsettled_calls
 from treadle.sessions.state import Guard
 from treadle.tools import Tool
 from treadle.tools.base import Arguments
-from treadle.types import CallId, SessionId, SessionStarted
-from treadle.types.events import GuardKind
+from treadle.types import CallId, SessionId
+from treadle.types.events import Event, GuardKind, UnknownInherited
 from treadle.types.schemas import Schema, referent
 
 _OPEN = "call was interrupted earlier, and may already have had its effect."
@@ -103,44 +105,65 @@ async def find_repeats(job: Job, tool: Tool, recorded: list[CallId]) -> Repeats:
 async def _guards(turn: Turn, tool: Tool) -> list[Guard]:
     """Those of relatives, of the sessions above, and of sub-agents that run side by side."""
     root = turn.lineage[-1]
-    found = await _guards_of_relatives(root) if has_relatives(root) else []
+    found = await _guards_of_relatives(root, tool) if has_relatives(root) else []
+    # What a granted tool changes is in its session, and a fork has left that out too.
+    is_lasting = not tool.granted or hasattr(tool, "on_handoff")
     for state in (*[above.state for above in turn.lineage], *turn.sub_agents):
-        # What a granted tool changes is in its session, and a fork has left that out too.
-        found += [it for it in state.guards.values() if it.kind != "finished" or not tool.granted]
+        found += [it for it in state.guards.values() if it.kind != "finished" or is_lasting]
     for above in turn.lineage:
         if above.progress.replies:  # A reply from before a resolution does not know of that.
             found += [Guard(call, "reworded") for call, told in above.state.settled if told.done]
     return [guard for guard in found if guard.started.name == tool.name]
 
 
-async def _guards_of_relatives(root: Turn) -> list[Guard]:
-    """The open outcomes of a session's forks and originals, or of an MCP client's other calls."""
-    started, family = root.state.started, await _family(root, root.session)
+async def _guards_of_relatives(root: Turn, tool: Tool) -> list[Guard]:
+    """The open outcomes of an MCP client's other calls, or of a session's line of forks.
+
+    What a fork has finished becomes the session's own guard, so that one approval lifts it.
+    """
+    store, state, started = root.store, root.state, root.state.started
     assert started
-
-    async def is_relative(id: SessionId) -> bool:
-        return id != root.session and await _family(root, id) == family
-
-    found = await unsettled_calls(
-        root.store, owner=started.owner, agent=started.agent, among=is_relative
-    )
-    # A call that a fork was made with has a guard on each side, which is settled there.
-    calls = [call for info, call in found if call.at >= info.created_at]
-    return [Guard(it, "reworded") for it in calls if it.call_id not in root.state.inherited]
-
-
-async def _family(root: Turn, id: SessionId) -> str:
-    """The session from which a line of forks comes. All the sessions of MCP calls are one line."""
     if root.session.startswith(MCP_PREFIX):
-        return MCP_PREFIX if id.startswith(MCP_PREFIX) else id
-    originals: dict[SessionId, SessionId | None] = root.memo.setdefault(FORKED, {})
-    for each in (line := [id]):
-        if each not in originals:
-            first = await root.store.event(each, 1)
-            originals[each] = first.forked_from if type(first) is SessionStarted else None
-        if (original := originals[each]) and original not in line:
-            line.append(original)
-    return line[-1]
+        calls = await unsettled_calls(
+            store, owner=started.owner, agent=started.agent, prefix=MCP_PREFIX
+        )
+        return [Guard(call, "reworded") for info, call in calls if info.id != root.session]
+    forks = root.memo[FORKED] = root.memo.get(FORKED) or await open_forks(store, state)
+    lines = (await forks.refresh()).plugin_data
+    line = lines.get(root.session, root.session)
+    found: list[UnknownInherited] = []
+    for id in {line, *(SessionId(id) for id in lines if lines[id] == line)} - {root.session}:
+        async with costing_only(store, id):
+            found += await _unseen_effects(root, id)
+    found = [it for it in found if it.started.name == tool.name]
+    found = [it for it in found if it.started.call_id not in state.inherited]
+    if finished := [it for it in found if it.guard == "finished"]:
+        await root.record(*finished)
+    still_open = [it for it in found if it.guard != "finished"]
+    return [Guard(it.started, it.guard or "reworded", it.repeatable) for it in still_open]
+
+
+async def _unseen_effects(root: Turn, id: SessionId) -> list[UnknownInherited]:
+    """The guards for what a relative has done. Its log is read again only once it has grown."""
+    known: tuple[Event | None, list[UnknownInherited]] = root.memo.get((FORKED, id), (None, []))
+    last, guards = known
+    if last and await root.store.read(id, last.seq - 1) == [last]:
+        return guards
+    events, _ = await root.store.skim(id)
+    other, own = await Log(root.store, id, skim=True).refresh(), root.state
+    if not (events and other.started and own.started and other.started.owner == own.started.owner):
+        return []
+    seen = {it.call_id for turn in own.turns for it in turn.results} | set(root.progress.open)
+    guards = [
+        it
+        for it in await guards_to_inherit(root.store, events, seen)
+        if it.started.call_id not in seen
+        # An outcome that a fork was made with has a guard on each side, which is settled there.
+        and (it.guard == "finished" or it.started.at >= other.started.at)
+    ]
+    if not unfinished(other):  # Or else a sub-agent's log may grow.
+        root.memo[FORKED, id] = events[-1], guards
+    return guards
 
 
 def _rewords(tool: Tool, plain: Arguments, earlier: Guard) -> bool:
