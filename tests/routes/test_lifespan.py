@@ -119,3 +119,22 @@ async def test_a_long_background_task_outlives_its_call_and_ends_before_shutdown
         assert await works(agent)
         go.set()
     assert steps == ["up", "exported", "down"]
+
+
+async def test_a_commit_before_the_response_does_not_wait_for_background_tasks(monkeypatch):
+    monkeypatch.setattr(dispatch, "AFTERWORK_SECONDS", 0)
+    steps, go = [], asyncio.Event()
+
+    async def transaction():
+        yield
+        steps.append("committed")
+
+    async def save(tasks: BackgroundTasks):
+        tasks.add_task(go.wait)
+
+    app = FastAPI(dependencies=[Depends(transaction, scope="function")])
+    app.post("/")(expose("save", timeout=5)(save))
+    async with agent_for(app) as agent:
+        [call] = (await agent.call("save", principal=ALICE)).calls
+        go.set()
+    assert (call.outcome, steps) == ("ok", ["committed"])

@@ -135,8 +135,12 @@ def _check_kind(entry: Entry) -> None:
 
 
 def has_exit_code(dependant: Dependant) -> bool:
-    """Whether a dependency yields. FastAPI runs the rest of it, often a commit, after answering."""
-    return any(_yields(it.call) or has_exit_code(it) for it in dependant.dependencies)
+    """Whether FastAPI runs the rest of a dependency that yields, often a commit, after answering.
+
+    It does so after the background tasks too, unless the dependency's scope is the function.
+    """
+    below = dependant.dependencies
+    return any((_yields(it.call) and it.scope != "function") or has_exit_code(it) for it in below)
 
 
 def _yields(call: Any) -> bool:
