@@ -1,18 +1,19 @@
 """Secrets in settings reach the provider, and no log, error or shown request."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 
 from tests.support.server import Server, Verbatim
-from treadle import Agent, ConfigError, HostedMCP, ModelError, Settings, past_request
+from treadle import Agent, ConfigError, HostedMCP, ModelError, ScriptedModel, Settings, past_request
 
-URL = "https://ada:plum-01@mcp.example.com/v1/s/Zm9vplum02YmFy/support-desk-tools?k=plum-03"
+URL = "https://ada:plum-01@mcp.example.com/v1/s/Zm9vplum02YmFy/support-desk-tools?k=plum-03-Zm9vYmFyYmF6"
 SECRET = {
     "hosted_tools": [HostedMCP("desk", URL, options={"headers": {"X-Team": "plum-04"}})],
     "options": {
         "tools": [{"type": "mcp", "server_label": "b", "authorization": "Bearer plum-05"}],
-        "data_sources": [{"authentication": {"type": "api_key", "key": "plum-06"}}],
+        "data_sources": [{"authentication": {"type": "api_key", "key": "plum-06-Zm9vYmFyYmF6"}}],
     },
 }
 
@@ -56,3 +57,23 @@ async def test_a_run_cannot_bring_one_since_its_settings_are_logged():
         assert "plum" not in str(raised.value)
         ordinary = {"prompt_cache_key": "desk", "metadata": {"author": "Ada"}, "max_tokens": 5}
         assert (await agent.run("Hello", settings=Settings(options=ordinary))).text == "Hi."
+
+
+@pytest.mark.parametrize(
+    ("options", "is_secret"),
+    [
+        ({"filters": {"type": "eq", "key": "country", "value": "se"}}, False),
+        ({"bos_token": "<|begin_of_text|>"}, False),
+        ({"idempotency_key": "0b7c6f0e-51a4-4f0c-9d55-1f6a2c8e9b10"}, False),
+        ({"source_url": "https://news.example/list?page=3&sort=new"}, False),
+        ({"source_url": "https://news.example/list?page=3&token=plum"}, True),
+        ({"source_url": "https://news.example/list?s=Zm9v1YmFyYmF6cXV4%3D"}, True),
+        ({"bot_token": "81234:AAHplumZm9vYmFyYmF6"}, True),
+        ({"api_key": "plum"}, True),
+        ({"password": "plum"}, True),
+    ],
+)
+async def test_a_runs_option_is_judged_by_its_name_and_its_look(options, is_secret):
+    agent = Agent(ScriptedModel("Hi."))
+    with pytest.raises(ConfigError, match="hold a secret") if is_secret else nullcontext():
+        assert (await agent.run("Hello", settings=Settings(options=options))).text == "Hi."

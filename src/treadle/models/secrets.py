@@ -14,12 +14,23 @@ HIDDEN = "[redacted]"
 SECRET_NAME = re.compile("auth|key|token|secret|cookie|passw|sig|credential|^code=", re.IGNORECASE)
 """For a header or a query. A field of a body, such as `author`, must end in such a word."""
 _SECRET_FIELD = (
-    r"(?i)(auth(orization)?|(?<!cache_)key|token|secret|cookie|password|credential|header"
-    r"|connection_?string)s?$"
+    r"(?i)(auth(orization)?|api.?key|(^|access.?|auth.?|authorization.?)token|secret|cookie"
+    r"|password|credential|header|connection_?string)s?$"
 )
+"""Whatever such a field holds is a secret. Under other names, it must look like a key."""
+_KEY_NAME = r"(?i)((?<!cache.)(?<!idempotency.)key|token|secret|password|authorization)s?\Z"
+_KEY = r"(?=.*\d)(?!.*://)\w[\w.~+/=:|-]{15,}"  # No word, path or URL.
 _ADDRESS_FIELD = r"(?i)(ur[il]|endpoint)$"
-# A user and password, a value in a query, or a step of a path that is too long and is no word.
-_IN_ADDRESS = r"(?<=://)[^/?#]+(?=@)|(?<==)[^&#]+|(?<=[^/]/)(?![a-z_.-]+(?:[/?#]|$))[^/?#]{12,}"
+# A user and password, a pair of a query, or a step of a path that is too long and is no word.
+_IN_ADDRESS = (
+    r"(?<=://)[^/?#]+(?=@)|(?<=[?&])(?P<name>[^=&#]*=)[^&#]+"
+    r"|(?<=[^/]/)(?![a-z_.-]+(?:[/?#]|$))[^/?#]{12,}"
+)
+
+
+def is_key(name: str, value: str) -> bool:
+    """Whether a value has the name and the look of a key, as `region` or `</s>` has not."""
+    return bool(re.search(_KEY_NAME, name) and re.fullmatch(_KEY, value))
 
 
 def without_secrets(url: str) -> str:
@@ -52,5 +63,13 @@ def _changed(value: Any, name: str, change: Callable[[str], str]) -> Any:
     if not (value and isinstance(value, str)):
         return value
     if re.search(_ADDRESS_FIELD, name):
-        return re.sub(_IN_ADDRESS, lambda found: change(found[0]), value)
-    return change(value) if re.search(_SECRET_FIELD, name) else value
+        return re.sub(_IN_ADDRESS, lambda found: _changed_piece(found, change), value)
+    is_secret = re.search(_SECRET_FIELD, name) or is_key(name, value.rpartition(" ")[2])
+    return change(value) if is_secret else value
+
+
+def _changed_piece(found: re.Match[str], change: Callable[[str], str]) -> str:
+    name = found["name"] or ""
+    value = found[0].removeprefix(name)
+    is_plain = name and not SECRET_NAME.search(name) and not re.search(_KEY, value)
+    return found[0] if is_plain else name + change(value)

@@ -4,6 +4,7 @@ from treadle.concurrency.loops import LoopThread
 from treadle.concurrency.tasks import uninterrupted
 from treadle.errors import needs_extra, unknown_name
 from treadle.models.failures import failure as api_error
+from treadle.models.secrets import is_key
 from treadle.plugins.kit.http import http_request
 from treadle.plugins.kit.private import PRIVATE, Private, importable_in
 from treadle.plugins.kit.processes import supervised
@@ -32,6 +33,7 @@ __all__ = [
     "clip",
     "http_request",
     "importable_in",
+    "is_key",
     "needs_extra",
     "note_kept",
     "on_erase",

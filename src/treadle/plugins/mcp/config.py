@@ -14,7 +14,7 @@ from urllib.parse import parse_qsl, urlsplit
 import msgspec
 
 from treadle.errors import ConfigError
-from treadle.plugins.kit import reserve, unknown_name
+from treadle.plugins.kit import is_key, reserve, unknown_name
 
 _VARIABLE = re.compile(r"(?:\$\{(?:env:)?|\{env:)([\w:.-]+?)(?::-([^}]*))?\}")
 _STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
@@ -22,8 +22,6 @@ _COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?\*/|(/\*.*)", re.S)
 _LAST_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
 _HEADER = re.compile(r"[!#-'*+.^-`|~\w-]+\n[ -~]*", re.ASCII)
 _SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential|dsn|ur[il]", re.I)
-_KEY_NAME = re.compile(r"(key|token|secret|password|authorization)\Z", re.I)
-KEY = re.compile(r"(?=.*\d)\w[\w.~+/=-]{15,}")  # No word, path or URL that a result may hold.
 SHORTEST_SECRET = 6
 _UNNAMED = 'Give each MCP server a name: {"mcpServers": {"NAME": {...}}}.'
 _KEYS = {
@@ -169,8 +167,8 @@ def _server(name: str, entry: Any, folder: Path) -> Server | None:
     long_enough = {secret for secret in secrets if len(secret) >= SHORTEST_SECRET}
     server.secrets = sorted(long_enough, key=len, reverse=True)
     named = used | server.env | server.headers | dict(parse_qsl(urlsplit(server.url).query))
-    keys = [value.rpartition(" ")[2] for name, value in named.items() if _KEY_NAME.search(name)]
-    server.keys = list(filter(KEY.fullmatch, keys))
+    bare = {name: value.rpartition(" ")[2] for name, value in named.items()}  # Without "Bearer"
+    server.keys = [value for name, value in bare.items() if is_key(name, value)]
     return server
 
 

@@ -12,7 +12,8 @@ import httpx2
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
-from treadle.plugins.mcp.config import KEY, SHORTEST_SECRET, Server
+from treadle.plugins.kit import is_key
+from treadle.plugins.mcp.config import SHORTEST_SECRET, Server
 
 _ASIDES = ("initialized", "background", "response")
 """The kinds of message that are not requests."""
@@ -45,7 +46,7 @@ async def http_transport(
         token = request.headers.get("authorization", "").partition("Bearer ")[2]
         if len(token) >= SHORTEST_SECRET and token not in server.secrets:
             server.secrets.append(token)
-            server.keys += filter(KEY.fullmatch, [token])
+            server.keys += [token] if is_key("token", token) else []
 
     async def watch(response: httpx2.Response) -> None:
         status, method = response.status_code, response.request.method
