@@ -146,8 +146,8 @@ async def test_a_sessions_folder_goes_with_it_on_any_store_and_not_with_its_fork
 
 @pytest.mark.parametrize("store", [None, "a.db"])
 async def test_a_plain_folder_is_the_first_principals_also_after_a_restart(root, tmp_path, store):
-    def started(**options):
-        plugins = [Shell(root, **options), Files(root, **options)]
+    def started(folder=root, **options):
+        plugins = [Shell(folder, **options), Files(folder, **options)]
         return Agent(ScriptedModel(), plugins=plugins, store=store and tmp_path / store)
 
     async def reads(agent, user):
@@ -168,3 +168,9 @@ async def test_a_plain_folder_is_the_first_principals_also_after_a_restart(root,
         assert await reads(agent, _HOLDER) == ["ok"] * 2
     async with started(shared=True) as agent:
         assert await reads(agent, BOB) == ["ok"] * 2
+    for folder in (Workspace(root, owner="bob"), root):
+        async with started(folder) as agent:
+            assert await reads(agent, ANN) == ["error"] * 2
+            assert await reads(agent, BOB) == ["ok"] * 2
+        if store:
+            _users.clear()

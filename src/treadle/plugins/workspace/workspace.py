@@ -41,7 +41,8 @@ class Workspace:
         folder: The folder to work in or, with `per`, the one that each workspace starts from.
         per: Give each session, or each principal, a workspace of its own. `folder` stays as it is.
         shared: Let different principals use `folder` itself. Otherwise it is the first one's.
-        home: Where those are kept. By default it is in Treadle's data folder.
+        owner: The id of the principal whose `folder` is from now on, with the files in it.
+        home: Where the workspaces of `per` are kept. By default it is in Treadle's data folder.
         private: Files that hold secrets, as in .gitignore. By default .env files and keys.
         disk: The most bytes that a workspace may hold, for commands to work in it.
         executor: Runs the commands elsewhere. The file tools then act there too.
@@ -53,6 +54,7 @@ class Workspace:
         *,
         per: Literal["session", "principal"] | None = None,
         shared: bool = False,
+        owner: str | None = None,
         home: str | os.PathLike[str] | None = None,
         private: Sequence[str] = PRIVATE,
         disk: int = 10_000_000_000,
@@ -67,12 +69,15 @@ class Workspace:
             raise ConfigError(f'Workspace: `per` is "session" or "principal", not {per!r}.')
         if not isinstance(shared, bool) or (shared and per):
             raise ConfigError("Workspace: `shared` is True or False, and does not go with `per`.")
+        if owner is not None and (shared or per or not isinstance(owner, str)):
+            raise ConfigError("Workspace: `owner` is a principal's id, with no `per` or `shared`.")
         if home is not None and (executor or not per):
             raise ConfigError("Workspace: `home` needs `per`, and no executor.")
         if not (isinstance(disk, int) and disk > 0):
             raise ConfigError(f"Workspace: `disk` is a positive number of bytes, not {disk!r}.")
         self.per, self.shared, self.disk, self.executor = per, shared, disk, executor
         self.private = Private(private)
+        self._given_to = None if owner is None else _digest("principal", owner)
         data = user_data_path("treadle", appauthor=False)
         usual = data / "workspaces" / _digest(str(self.folder))
         self._home = Path(home or usual).expanduser().resolve()
@@ -137,15 +142,19 @@ class Workspace:
 
     async def _require_only_user(self, store: Store, user: str) -> None:
         """The record has no owner, since the files stay when their principal is erased."""
-        if self.folder not in _users:
+        if self.folder not in _users or self._given_to not in (None, _users[self.folder]):
             record = await open_record(store, "workspace", _digest(str(self.folder)))
-            event = PluginEvent("user", user)
+            event = PluginEvent("user", self._given_to or user)
             await record.append_if(lambda state: [] if state.plugin_data else [event])
-            _users.setdefault(self.folder, record.state.plugin_data["user"])
+            if self._given_to not in (None, record.state.plugin_data["user"]):
+                await record.append([event], durable=True)
+            if self._given_to or self.folder not in _users:
+                _users[self.folder] = record.state.plugin_data["user"]
         if _users[self.folder] != user:
             raise ToolError(
                 "This workspace is another user's. The app can give each user their own, with "
-                'Workspace(folder, per="principal"), or let all use this one, with shared=True.'
+                'Workspace(folder, per="principal"), hand this one over, with owner=, or let all '
+                "use it, with shared=True."
             )
 
     def _own(self, name: str) -> OwnFolder:
