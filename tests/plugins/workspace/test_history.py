@@ -105,3 +105,23 @@ async def test_a_users_changes_never_replace_a_private_file_that_they_could_not_
         await bench.bash(command="echo a >.env; echo b >new.env")
         own = await workspace.of(bench.agent.session("one"))
     assert await own.changes() == {"new.env": b"b\n"}
+
+
+@pytest.mark.parametrize("tracked", ["git add .env", ":"])
+@pytest.mark.parametrize("early", [False, True])
+async def test_a_public_file_that_equals_a_private_one_has_its_edits(root, tracked, early):
+    past = f"echo A= >sample; cp sample .env; git add sample; {tracked}; git commit -qm a"
+    as_user(root, f"git init -q; {past}; git rm -q --cached --ignore-unmatch .env")
+    as_user(root, "echo B= >>sample" if early else ":")
+    async with Workbench(Shell(root)) as bench:
+        assert early or await said(bench, "git show HEAD:sample") == "A="
+        assert "+C=" in await said(bench, "echo C= >>sample; git diff")
+
+
+@pytest.mark.parametrize("then", [":", "git commit -qam b"])
+async def test_a_committed_file_that_is_moved_to_a_private_name_is_withheld(root, then):
+    past = "echo hunter2 >settings; echo hi >a; git add .; git commit -qm a; mv settings prod.env"
+    as_user(root, f"git init -q; {past}; {then}")
+    async with Workbench(Shell(root)) as bench:
+        seen = await said(bench, f"git log -p; git diff; ({EVERYTHING}) | tr -d '\\0'")
+    assert "+hi" in seen and "hunter2" not in seen

@@ -100,6 +100,10 @@ class Gate:
         place = os.path.relpath(path, self.root)
         return self.hides(place) or self.is_private(place, status_of(path), head)
 
+    def private_paths(self) -> list[Path]:
+        """The files that are private by their names, as the folder is now."""
+        return [self.root / place for place in self._findings.private]
+
     def is_shut(self, place: str) -> bool:
         """Whether it is private for where it lies: in a git folder, or behind a link."""
         folder, _, name = place.rpartition("/")

@@ -247,9 +247,9 @@ class Mirror:
             history = self._histories[objects] = History(self._real.root, self._copy.root, folder)
         if history not in self._updated:
             self._updated.add(history)
-            history.update(self._gate.was_secret)
+            history.update(self._gate)
         name = place.removeprefix(f"{folder}/")
-        return history.rewritten(name) if self._gate.private.patterns else None
+        return history.rewritten(name, self._gate) if self._gate.private.patterns else None
 
     def _clear(self, place: str) -> None:
         """Take an entry out of the copy. A folder that holds a command's files stays."""

@@ -25,6 +25,8 @@ class Findings(NamedTuple):
     secrets: frozenset[Identity] = frozenset()
     """The device and inode of each private file, and of what each private link leads to."""
     repositories: tuple[str, ...] = ()
+    private: tuple[str, ...] = ()
+    """The places of those files and links."""
 
 
 class Survey:
@@ -49,7 +51,8 @@ class Survey:
                         found.add(identity(status))
         self._listings = listings
         repositories = (it for listing in listings.values() for it in listing.repositories)
-        return Findings(frozenset(found), tuple(repositories))
+        private = (it for listing in listings.values() for it in listing.private)
+        return Findings(frozenset(found), tuple(repositories), tuple(private))
 
     def _listing(self, prefix: str) -> _Listing:
         path = f"{self._root}/{prefix}"
