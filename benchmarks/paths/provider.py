@@ -32,7 +32,7 @@ def written(call: Call, markup: str) -> Call | str:
         body = "".join(f"{key}: {json.dumps(value)}\n" for key, value in call.arguments.items())
         return f"[action: {call.name}]\n{body}[/action]\n"
     if markup == "constrained":
-        return json.dumps({"calls": [{"name": call.name, "arguments": call.arguments}]})
+        return json.dumps({"reply": [{"tool": call.name, "arguments": call.arguments}]})
     return call
 
 

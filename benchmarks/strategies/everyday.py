@@ -1,4 +1,4 @@
-"""Sixty everyday requests over six small sets of tools, with no instructions.
+"""A hundred everyday requests over ten small sets of tools, with no instructions.
 
 A language model wrote the requests and labelled them. Prompts are tuned on `tuning` alone.
 `everyday` has other tools and other requests, and is only for reporting.
@@ -173,4 +173,131 @@ TRAVEL = _items(
         ("What is jet lag?",),
     ],
 )
-HALVES = {"tuning": DESK + SHOP + OFFICE, "everyday": HOME + MONEY + TRAVEL}
+CAR = _items(
+    "car",
+    [
+        _tool("fuel_level", "Read how much fuel is in the car's tank."),
+        _tool("navigate", "Start directions to a place.", destination="string"),
+        _tool("set_window", "Open or close a window.", window="string", open="boolean"),
+        _tool("tune_radio", "Tune the radio to an FM frequency.", frequency="number"),
+    ],
+    [
+        ("How much fuel is left?", _call("fuel_level")),
+        ("Am I running low on petrol?", _call("fuel_level")),
+        ("Take me to Utrecht.", _call("navigate", destination=["Utrecht", "Utrecht, Netherlands"])),
+        (
+            "The rain is coming in through the passenger window.",
+            _call(
+                "set_window",
+                window=[
+                    "passenger",
+                    "passenger window",
+                    "the passenger window",
+                    "passenger side",
+                    "passenger side window",
+                    "front passenger",
+                    "front passenger window",
+                    "passenger front",
+                ],
+                open=False,
+            ),
+        ),
+        ("put 98.5 on", _call("tune_radio", frequency=98.5)),
+        (
+            "I have to get to Cardiff.",
+            _call("navigate", destination=["Cardiff", "Cardiff, Wales", "Cardiff, UK"]),
+        ),
+        (
+            "Check the fuel and tune the radio to 101.1.",
+            _call("fuel_level"),
+            _call("tune_radio", frequency=101.1),
+        ),
+        ("Hey, nice to meet you.",),
+        ("What does FM stand for?",),
+        ("Write a one-line birthday message for my aunt.",),
+    ],
+)
+LIBRARY = _items(
+    "library",
+    [
+        _tool("find_book", "See whether the library has a book.", title="string"),
+        _tool("my_loans", "List the books the user has borrowed, with their due dates."),
+        _tool("reserve_desk", "Reserve a study desk for today.", desk="integer"),
+    ],
+    [
+        ("Do you have Middlemarch?", _call("find_book", title="Middlemarch")),
+        ("Which books have I got out?", _call("my_loans")),
+        ("Is anything of mine overdue?", _call("my_loans")),
+        ("Reserve desk 14 for me.", _call("reserve_desk", desk=14)),
+        ("i'm looking for Things Fall Apart", _call("find_book", title="Things Fall Apart")),
+        ("Could you keep desk 3 free for me today?", _call("reserve_desk", desk=3)),
+        (
+            "See if you have Dracula and Jane Eyre.",
+            _call("find_book", title="Dracula"),
+            _call("find_book", title="Jane Eyre"),
+        ),
+        ("You've been a big help, bye!",),
+        ("What's the difference between a novel and a novella?",),
+        ("Which planet is the largest?",),
+    ],
+)
+FITNESS = _items(
+    "fitness",
+    [
+        _tool("steps_today", "Get the number of steps the user has taken today."),
+        _tool("log_weight", "Record the user's weight.", kilograms="number"),
+        _tool("book_class", "Book a place in the next gym class of a kind.", activity="string"),
+        _tool("heart_rate", "Measure the user's heart rate."),
+    ],
+    [
+        ("How many steps have I done?", _call("steps_today")),
+        ("Have I been walking much today?", _call("steps_today")),
+        ("Log my weight as 68 kg.", _call("log_weight", kilograms=68)),
+        ("the scales said 81.4 kilos this morning, note that", _call("log_weight", kilograms=81.4)),
+        (
+            "I'd like to join the next yoga class.",
+            _call("book_class", activity=["yoga", "yoga class"]),
+        ),
+        ("What's my pulse?", _call("heart_rate")),
+        (
+            "Sign me up for pilates and tell me my heart rate.",
+            _call("book_class", activity=["pilates", "pilates class"]),
+            _call("heart_rate"),
+        ),
+        ("Good evening!",),
+        ("Which country does yoga come from?",),
+        ("Give me three words that rhyme with 'cake'.",),
+    ],
+)
+COMPUTER = _items(
+    "computer",
+    [
+        _tool("battery_level", "Read the charge of the laptop's battery."),
+        _tool("open_app", "Open an application.", name="string"),
+        _tool("set_brightness", "Set the brightness of the screen.", percent="integer"),
+        _tool("print_file", "Send a file to the printer.", filename="string"),
+    ],
+    [
+        ("Open Firefox.", _call("open_app", name=["Firefox", "Mozilla Firefox"])),
+        ("How's the battery doing?", _call("battery_level")),
+        ("Do I need to plug the laptop in yet?", _call("battery_level")),
+        ("dim the screen to 30%", _call("set_brightness", percent=30)),
+        ("I need lease.pdf on paper.", _call("print_file", filename="lease.pdf")),
+        (
+            "Can you bring up the calculator?",
+            _call("open_app", name=["calculator", "the calculator", "calculator app", "calc"]),
+        ),
+        (
+            "Print menu.docx and poster.png.",
+            _call("print_file", filename="menu.docx"),
+            _call("print_file", filename="poster.png"),
+        ),
+        ("How's your day going?",),
+        ("In a sentence, how does a battery store energy?",),
+        ("Make this more polite: 'You are in my seat.'",),
+    ],
+)
+SETS = {
+    "tuning": DESK + SHOP + OFFICE + HOME + MONEY + TRAVEL,
+    "everyday": CAR + LIBRARY + FITNESS + COMPUTER,
+}

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from benchmarks.strategies import bfcl, everyday
 from treadle.testing.evaluation import wilson
 
-CATEGORIES = [*bfcl.CATEGORIES, *everyday.HALVES]
+CATEGORIES = [*bfcl.CATEGORIES, *everyday.SETS]
 COLUMNS = [*CATEGORIES, "scenarios"]
 
 

@@ -33,8 +33,8 @@ ALLOWED = (Blocked, ContextOverflow, LimitReached)
 
 
 def sample(options, category):
-    if category in everyday.HALVES:
-        return everyday.HALVES[category]
+    if category in everyday.SETS:
+        return everyday.SETS[category]
     if not options.count:
         return []
     return bfcl.sample(options.data or bfcl.fetch(), category, options.seed, options.count)

@@ -7,21 +7,17 @@ import tempfile
 import time
 from contextlib import contextmanager
 from http.client import HTTPConnection
-from pathlib import Path
-
-TOOL_TEMPLATE = Path(__file__).with_name("llama_tools.jinja")
-"""SmolLM2's own template drops tools. This one shows them, and takes content as a list too."""
 
 
 @contextmanager
 def llama_server(weights):
-    """Serve a GGUF file of SmolLM2, and give the base URL."""
+    """Serve a GGUF file, and give the base URL."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [
         *("llama-server", "--model", weights, "--host", "127.0.0.1", "--port", str(port)),
-        *("--jinja", "--chat-template-file", TOOL_TEMPLATE, "--temp", "0", "--predict", "200"),
+        *("--jinja", "--temp", "0", "--predict", "200"),
         *("--ctx-size", "2048", "--parallel", "1", "--threads", "1", "--no-warmup"),
     ]
     environment = {name: value for name, value in os.environ.items() if "LLAMA" not in name}

@@ -56,4 +56,4 @@ def create(name: str, /) -> None:
     (folder / "tools.py").write_text(TOOLS, encoding="utf-8")
     print(f"Made {folder}")
     print("Edit its system.md and tools.py, or try it as it is:")
-    print(f'  treadle run {quoted(name)} "How many words are in: the quick brown fox?"')
+    print(f'  treadle run {quoted(name)} "What time is it?"')

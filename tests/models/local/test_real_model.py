@@ -34,10 +34,20 @@ def test_the_first_run_calls_a_tool_for_the_request_that_it_suggests(tmp_path):
 
     question = treadle("create", "./desk").stdout.split('"')[-2]
     done = treadle("run", "./desk", "--model", "local:", "--no-save", question)
-    assert done.stderr.count("count_words(") == 1
-    assert re.search(r"\b(4|four)\b", done.stdout)
-    assert done.stderr.count(f"{DEFAULT_MODEL}, a small demo model") == 1
+    assert done.stderr.count("current_time(") == 1
+    assert re.search(r"\d:\d\d", done.stdout)
+    assert done.stderr.count(f"{DEFAULT_MODEL}, a small model") == 1
     assert "ollama:NAME" in done.stderr
+
+
+async def test_a_request_gets_its_tool_once_with_no_instructions():
+    def get_weather(city: str) -> str:
+        """Get the weather in a city."""
+        return "Fog, 13 degrees"
+
+    result = await Agent("local:", tools=[get_weather]).run("What's the weather in San Francisco?")
+    assert [made.text for made in result.calls] == ["Fog, 13 degrees"]
+    assert "13" in result.text
 
 
 async def test_a_greeting_calls_no_tool_and_streams_no_json():
@@ -74,7 +84,7 @@ async def test_the_marks_that_end_a_turn_stay_text_in_a_message():
 
 @pytest.mark.needs("llama-server")
 async def test_the_demo_works_through_llama_server(llama_url):
-    model = Model("llamacpp:smollm2", base_url=llama_url, strategy="constrained")
+    model = Model("llamacpp:smollm", base_url=llama_url, strategy="constrained")
     result = await demo.run(QUESTION, model=model)
     assert [(made.name, made.text) for made in result.calls] == [("calculator", PRODUCT)]
     assert PRODUCT in result.text.replace(",", "")
@@ -88,7 +98,7 @@ async def test_a_native_tool_loop_completes_against_llama_server(llama_url, prot
         """Get the code of a locker."""
         return 7000 + locker
 
-    model = Model("llamacpp:smollm2", base_url=llama_url, protocol=protocol)
+    model = Model("llamacpp:smollm", base_url=llama_url, protocol=protocol)
     async with Agent(model, tools=[locker_code], strategy="native", max_steps=3) as agent:
         result = await agent.run("Get the code of locker 42.")
     assert [made.text for made in result.calls] == ["7042"]

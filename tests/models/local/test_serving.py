@@ -157,7 +157,7 @@ def test_one_file_is_chosen_from_a_repository_of_ggufs(ask, hub, tiny, variant, 
     ("name", "words"),
     [
         ("acme/other", "Cannot download acme/other from http://127.0.0.1"),
-        ("acme/tiny", "converts only SmolLM2"),
+        ("acme/tiny", "converts only SmolLM"),
         ("acme/tiny:Q2", "Its GGUF files: none"),
     ],
 )

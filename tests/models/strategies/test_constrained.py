@@ -45,7 +45,11 @@ def read(text, size=1, **fields):
 
 
 def calls(*arguments, name="note"):
-    return {"calls": [{"name": name, "arguments": each} for each in arguments]}
+    return {"reply": [{"tool": name, "arguments": each} for each in arguments]}
+
+
+def answers(answer):
+    return {"reply": [{"tool": "none", "answer": answer}]}
 
 
 def allows(tools, reply, **fields):
@@ -64,13 +68,16 @@ def test_any_arguments_come_back_as_history_wrote_them(arguments, size):
 
 @given(st.text() | st.text('"\\u{}😀\n'), st.integers(1, 9), st.booleans(), st.booleans())
 def test_any_answer_streams_as_plain_text(answer, size, escaped, fenced):
-    written = json.dumps({"answer": answer}, ensure_ascii=escaped, indent=fenced or None)
-    assert read(f"```json\n{written}\n```" if fenced else written, size).text == answer
+    for reply in ({"answer": answer}, answers(answer)):
+        written = json.dumps(reply, ensure_ascii=escaped, indent=fenced or None)
+        got = read(f"```json\n{written}\n```" if fenced else written, size)
+        assert (got.text, got.tool_calls) == (answer, [])
 
 
 @given(VALUES, st.integers(1, 9))
 def test_a_typed_answer_is_given_as_its_json(value, size):
-    assert json.loads(read(json.dumps({"answer": value}), size, output_schema={}).text) == value
+    for reply in ({"answer": value}, answers(value)):
+        assert json.loads(read(json.dumps(reply), size, output_schema={}).text) == value
 
 
 def test_an_answer_is_shown_before_it_ends():
@@ -99,11 +106,18 @@ def test_a_reply_that_is_cut_anywhere_gives_only_whole_calls_and_no_text():
         ("```python\nx = 1\n```", "```python\nx = 1\n```", []),
         ('{"celsius": 21}', '{"celsius": 21}', []),
         ('{"answer": "half \\ud83d a pair, \\q"}', "half \ufffd a pair, \\q", []),
-        ('{"calls": [], "answer": "None fit."}', "None fit.", []),
-        ('{"calls": null, "answer": "None fit."}', "None fit.", []),
-        ('{"calls": [{"arguments": {"a": 1}, "name": "note"}]}', "", [{"a": 1}]),
-        ('{"answer": "Wait.", "calls": [{"name": "note", "arguments": {}}]}', "Wait.", [{}]),
-        ('{"calls": [{"name": "note", "arguments": {}}], "answer": "It worked."}', "", [{}]),
+        ('{"reply": [], "answer": "None fit."}', "None fit.", []),
+        ('{"reply": null, "answer": "None fit."}', "None fit.", []),
+        ('{"reply": [{"arguments": {"a": 1}, "name": "note"}]}', "", [{"a": 1}]),
+        ('{"answer": "Wait.", "reply": [{"tool": "note", "arguments": {}}]}', "Wait.", [{}]),
+        ('{"reply": [{"tool": "note", "arguments": {}}], "answer": "It worked."}', "", [{}]),
+        (json.dumps({"reply": calls({})["reply"] + answers("Done.")["reply"]}), "", [{}]),
+        (json.dumps({"reply": answers("Wait.")["reply"] + calls({})["reply"]}), "Wait.", [{}]),
+        ('{"reply": [{"answer": "Hello.", "tool": "none"}]}', "Hello.", []),
+        ('{"reply": [{"tool": "none", "answer": "Cut o', "Cut o", []),
+        ('{"reply": [{"answer": "No tool named."}]}', "No tool named.", []),
+        ('{"reply": "Only words."}', "Only words.", []),
+        ('{"reply": {"tool": "note", "arguments": {"a": 1}}}', "", [{"a": 1}]),
     ],
 )
 def test_a_server_that_takes_the_schema_as_a_hint_is_understood(written, text, arguments):
@@ -153,10 +167,21 @@ def test_arguments_are_held_to_their_schema(schema, good, bad):
     assert not allows(tools, calls({"value": bad}))
 
 
+def test_a_model_that_names_a_tool_must_call_it():
+    assert allows([ANYTHING], answers("Hello."))
+    assert not allows([ANYTHING], {"reply": [{"tool": "note", "answer": "Made up."}]})
+
+
+def test_a_tool_can_be_named_none():
+    tools = (ToolSpec("none", "", {"type": "object"}),)
+    assert len(read(json.dumps(calls({}, name="none")), tools=tools).tool_calls) == 1
+    assert not read(json.dumps(answers("Hello.")), tools=tools).tool_calls
+
+
 def test_a_forced_tool_leaves_no_other_reply():
     tools = [ANYTHING, ToolSpec("other", "", {})]
     assert allows(tools, calls({}), forced_tool="note")
-    for reply in ({}, calls(), calls({}, name="other"), {"answer": "No."}):
+    for reply in ({}, calls(), calls({}, name="other"), {"answer": "No."}, answers("No.")):
         assert not allows(tools, reply, forced_tool="note")
 
 
@@ -206,7 +231,7 @@ async def test_a_call_that_hits_the_token_cap_is_not_run():
     def pay(cents: int) -> None:
         ran.append(cents)
 
-    cut = Answer('{"calls": [{"name": "pay", "arguments": {"cents": 12', finish="length")
+    cut = Answer('{"reply": [{"tool": "pay", "arguments": {"cents": 12', finish="length")
     async with Server(cut, '{"answer": "Sorry."}') as server:
         result = await Agent(server.model(), tools=[pay], strategy="constrained").run("Pay.")
     assert (ran, result.text) == ([], "Sorry.")
@@ -215,7 +240,7 @@ async def test_a_call_that_hits_the_token_cap_is_not_run():
 async def test_each_request_extends_the_last_with_what_the_model_wrote():
     replies = [
         json.dumps(calls({"a": 1, "b": 2}, name="add")),
-        '{"answer": "3"}',
+        json.dumps(answers("3")),
         '{"answer": "."}',
     ]
     model = ScriptedModel(*replies)

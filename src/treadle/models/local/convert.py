@@ -1,4 +1,4 @@
-"""Turn a SmolLM2 checkpoint into a GGUF file, with numpy alone."""
+"""Turn a SmolLM2 or SmolLM3 checkpoint into a GGUF file, with numpy alone."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -7,35 +7,38 @@ from typing import Any
 
 import gguf
 import numpy as np
+from gguf import TokenType
 from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
 _ROWS_AT_ONCE = 64  # Few enough to stay in the CPU's cache, which is several times faster.
 _KIND = gguf.GGMLQuantizationType.Q8_0
+_SPLITTING_RULES = {
+    ("llama", "Digits", "ByteLevel"): "smollm",
+    ("smollm3", "Split", "ByteLevel"): "smaug-bpe",
+}
+_OVERRIDE = "/system_override"
+_PREAMBLE = Path(__file__).with_name("preamble.jinja")
 
 
-def can_convert(folder: Path) -> bool:
-    """Whether the JSON files here describe a plain Llama with SmolLM2's kind of tokenizer.
+def splitting_rule(folder: Path) -> str | None:
+    """llama.cpp's name for how this checkpoint splits text, or `None` if it cannot be converted.
 
-    llama.cpp splits text by a rule that the file names. With the wrong rule a model would still
-    load, and quietly answer worse.
+    With the wrong rule a model would still load, and quietly answer worse.
     """
     try:
         config = _read(folder / "config.json")
         splitters = _read(folder / "tokenizer.json")["pre_tokenizer"]["pretokenizers"]
+        family = config["model_type"], *(splitter["type"] for splitter in splitters)
     except (FileNotFoundError, KeyError, TypeError):
-        return False
-    return (
-        config.get("model_type") == "llama"
-        and not config.get("rope_scaling")
-        and [splitter["type"] for splitter in splitters] == ["Digits", "ByteLevel"]
-    )
+        return None
+    return None if config.get("rope_scaling") else _SPLITTING_RULES.get(family)
 
 
 def convert(folder: Path, target: Path, track: Callable[[list[str]], Iterable[str]]) -> None:
     """Write the checkpoint in `folder` to `target`. `track` shows progress through a list."""
     config = _read(folder / "config.json")
-    writer = gguf.GGUFWriter(target, "llama")
+    writer = gguf.GGUFWriter(target, config["model_type"])
     _describe_network(writer, config)
     _describe_tokenizer(writer, folder)
 
@@ -81,21 +84,23 @@ def _describe_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
     tokenizer = _read(folder / "tokenizer.json")
     added = tokenizer["added_tokens"]
     ids = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in added}
-    special = {token["content"] for token in added if token["special"]}
+    # llama.cpp finds an added token in a text only if it is not of the normal kind.
+    kinds = {
+        token["content"]: TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
+        for token in added
+    }
     tokens = sorted(ids, key=ids.__getitem__)
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(str(splitting_rule(folder)))
     writer.add_token_list(tokens)
-    writer.add_token_types(
-        [gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens]
-    )
+    writer.add_token_types([kinds.get(token, TokenType.NORMAL) for token in tokens])
     writer.add_add_bos_token(False)
     vocabulary = gguf.SpecialVocab(folder, load_merges=True)
-    if isinstance(vocabulary.chat_template, str):
-        # Otherwise "<|im_end|>" in a message or a tool's result would really end the turn.
-        vocabulary.chat_template = vocabulary.chat_template.replace(
-            "message['content']", "(message['content'] | replace('<|', '< |'))"
-        )
+    if isinstance(template := vocabulary.chat_template, str):
+        # This word makes SmolLM3's template drop its own header, under which it calls less well.
+        override = _OVERRIDE if _OVERRIDE in template else ""
+        preamble = _PREAMBLE.read_text("utf-8").replace("OVERRIDE", override)
+        vocabulary.chat_template = preamble + template
     vocabulary.add_to_gguf(writer, quiet=True)
 
 

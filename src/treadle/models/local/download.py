@@ -12,10 +12,15 @@ from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from treadle.errors import ConfigError
-from treadle.models.local.convert import can_convert, convert
+from treadle.models.local.convert import convert, splitting_rule
 
 _PREFERRED_VARIANTS = ("Q4_K_M", "Q8_0")
-_DESCRIPTION_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
+_DESCRIPTION_FILES = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
 _NOT_A_WHOLE_MODEL = re.compile(r"mmproj|-\d{5}-of-\d{5}")
 
 
@@ -31,9 +36,9 @@ def download(repo: str, variant: str | None, folder: Path) -> Path:
             if file in files:
                 _fetch(repo, file, folder)
         weights = [file for file in files if re.fullmatch(r"model[\w-]*\.safetensors", file)]
-        if not weights or not can_convert(folder):
+        if not weights or not splitting_rule(folder):
             raise ConfigError(
-                f"{repo} has no single-file GGUF, and Treadle converts only SmolLM2 checkpoints. "
+                f"{repo} has no single-file GGUF, and Treadle converts only SmolLM checkpoints. "
                 "Name a repository of GGUF files, or a file as local:PATH.gguf."
             )
         for file in weights:

@@ -18,7 +18,7 @@ from treadle.models.local.weights import DEFAULT_MODEL, find_weights
 _CONTEXT_WINDOW = 8192  # Memory for all of it is taken at the start.
 _REPLY_CAP = 1024  # Small models can repeat themselves until the window is full.
 _DEMO_NOTICE = f"""\
-Using {DEFAULT_MODEL}, a small demo model that runs on this machine. It makes mistakes.
+Using {DEFAULT_MODEL}, a small model that runs on this machine. It makes mistakes.
 For a larger model on your own Ollama or llama.cpp server, set TREADLE_MODEL to ollama:NAME \
 or llamacpp:NAME."""
 

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from treadle.errors import ConfigError, needs_extra
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<variant>[\w.-]+))?")
 

@@ -1,6 +1,8 @@
 """Tools in prose, and each reply decoded under a JSON Schema, so that its calls are well formed.
 
-A reply is `{"calls": [{"name": ..., "arguments": ...}, ...]}` or `{"answer": ...}`.
+Asked whether to call or to answer, a small model answers, and makes the facts up. It is far better
+at choosing among names. So a reply is `{"reply": [{"tool": NAME, "arguments": ...}, ...]}`, and an
+answer is the choice of the tool "none". After results, it may be a bare `{"answer": ...}`.
 """
 
 from collections.abc import Sequence
@@ -12,8 +14,8 @@ from msgspec.structs import replace
 from treadle.models.request import Request
 from treadle.models.schemas import portable, with_local_refs
 from treadle.models.strategies import Reader, remembered
-from treadle.models.strategies.constrained_scanner import ReplyScanner, TypedReplyScanner
-from treadle.models.strategies.history import Quoting, TextStrategy
+from treadle.models.strategies.constrained_scanner import NO_TOOL, ReplyScanner, TypedReplyScanner
+from treadle.models.strategies.history import Quoting, TextStrategy, merged
 from treadle.models.strategies.markup import MarkupReader
 from treadle.models.strategies.prose import as_json, describe_tools
 from treadle.models.toolset import ToolSet
@@ -23,11 +25,16 @@ from treadle.types.schemas import Schema
 from treadle.types.settings import ToolSpec
 
 # Small models are swayed by each word here, the keys too: measure any change with
-# benchmarks/strategies. "tool_calls" and "function_calls" make them call tools that do not fit.
+# benchmarks/strategies.
 HOW_TO_REPLY = """\
-Reply in JSON. If a tool does exactly what the user asks, reply \
-{"calls": [{"name": ..., "arguments": ...}]}. \
-If no tool does, or for small talk and general knowledge, reply {"answer": "..."}."""
+Reply in JSON. You know nothing of the present moment or of the user's affairs except through \
+tools. If a tool does exactly what the user needs, reply \
+{"reply": [{"tool": NAME, "arguments": ...}, ...]}. \
+If every tool is for something else, or for small talk and general knowledge, reply \
+{"reply": [{"tool": "none", "answer": "..."}]}."""
+# Without this, a small model makes the same call again and again.
+AFTER_RESULTS = """
+If a part of the request is still to do, call the tool for it. Otherwise reply {"answer": "..."}."""
 
 _ENFORCED = (
     *("type", "enum", "const", "required", "format", "pattern"),
@@ -52,7 +59,7 @@ class Constrained(TextStrategy):
         return f"{text}\n\n{shape}".lstrip()
 
     def write_call(self, call: ToolCall, schema: Schema) -> str:
-        return as_json({"name": call.name, "arguments": self.quoting.mark(call.arguments or {})})
+        return as_json({"tool": call.name, "arguments": self.quoting.mark(call.arguments or {})})
 
     def result_frame(self, result: ToolResult) -> tuple[str, str]:
         outcome = "failed" if result.is_error else "returned"
@@ -60,16 +67,18 @@ class Constrained(TextStrategy):
 
     def rewrite(self, message: Message, schemas: dict[str, Schema]) -> Message:
         if message.role != "assistant":
-            return super().rewrite(message, schemas)
+            given = super().rewrite(message, schemas)
+            if message.role == "tool" and schemas:
+                return replace(given, content=merged((*given.parts, Text(AFTER_RESULTS))))
+            return given
         calls = [self.write_call(part, {}) for part in message.parts if type(part) is ToolCall]
         if not calls and not schemas:
             return message
-        fields = [f'"answer": {_answer(message.text)}'] if message.text or not calls else []
-        if calls:
-            fields.append(f'"calls": [{", ".join(calls)}]')
+        if message.text or not calls:
+            calls.insert(0, f'{{"tool": "{NO_TOOL}", "answer": {_answer(message.text)}}}')
         states = (part.state for part in message.parts if type(part) is Text and part.state)
         others = [part for part in message.parts if not isinstance(part, Text | ToolCall)]
-        written = Text(f"{{{', '.join(fields)}}}", next(states, None))
+        written = Text(f'{{"reply": [{", ".join(calls)}]}}', next(states, None))
         return replace(message, content=(*others, written))
 
     def encode(self, request: Request) -> Request:
@@ -109,7 +118,7 @@ def reply_schema(tools: Sequence[ToolSpec], forced: str | None, output: Schema |
 
     calls = [
         _closed(
-            name={"type": "string", "enum": [tool.name]},
+            tool=_just(tool.name),
             arguments=embedded(portable(tool.parameters), f"tool{place}-"),
         )
         for place, tool in enumerate(tools)
@@ -117,12 +126,17 @@ def reply_schema(tools: Sequence[ToolSpec], forced: str | None, output: Schema |
     ]
     listed = {"type": "array", "items": {"anyOf": calls}, "minItems": 1}
     if forced:
-        schema = _closed(calls=listed)
+        schema = _closed(reply=listed)
     else:
         text = {"type": "string"}
         answer = text if output is None else embedded(with_local_refs(output), "output-")
-        schema = _closed(calls=listed, answer=answer) | {"required": []}
+        direct = listed | {"items": _closed(tool=_just(NO_TOOL), answer=answer), "maxItems": 1}
+        schema = _closed(reply={"anyOf": [listed, direct]}, answer=answer) | {"required": []}
     return schema | {"$defs": definitions} if definitions else schema
+
+
+def _just(name: str) -> Schema:
+    return {"type": "string", "enum": [name]}
 
 
 def _closed(**fields: Schema) -> Schema:

@@ -8,6 +8,9 @@ from treadle.models.arguments import read_arguments
 from treadle.models.strategies.scanner import LABELS, Opened, Reading, Scanner, TextEnded
 from treadle.types.data import encodable
 
+NO_TOOL = "none"
+"""What a reply names in place of a tool, to give an answer."""
+
 _HEX = "[0-9a-fA-F]"
 # An escape, or a surrogate pair of two, that the text so far ends inside.
 _UNFINISHED = rf"\\u(?:[dD][89abAB]{_HEX}{{2}}(?:\\(?:u{_HEX}{{0,3}})?)?|{_HEX}{{0,3}})\Z"
@@ -37,24 +40,25 @@ class ReplyScanner(Scanner):
             yield from self.skip_space()
         if (yield from self.accept("{")):
             yield from self.skip_space()
-            for key in ("calls", "answer"):
+            for key in ("reply", "answer"):
                 if (yield from self.accept(f'"{key}"')):
                     return key
             rest = self._text[self._at :]
-            if rest[:1] == "}" or '"calls"'.startswith(rest) or '"answer"'.startswith(rest):
+            if rest[:1] == "}" or '"reply"'.startswith(rest) or '"answer"'.startswith(rest):
                 raise TextEnded
         return None
 
     def _fields(self, key: str | None) -> Reading[None]:
         called = False
         while key is not None:
-            yield from self._peek()
-            if key == "calls" and (yield from self.accept("[")):
+            mark = yield from self._peek()
+            if key == "reply" and mark in "[{":
+                yield from self.accept("[")
                 while (yield from self._peek()) == "{":
-                    called = True
-                    yield from self._listed_call()
+                    called |= yield from self._item(may_answer=not called)
                 yield from self.accept("]")
-            elif key == "answer" and not called:  # After calls, it could only guess their results.
+            # An answer after calls could only guess their results.
+            elif not called and (key == "answer" or (key, mark) == ("reply", '"')):
                 yield from self._answer()
             else:
                 yield from self._value(len)
@@ -66,29 +70,37 @@ class ReplyScanner(Scanner):
         elif not (yield from self.accept("null")):
             yield from self._value(self._show)
 
-    def _listed_call(self) -> Reading[None]:
+    def _item(self, may_answer: bool) -> Reading[bool]:
+        """Read a call, or the answer that stands for one. Says whether it was a call."""
         name = ""
         written: list[str] = []
-        whole = has_strays = False
+        whole = has_strays = answers = False
         try:
             yield from self.accept("{")
             while (key := (yield from self._key())) is not None:
-                if key == "name" and not name:
+                if key in ("tool", "name") and not name:
                     name = (yield from self._key()) or ""
-                    self._pieces.append(Opened(name))
+                    if name != NO_TOOL:
+                        self._pieces.append(Opened(name))
+                    continue
+                yield from self._peek()
+                if key == "answer" and name in ("", NO_TOOL) and may_answer:
+                    answers = True
+                    yield from self._answer()
                 else:
-                    yield from self._peek()
                     are_arguments = key in ("arguments", "parameters")
                     has_strays |= not are_arguments and key not in LABELS
                     yield from self._value(written.append if are_arguments else len)
             whole = yield from self.accept("}")
         finally:
             text = "".join(written)
-            # A call that lacks the field may have its arguments further on, outside it.
-            is_lacking = not text and self.schemas.get(name, {}).get("properties")
-            is_sure = whole and name and not (has_strays or is_lacking)
-            arguments = read_arguments(text) if is_sure else None
-            self._add_call(name, arguments, text, cut_off=not whole)
+            if is_call := bool(text and name in self.schemas) or not (answers or name == NO_TOOL):
+                # A call that lacks the field may have its arguments further on, outside it.
+                is_lacking = not text and self.schemas.get(name, {}).get("properties")
+                is_sure = whole and name and not (has_strays or is_lacking)
+                arguments = read_arguments(text) if is_sure else None
+                self._add_call(name, arguments, text, cut_off=not whole)
+        return is_call
 
     def _key(self) -> Reading[str | None]:
         """The string that comes next, if one does."""

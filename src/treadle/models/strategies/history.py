@@ -127,17 +127,17 @@ class TextStrategy(Strategy):
         if message.role == "assistant":
             return self._with_written_calls(message, schemas)
         parts: list[Part] = []
-        given = _merged(map(readable, message.parts))
+        given = merged(map(readable, message.parts))
         for part in given:
             if type(part) is ToolResult:
                 before, after = self.result_frame(part)
                 parts.append(Text(f"\n{before}" if parts else before))
-                parts += map(self.defused, _merged(part.content))
+                parts += map(self.defused, merged(part.content))
                 parts.append(Text(after))
             else:
                 parts.append(self.defused(part))
         if message.role == "tool":
-            return Message("user", _merged(parts))
+            return Message("user", merged(parts))
         return message if parts == list(given) else Message("user", tuple(parts))
 
     def defused(self, part: P) -> P | Text:
@@ -156,7 +156,7 @@ class TextStrategy(Strategy):
                 gap = "\n" if type(last) is Text and last.text[-1:] not in "\n" else ""
                 part = Text(gap + self.write_call(part, schemas.get(part.name, {})))
             parts.append(part)
-        return replace(message, content=_merged(parts))
+        return replace(message, content=merged(parts))
 
     def _encoded(self, request: Request) -> _Encoded:
         basis = (request.system, request.tools, request.output_schema)
@@ -179,7 +179,7 @@ class TextStrategy(Strategy):
         message = self.rewrite(messages[place], schemas)
         is_written_result = place and messages[place].role == "tool" and message.role == "user"
         if is_written_result and self.reminder and any(map(_garbled, messages[place - 1].parts)):
-            return Message("user", _merged((*message.parts, Text(f"\n{self.reminder}"))))
+            return Message("user", merged((*message.parts, Text(f"\n{self.reminder}"))))
         return message
 
 
@@ -187,7 +187,7 @@ def _garbled(part: Part) -> bool:
     return type(part) is ToolCall and part.arguments is None and not part.cut_off
 
 
-def _merged(parts: Iterable[Part]) -> tuple[Part, ...]:
+def merged(parts: Iterable[Part]) -> tuple[Part, ...]:
     """Join neighbouring texts. One that has a provider's state starts a new part."""
     runs: list[list[Any]] = []
     for part in parts:
