@@ -1,4 +1,4 @@
-"""A hundred everyday requests over ten small sets of tools, with no instructions.
+"""140 everyday requests over 14 small sets of tools, with no instructions.
 
 A language model wrote the requests and labelled them. Prompts are tuned on `tuning` alone.
 `everyday` has other tools and other requests, and is only for reporting.
@@ -297,7 +297,112 @@ COMPUTER = _items(
         ("Make this more polite: 'You are in my seat.'",),
     ],
 )
+GARDEN = _items(
+    "garden",
+    [
+        _tool("soil_moisture", "Read how moist the soil in the garden is."),
+        _tool("run_sprinkler", "Run the lawn sprinkler for a while.", minutes="integer"),
+        _tool("set_gate_lock", "Lock or unlock the garden gate.", locked="boolean"),
+        _tool("order_seeds", "Order a packet of seeds of a plant.", plant="string"),
+    ],
+    [
+        ("How damp is the soil?", _call("soil_moisture")),
+        ("Has the ground dried out yet?", _call("soil_moisture")),
+        ("Run the sprinkler for 25 minutes.", _call("run_sprinkler", minutes=25)),
+        ("the grass could do with 8 minutes of water", _call("run_sprinkler", minutes=8)),
+        ("My neighbour is at the gate and needs letting in.", _call("set_gate_lock", locked=False)),
+        (
+            "Could you get me a packet of basil seeds?",
+            _call("order_seeds", plant=["basil", "basil seed", "basil seeds"]),
+        ),
+        (
+            "Lock the gate and check the soil moisture.",
+            _call("set_gate_lock", locked=True),
+            _call("soil_moisture"),
+        ),
+        ("Nice talking to you, see you tomorrow.",),
+        ("Why do some seeds have wings?",),
+        ("Suggest a name for a ginger kitten.",),
+    ],
+)
+HOTEL = _items(
+    "hotel",
+    [
+        _tool("room_bill", "Get the charges on the guest's bill so far."),
+        _tool("order_food", "Have a dish brought to the guest's room.", dish="string"),
+        _tool("extend_stay", "Add nights to the guest's stay.", nights="integer"),
+        _tool("wifi_password", "Get the password of the hotel's wifi."),
+    ],
+    [
+        ("What do I owe so far?", _call("room_bill")),
+        ("Was I charged for the minibar?", _call("room_bill")),
+        ("what's the wifi password", _call("wifi_password")),
+        (
+            "Send a club sandwich up to my room.",
+            _call("order_food", dish=["club sandwich", "a club sandwich", "one club sandwich"]),
+        ),
+        ("Please extend my stay by 3 nights.", _call("extend_stay", nights=3)),
+        ("I'm not ready to leave, put me down for 2 more nights.", _call("extend_stay", nights=2)),
+        (
+            "Order me the lasagne and show me my bill.",
+            _call("order_food", dish=["lasagne", "the lasagne", "lasagna", "the lasagna"]),
+            _call("room_bill"),
+        ),
+        ("Hello, I hope you're well.",),
+        ("In a sentence, what makes a password strong?",),
+        ("Who painted the Mona Lisa?",),
+    ],
+)
+POST = _items(
+    "post",
+    [
+        _tool("track_parcel", "Find out where a parcel is.", code="string"),
+        _tool("postage_price", "Get the price of posting a parcel.", kilograms="number"),
+        _tool("buy_stamps", "Buy postage stamps.", count="integer"),
+        _tool("last_collection", "Get the time of today's last collection from the postbox."),
+    ],
+    [
+        ("Track parcel RK4821.", _call("track_parcel", code="RK4821")),
+        ("I'm still waiting for ZP9037 to turn up.", _call("track_parcel", code="ZP9037")),
+        ("how much to send a 2.5 kg box", _call("postage_price", kilograms=2.5)),
+        ("I'll take 16 stamps, please.", _call("buy_stamps", count=16)),
+        ("When is the last collection?", _call("last_collection")),
+        ("How late can I post a letter and still have it go today?", _call("last_collection")),
+        (
+            "Give me the postage for a 1 kg parcel and for a 4 kg one.",
+            _call("postage_price", kilograms=1),
+            _call("postage_price", kilograms=4),
+        ),
+        ("Perfect, I appreciate it.",),
+        ("What do you call someone who collects stamps?",),
+        ("Fix the grammar: 'She don't like olives.'",),
+    ],
+)
+SCHOOL = _items(
+    "school",
+    [
+        _tool("lunch_menu", "Get today's menu in the school canteen."),
+        _tool("get_homework", "Get the homework a pupil has been set.", pupil="string"),
+        _tool("report_absence", "Tell the school that a pupil is absent today.", pupil="string"),
+    ],
+    [
+        ("What's for lunch at school?", _call("lunch_menu")),
+        ("Is the canteen doing anything vegetarian today?", _call("lunch_menu")),
+        ("What homework does Amara have?", _call("get_homework", pupil="Amara")),
+        ("has Felix been given any work to do tonight", _call("get_homework", pupil="Felix")),
+        ("Mark Noor as absent today.", _call("report_absence", pupil="Noor")),
+        ("Oscar has a cold and won't be coming in today.", _call("report_absence", pupil="Oscar")),
+        (
+            "Let the school know that Hana and Leo are both off today.",
+            _call("report_absence", pupil="Hana"),
+            _call("report_absence", pupil="Leo"),
+        ),
+        ("Hiya, happy Friday!",),
+        ("How many sides does a hexagon have?",),
+        ("Write a two-line rhyme about homework.",),
+    ],
+)
 SETS = {
-    "tuning": DESK + SHOP + OFFICE + HOME + MONEY + TRAVEL,
-    "everyday": CAR + LIBRARY + FITNESS + COMPUTER,
+    "tuning": DESK + SHOP + OFFICE + HOME + MONEY + TRAVEL + CAR + LIBRARY + FITNESS + COMPUTER,
+    "everyday": GARDEN + HOTEL + POST + SCHOOL,
 }

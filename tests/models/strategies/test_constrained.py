@@ -16,6 +16,7 @@ from treadle.types.reply import Reply
 from treadle.types.settings import ToolSpec
 
 CONSTRAINED = get_strategy("constrained")
+RELATED = "is_related_to_request"
 ANYTHING = ToolSpec("note", "", {"type": "object", "additionalProperties": True})
 VALUES = st.recursive(
     st.none()
@@ -45,7 +46,7 @@ def read(text, size=1, **fields):
 
 
 def calls(*arguments, name="note"):
-    return {"reply": [{"tool": name, "arguments": each} for each in arguments]}
+    return {"reply": [{"tool": name, RELATED: True, "arguments": each} for each in arguments]}
 
 
 def answers(answer):
@@ -167,9 +168,15 @@ def test_arguments_are_held_to_their_schema(schema, good, bad):
     assert not allows(tools, calls({"value": bad}))
 
 
-def test_a_model_that_names_a_tool_must_call_it():
+def test_a_model_that_names_a_tool_calls_it_unless_it_finds_it_unrelated():
+    def reply(is_related, **fields):
+        return {"reply": [{"tool": "note", RELATED: is_related, **fields}]}
+
     assert allows([ANYTHING], answers("Hello."))
-    assert not allows([ANYTHING], {"reply": [{"tool": "note", "answer": "Made up."}]})
+    assert allows([ANYTHING], declined := reply(False, answer="I cannot do that."))
+    assert not allows([ANYTHING], reply(True, answer="Made up."))
+    assert not allows([ANYTHING], reply(False, arguments={}))
+    assert read(json.dumps(declined)).parts == (Text("I cannot do that."),)
 
 
 def test_a_tool_can_be_named_none():

@@ -3,6 +3,9 @@
 Asked whether to call or to answer, a small model answers, and makes the facts up. It is far better
 at choosing among names. So a reply is `{"reply": [{"tool": NAME, "arguments": ...}, ...]}`, and an
 answer is the choice of the tool "none". After results, it may be a bare `{"answer": ...}`.
+
+Such a model also names tools that have nothing to do with the request. So the schema makes it say
+whether the tool is related before it writes any arguments, and answer if it is not.
 """
 
 from collections.abc import Sequence
@@ -14,7 +17,12 @@ from msgspec.structs import replace
 from treadle.models.request import Request
 from treadle.models.schemas import portable, with_local_refs
 from treadle.models.strategies import Reader, remembered
-from treadle.models.strategies.constrained_scanner import NO_TOOL, ReplyScanner, TypedReplyScanner
+from treadle.models.strategies.constrained_scanner import (
+    NO_TOOL,
+    RELATED,
+    ReplyScanner,
+    TypedReplyScanner,
+)
 from treadle.models.strategies.history import Quoting, TextStrategy, merged
 from treadle.models.strategies.markup import MarkupReader
 from treadle.models.strategies.prose import as_json, describe_tools
@@ -29,7 +37,8 @@ from treadle.types.settings import ToolSpec
 HOW_TO_REPLY = """\
 Reply in JSON. You know nothing of the present moment or of the user's affairs except through \
 tools. If a tool does exactly what the user needs, reply \
-{"reply": [{"tool": NAME, "arguments": ...}, ...]}. \
+{"reply": [{"tool": NAME, "is_related_to_request": ..., "arguments": ...}]}, \
+with an item for each thing that was asked. \
 If every tool is for something else, or for small talk and general knowledge, reply \
 {"reply": [{"tool": "none", "answer": "..."}]}."""
 # Without this, a small model makes the same call again and again.
@@ -59,7 +68,8 @@ class Constrained(TextStrategy):
         return f"{text}\n\n{shape}".lstrip()
 
     def write_call(self, call: ToolCall, schema: Schema) -> str:
-        return as_json({"tool": call.name, "arguments": self.quoting.mark(call.arguments or {})})
+        arguments = self.quoting.mark(call.arguments or {})
+        return as_json({"tool": call.name, RELATED: True, "arguments": arguments})
 
     def result_frame(self, result: ToolResult) -> tuple[str, str]:
         outcome = "failed" if result.is_error else "returned"
@@ -118,7 +128,7 @@ def reply_schema(tools: Sequence[ToolSpec], forced: str | None, output: Schema |
 
     calls = [
         _closed(
-            tool=_just(tool.name),
+            **_choice([tool.name], is_related=True),
             arguments=embedded(portable(tool.parameters), f"tool{place}-"),
         )
         for place, tool in enumerate(tools)
@@ -130,13 +140,19 @@ def reply_schema(tools: Sequence[ToolSpec], forced: str | None, output: Schema |
     else:
         text = {"type": "string"}
         answer = text if output is None else embedded(with_local_refs(output), "output-")
-        direct = listed | {"items": _closed(tool=_just(NO_TOOL), answer=answer), "maxItems": 1}
+        unrelated = _choice([tool.name for tool in tools], is_related=False)
+        none = {"tool": text | {"enum": [NO_TOOL]}}
+        answers = [_closed(**opening, answer=answer) for opening in (none, unrelated)]
+        direct = listed | {"items": {"anyOf": answers}, "maxItems": 1}
         schema = _closed(reply={"anyOf": [listed, direct]}, answer=answer) | {"required": []}
     return schema | {"$defs": definitions} if definitions else schema
 
 
-def _just(name: str) -> Schema:
-    return {"type": "string", "enum": [name]}
+def _choice(names: list[str], *, is_related: bool) -> dict[str, Schema]:
+    return {
+        "tool": {"type": "string", "enum": names},
+        RELATED: {"type": "boolean", "enum": [is_related]},
+    }
 
 
 def _closed(**fields: Schema) -> Schema:

@@ -10,6 +10,8 @@ from treadle.types.data import encodable
 
 NO_TOOL = "none"
 """What a reply names in place of a tool, to give an answer."""
+RELATED = "is_related_to_request"
+"""The field after a tool's name, in which the model can think better of its choice."""
 
 _HEX = "[0-9a-fA-F]"
 # An escape, or a surrogate pair of two, that the text so far ends inside.
@@ -80,21 +82,22 @@ class ReplyScanner(Scanner):
             while (key := (yield from self._key())) is not None:
                 if key in ("tool", "name") and not name:
                     name = (yield from self._key()) or ""
-                    if name != NO_TOOL:
-                        self._pieces.append(Opened(name))
                     continue
                 yield from self._peek()
-                if key == "answer" and name in ("", NO_TOOL) and may_answer:
+                if key in ("arguments", "parameters"):
+                    if not written:
+                        self._pieces.append(Opened(name))
+                    yield from self._value(written.append)
+                elif key == "answer" and may_answer and not written:
                     answers = True
                     yield from self._answer()
                 else:
-                    are_arguments = key in ("arguments", "parameters")
-                    has_strays |= not are_arguments and key not in LABELS
-                    yield from self._value(written.append if are_arguments else len)
+                    has_strays |= key != RELATED and key not in LABELS
+                    yield from self._value(len)
             whole = yield from self.accept("}")
         finally:
             text = "".join(written)
-            if is_call := bool(text and name in self.schemas) or not (answers or name == NO_TOOL):
+            if is_call := bool(written) or not (answers or name == NO_TOOL):
                 # A call that lacks the field may have its arguments further on, outside it.
                 is_lacking = not text and self.schemas.get(name, {}).get("properties")
                 is_sure = whole and name and not (has_strays or is_lacking)
