@@ -7,7 +7,7 @@ from cyclopts import Parameter
 from treadle.cli.launches import Launch, Launches
 from treadle.cli.options import AgentName, AgentOptions, NotBlank, user
 from treadle.runtime import Host
-from treadle.types import Principal
+from treadle.types.principal import OPERATOR, Principal
 
 
 async def mcp(
@@ -35,5 +35,5 @@ async def mcp(
 
     loaded.load(remember)
     async with loaded:
-        claims = {} if principal else {"treadle/operator": True}
+        claims = {} if principal else {OPERATOR: True}
         await serve_stdio(loaded, Principal(principal or f"local:{user()}", scope, claims))

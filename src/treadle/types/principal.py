@@ -7,6 +7,9 @@ from msgspec.structs import force_setattr
 
 from treadle.types.data import Data
 
+OPERATOR = "treadle/operator"
+"""The claim of a principal that stands for whoever started the program, as no principal does."""
+
 
 class Principal(Data, frozen=True):
     """Who a run acts for. It owns the sessions that it begins, and has only its `scopes`."""

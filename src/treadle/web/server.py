@@ -10,11 +10,11 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 
 from treadle.agent import Agent
-from treadle.types import Principal
+from treadle.types.principal import OPERATOR, Principal
 from treadle.web.app import create_app
 from treadle.web.guard import LOOPBACK
 
-_HOLDER = Principal("owner", ["tools:*"], {"treadle/operator": True})
+_HOLDER = Principal("owner", ["tools:*"], {OPERATOR: True})
 
 
 def token_app(agent: Agent[Any], token: str, *, any_host: bool = False) -> Starlette:

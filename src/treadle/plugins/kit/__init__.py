@@ -17,11 +17,13 @@ from treadle.tools.redaction import redacted
 from treadle.tools.reserved import reserve, reserved
 from treadle.tools.results import clip, storable, to_content
 from treadle.types.messages import text_of
+from treadle.types.principal import OPERATOR
 
 RECALL = "recall"
 """The tool that reads what was clipped or compacted, where a plugin provides it."""
 
 __all__ = [
+    "OPERATOR",
     "PRIVATE",
     "RECALL",
     "LoopThread",

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import OutcomeUnknown, ToolError
-from treadle.plugins.kit import LoopThread, needs_extra
+from treadle.plugins.kit import OPERATOR, LoopThread, needs_extra
 from treadle.plugins.mcp.config import Server
 from treadle.plugins.mcp.questions import Answers, Wait
 from treadle.types import Content, Principal
@@ -30,8 +30,6 @@ home = LoopThread("treadle-mcp")
 SIGN_IN = "sign_in"
 _RETRY_SECONDS, _EXCHANGE_SECONDS = 30, 2
 _KEPT_CONNECTIONS = 256
-_OPERATOR = "treadle/operator"
-"""The claim of a principal that stands for whoever started the program, as no principal does."""
 
 
 class RemoteError(OutcomeUnknown):
@@ -94,7 +92,7 @@ class Remote:
         """The one that a principal's calls take. To keep state apart, their first call makes it."""
         owner = principal.id if principal else None
         is_apart = calling and self.keeps_state and self.server.name not in self.config.shared
-        is_apart = is_apart and principal is not None and not principal.claims.get(_OPERATOR)
+        is_apart = is_apart and principal is not None and not principal.claims.get(OPERATOR)
         with self._choosing:
             key = owner, self.wants_sign_in
             if not (key[1] or is_apart or key in self._personal):

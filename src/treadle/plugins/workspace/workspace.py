@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from treadle.errors import ConfigError, ToolError
 from treadle.plugins.kit import (
+    OPERATOR,
     PRIVATE,
     Private,
     call_maybe_async,
@@ -28,8 +29,6 @@ from treadle.sessions import SessionState, Store
 from treadle.tools import Context
 from treadle.types import PluginEvent, Principal
 
-_OPERATOR = "treadle/operator"
-"""The claim of a principal that stands for whoever started the program, as no principal does."""
 _users: dict[Path, str] = {}
 """Whose each folder is. It spans this process's agents, which may have no store."""
 
@@ -118,7 +117,7 @@ class Workspace:
         """The name of the caller's own workspace, which is ready and logged; or "" for `folder`."""
         turn = Turn.of(context).lineage[-1]  # A sub-agent shares its parent's workspace.
         if not self.per:
-            if (user := context.principal) and not (self.shared or user.claims.get(_OPERATOR)):
+            if (user := context.principal) and not (self.shared or user.claims.get(OPERATOR)):
                 await self._require_only_user(turn.shared_store, _digest("principal", user.id))
             return ""
         name = self._name(turn.state)
