@@ -58,7 +58,7 @@ def _fields(header: str) -> dict[str, Any]:
 
 
 def _quoted(entry: re.Match[str]) -> str:
-    """Quote plain text, in which YAML would refuse `Use when: x` and cut `issue #12` short."""
+    """Quote plain text, in which YAML would refuse `Use when: x` and cut `room #12` short."""
     key, written = entry[1], entry[2]
     value = _COMMENT.sub("", written)
     is_nested = not value.partition("\n")[0].strip() and key.lower() not in _TEXT_FIELDS

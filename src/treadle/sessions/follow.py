@@ -50,9 +50,8 @@ async def follow(
         checked: object = "never"  # The newest segment as of the last read.
         while True:
             segments = tuple(channel.segments)
-            if (
-                newest := segments[-1] if segments else None
-            ) is not checked or channel.head > after:
+            newest = segments[-1] if segments else None
+            if newest is not checked or channel.head > after:
                 await read()
                 checked, segments = newest, tuple(channel.segments)
             for segment in segments:

@@ -81,14 +81,14 @@ class Constrained(TextStrategy):
             if message.role == "tool" and schemas:
                 return replace(given, content=merged((*given.parts, Text(AFTER_RESULTS))))
             return given
-        calls = [self.write_call(part, {}) for part in message.parts if type(part) is ToolCall]
-        if not calls and not schemas:
+        items = [self.write_call(part, {}) for part in message.parts if type(part) is ToolCall]
+        if not items and not schemas:
             return message
-        if message.text or not calls:
-            calls.insert(0, f'{{"tool": "{NO_TOOL}", "answer": {_answer(message.text)}}}')
+        if message.text or not items:
+            items.insert(0, f'{{"tool": "{NO_TOOL}", "answer": {_answer(message.text)}}}')
         states = (part.state for part in message.parts if type(part) is Text and part.state)
         others = [part for part in message.parts if not isinstance(part, Text | ToolCall)]
-        written = Text(f'{{"reply": [{", ".join(calls)}]}}', next(states, None))
+        written = Text(f'{{"reply": [{", ".join(items)}]}}', next(states, None))
         return replace(message, content=(*others, written))
 
     def encode(self, request: Request) -> Request:

@@ -21,6 +21,7 @@ _ESCAPES = re.compile(rf'(?:\\u{_HEX}{{4}}|\\["\\/bfnrt])+')
 _IN_VALUE = re.compile(r'[^"\[\]{},]*')
 _SEPARATORS = re.compile(r"[\s,:]*")
 _ANYTHING = re.compile(r".*", re.DOTALL)
+_FIRST_KEYS = ("reply", "answer")
 
 _Sink = Callable[[str], object]
 
@@ -42,11 +43,11 @@ class ReplyScanner(Scanner):
             yield from self.skip_space()
         if (yield from self.accept("{")):
             yield from self.skip_space()
-            for key in ("reply", "answer"):
+            for key in _FIRST_KEYS:
                 if (yield from self.accept(f'"{key}"')):
                     return key
             rest = self._text[self._at :]
-            if rest[:1] == "}" or '"reply"'.startswith(rest) or '"answer"'.startswith(rest):
+            if rest[:1] == "}" or any(f'"{key}"'.startswith(rest) for key in _FIRST_KEYS):
                 raise TextEnded
         return None
 

@@ -129,9 +129,8 @@ class Bubblewrap:
                 return f"It filled the workspace past {self._limits.disk:,} bytes"
             if running.done():
                 return ""
-            for (
-                copy
-            ) in copies:  # Only a job's changes come back early: a command's may be half made.
+            # Only a job's changes come back early: a command's may be half made.
+            for copy in copies:
                 copy.sync(back=command.background)
             return self._limits.passed_by(pids[0]) if pids else ""
 
